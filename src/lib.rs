@@ -1,0 +1,4 @@
+//! A memcached replacement for Linux hosts with many cores.
+
+#[doc(hidden)]
+pub mod config;
