@@ -1,0 +1,55 @@
+//! What the black-box tests share: the real binary as a child process, and clients to talk to it.
+
+// Each test target uses its own part of this module.
+#![allow(dead_code, unused_imports)]
+
+pub mod binary;
+mod client;
+mod server;
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Stats};
+pub use nix::sys::signal::Signal;
+pub use server::{Port, Server, program};
+
+/// How long anything may take before a test calls it hung. Generous, for busy hosts.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Runs `test` with each value of `--io` that this host allows.
+pub fn on_each_driver(mut test: impl FnMut(&'static str)) {
+    for io in drivers() {
+        println!("with --io {io}");
+        test(io);
+    }
+}
+
+pub fn drivers() -> Vec<&'static str> {
+    match io_uring::IoUring::new(2) {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
+            println!("note: skipping --io uring, since this host refuses io_uring_setup: {error}");
+            vec!["epoll"]
+        }
+        _ => vec!["uring", "epoll"],
+    }
+}
+
+/// Polls `condition` until it holds, and fails the test if `timeout` passes first.
+#[track_caller]
+pub fn eventually(timeout: Duration, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + timeout;
+    while !condition() {
+        assert!(Instant::now() < deadline, "the condition did not hold within {timeout:?}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Runs `work` on `count` threads at once and returns their results in order.
+pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count).map(|index| scope.spawn(move || work(index))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("a test thread failed")).collect()
+    })
+}
