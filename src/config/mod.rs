@@ -1,7 +1,21 @@
 //! What the operator asked for, checked and in plain units.
 
+mod checks;
+mod credentials;
+mod extended;
+mod failure;
+mod flags;
+mod listen;
+#[cfg(test)]
+mod tests;
+mod values;
+
 use std::path::PathBuf;
 use std::time::Duration;
+
+pub use credentials::Credentials;
+pub use failure::Failure;
+pub use flags::parse;
 
 #[derive(Clone, Debug)]
 pub struct Config {
