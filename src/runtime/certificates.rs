@@ -1,0 +1,103 @@
+//! The TLS configurations in service, which `refresh_certs` replaces all at once or not at all.
+
+use std::path::Path;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use rustls::crypto::ring;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ResolvesServerCert, ResolvesServerCertUsingSni, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{RootCertStore, ServerConfig};
+
+use crate::config::{Security, Tls};
+
+#[derive(Debug)]
+pub struct Certificates {
+    settings: Tls,
+    current: RwLock<Configs>,
+}
+
+/// Each has a session cache of its own, so a session begun on a lax listener cannot resume on a strict one.
+#[derive(Debug)]
+struct Configs {
+    anonymous: Arc<ServerConfig>,
+    requesting: Arc<ServerConfig>,
+    requiring: Arc<ServerConfig>,
+}
+
+impl Certificates {
+    pub fn load(settings: &Tls) -> Result<Self, String> {
+        Ok(Self { current: RwLock::new(Configs::read(settings)?), settings: settings.clone() })
+    }
+
+    /// Reads the files again. Open connections keep the certificate they began with.
+    pub fn refresh(&self) -> Result<(), String> {
+        let configs = Configs::read(&self.settings)?;
+        *self.current.write().unwrap_or_else(PoisonError::into_inner) = configs;
+        Ok(())
+    }
+
+    pub fn server_config(&self, security: Security) -> Arc<ServerConfig> {
+        let configs = self.current.read().unwrap_or_else(PoisonError::into_inner);
+        Arc::clone(match (security, self.settings.verify_mode) {
+            (Security::MutualTls, _) | (Security::Tls, 2..) => &configs.requiring,
+            (Security::Tls, 1) => &configs.requesting,
+            (Security::Tls | Security::BasicTls | Security::Plain, _) => &configs.anonymous,
+        })
+    }
+}
+
+impl Configs {
+    fn read(settings: &Tls) -> Result<Self, String> {
+        #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
+        let provider = Arc::new(ring::default_provider());
+        let chain = read_certificates("ssl_chain_cert", &settings.chain_cert)?;
+        let key = PrivateKeyDer::from_pem_file(&settings.key).map_err(|error| {
+            format!("cannot read an unencrypted PEM key from ssl_key {:?}: {error}", settings.key)
+        })?;
+        let certified = CertifiedKey::from_der(chain, key, &provider).map_err(|error| {
+            format!(
+                "cannot use ssl_key {:?} with ssl_chain_cert {:?}: {error}",
+                settings.key, settings.chain_cert
+            )
+        })?;
+        let identity: Arc<dyn ResolvesServerCert> = Arc::new(SingleCertAndKey::from(certified));
+
+        let versions = if settings.tls13_only { &[&rustls::version::TLS13] } else { rustls::ALL_VERSIONS };
+        let builder = ServerConfig::builder_with_provider(provider.clone())
+            .with_protocol_versions(versions)
+            .map_err(|error| error.to_string())?;
+        let config = |verifier: Arc<dyn ClientCertVerifier>, identity: Arc<dyn ResolvesServerCert>| {
+            Arc::new(builder.clone().with_client_cert_verifier(verifier).with_cert_resolver(identity))
+        };
+        let anonymous = config(WebPkiClientVerifier::no_client_auth(), identity.clone());
+
+        let Some(path) = &settings.ca_cert else {
+            // No client can be verified. With no certificate to offer, every strict handshake fails.
+            let nobody = Arc::new(ResolvesServerCertUsingSni::new());
+            let requiring = config(WebPkiClientVerifier::no_client_auth(), nobody);
+            return Ok(Self { requesting: anonymous.clone(), anonymous, requiring });
+        };
+        let unusable = |error: &dyn std::error::Error| format!("cannot use ssl_ca_cert {path:?}: {error}");
+        let mut roots = RootCertStore::empty();
+        for certificate in read_certificates("ssl_ca_cert", path)? {
+            roots.add(certificate).map_err(|error| unusable(&error))?;
+        }
+        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
+        let lax = verifier.clone().allow_unauthenticated().build().map_err(|error| unusable(&error))?;
+        let strict = verifier.build().map_err(|error| unusable(&error))?;
+        Ok(Self { anonymous, requesting: config(lax, identity.clone()), requiring: config(strict, identity) })
+    }
+}
+
+fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(|error| format!("cannot read {option} {path:?}: {error}"))?;
+    if certificates.is_empty() {
+        return Err(format!("{option} {path:?} holds no PEM certificate"));
+    }
+    Ok(certificates)
+}

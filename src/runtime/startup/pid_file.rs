@@ -1,0 +1,65 @@
+//! The pid file of `-P`.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io, process};
+
+/// Removes the pid file when dropped. The Unix socket stays, as memcached's does: a successor may
+/// have replaced it already.
+pub struct Litter {
+    pid_file: Option<PathBuf>,
+}
+
+impl Litter {
+    /// As in memcached, a path that cannot be written does not stop the start.
+    pub(super) fn write_pid_file(path: Option<&Path>) -> Self {
+        let written = path.filter(|path| {
+            write_whole(path)
+                .inspect_err(|error| log::warn!("cannot write the pid file {path:?}: {error}"))
+                .is_ok()
+        });
+        Self { pid_file: written.map(Path::to_owned) }
+    }
+}
+
+fn contents() -> String {
+    format!("{}\n", process::id())
+}
+
+/// A supervisor that polls the file never sees it empty.
+fn write_whole(path: &Path) -> io::Result<()> {
+    let draft = path.with_added_extension("tmp");
+    fs::write(&draft, contents()).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
+        let _ = fs::remove_file(&draft);
+    })
+}
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        if let Some(path) = &self.pid_file
+            && fs::read_to_string(path).is_ok_and(|text| text == contents())
+            && let Err(error) = fs::remove_file(path)
+        {
+            log::warn!("cannot remove the pid file {path:?}: {error}");
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_is_removed_unless_a_successor_took_it_over() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("cache.pid");
+        let litter = Litter::write_pid_file(Some(&path));
+        assert_eq!(fs::read_to_string(&path).unwrap().trim().parse(), Ok(process::id()));
+        drop(litter);
+        assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
+
+        let litter = Litter::write_pid_file(Some(&path));
+        fs::write(&path, "0\n").unwrap();
+        drop(litter);
+        assert!(path.exists());
+    }
+}

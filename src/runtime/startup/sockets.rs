@@ -1,0 +1,161 @@
+//! Binds the sockets that the server listens on.
+
+use std::io::{self, ErrorKind};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::os::unix::fs::FileTypeExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use nix::sys::stat::{Mode, umask};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+use crate::config::{Config, Failure, Listen, Protocol, Security};
+
+/// A listener in an io_uring outlives a killed server by tens of milliseconds.
+const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_PAUSE: Duration = Duration::from_millis(10);
+/// The kernel lowers this to `net.core.wmem_max`.
+const DATAGRAM_SEND_BUFFER_BYTES: usize = 256 << 20;
+
+pub struct Listener {
+    /// Listening and non-blocking. Accepted TCP sockets inherit NODELAY and KEEPALIVE from it.
+    pub socket: Socket,
+    /// As `stats conns` shows it: `tcp:127.0.0.1:11211`, `tcp6:[::1]:11211` or `unix:/path`.
+    pub name: String,
+    pub protocol: Protocol,
+    pub security: Security,
+}
+
+pub fn name(transport: &str, address: SocketAddr) -> String {
+    format!("{transport}{}:{address}", if address.is_ipv6() { "6" } else { "" })
+}
+
+pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), Failure> {
+    let (mut listeners, mut datagram_sockets) = (Vec::new(), Vec::new());
+    if config.unix_socket.is_some() {
+        return Ok((listeners, datagram_sockets));
+    }
+    let everywhere = [Listen { host: None, port: None, protocol: None, security: None }];
+    let entries = if config.listen.is_empty() { &everywhere } else { &config.listen[..] };
+    let security_default = if config.tls.is_some() { Security::Tls } else { Security::Plain };
+    // A host name may resolve to an address that is listed too. That is a conflict only if they differ
+    // in protocol or security, and then the second bind reports it.
+    let (mut seen_tcp, mut seen_udp) = (Vec::new(), Vec::new());
+    for entry in entries {
+        let protocol = entry.protocol.unwrap_or(config.protocol);
+        let security = entry.security.unwrap_or(security_default);
+        if config.tcp_port != 0 {
+            bind_entry(entry, "tcp", config.tcp_port, |address| {
+                if !seen_tcp.contains(&(address, protocol, security)) {
+                    let socket = bind_tcp(address, config.backlog)?;
+                    let name = name("tcp", socket.local_addr()?.as_socket().unwrap_or(address));
+                    listeners.push(Listener { socket, name, protocol, security });
+                    seen_tcp.push((address, protocol, security));
+                }
+                Ok(())
+            })?;
+        }
+        if config.udp_port != 0 {
+            bind_entry(entry, "udp", config.udp_port, |address| {
+                if !seen_udp.contains(&address) {
+                    datagram_sockets.push(bind_udp(address)?);
+                    seen_udp.push(address);
+                }
+                Ok(())
+            })?;
+        }
+    }
+    Ok((listeners, datagram_sockets))
+}
+
+/// Binds every address of the entry that this host has, which must be one at least: `localhost` and
+/// `*` also stand for IPv6 addresses where IPv6 is off.
+fn bind_entry(
+    entry: &Listen,
+    transport: &str,
+    port_default: u16,
+    mut bind: impl FnMut(SocketAddr) -> io::Result<()>,
+) -> Result<(), Failure> {
+    let addresses = resolve(entry.host.as_deref(), entry.port.unwrap_or(port_default))?;
+    let mut absent = 0;
+    for &address in &addresses {
+        let Err(error) = patiently(|| bind(address)) else { continue };
+        absent += 1;
+        let is_absent = matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL));
+        if !is_absent || absent == addresses.len() {
+            return Err(Failure::system(format!("cannot listen on {}: {error}", name(transport, address))));
+        }
+    }
+    Ok(())
+}
+
+fn resolve(host: Option<&str>, port: u16) -> Result<Vec<SocketAddr>, Failure> {
+    let Some(host) = host else {
+        return Ok(vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()]);
+    };
+    let addresses = (host, port).to_socket_addrs();
+    addresses
+        .map(Iterator::collect)
+        .map_err(|error| Failure::system(format!("cannot listen on {host:?}: {error}")))
+}
+
+fn patiently(mut bind: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let deadline = Instant::now() + BUSY_PATIENCE;
+    loop {
+        match bind() {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {
+                thread::sleep(BUSY_PAUSE);
+            }
+            result => return result,
+        }
+    }
+}
+
+fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    Ok(socket)
+}
+
+fn bind_tcp(address: SocketAddr, backlog: u32) -> io::Result<Socket> {
+    let socket = open(address, Type::STREAM)?;
+    socket.set_reuse_address(true)?;
+    socket.set_tcp_nodelay(true)?;
+    socket.set_keepalive(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(backlog.cast_signed())?;
+    Ok(socket)
+}
+
+fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = open(address, Type::DGRAM)?;
+    socket.set_send_buffer_size(DATAGRAM_SEND_BUFFER_BYTES)?;
+    socket.bind(&address.into())?;
+    Ok(socket.into())
+}
+
+/// Replaces a socket left at `path`, but no other kind of file.
+pub fn bind_unix(path: &Path, config: &Config) -> Result<Listener, Failure> {
+    let bind = || -> io::Result<Socket> {
+        let address = SockAddr::unix(path)?;
+        match fs::symlink_metadata(path) {
+            Ok(found) if found.file_type().is_socket() => fs::remove_file(path)?,
+            Ok(_) => return Err(io::Error::other("it exists and is not a socket")),
+            Err(_) => {}
+        }
+        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        // Unlike a chmod afterwards, this cannot be led to another file.
+        let previous = umask(Mode::from_bits_truncate(!config.unix_mask & 0o777));
+        let bound = socket.bind(&address);
+        umask(previous);
+        bound?;
+        socket.listen(config.backlog.cast_signed())?;
+        Ok(socket)
+    };
+    let name = format!("unix:{}", path.display());
+    let socket = bind().map_err(|error| Failure::system(format!("cannot listen on {name}: {error}")))?;
+    Ok(Listener { socket, name, protocol: config.protocol, security: Security::Plain })
+}
