@@ -101,3 +101,87 @@ fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'st
     }
     Ok(certificates)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use rustls::{ClientConfig, ClientConnection, Connection, ServerConnection};
+
+    use super::*;
+
+    /// Writes a new certificate and its key into one file.
+    fn renew(path: &Path) -> CertificateDer<'static> {
+        let made = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+        fs::write(path, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        made.cert.der().clone()
+    }
+
+    fn settings(path: &Path) -> Tls {
+        Tls { chain_cert: path.into(), key: path.into(), ca_cert: None, verify_mode: 0, tls13_only: false }
+    }
+
+    /// Whether a client without a certificate, which trusts only `trusted`, completes a handshake.
+    fn connects(config: Arc<ServerConfig>, trusted: &CertificateDer<'static>) -> bool {
+        let mut roots = RootCertStore::empty();
+        roots.add(trusted.clone()).unwrap();
+        let client = ClientConfig::builder_with_provider(config.crypto_provider().clone())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let client = ClientConnection::new(Arc::new(client), "localhost".try_into().unwrap()).unwrap();
+        let mut ends: [Connection; 2] = [client.into(), ServerConnection::new(config).unwrap().into()];
+        while ends[0].wants_write() {
+            let mut wire = Vec::new();
+            ends[0].write_tls(&mut wire).unwrap();
+            let mut unread = &wire[..];
+            while !unread.is_empty() {
+                ends[1].read_tls(&mut unread).unwrap();
+                if ends[1].process_new_packets().is_err() {
+                    return false;
+                }
+            }
+            ends.swap(0, 1);
+        }
+        ends.iter().all(|end| !end.is_handshaking())
+    }
+
+    #[test]
+    fn a_refresh_takes_a_good_file_and_survives_a_bad_one() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let old = renew(file.path());
+        let certificates = Certificates::load(&settings(file.path())).unwrap();
+
+        fs::write(&file, "half a file").unwrap();
+        assert!(certificates.refresh().unwrap_err().contains("holds no PEM certificate"));
+        assert!(connects(certificates.server_config(Security::Tls), &old));
+
+        let new = renew(file.path());
+        certificates.refresh().unwrap();
+        assert!(connects(certificates.server_config(Security::Tls), &new));
+        assert!(!connects(certificates.server_config(Security::Tls), &old));
+    }
+
+    #[test]
+    fn clients_without_a_certificate_pass_only_where_none_is_required() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let trusted = renew(file.path());
+        // The listener, ssl_verify_mode, whether there is an authority; then whether the client passes.
+        let cases = [
+            (Security::Tls, 0, true, true),
+            (Security::Tls, 1, true, true),
+            (Security::Tls, 2, true, false),
+            (Security::Tls, 3, true, false),
+            (Security::BasicTls, 2, true, true),
+            (Security::MutualTls, 0, true, false),
+            (Security::MutualTls, 0, false, false),
+        ];
+        for case @ (security, verify_mode, has_authority, passes) in cases {
+            let ca_cert = has_authority.then(|| file.path().into());
+            let certificates =
+                Certificates::load(&Tls { verify_mode, ca_cert, ..settings(file.path()) }).unwrap();
+            assert_eq!(connects(certificates.server_config(security), &trusted), passes, "{case:?}");
+        }
+    }
+}

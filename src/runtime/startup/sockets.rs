@@ -159,3 +159,40 @@ pub fn bind_unix(path: &Path, config: &Config) -> Result<Listener, Failure> {
     let socket = bind().map_err(|error| Failure::system(format!("cannot listen on {name}: {error}")))?;
     Ok(Listener { socket, name, protocol: config.protocol, security: Security::Plain })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpStream;
+
+    use super::*;
+
+    fn on_loopback(port: u16) -> Config {
+        let entry =
+            Listen { host: Some("127.0.0.1".into()), port: Some(port), protocol: None, security: None };
+        Config { listen: vec![entry], ..Config::default() }
+    }
+
+    #[test]
+    fn accepted_sockets_inherit_their_options_and_a_busy_address_is_named() {
+        let (listeners, _) = bind_network(&on_loopback(0)).unwrap();
+        let Listener { socket, name, .. } = &listeners[0];
+        let address = socket.local_addr().unwrap().as_socket().unwrap();
+        assert_eq!(*name, format!("tcp:{address}"));
+
+        let _client = TcpStream::connect(address).unwrap();
+        socket.set_nonblocking(false).unwrap();
+        let (accepted, _) = socket.accept().unwrap();
+        assert!(accepted.tcp_nodelay().unwrap() && accepted.keepalive().unwrap());
+
+        let failure = bind_network(&on_loopback(address.port())).err().unwrap();
+        assert!(failure.code == 71 && failure.message.contains(name), "{failure:?}");
+    }
+
+    #[test]
+    fn a_unix_socket_does_not_replace_a_file() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let failure = bind_unix(file.path(), &Config::default()).err().unwrap();
+        assert!(failure.message.contains("is not a socket"), "{failure:?}");
+        assert!(file.path().is_file());
+    }
+}
