@@ -52,11 +52,11 @@ impl<S: Read + Write> Client<S> {
     #[track_caller]
     pub fn read_line(&mut self) -> String {
         let mut line = Vec::new();
-        self.reader.read_until(b'\n', &mut line).expect("a reply");
-        let Some(text) = line.strip_suffix(b"\r\n") else {
-            panic!("expected a line, got \"{}\"", line.escape_ascii());
-        };
-        String::from_utf8_lossy(text).into_owned()
+        while !line.ends_with(b"\r\n") {
+            let count = self.reader.read_until(b'\n', &mut line).expect("a reply");
+            assert!(count > 0, "expected a line, got \"{}\" and a close", line.escape_ascii());
+        }
+        String::from_utf8_lossy(&line[..line.len() - 2]).into_owned()
     }
 
     #[track_caller]

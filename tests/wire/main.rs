@@ -2,3 +2,38 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod administration;
+mod authentication;
+mod binary_framing;
+mod concurrency;
+mod connections;
+mod delete_prefix;
+mod differential;
+mod dumps;
+mod hot_copies;
+mod insight;
+mod process;
+mod stats;
+mod tls;
+mod transcripts;
+mod transports;
+
+use support::{Server, on_each_driver};
+
+/// Runs `test` on a fresh server for each driver, with enough shards that most keys are remote.
+fn on_each_server(args: &[&str], mut test: impl FnMut(&mut Server)) {
+    on_each_driver(|io| test(&mut Server::start(&[&["--io", io, "-t", "3"], args].concat())));
+}
+
+/// `PREFIX0`, `PREFIX1` and so on.
+fn numbered(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("{prefix}{number}")).collect()
+}
+
+/// Bytes with no short period, so that a misplaced piece shows.
+fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
+}

@@ -1,0 +1,75 @@
+//! How many connections the server keeps, for how long, and how they share it.
+
+use std::sync::RwLock;
+use std::thread;
+
+use crate::on_each_server;
+use crate::support::{PATIENCE, eventually};
+
+const LIMIT: usize = 60;
+
+#[test]
+fn a_client_beyond_the_limit_is_refused_until_another_leaves() {
+    on_each_server(&["-c", &LIMIT.to_string()], |server| {
+        let mut admitted = Vec::new();
+        let mut refused = loop {
+            let mut client = server.client();
+            match client.line("mn").as_str() {
+                "MN" => admitted.push(client),
+                "ERROR Too many open connections" => break client,
+                other => panic!("{other}"),
+            }
+            assert!(admitted.len() <= LIMIT);
+        };
+        assert_eq!(refused.read_until_closed(), b"");
+        assert!(admitted.len() > LIMIT / 2, "only {} were admitted", admitted.len());
+        assert_eq!(admitted[0].stat("rejected_connections"), 1);
+        admitted.pop();
+        eventually(PATIENCE, || server.client().line("mn") == "MN");
+    });
+}
+
+#[test]
+fn without_maxconns_fast_a_client_beyond_the_limit_waits_its_turn() {
+    on_each_server(&["-c", &LIMIT.to_string(), "-o", "no_maxconns_fast"], |server| {
+        let mut watcher = server.client();
+        assert_eq!(watcher.line("mn"), "MN");
+        let departure = RwLock::new(());
+        thread::scope(|scope| {
+            let _nobody_leaves_yet = departure.write();
+            for _ in 0..LIMIT + 20 {
+                scope.spawn(|| {
+                    let mut client = server.client();
+                    assert_eq!(client.line("mn"), "MN");
+                    drop(departure.read());
+                });
+            }
+            eventually(PATIENCE, || watcher.stat("listen_disabled_num") > 0);
+            assert!(watcher.stat("curr_connections") <= LIMIT as u64);
+        });
+    });
+}
+
+#[test]
+fn an_idle_connection_is_closed_and_a_busy_one_kept() {
+    on_each_server(&["-o", "idle_timeout=3"], |server| {
+        let (mut busy, mut idle) = (server.client(), server.client());
+        assert_eq!(idle.line("mn"), "MN");
+        eventually(PATIENCE, || busy.stat("idle_kicks") > 0);
+        assert_eq!(idle.read_until_closed(), b"");
+        assert_eq!(busy.stat("idle_kicks"), 1);
+    });
+}
+
+#[test]
+fn a_pipeline_longer_than_its_round_yields_and_still_finishes() {
+    on_each_server(&["-R", "2"], |server| {
+        let mut client = server.client();
+        client.set("n", "0");
+        client.send("incr n 1\r\n".repeat(2000));
+        for count in 1..=2000 {
+            assert_eq!(client.read_line(), count.to_string());
+        }
+        assert!(client.stat("conn_yields") > 0);
+    });
+}

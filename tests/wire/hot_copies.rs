@@ -1,0 +1,190 @@
+//! A shard may answer for a hot key from its own copy, but never with a value that is out of date.
+//!
+//! One key goes through numbered states while many connections read it. A state is either a value, which
+//! is its number, or the key's absence. A read must show a state no older than the last one that was
+//! acknowledged or shown to any reader before that read began.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::on_each_server;
+use crate::support::binary::{Packet, opcode, status};
+use crate::support::{Client, PATIENCE, Server, eventually};
+
+const KEY: &str = "hot:key";
+const READERS: usize = 9;
+/// Enough for the key to be lent again after each change.
+const READS_PER_STATE: u64 = 300;
+
+#[derive(Default)]
+struct History {
+    /// The newest state that the writer has asked for.
+    requested: AtomicU64,
+    /// The newest state that any client knows to have been reached.
+    known: AtomicU64,
+    reads: AtomicU64,
+    finished: AtomicBool,
+}
+
+/// Ends the run when any of its threads ends, even by a panic.
+struct Finish<'a>(&'a History);
+
+impl Drop for Finish<'_> {
+    fn drop(&mut self) {
+        self.0.finished.store(true, SeqCst);
+    }
+}
+
+struct Scenario {
+    /// Moves the key to the given state, and returns once the server has acknowledged that.
+    change: fn(&mut Client, u64),
+    /// Whether `change` removes the key. It then makes the odd states, and a `set` the even ones.
+    removes: bool,
+    /// How many changes must follow a hit on a copy.
+    changes: usize,
+}
+
+impl Scenario {
+    fn overwrite(change: fn(&mut Client, u64)) -> Self {
+        Self { change, removes: false, changes: 30 }
+    }
+
+    fn removal(change: fn(&mut Client, u64)) -> Self {
+        Self { change, removes: true, changes: 30 }
+    }
+
+    fn run(self) {
+        on_each_server(&[], |server| {
+            let history = History::default();
+            set(&mut server.client(), 0);
+            thread::scope(|scope| {
+                for reader in 0..READERS {
+                    let (scenario, history, client) = (&self, &history, server.client());
+                    scope.spawn(move || scenario.read(history, client, READS[reader / 3]));
+                }
+                self.write(&history, server);
+            });
+        });
+    }
+
+    fn read(&self, history: &History, mut client: Client, get: Read) {
+        let _finish = Finish(history);
+        while !history.finished.load(SeqCst) {
+            let oldest = history.known.load(SeqCst);
+            let state = match get(&mut client) {
+                Some(value) => String::from_utf8(value).unwrap().parse().unwrap(),
+                None if self.removes => oldest | 1,
+                None => panic!("the key went missing after state {oldest}"),
+            };
+            let newest = history.requested.load(SeqCst);
+            assert!((oldest..=newest).contains(&state), "read state {state}, outside {oldest}..={newest}");
+            history.known.fetch_max(state, SeqCst);
+            history.reads.fetch_add(1, SeqCst);
+        }
+    }
+
+    fn write(&self, history: &History, server: &Server) {
+        let _finish = Finish(history);
+        // Changes come from the key's own shard and from others.
+        let mut clients = [(); 3].map(|()| server.client());
+        let (mut state, mut copy_hits) = (0, 0);
+        let mut advance = |client: &mut Client, change: fn(&mut Client, u64)| {
+            state += 1;
+            history.requested.store(state, SeqCst);
+            change(client, state);
+            history.known.fetch_max(state, SeqCst);
+            let_readers_read(history);
+        };
+        for round in 0..self.changes {
+            let client = &mut clients[round % 3];
+            let earlier_hits = copy_hits;
+            eventually(PATIENCE, || {
+                copy_hits = client.stat("hot_copy_hits");
+                copy_hits > earlier_hits || history.finished.load(SeqCst)
+            });
+            advance(client, self.change);
+            if self.removes {
+                advance(client, set);
+            }
+            copy_hits = client.stat("hot_copy_hits");
+        }
+    }
+}
+
+fn let_readers_read(history: &History) {
+    let (target, deadline) = (history.reads.load(SeqCst) + READS_PER_STATE, Instant::now() + PATIENCE);
+    while history.reads.load(SeqCst) < target && !history.finished.load(SeqCst) {
+        assert!(Instant::now() < deadline, "the readers have stalled");
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+type Read = fn(&mut Client) -> Option<Vec<u8>>;
+
+const READS: [Read; 3] = [
+    |client| client.get(KEY),
+    |client| match client.line(&format!("mg {KEY} v")).as_str() {
+        "EN" => None,
+        header => Some(client.read_block(header.strip_prefix("VA ").unwrap().parse().unwrap())),
+    },
+    |client| {
+        let reply = client.call(&Packet::new(opcode::GET, KEY));
+        (reply.status != status::NOT_FOUND).then_some(reply.value)
+    },
+];
+
+fn set(client: &mut Client, state: u64) {
+    client.set(KEY, state.to_string());
+}
+
+#[test]
+fn no_copy_outlives_a_set() {
+    Scenario::overwrite(set).run();
+}
+
+#[test]
+fn no_copy_outlives_an_increment() {
+    Scenario::overwrite(|client, state| assert_eq!(client.line(&format!("incr {KEY} 1")), state.to_string()))
+        .run();
+}
+
+#[test]
+fn a_pipelined_read_sees_its_own_write() {
+    Scenario::overwrite(|client, state| {
+        let value = state.to_string();
+        client.send(format!("set {KEY} 0 0 {} noreply\r\n{value}\r\nget {KEY}\r\n", value.len()));
+        assert_eq!(client.read_values(), [(KEY.to_owned(), value.into_bytes())]);
+    })
+    .run();
+}
+
+#[test]
+fn no_copy_outlives_a_delete() {
+    Scenario::removal(|client, _| assert_eq!(client.line(&format!("delete {KEY}")), "DELETED")).run();
+}
+
+#[test]
+fn no_copy_outlives_a_flush() {
+    Scenario::removal(|client, _| assert_eq!(client.line("flush_all"), "OK")).run();
+}
+
+#[test]
+fn no_copy_outlives_a_delete_by_prefix() {
+    Scenario::removal(|client, _| assert_eq!(client.line("delete_prefix hot:"), "OK")).run();
+}
+
+#[test]
+fn no_copy_outlives_a_touch_into_the_past() {
+    Scenario::removal(|client, _| assert_eq!(client.line(&format!("touch {KEY} -1")), "TOUCHED")).run();
+}
+
+#[test]
+fn no_copy_outlives_expiry() {
+    let let_expire = |client: &mut Client, _| {
+        assert_eq!(client.line(&format!("touch {KEY} 2")), "TOUCHED");
+        eventually(PATIENCE, || client.line(&format!("me {KEY}")) == "EN");
+    };
+    Scenario { changes: 2, ..Scenario::removal(let_expire) }.run();
+}

@@ -1,0 +1,208 @@
+//! The server as a process: starting, stopping, and running where little is allowed.
+
+use std::net::TcpListener;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, thread};
+
+use nix::sys::signal::kill;
+use nix::unistd::{Pid, Uid, getsid};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+
+use crate::support::{Client, PATIENCE, Port, Server, Signal, drivers, eventually, on_each_driver, program};
+use crate::{noise, numbered, on_each_server};
+
+const NOBODY: u32 = 65534;
+
+/// Enough connections and keys to reach many shards, with values that outgrow a reply buffer.
+fn assert_serves(server: &Server) {
+    let mut clients = [(); 8].map(|()| server.client());
+    for (index, key) in numbered("k", 128).iter().enumerate() {
+        let value = noise(index * 1000);
+        clients[index % 8].set(key, &value);
+        assert!(clients[(index + 1) % 8].get(key) == Some(value), "{key}");
+    }
+}
+
+fn driver_of(server: &Server) -> String {
+    server.client().stats_of("settings").text("io_driver").to_owned()
+}
+
+#[test]
+fn stopping_signals_exit_cleanly_with_clients_connected() {
+    for signal in [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1] {
+        on_each_server(&[], |server| {
+            let mut client = server.client();
+            client.set("k", "v");
+            client.send("set unfinished 0 0 100\r\nhalf");
+            assert_eq!(server.stop(signal).code(), Some(0), "{signal}");
+            assert_eq!(client.read_until_closed(), b"");
+        });
+    }
+}
+
+#[test]
+fn a_hangup_signal_is_survived() {
+    on_each_server(&[], |server| {
+        server.signal(Signal::SIGHUP);
+        assert_serves(server);
+        assert_eq!(server.stop(Signal::SIGTERM).code(), Some(0));
+    });
+}
+
+#[test]
+fn a_killed_server_can_be_replaced_at_once() {
+    on_each_driver(|io| {
+        let port = Port::reserve();
+        for _ in 0..3 {
+            let mut server = Server::start(&["--io", io, "-t", "2", "-l", &format!("127.0.0.1:{port}")]);
+            let mut client = Client::connect(port.address());
+            assert_eq!(client.store("add", "k", 0, "v"), "STORED");
+            server.stop(Signal::SIGKILL);
+        }
+    });
+}
+
+#[test]
+fn the_start_up_line_and_settings_name_the_driver() {
+    on_each_driver(|io| {
+        let server = Server::start(&["--io", io, "-t", "3"]);
+        let driver = if io == "uring" { "io_uring" } else { "epoll" };
+        assert_eq!(driver_of(&server), driver);
+        let facts = [&server.address().to_string(), "3 shards", driver];
+        eventually(PATIENCE, || {
+            server.log().lines().any(|line| facts.iter().all(|fact| line.contains(fact)))
+        });
+    });
+}
+
+/// Kills a daemon, which is no child of the test, if the test fails before stopping it.
+struct Daemon(Pid);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let _ = kill(self.0, Signal::SIGKILL);
+        }
+    }
+}
+
+#[test]
+fn a_daemon_detaches_and_keeps_a_pid_file() {
+    on_each_driver(|io| {
+        let directory = tempfile::tempdir().unwrap();
+        let pid_file = directory.path().join("cache.pid");
+        let mut launcher = Server::spawn(&["--io", io, "-t", "2", "-d", "-P", pid_file.to_str().unwrap()]);
+        let read_pid = || fs::read_to_string(&pid_file).ok()?.trim().parse().ok();
+        eventually(PATIENCE, || read_pid().is_some());
+        let daemon = Daemon(Pid::from_raw(read_pid().unwrap()));
+        assert_eq!(launcher.wait().code(), Some(0));
+        assert_eq!(launcher.client().stat("pid"), daemon.0.as_raw() as u64);
+        assert_ne!(getsid(Some(daemon.0)).unwrap(), getsid(None).unwrap());
+        assert_serves(&launcher);
+        kill(daemon.0, Signal::SIGTERM).unwrap();
+        eventually(PATIENCE, || !pid_file.exists());
+    });
+}
+
+#[test]
+fn an_unwritable_pid_file_is_only_a_warning() {
+    on_each_server(&["-P", "/nonexistent/cache.pid"], |server| {
+        assert_serves(server);
+        assert!(server.log().contains("/nonexistent/cache.pid"));
+    });
+}
+
+#[test]
+fn a_failed_start_names_its_cause_and_exits_as_memcached_does() {
+    let occupant = TcpListener::bind("127.0.0.1:0").unwrap();
+    let taken = occupant.local_addr().unwrap().to_string();
+    let cases = [
+        (&["-l", &taken][..], 71, "in use"),
+        (&["-o", "no_such_option"], 1, "no_such_option"),
+        (&["-m", "16", "-I", "12m"], 64, "item"),
+    ];
+    let as_root = Uid::effective().is_root().then_some((&["-u", "no-such-user"][..], 67, "no-such-user"));
+    for (args, code, cause) in cases.into_iter().chain(as_root) {
+        let mut server = Server::spawn(args);
+        assert_eq!(server.wait().code(), Some(code), "{args:?}");
+        assert!(server.log().to_lowercase().contains(cause), "{args:?}");
+    }
+}
+
+#[test]
+fn it_runs_under_the_name_memcached() {
+    let directory = tempfile::tempdir().unwrap();
+    let alias = directory.path().join("memcached");
+    symlink(program(), &alias).unwrap();
+    on_each_driver(|io| {
+        let server = Server::start_with(Command::new(&alias).args(["--io", io, "-t", "2"]));
+        assert_serves(&server);
+        // Liveness probes look for this name.
+        assert_eq!(fs::read_to_string(format!("/proc/{}/comm", server.pid())).unwrap(), "memcached\n");
+    });
+}
+
+/// A command that runs the server without privileges, from a copy that any user can reach.
+fn unprivileged(directory: &Path, memlock_kib: u64) -> Command {
+    let copy = directory.join("shardcached");
+    fs::set_permissions(directory, fs::Permissions::from_mode(0o755)).unwrap();
+    // Written by another process, so that no fork in this one holds the copy open for writing.
+    assert!(Command::new("install").arg(program()).arg(&copy).status().unwrap().success());
+    let mut command = Command::new("sh");
+    command.arg("-c").arg(format!(r#"ulimit -l {memlock_kib} && exec "$0" "$@""#)).arg(copy);
+    if Uid::effective().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command
+}
+
+#[test]
+fn it_serves_unprivileged_with_little_lockable_memory() {
+    for (memlock_kib, shards) in [(64, "2"), (8 << 10, "64")] {
+        let directory = tempfile::tempdir().unwrap();
+        let mut command = unprivileged(directory.path(), memlock_kib);
+        let server = Server::start_with(command.args(["-m", "256", "-t", shards]));
+        assert_serves(&server);
+        assert_eq!(server.client().stats().text("threads"), shards);
+    }
+}
+
+/// Runs `start` on a thread whose children get `errno` from `io_uring_setup`, as in a container.
+fn without_io_uring(errno: i32, start: impl FnOnce() -> Server + Send) -> Server {
+    let calls = [(libc::SYS_io_uring_setup, Vec::new())].into();
+    let refusal = SeccompAction::Errno(errno.cast_unsigned());
+    let filter =
+        SeccompFilter::new(calls, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
+    let filter: BpfProgram = filter.unwrap().try_into().unwrap();
+    let filtered = || {
+        seccompiler::apply_filter(&filter).unwrap();
+        start()
+    };
+    thread::scope(|scope| scope.spawn(filtered).join().unwrap())
+}
+
+#[test]
+fn it_falls_back_to_epoll_where_io_uring_is_refused() {
+    for errno in [libc::EPERM, libc::ENOSYS] {
+        let server = without_io_uring(errno, || Server::start(&["-t", "3"]));
+        assert_eq!(driver_of(&server), "epoll");
+        assert_serves(&server);
+        assert!(server.log().contains("io_uring"), "the log does not say why");
+    }
+}
+
+#[test]
+fn insisting_on_a_refused_io_uring_stops_the_start() {
+    let mut server = without_io_uring(libc::EPERM, || Server::spawn(&["--io", "uring"]));
+    assert!(server.wait().code().is_some_and(|code| code != 0));
+    assert!(server.log().contains("io_uring"));
+}
+
+#[test]
+fn io_uring_is_chosen_where_the_host_allows_it() {
+    let expected = if drivers().contains(&"uring") { "io_uring" } else { "epoll" };
+    assert_eq!(driver_of(&Server::start(&["-t", "2"])), expected);
+}

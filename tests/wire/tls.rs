@@ -1,0 +1,209 @@
+//! TLS listeners, with certificates made for each test.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, CertifiedKey, DnType, IsCa, KeyPair};
+use rustls::version::{TLS12, TLS13};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion};
+use tempfile::TempDir;
+
+use crate::support::binary::{Packet, opcode};
+use crate::support::{Client, Port, Server, in_parallel, on_each_driver};
+use crate::{noise, numbered};
+
+type TlsStream = StreamOwned<ClientConnection, TcpStream>;
+
+/// A certificate authority, and the files of a server that it has certified.
+struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    directory: TempDir,
+}
+
+impl Authority {
+    fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params.distinguished_name.push(DnType::CommonName, "test authority");
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let authority = Self { issuer, directory: tempfile::tempdir().unwrap() };
+        fs::write(authority.path("ca.pem"), authority.issuer.pem()).unwrap();
+        authority.renew_server();
+        authority
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    fn issue(&self) -> CertifiedKey<KeyPair> {
+        let signing_key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new(["localhost".to_owned()]).unwrap();
+        CertifiedKey { cert: params.signed_by(&signing_key, &self.issuer).unwrap(), signing_key }
+    }
+
+    /// Writes a new certificate and key for the server, and returns the certificate.
+    fn renew_server(&self) -> Vec<u8> {
+        let identity = self.issue();
+        fs::write(self.path("cert.pem"), identity.cert.pem()).unwrap();
+        fs::write(self.path("key.pem"), identity.signing_key.serialize_pem()).unwrap();
+        identity.cert.der().to_vec()
+    }
+
+    fn file_options(&self) -> String {
+        let [cert, key, ca] = ["cert.pem", "key.pem", "ca.pem"].map(|name| self.path(name));
+        format!("ssl_chain_cert={},ssl_key={},ssl_ca_cert={}", cert.display(), key.display(), ca.display())
+    }
+
+    fn connect_as(
+        &self,
+        address: SocketAddr,
+        version: &'static SupportedProtocolVersion,
+        identity: Option<CertifiedKey<KeyPair>>,
+    ) -> TlsStream {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.issuer.der().clone()).unwrap();
+        #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
+        let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let builder = builder.with_protocol_versions(&[version]).unwrap().with_root_certificates(roots);
+        let config = match identity {
+            Some(CertifiedKey { cert, signing_key }) => {
+                builder.with_client_auth_cert(vec![cert.into()], signing_key.into()).unwrap()
+            }
+            None => builder.with_no_client_auth(),
+        };
+        let connection = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
+        StreamOwned::new(connection, Client::connect(address).into_stream())
+    }
+
+    fn client(&self, server: &Server) -> Client<TlsStream> {
+        Client::over(self.connect_as(server.address(), &TLS13, None))
+    }
+
+    fn served_certificate(&self, server: &Server) -> Vec<u8> {
+        let mut client = self.client(server);
+        assert_eq!(client.line("mn"), "MN");
+        client.stream().conn.peer_certificates().unwrap()[0].to_vec()
+    }
+}
+
+fn with_tls(args: &[&str], test: impl Fn(&Authority, &Server)) {
+    on_each_driver(|io| {
+        let authority = Authority::new();
+        let options = authority.file_options();
+        test(&authority, &Server::start(&[&["--io", io, "-t", "3", "-Z", "-o", &options], args].concat()));
+    });
+}
+
+fn is_served(mut stream: impl Read + Write) -> bool {
+    let mut reply = [0; 4];
+    stream.write_all(b"mn\r\n").and_then(|()| stream.read_exact(&mut reply)).is_ok() && reply == *b"MN\r\n"
+}
+
+#[test]
+fn values_of_every_size_cross_intact_in_both_versions() {
+    with_tls(&[], |authority, server| {
+        in_parallel(4, |index| {
+            let mut client =
+                Client::over(authority.connect_as(server.address(), [&TLS12, &TLS13][index % 2], None));
+            // A TLS record holds 16,384 bytes.
+            for length in [0, 1, 16_360, 16_384, 16_385, 100_000, 1_000_000] {
+                let key = format!("k{index}:{length}");
+                client.set(&key, noise(length));
+                assert!(client.get(&key) == Some(noise(length)), "{key}");
+            }
+        });
+    });
+}
+
+#[test]
+fn a_pipeline_whose_replies_outgrow_the_socket_stays_in_order() {
+    with_tls(&[], |authority, server| {
+        let mut client = authority.client(server);
+        let items: Vec<_> =
+            numbered("k", 1000).into_iter().zip((0..).map(|index| noise(index * 30))).collect();
+        client.set_all(items.iter().map(|(key, value)| (key.clone(), value)));
+        client.send(items.iter().map(|(key, _)| format!("get {key}\r\n")).collect::<String>());
+        for item in items {
+            assert!(client.read_values() == [item]);
+        }
+    });
+}
+
+#[test]
+fn binary_is_detected_inside_tls() {
+    with_tls(&[], |authority, server| {
+        authority.client(server).set("k", "v");
+        assert_eq!(authority.client(server).call(&Packet::new(opcode::GET, "k")).value, b"v");
+    });
+}
+
+#[test]
+fn plain_text_is_served_only_on_a_notls_listener() {
+    let port = Port::reserve();
+    with_tls(&["-l", &format!("notls:127.0.0.1:{port}")], |authority, server| {
+        Client::connect(port.address()).set("k", "plain");
+        let mut misdirected = server.client();
+        misdirected.send("set k 0 0 5\r\nwrong\r\n");
+        assert!(!misdirected.read_until_closed().starts_with(b"STORED"));
+        assert_eq!(authority.client(server).get("k"), Some(b"plain".into()));
+    });
+}
+
+#[test]
+fn the_verify_mode_decides_which_clients_are_served() {
+    // Served with: no certificate, the authority's, a stranger's.
+    for (mode, expected) in [(0, [true, true, true]), (1, [true, true, false]), (2, [false, true, false])] {
+        with_tls(&["-o", &format!("ssl_verify_mode={mode}")], |authority, server| {
+            for version in [&TLS12, &TLS13] {
+                let identities = [None, Some(authority.issue()), Some(Authority::new().issue())];
+                let served = identities
+                    .map(|identity| is_served(authority.connect_as(server.address(), version, identity)));
+                assert_eq!(served, expected, "mode {mode}, {version:?}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_minimum_version_turns_older_clients_away() {
+    with_tls(&["-o", "ssl_min_version=3"], |authority, server| {
+        let served =
+            [&TLS12, &TLS13].map(|version| is_served(authority.connect_as(server.address(), version, None)));
+        assert_eq!(served, [false, true]);
+    });
+}
+
+#[test]
+fn refresh_certs_takes_a_good_certificate_and_keeps_it_over_a_bad_one() {
+    with_tls(&[], |authority, server| {
+        let mut operator = authority.client(server);
+        let assert_every_shard_serves = |certificate: &[u8]| {
+            let served = in_parallel(6, |_| authority.served_certificate(server));
+            assert!(served.iter().all(|served| served == certificate));
+        };
+        let renewed = authority.renew_server();
+        assert_eq!(operator.line("refresh_certs"), "OK");
+        assert_every_shard_serves(&renewed);
+
+        let for_another_key = authority.issue().cert.pem();
+        for bad in ["not a certificate", &for_another_key] {
+            fs::write(authority.path("cert.pem"), bad).unwrap();
+            assert_ne!(authority.client(server).line("refresh_certs"), "OK");
+            assert_every_shard_serves(&renewed);
+        }
+        assert_eq!(operator.line("mn"), "MN");
+    });
+}
+
+#[test]
+fn a_missing_certificate_stops_the_start() {
+    let authority = Authority::new();
+    fs::remove_file(authority.path("cert.pem")).unwrap();
+    let mut server = Server::spawn(&["-Z", "-o", &authority.file_options()]);
+    assert!(server.wait().code().is_some_and(|code| code != 0));
+    assert!(server.log().contains("cert.pem"));
+}

@@ -1,0 +1,64 @@
+//! Plays `tests/transcripts`, whose README gives the format.
+
+mod connection;
+mod format;
+mod player;
+
+use std::fs;
+use std::path::Path;
+use std::sync::Mutex;
+
+use crate::support::{Server, drivers, in_parallel};
+use format::Transcript;
+use player::Delivery;
+
+/// Far more than the cores, since the time goes on waiting for items to expire.
+const SERVERS_AT_ONCE: usize = 10;
+
+#[test]
+fn whole_requests_get_memcacheds_replies() {
+    play_everything(Delivery::Whole);
+}
+
+#[test]
+fn split_requests_get_the_same_replies() {
+    play_everything(Delivery::Split);
+}
+
+fn play_everything(delivery: Delivery) {
+    let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/transcripts");
+    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    let mut transcripts: Vec<_> = paths
+        .filter(|path| path.extension() == Some("txt".as_ref()))
+        .map(|path| Transcript::load(&path))
+        .collect();
+    assert!(!transcripts.is_empty());
+    // Runs are taken from the back, so the slowest start first.
+    transcripts.sort_by_key(Transcript::time_asleep);
+
+    let setups: Vec<_> =
+        drivers().into_iter().flat_map(|io| ["1", "2", "7"].map(|shards| (io, shards))).collect();
+    let runs: Vec<_> =
+        transcripts.iter().flat_map(|file| setups.iter().map(move |setup| (file, setup))).collect();
+    let runs = Mutex::new(runs);
+    let next_run = || runs.lock().unwrap().pop();
+    let failures = in_parallel(SERVERS_AT_ONCE, |_| {
+        let mut failures = Vec::new();
+        while let Some((transcript, &(io, shards))) = next_run() {
+            failures.extend(play_file(transcript, &["--io", io, "-t", shards], delivery));
+        }
+        failures
+    });
+    let failures = failures.concat();
+    assert!(failures.is_empty(), "{} cases failed:\n{}", failures.len(), failures.join("\n"));
+}
+
+fn play_file(transcript: &Transcript, setup: &[&str], delivery: Delivery) -> Vec<String> {
+    let args: Vec<_> = setup.iter().copied().chain(transcript.flags.split_whitespace()).collect();
+    let server = Server::start(&args);
+    let failures = transcript.cases.iter().filter_map(|case| {
+        let error = player::play(case, server.address(), delivery).err()?;
+        Some(format!("{} {} ({}): {error:#}", transcript.name, case.name, args.join(" ")))
+    });
+    failures.collect()
+}
