@@ -1,0 +1,83 @@
+//! No client can hurt another, or make the server grow.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+
+use crate::scenarios::{self, Scenario};
+use crate::support::{PATIENCE, eventually};
+use crate::{MIB, OUT_OF_MEMORY, value, with_server};
+
+fn survives(scenario: Scenario) {
+    println!("{}", scenario.description());
+    with_server(&scenarios::FLAGS.join(" "), |server| {
+        let mut client = server.client();
+        scenarios::prepare(&mut client);
+        assert!(client.stat("evictions") > 0, "the cache is not full");
+        let (items, resident) = (client.stat("curr_items"), server.resident_bytes());
+
+        scenario.play(server, Duration::from_secs(2));
+
+        let peak = server.peak_resident_bytes();
+        assert!(peak < 100 * MIB, "the peak was {} MiB", peak / MIB);
+        eventually(PATIENCE, || client.stat("curr_connections") == 1);
+        // Stalled transfers may take a quarter of the cache, and the visitor's values some more.
+        let items_left = client.stat("curr_items");
+        assert!(items_left > items / 2, "{items_left} of {items} items are left");
+        eventually(PATIENCE, || client.stat("transit_bytes") == 0);
+        eventually(PATIENCE, || client.stat("buffered_bytes") == 0);
+        eventually(PATIENCE, || server.resident_bytes() < resident + 8 * MIB);
+    });
+}
+
+#[test]
+fn each_kind_of_abuse_leaves_others_served_and_memory_bounded() {
+    Scenario::value_variants().iter().copied().for_each(survives);
+}
+
+#[test]
+fn stalled_uploads_lose_their_share_and_their_connections_stay_in_step() {
+    const SIZE: usize = 1_000_000;
+    const SENT: usize = 20_000;
+    with_server("-t 2 -m 64", |server| {
+        let mut client = server.client();
+        let stall = |id| {
+            let mut uploader = server.client();
+            uploader.send(format!("set stalled:{id} 0 0 {SIZE}\r\n"));
+            uploader.send(&value(id, SIZE)[..SENT]);
+            (id, uploader)
+        };
+        let stalled: Vec<_> = (0..40).map(stall).collect();
+        eventually(PATIENCE, || {
+            client.set("moving", value(99, SIZE));
+            let stats = client.stats();
+            assert!(stats.number("transit_bytes") <= 16 * MIB, "{stats:?}");
+            stats.number("stalled_drops") > 0
+        });
+
+        let mut refused = 0;
+        for (id, mut uploader) in stalled {
+            uploader.send([&value(id, SIZE)[SENT..], b"\r\n"].concat());
+            let reply = uploader.read_line();
+            assert!(reply == "STORED" || reply == OUT_OF_MEMORY, "{reply}");
+            let expected = (reply == "STORED").then(|| value(id, SIZE));
+            refused += u64::from(expected.is_none());
+            assert!(uploader.get(&format!("stalled:{id}")) == expected, "upload {id} after {reply}");
+        }
+        assert_eq!(client.stat("stalled_drops"), refused);
+        assert_eq!(client.stat("transit_bytes"), 0);
+    });
+}
+
+#[test]
+fn a_slow_upload_is_left_alone_while_nobody_waits() {
+    with_server("-t 2 -m 64", |server| {
+        let (mut client, value) = (server.client(), value(1, 500_000));
+        client.send([b"set slow 0 0 500000\r\n", &value[..250_000]].concat());
+        // Longer than a stalled transfer is given when others wait.
+        std::thread::sleep(Duration::from_millis(1_500));
+        client.send([&value[250_000..], b"\r\n"].concat());
+        assert_eq!(client.read_line(), "STORED");
+        assert!(client.get("slow") == Some(value));
+    });
+}

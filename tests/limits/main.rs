@@ -1,0 +1,54 @@
+//! The promises about memory, and about clients that misbehave, checked on the real binary.
+
+mod abuse;
+mod capacity;
+mod connections;
+mod requests;
+mod resident;
+mod retention;
+mod scenarios;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::ops::Range;
+
+use support::{Client, Server};
+
+const MIB: u64 = 1 << 20;
+const OUT_OF_MEMORY: &str = "SERVER_ERROR out of memory storing object";
+
+/// Runs `test` against a fresh server on each driver.
+fn with_server(flags: &str, test: impl Fn(&Server)) {
+    support::on_each_driver(|io| {
+        println!("with {flags}");
+        test(&Server::start(&flags.split(' ').chain(["--io", io]).collect::<Vec<_>>()));
+    });
+}
+
+/// Always 16 bytes long.
+fn key(id: u64) -> String {
+    format!("key:{id:012}")
+}
+
+/// Different for each id, from its first byte to its last.
+fn value(id: u64, size: usize) -> Vec<u8> {
+    let mut value = id.to_le_bytes().repeat(size.div_ceil(8));
+    value.truncate(size);
+    value
+}
+
+fn store(client: &mut Client, ids: Range<u64>, size: usize) {
+    client.set_all(ids.map(|id| (key(id), value(id, size))));
+}
+
+/// How many of the keys are still there. Each must have its own value.
+fn count_present(client: &mut Client, ids: Range<u64>, size: usize) -> u64 {
+    let keys: Vec<_> = ids.map(key).collect();
+    let mut present = 0;
+    for (name, found) in keys.chunks(200).flat_map(|keys| client.get_many(keys)) {
+        let id = name.trim_start_matches("key:").parse().expect("a key that was asked for");
+        assert!(found == value(id, size), "{name} has a wrong value");
+        present += 1;
+    }
+    present
+}
