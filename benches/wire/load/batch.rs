@@ -1,0 +1,130 @@
+//! The requests that one connection has in flight, and the exact bytes that must answer them.
+
+use anyhow::{Result, bail};
+
+use crate::binary::{self, CAS_OFFSET, HEADER_BYTES, REQUEST, RESPONSE};
+use crate::items::{key, push_all, push_value};
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Text,
+    Meta,
+    Binary,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    pub request: Vec<u8>,
+    pub keys: u64,
+    reply: Vec<u8>,
+    /// Where in `reply` the server chooses eight bytes itself.
+    cas_offsets: Vec<usize>,
+    checked_bytes: usize,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.request.clear();
+        self.reply.clear();
+        self.cas_offsets.clear();
+        (self.keys, self.checked_bytes) = (0, 0);
+    }
+
+    pub fn set(&mut self, protocol: Protocol, id: u64, size: usize) {
+        let (key, mut digits) = (key(id), itoa::Buffer::new());
+        let length = digits.format(size).as_bytes();
+        match protocol {
+            Protocol::Text => {
+                push_all(&mut self.request, &[b"set ", &key, b" 0 0 ", length, b"\r\n"]);
+                push_data_block(&mut self.request, id, size);
+                self.reply.extend_from_slice(b"STORED\r\n");
+            }
+            Protocol::Meta => {
+                push_all(&mut self.request, &[b"ms ", &key, b" ", length, b"\r\n"]);
+                push_data_block(&mut self.request, id, size);
+                self.reply.extend_from_slice(b"HD\r\n");
+            }
+            Protocol::Binary => {
+                binary::push_head(&mut self.request, REQUEST, binary::SET, &[0; 8], &key, size);
+                push_value(&mut self.request, id, size);
+                self.expect_packet(binary::SET, &[], 0);
+            }
+        }
+        self.keys += 1;
+    }
+
+    /// One `get` line in the classic protocol; a request for each key in the others.
+    pub fn get(&mut self, protocol: Protocol, ids: impl Iterator<Item = u64>, size: usize) {
+        let mut digits = itoa::Buffer::new();
+        let length = digits.format(size).as_bytes();
+        if let Protocol::Text = protocol {
+            self.request.extend_from_slice(b"get");
+        }
+        for id in ids {
+            let key = key(id);
+            match protocol {
+                Protocol::Text => {
+                    push_all(&mut self.request, &[b" ", &key]);
+                    push_all(&mut self.reply, &[b"VALUE ", &key, b" 0 ", length, b"\r\n"]);
+                    push_data_block(&mut self.reply, id, size);
+                }
+                Protocol::Meta => {
+                    push_all(&mut self.request, &[b"mg ", &key, b" f v\r\n"]);
+                    push_all(&mut self.reply, &[b"VA ", length, b" f0\r\n"]);
+                    push_data_block(&mut self.reply, id, size);
+                }
+                Protocol::Binary => {
+                    binary::push_head(&mut self.request, REQUEST, binary::GET, &[], &key, 0);
+                    self.expect_packet(binary::GET, &[0; 4], size);
+                    push_value(&mut self.reply, id, size);
+                }
+            }
+            self.keys += 1;
+        }
+        if let Protocol::Text = protocol {
+            self.request.extend_from_slice(b"\r\n");
+            self.reply.extend_from_slice(b"END\r\n");
+        }
+    }
+
+    pub fn no_op(&mut self, protocol: Protocol) {
+        if let Protocol::Binary = protocol {
+            binary::push_head(&mut self.request, REQUEST, binary::NO_OP, &[], &[], 0);
+            self.expect_packet(binary::NO_OP, &[], 0);
+        } else {
+            self.request.extend_from_slice(b"mn\r\n");
+            self.reply.extend_from_slice(b"MN\r\n");
+        }
+    }
+
+    fn expect_packet(&mut self, opcode: u8, extras: &[u8], size: usize) {
+        self.cas_offsets.push(self.reply.len() + CAS_OFFSET);
+        binary::push_head(&mut self.reply, RESPONSE, opcode, extras, &[], size);
+    }
+
+    /// Checks the next bytes from the server, and says whether the reply is now whole.
+    pub fn check(&mut self, received: &[u8]) -> Result<bool> {
+        let (start, end) = (self.checked_bytes, self.checked_bytes + received.len());
+        for &cas in &self.cas_offsets {
+            let (from, to) = (cas.max(start), (cas + HEADER_BYTES - CAS_OFFSET).min(end));
+            if from < to {
+                self.reply[from..to].copy_from_slice(&received[from - start..to - start]);
+            }
+        }
+        let expected = &self.reply[start..];
+        if !expected.starts_with(received) {
+            let same = expected.iter().zip(received).take_while(|(a, b)| a == b).count();
+            let excerpt = |bytes: &[u8]| {
+                bytes[same.saturating_sub(20)..bytes.len().min(same + 40)].escape_ascii().to_string()
+            };
+            bail!("wrong reply: expected \"{}\", got \"{}\"", excerpt(expected), excerpt(received));
+        }
+        self.checked_bytes = end;
+        Ok(end == self.reply.len())
+    }
+}
+
+fn push_data_block(out: &mut Vec<u8>, id: u64, size: usize) {
+    push_value(out, id, size);
+    out.extend_from_slice(b"\r\n");
+}

@@ -1,0 +1,141 @@
+//! A server process on loopback, and what the kernel knows about it.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+
+use crate::client::Client;
+
+const START_TIMEOUT: Duration = Duration::from_secs(20);
+const THIS_THREAD: Pid = Pid::from_raw(0);
+
+pub struct Program {
+    pub name: &'static str,
+    pub path: PathBuf,
+}
+
+pub struct Programs {
+    pub memcached: Program,
+    pub ours: Program,
+}
+
+impl Programs {
+    /// In the order of the tables' columns.
+    pub fn both(&self) -> [&Program; 2] {
+        [&self.memcached, &self.ours]
+    }
+}
+
+pub struct Server {
+    pub name: &'static str,
+    pub address: SocketAddr,
+    process: Child,
+}
+
+impl Program {
+    pub fn start(&self, flags: &str) -> Result<Server> {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let log = NamedTempFile::new()?;
+        // memcached will not run as root without -u, and both ignore it for other users.
+        let process = Command::new(&self.path)
+            .args(["-l", "127.0.0.1", "-p", &address.port().to_string(), "-u", "root"])
+            .args(flags.split_whitespace())
+            .stdin(Stdio::null())
+            .stderr(log.reopen()?)
+            .spawn()
+            .with_context(|| format!("cannot run {}", self.path.display()))?;
+        let mut server = Server { name: self.name, address, process };
+
+        let started = Instant::now();
+        while TcpStream::connect(address).is_err() {
+            if let Some(status) = server.process.try_wait()? {
+                bail!("{} {flags}: {status}: {}", self.name, fs::read_to_string(&log)?.trim());
+            }
+            ensure!(started.elapsed() < START_TIMEOUT, "{} {flags} does not listen", self.name);
+            sleep(Duration::from_millis(10));
+        }
+        Ok(server)
+    }
+}
+
+impl Server {
+    pub fn connect(&self) -> Result<Client> {
+        Client::connect(self.address).with_context(|| format!("cannot reach {}", self.name))
+    }
+
+    /// User and system time of all threads.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let pid = Pid::from_raw(self.process.id().try_into()?);
+        Ok(clock_getcpuclockid(pid)?.now()?.into())
+    }
+
+    pub fn resident_bytes(&self) -> Result<u64> {
+        self.status_bytes("VmRSS:")
+    }
+
+    pub fn peak_resident_bytes(&self) -> Result<u64> {
+        self.status_bytes("VmHWM:")
+    }
+
+    fn status_bytes(&self, field: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        let line = line.with_context(|| format!("{} has exited", self.name))?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // Both fail only if the process is already gone.
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}
+
+/// Gives a server and its client CPUs of their own where the host has enough.
+///
+/// While this lives, the calling thread runs on the client's CPUs.
+pub struct Placement {
+    pub shards: usize,
+    allowed: CpuSet,
+    server: CpuSet,
+    client: CpuSet,
+}
+
+impl Placement {
+    pub fn new(shards: usize) -> Result<Self> {
+        let allowed = sched_getaffinity(THIS_THREAD)?;
+        let cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
+        let (mut server, mut rest) = (CpuSet::new(), CpuSet::new());
+        for (rank, cpu) in cpus.enumerate() {
+            if rank < shards { server.set(cpu)? } else { rest.set(cpu)? }
+        }
+        let client = if rest == CpuSet::new() { allowed } else { rest };
+        sched_setaffinity(THIS_THREAD, &client)?;
+        Ok(Self { shards, allowed, server, client })
+    }
+
+    pub fn start(&self, program: &Program, flags: &str) -> Result<Server> {
+        // A child inherits the affinity of the thread that starts it.
+        sched_setaffinity(THIS_THREAD, &self.server)?;
+        let server = program.start(&format!("-t {} {flags}", self.shards));
+        sched_setaffinity(THIS_THREAD, &self.client)?;
+        server
+    }
+}
+
+impl Drop for Placement {
+    fn drop(&mut self) {
+        sched_setaffinity(THIS_THREAD, &self.allowed).expect("these CPUs were allowed before");
+    }
+}

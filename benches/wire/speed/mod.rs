@@ -1,0 +1,279 @@
+//! Server CPU per key, throughput and p99.
+//!
+//! On a small host the client competes with the server, so CPU per key says more than throughput.
+//! A host's speed also drifts. So the contenders take turns in short runs, and a ratio is the
+//! median of the ratios within each round.
+
+mod rows;
+
+use std::num::NonZeroUsize;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::load::{Load, Protocol, Sample};
+use crate::report::{Table, median, progress};
+use crate::server::{Placement, Program, Programs, Server};
+use rows::{HEAD_TO_HEAD, PIPELINE, Row, SINGLE};
+
+/// Room for every key of every row: a miss is a wrong reply.
+const FLAGS: &str = "-m 4096 -c 6000";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The rows to measure [default: all]
+    rows: Vec<Row>,
+    /// Shard counts, separated by commas [default: 1, 2 or both, by row]
+    #[arg(long, value_delimiter = ',')]
+    shards: Vec<NonZeroUsize>,
+    /// Length of one run.
+    #[arg(long = "seconds", value_name = "SECONDS", default_value = "0.8", value_parser = seconds)]
+    length: Duration,
+    /// Runs of each contender in a row.
+    #[arg(long, default_value = "5")]
+    repeats: NonZeroUsize,
+    /// More flags for shardcached, such as "--io epoll".
+    #[arg(long, value_name = "FLAGS", default_value = "", allow_hyphen_values = true)]
+    server_flags: String,
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+pub fn run(programs: &Programs, options: &Options) -> Result<()> {
+    let mut tables = Tables::new();
+    let named: Vec<usize> = options.shards.iter().map(|count| count.get()).collect();
+    for shards in if named.is_empty() { vec![1, 2] } else { named } {
+        let placement = Placement::new(shards)?;
+        let outcome = Bench { programs, options, placement }.measure(&mut tables);
+        // What was measured before a failure is still worth having.
+        outcome.inspect_err(|_| tables.print())?;
+    }
+    tables.print();
+    Ok(())
+}
+
+struct Tables {
+    head_to_head: Table,
+    variants: Table,
+    growth: Table,
+    idle: Table,
+}
+
+impl Tables {
+    fn new() -> Self {
+        Self {
+            head_to_head: Table::new(
+                "64 connections, 1M keys, 100 B values and a tenth writes, unless stated. Pairs \
+                 are memcached / shardcached.",
+                &["Workload", "Shards", "CPU ratio", "CPU ns per key", "1,000 keys/s", "p99 µs"],
+            ),
+            variants: Table::new(
+                "shardcached's CPU per key, against its own baseline",
+                &["Variant", "Shards", "Baseline ns", "Variant ns", "Ratio"],
+            ),
+            growth: Table::new(
+                "Growth of CPU per key. Pairs are memcached / shardcached.",
+                &["Change", "Shards", "Growth", "ns before", "ns after", "p99 µs after"],
+            ),
+            idle: Table::new(
+                "Share of one core used with no requests",
+                &["Cache", "Shards", "memcached", "shardcached"],
+            ),
+        }
+    }
+
+    fn print(&self) {
+        [&self.head_to_head, &self.variants, &self.growth, &self.idle].into_iter().for_each(Table::print);
+    }
+}
+
+/// One contender's samples, in the order of the rounds.
+#[derive(Default)]
+struct Series(Vec<Sample>);
+
+impl Series {
+    fn median(&self, figure: fn(&Sample) -> f64) -> String {
+        format!("{:.0}", median(self.0.iter().map(figure)))
+    }
+
+    fn beside(&self, other: &Self, figure: fn(&Sample) -> f64) -> String {
+        format!("{} / {}", self.median(figure), other.median(figure))
+    }
+
+    fn cpu_over(&self, other: &Self) -> String {
+        format!("{:.2}", median(self.0.iter().zip(&other.0).map(|(a, b)| cpu(a) / cpu(b))))
+    }
+}
+
+fn cpu(sample: &Sample) -> f64 {
+    sample.server_ns_per_key
+}
+
+type Driver = fn(&Load, &Server, Duration, u64) -> Result<Sample>;
+
+/// The measurements at one shard count.
+struct Bench<'a> {
+    programs: &'a Programs,
+    options: &'a Options,
+    placement: Placement,
+}
+
+impl Bench<'_> {
+    fn measure(&self, tables: &mut Tables) -> Result<()> {
+        self.head_to_head(&mut tables.head_to_head)?;
+        self.protocols(&mut tables.variants)?;
+        self.growth(&mut tables.growth)?;
+        self.idle(&mut tables.idle)?;
+        self.drivers(&mut tables.variants)
+    }
+
+    fn selects(&self, row: Row) -> bool {
+        let Options { rows, shards, .. } = self.options;
+        (rows.is_empty() || rows.contains(&row))
+            && (!shards.is_empty() || row.shard_counts().contains(&self.placement.shards))
+    }
+
+    fn shards(&self) -> String {
+        self.placement.shards.to_string()
+    }
+
+    fn start_filled(&self, program: &Program, flags: &str, load: &Load) -> Result<Server> {
+        progress(format!("{} -t {}: storing {} keys", program.name, self.shards(), load.keys));
+        let server = self.placement.start(program, &format!("{FLAGS} {flags}"))?;
+        load.fill(&server)?;
+        Ok(server)
+    }
+
+    fn start_ours(&self, flags: &str, load: &Load) -> Result<Server> {
+        let flags = format!("{} {flags}", self.options.server_flags);
+        self.start_filled(&self.programs.ours, &flags, load)
+    }
+
+    fn start_both(&self, load: &Load) -> Result<[Server; 2]> {
+        Ok([self.start_filled(&self.programs.memcached, "", load)?, self.start_ours("", load)?])
+    }
+
+    fn alternate<const N: usize>(
+        &self,
+        driver: Driver,
+        contenders: [(&Server, Load); N],
+    ) -> Result<[Series; N]> {
+        const WARM_UP: Duration = Duration::from_millis(200);
+        for (server, load) in &contenders {
+            driver(load, server, WARM_UP, 0)?;
+        }
+        let mut series = std::array::from_fn(|_| Series::default());
+        for round in 1..=self.options.repeats.get() {
+            for turn in 0..N {
+                // Nobody always goes first.
+                let at = (turn + round) % N;
+                let (server, load) = &contenders[at];
+                series[at].0.push(driver(load, server, self.options.length, round as u64)?);
+            }
+        }
+        Ok(series)
+    }
+
+    fn head_to_head(&self, table: &mut Table) -> Result<()> {
+        let selected: Vec<_> = HEAD_TO_HEAD.iter().filter(|it| self.selects(it.row)).collect();
+        if selected.is_empty() {
+            return Ok(());
+        }
+        let servers = self.start_both(&Load::STANDARD)?;
+        for workload in selected {
+            if workload.row == Row::Large {
+                servers.iter().try_for_each(|server| workload.load.fill(server))?;
+            }
+            let driver = if workload.row == Row::Connect { Load::run_reconnecting } else { Load::run };
+            let contenders = servers.each_ref().map(|server| (server, workload.load));
+            let [theirs, ours] = self.alternate(driver, contenders)?;
+            table.row([
+                workload.description.into(),
+                self.shards(),
+                theirs.cpu_over(&ours),
+                theirs.beside(&ours, cpu),
+                theirs.beside(&ours, |sample| sample.keys_per_second / 1e3),
+                theirs.beside(&ours, |sample| sample.p99_us),
+            ]);
+        }
+        Ok(())
+    }
+
+    fn protocols(&self, table: &mut Table) -> Result<()> {
+        let protocols = [(Row::Meta, "Meta", Protocol::Meta), (Row::Binary, "Binary", Protocol::Binary)];
+        for (_, name, protocol) in protocols.into_iter().filter(|it| self.selects(it.0)) {
+            let text = PIPELINE.load;
+            let server = self.start_ours("", &text)?;
+            let label = format!("{name} against classic text, {}", PIPELINE.description);
+            table.row(self.variant(label, [(&server, text), (&server, Load { protocol, ..text })])?);
+        }
+        Ok(())
+    }
+
+    fn drivers(&self, table: &mut Table) -> Result<()> {
+        if !self.selects(Row::Epoll) {
+            return Ok(());
+        }
+        let uring = self.start_ours("--io uring", &Load::STANDARD)?;
+        let epoll = self.start_ours("--io epoll", &Load::STANDARD)?;
+        for workload in [SINGLE, PIPELINE] {
+            let label = format!("epoll against io_uring, {}", workload.description);
+            table.row(self.variant(label, [(&uring, workload.load), (&epoll, workload.load)])?);
+        }
+        Ok(())
+    }
+
+    fn variant(&self, label: String, contenders: [(&Server, Load); 2]) -> Result<[String; 5]> {
+        let [baseline, variant] = self.alternate(Load::run, contenders)?;
+        let ratio = variant.cpu_over(&baseline);
+        Ok([label, self.shards(), baseline.median(cpu), variant.median(cpu), ratio])
+    }
+
+    fn growth(&self, table: &mut Table) -> Result<()> {
+        let more_keys = Load { keys: 10 * PIPELINE.load.keys, ..PIPELINE.load };
+        let more_connections = Load { connections: 5_000, ..SINGLE.load };
+        let changes = [
+            (Row::Keys, "10 times the keys", PIPELINE, more_keys),
+            (Row::Connections, "5,000 connections", SINGLE, more_connections),
+        ];
+        for (_, change, base, grown) in changes.into_iter().filter(|it| self.selects(it.0)) {
+            let [theirs, ours] = self.start_both(&base.load)?;
+            let [theirs_grown, ours_grown] = self.start_both(&grown)?;
+            let [theirs, ours, theirs_grown, ours_grown] = self.alternate(
+                Load::run,
+                [(&theirs, base.load), (&ours, base.load), (&theirs_grown, grown), (&ours_grown, grown)],
+            )?;
+            table.row([
+                format!("{change}, {}", base.description),
+                self.shards(),
+                format!("{} / {}", theirs_grown.cpu_over(&theirs), ours_grown.cpu_over(&ours)),
+                theirs.beside(&ours, cpu),
+                theirs_grown.beside(&ours_grown, cpu),
+                theirs_grown.beside(&ours_grown, |sample| sample.p99_us),
+            ]);
+        }
+        Ok(())
+    }
+
+    fn idle(&self, table: &mut Table) -> Result<()> {
+        if !self.selects(Row::Idle) {
+            return Ok(());
+        }
+        let [theirs, ours] = self.start_both(&Load::STANDARD)?;
+        // Let work left over from filling end.
+        sleep(Duration::from_secs(2));
+        let (started, before) = (Instant::now(), [theirs.cpu_time()?, ours.cpu_time()?]);
+        sleep(self.options.length.mul_f64(self.options.repeats.get() as f64));
+        let share = |cpu: Duration| format!("{:.3}%", 100.0 * cpu.div_duration_f64(started.elapsed()));
+        table.row([
+            "1M items".into(),
+            self.shards(),
+            share(theirs.cpu_time()? - before[0]),
+            share(ours.cpu_time()? - before[1]),
+        ]);
+        Ok(())
+    }
+}

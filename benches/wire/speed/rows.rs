@@ -1,0 +1,90 @@
+//! The workloads that the speed benchmark compares.
+
+use clap::ValueEnum;
+
+use crate::load::Load;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Row {
+    /// One request in flight.
+    Single,
+    /// 16 requests in flight.
+    Pipeline,
+    /// Gets of 32 keys.
+    Multiget,
+    /// 16 sets in flight.
+    Sets,
+    /// 32 KiB values.
+    Large,
+    /// Zipf 1.2 with 1% writes.
+    Zipf,
+    /// Connect, get, close.
+    Connect,
+    /// The meta protocol against classic text.
+    Meta,
+    /// The binary protocol against classic text.
+    Binary,
+    /// The growth in cost with 10 times the keys.
+    Keys,
+    /// The growth in cost with 5,000 connections.
+    Connections,
+    /// The epoll driver against io_uring.
+    Epoll,
+    /// CPU use with no requests.
+    Idle,
+}
+
+pub struct Workload {
+    pub row: Row,
+    pub description: &'static str,
+    pub load: Load,
+}
+
+pub const SINGLE: Workload =
+    Workload { row: Row::Single, description: "1 request in flight", load: Load::STANDARD };
+
+pub const PIPELINE: Workload = Workload {
+    row: Row::Pipeline,
+    description: "16 in flight",
+    load: Load { in_flight: 16, ..Load::STANDARD },
+};
+
+/// The rows that set one server against the other. `Large` overwrites keys that the others read,
+/// so it comes last.
+pub const HEAD_TO_HEAD: [Workload; 7] = [
+    SINGLE,
+    PIPELINE,
+    Workload {
+        row: Row::Multiget,
+        description: "get of 32 keys",
+        load: Load { keys_per_get: 32, ..Load::STANDARD },
+    },
+    Workload {
+        row: Row::Sets,
+        description: "16 sets in flight",
+        load: Load { in_flight: 16, set_percent: 100, ..Load::STANDARD },
+    },
+    Workload {
+        row: Row::Zipf,
+        description: "Zipf 1.2, 1% writes, 1 in flight",
+        load: Load { zipf_exponent: Some(1.2), set_percent: 1, ..Load::STANDARD },
+    },
+    Workload { row: Row::Connect, description: "Connect, get, close", load: Load::STANDARD },
+    Workload {
+        row: Row::Large,
+        description: "32 KiB values (10,000 keys), 1 in flight",
+        load: Load { value_bytes: 32 << 10, keys: 10_000, ..Load::STANDARD },
+    },
+];
+
+impl Row {
+    /// The shard counts to measure at, unless the command line names some.
+    pub fn shard_counts(self) -> &'static [usize] {
+        match self {
+            Self::Single | Self::Pipeline | Self::Multiget | Self::Sets | Self::Connect => &[1, 2],
+            Self::Zipf | Self::Idle => &[2],
+            Self::Large | Self::Meta | Self::Binary => &[1],
+            Self::Keys | Self::Connections | Self::Epoll => &[1],
+        }
+    }
+}
