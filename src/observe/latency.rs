@@ -1,0 +1,118 @@
+//! How long commands take inside the server: from the start of the turn that parses one until the
+//! socket has taken its reply.
+
+use std::ops::AddAssign;
+
+use crate::operation::Op;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Get,
+    Set,
+    Delete,
+    Arithmetic,
+    Touch,
+    Other,
+}
+
+impl Kind {
+    pub const COUNT: usize = 6;
+    pub const NAMES: [&str; Self::COUNT] = ["get", "set", "delete", "arithmetic", "touch", "other"];
+
+    #[inline(always)]
+    pub fn of(op: &Op) -> Self {
+        match op {
+            Op::Get | Op::Fetch(_) => Self::Get,
+            Op::Write(_) | Op::Refuse { .. } => Self::Set,
+            Op::Delete(_) => Self::Delete,
+            Op::Count(_) => Self::Arithmetic,
+            Op::Touch(_) => Self::Touch,
+            Op::Inspect => Self::Other,
+        }
+    }
+}
+
+/// Four to each doubling, from a microsecond to half a minute.
+pub const BUCKETS: usize = 96;
+
+fn bucket_of(micros: u64) -> usize {
+    let shift = micros.max(4).ilog2() - 2;
+    (4 * shift as usize + (micros >> shift) as usize).min(BUCKETS - 1)
+}
+
+/// Every time in a bucket is below this, except in the last, which has no bound.
+pub fn bucket_end_micros(bucket: usize) -> u64 {
+    let shift = (bucket / 4).saturating_sub(1);
+    ((bucket - 4 * shift + 1) as u64) << shift
+}
+
+#[derive(Clone)]
+pub struct Latency {
+    /// By bucket and then by kind, so that a round touches one cache line.
+    counts: Box<[[u64; Kind::COUNT]; BUCKETS]>,
+    pub total_micros: [u64; Kind::COUNT],
+}
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self { counts: Box::new([[0; Kind::COUNT]; BUCKETS]), total_micros: [0; Kind::COUNT] }
+    }
+}
+
+impl Latency {
+    #[inline]
+    pub fn record(&mut self, commands: [u16; Kind::COUNT], micros: u64) {
+        let counts = &mut self.counts[bucket_of(micros)];
+        for kind in 0..Kind::COUNT {
+            counts[kind] += u64::from(commands[kind]);
+            self.total_micros[kind] += u64::from(commands[kind]) * micros;
+        }
+    }
+
+    /// The counts of the kind with this index in `Kind::NAMES`, by bucket.
+    pub fn buckets(&self, kind: usize) -> impl Iterator<Item = u64> {
+        self.counts.iter().map(move |counts| counts[kind])
+    }
+
+    /// A time that this many thousandths of the commands stayed below.
+    pub fn percentile_micros(&self, kind: usize, thousandths: u64) -> u64 {
+        let wanted = (u128::from(self.buckets(kind).sum::<u64>()) * u128::from(thousandths)).div_ceil(1000);
+        let mut seen = 0;
+        let bucket = self.buckets(kind).position(|count| {
+            seen += u128::from(count);
+            count > 0 && seen >= wanted
+        });
+        bucket.map_or(0, bucket_end_micros)
+    }
+}
+
+impl AddAssign<&Self> for Latency {
+    fn add_assign(&mut self, other: &Self) {
+        let sums = self.counts.as_flattened_mut().iter_mut().chain(&mut self.total_micros);
+        for (sum, count) in sums.zip(other.counts.as_flattened().iter().chain(&other.total_micros)) {
+            *sum += count;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_bucket_ends_where_the_next_begins() {
+        for bucket in 0..BUCKETS - 1 {
+            let end = bucket_end_micros(bucket);
+            assert_eq!((bucket_of(end - 1), bucket_of(end)), (bucket, bucket + 1));
+        }
+    }
+
+    #[test]
+    fn percentiles_bound_the_recorded_times() {
+        let mut latency = Latency::default();
+        latency.record([99, 0, 0, 0, 0, 0], 9);
+        latency.record([1, 0, 0, 0, 0, 0], 1000);
+        assert_eq!([500, 990, 999].map(|share| latency.percentile_micros(0, share)), [10, 10, 1024]);
+        assert_eq!(latency.percentile_micros(1, 500), 0);
+    }
+}

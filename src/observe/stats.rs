@@ -1,0 +1,281 @@
+//! The groups of `stats`, as names and values. `docs/compatibility.md` says what each means.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::time::Duration;
+
+use super::counters::{CLASSES, Event, class_bytes_max};
+use super::escape;
+use super::latency::Kind;
+use super::report::Report;
+pub use super::settings::settings;
+use crate::config::Config;
+use crate::operation::Now;
+use crate::protocol::{Group, VERSION};
+
+const HOT_KEYS_SHOWN: usize = 20;
+
+/// What only the system can tell.
+#[derive(Default)]
+pub struct Process {
+    pub pid: u32,
+    pub user_time: Duration,
+    pub system_time: Duration,
+    pub io_driver: &'static str,
+    pub registered_bytes: usize,
+    /// Each listener's descriptor and name.
+    pub listeners: Vec<(i32, String)>,
+}
+
+pub struct Server<'a> {
+    pub config: &'a Config,
+    pub process: Process,
+    pub now: Now,
+    pub shards: usize,
+    pub connections: u32,
+    pub is_accepting: bool,
+    pub records_prefixes: bool,
+    pub verbosity: u8,
+    pub limit_bytes: usize,
+    pub used_bytes: usize,
+    pub transit_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct Stats(Vec<(String, String)>);
+
+impl Stats {
+    pub(super) fn add(&mut self, name: impl Display, value: impl Display) {
+        self.0.push((name.to_string(), value.to_string()));
+    }
+
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_bytes()))
+    }
+}
+
+pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
+    let mut stats = Stats::default();
+    match group {
+        Group::General => general(&mut stats, report, server),
+        Group::Settings => stats = settings(server),
+        Group::Items => items(&mut stats, report),
+        Group::Slabs => slabs(&mut stats, report, server),
+        Group::Sizes if !server.config.track_sizes => stats.add("sizes_status", "disabled"),
+        Group::Sizes => {
+            report
+                .holdings
+                .sizes
+                .iter()
+                .filter(|(_, count)| **count > 0)
+                .for_each(|(size, count)| stats.add(size, count));
+        }
+        Group::Connections => connections(&mut stats, report, server),
+        Group::Prefixes => stats.add("detailed", report.prefixes.dump()),
+        Group::Latency => latency(&mut stats, report),
+        Group::Shards => shards(&mut stats, report),
+        Group::HotKeys => hot_keys(&mut stats, report),
+    }
+    stats
+}
+
+/// Each is the sum of its events.
+const COUNTED: &[(&str, &[Event])] = &[
+    ("total_connections", &[Event::Opened]),
+    ("rejected_connections", &[Event::Rejected]),
+    ("listen_disabled_num", &[Event::ListenDisabled]),
+    ("conn_yields", &[Event::Yielded]),
+    ("idle_kicks", &[Event::IdleKicked]),
+    ("cmd_get", &[Event::GetHit, Event::GetMiss]),
+    ("cmd_set", &[Event::Set]),
+    ("cmd_flush", &[Event::Flush]),
+    ("cmd_touch", &[Event::TouchHit, Event::TouchMiss]),
+    ("cmd_meta", &[Event::Inspect]),
+    ("get_hits", &[Event::GetHit]),
+    ("get_misses", &[Event::GetMiss]),
+    ("get_expired", &[Event::GetExpired]),
+    ("delete_misses", &[Event::DeleteMiss]),
+    ("delete_hits", &[Event::DeleteHit]),
+    ("incr_misses", &[Event::IncrMiss]),
+    ("incr_hits", &[Event::IncrHit]),
+    ("decr_misses", &[Event::DecrMiss]),
+    ("decr_hits", &[Event::DecrHit]),
+    ("cas_misses", &[Event::CasMiss]),
+    ("cas_hits", &[Event::CasHit]),
+    ("cas_badval", &[Event::CasBadValue]),
+    ("touch_hits", &[Event::TouchHit]),
+    ("touch_misses", &[Event::TouchMiss]),
+    ("store_too_large", &[Event::TooLarge]),
+    ("store_no_memory", &[Event::NoMemory]),
+    ("auth_cmds", &[Event::Login]),
+    ("auth_errors", &[Event::LoginFailed]),
+    ("ssl_handshake_errors", &[Event::HandshakeFailed]),
+    ("bytes_read", &[Event::BytesRead]),
+    ("bytes_written", &[Event::BytesWritten]),
+    ("total_items", &[Event::ItemStored]),
+    ("evictions", &[Event::Evicted]),
+    ("evicted_unfetched", &[Event::EvictedUnfetched]),
+    ("reclaimed", &[Event::Expired]),
+    ("expired_unfetched", &[Event::ExpiredUnfetched]),
+    ("direct_reclaims", &[Event::DirectReclaim]),
+    ("lru_crawler_starts", &[Event::SweepStarted]),
+    ("crawler_items_checked", &[Event::SweepChecked]),
+    ("crawler_reclaimed", &[Event::SweepReclaimed]),
+    ("moves_to_warm", &[Event::Promoted]),
+    ("moves_within_lru", &[Event::Requeued]),
+    // Nothing is ever demoted: an unused protected item is evicted.
+    ("moves_to_cold", &[]),
+    ("compacted_items", &[Event::Compacted]),
+    ("stalled_drops", &[Event::StalledDrop]),
+    ("requests", &[Event::Request]),
+    ("forwarded_requests", &[Event::Forwarded]),
+    ("hot_copy_hits", &[Event::CopyHit]),
+    ("batches_sent", &[Event::BatchSent]),
+    ("wakeups_sent", &[Event::WakeSent]),
+];
+
+fn general(stats: &mut Stats, report: &Report, server: &Server) {
+    let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
+    let (process, holdings) = (&server.process, &report.holdings);
+    stats.add("pid", process.pid);
+    stats.add("uptime", server.now.micros / 1_000_000);
+    stats.add("time", server.now.unix);
+    stats.add("version", VERSION);
+    stats.add("shardcached_version", env!("CARGO_PKG_VERSION"));
+    stats.add("pointer_size", usize::BITS);
+    stats.add("rusage_user", seconds(process.user_time));
+    stats.add("rusage_system", seconds(process.system_time));
+    stats.add("threads", server.shards);
+    stats.add("max_connections", server.config.connections_max);
+    stats.add("curr_connections", server.connections);
+    stats.add("connection_structures", server.connections as usize + process.listeners.len());
+    stats.add("accepting_conns", u8::from(server.is_accepting));
+    stats.add("limit_maxbytes", server.limit_bytes);
+    stats.add("bytes", holdings.bytes());
+    stats.add("curr_items", holdings.items());
+    for (name, events) in COUNTED {
+        stats.add(name, events.iter().map(|&event| report.counters.total(event)).sum::<u64>());
+    }
+    stats.add("hash_bytes", holdings.index_bytes);
+    stats.add("index_bytes", holdings.index_bytes);
+    stats.add("memory_used_bytes", server.used_bytes);
+    stats.add("segment_bytes", holdings.segment_bytes);
+    stats.add("garbage_bytes", holdings.garbage_bytes);
+    stats.add("transit_bytes", server.transit_bytes);
+    stats.add("buffered_bytes", report.buffered_bytes);
+    stats.add("registered_bytes", process.registered_bytes);
+}
+
+/// The classes that hold an item or have counted an event. Monitors add up the classes' counters,
+/// so one must not vanish with its last item.
+fn active_classes(report: &Report, events: &[(&str, Event)]) -> Vec<usize> {
+    let has_counted = |class| events.iter().any(|&(_, event)| report.counters.in_class(event, class) > 0);
+    (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0 || has_counted(class)).collect()
+}
+
+fn items(stats: &mut Stats, report: &Report) {
+    let events = [
+        ("evicted", Event::Evicted),
+        ("evicted_nonzero", Event::EvictedWithExpiry),
+        ("evicted_unfetched", Event::EvictedUnfetched),
+        ("outofmemory", Event::NoMemory),
+        ("reclaimed", Event::Expired),
+        ("expired_unfetched", Event::ExpiredUnfetched),
+    ];
+    for class in active_classes(report, &events) {
+        let census = report.holdings.census[class];
+        let mut add = |name: &str, value: u64| stats.add(format_args!("items:{class}:{name}"), value);
+        add("number", census.items);
+        add("age", report.holdings.oldest_seconds);
+        add("mem_requested", census.bytes);
+        add("evicted_time", census.evicted_idle_seconds.into());
+        events.iter().for_each(|&(name, event)| add(name, report.counters.in_class(event, class)));
+    }
+}
+
+fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
+    const PAGE_BYTES: u64 = 1 << 20;
+    let events = [
+        ("get_hits", Event::GetHit),
+        ("cmd_set", Event::Set),
+        ("delete_hits", Event::DeleteHit),
+        ("incr_hits", Event::IncrHit),
+        ("decr_hits", Event::DecrHit),
+        ("cas_hits", Event::CasHit),
+        ("cas_badval", Event::CasBadValue),
+        ("touch_hits", Event::TouchHit),
+    ];
+    let classes = active_classes(report, &events);
+    for &class in &classes {
+        let census = report.holdings.census[class];
+        let mut add = |name: &str, value: u64| stats.add(format_args!("{class}:{name}"), value);
+        add("chunk_size", class_bytes_max(class));
+        add("chunks_per_page", (PAGE_BYTES / class_bytes_max(class)).max(1));
+        add("total_pages", census.bytes.div_ceil(PAGE_BYTES));
+        add("total_chunks", census.items);
+        add("used_chunks", census.items);
+        // Items are packed, so no room is ever set aside for a class.
+        add("free_chunks", 0);
+        add("free_chunks_end", 0);
+        add("mem_requested", census.bytes);
+        events.iter().for_each(|&(name, event)| add(name, report.counters.in_class(event, class)));
+    }
+    stats.add("active_slabs", classes.len());
+    stats.add("total_malloced", server.used_bytes);
+}
+
+fn connections(stats: &mut Stats, report: &Report, server: &Server) {
+    let listeners = &server.process.listeners;
+    for (descriptor, name) in listeners {
+        stats.add(format_args!("{descriptor}:addr"), name.escape_debug());
+        stats.add(format_args!("{descriptor}:state"), "conn_listening");
+    }
+    for row in &report.connections {
+        let mut add =
+            |name: &str, value: &dyn Display| stats.add(format_args!("{}:{name}", row.descriptor), value);
+        let listener = listeners[row.listener].1.escape_debug().to_string();
+        let peer = row.peer.map(|peer| format!("{}:{peer}", if peer.is_ipv6() { "tcp6" } else { "tcp" }));
+        add("addr", peer.as_ref().unwrap_or(&listener));
+        add("listen_addr", &listener);
+        add("state", &row.state);
+        add("secs_since_last_cmd", &row.idle_seconds);
+    }
+}
+
+fn latency(stats: &mut Stats, report: &Report) {
+    for (kind, name) in Kind::NAMES.iter().enumerate() {
+        stats.add(format_args!("{name}_count"), report.latency.buckets(kind).sum::<u64>());
+        for (percentile, thousandths) in
+            [("p50", 500), ("p90", 900), ("p99", 990), ("p999", 999), ("max", 1000)]
+        {
+            stats.add(
+                format_args!("{name}_{percentile}_us"),
+                report.latency.percentile_micros(kind, thousandths),
+            );
+        }
+    }
+}
+
+fn shards(stats: &mut Stats, report: &Report) {
+    for row in &report.shards {
+        let mut add = |name: &str, value: u64| stats.add(format_args!("{}:{name}", row.number), value);
+        add("connections", row.connections as u64);
+        add("items", row.items as u64);
+        add("bytes", row.bytes);
+        add("requests", row.requests);
+        add("forwarded", row.forwarded);
+        add("hot_copy_hits", row.copy_hits);
+        add("operations", row.operations);
+    }
+}
+
+fn hot_keys(stats: &mut Stats, report: &Report) {
+    let mut rates = BTreeMap::<&[u8], f64>::new();
+    report.hot_keys.iter().for_each(|(key, rate)| *rates.entry(key).or_default() += rate);
+    let mut ranking: Vec<_> = rates.into_iter().collect();
+    ranking.sort_by(|(_, first), (_, second)| second.total_cmp(first));
+    for (rank, (key, rate)) in (1..=HOT_KEYS_SHOWN).zip(ranking) {
+        stats.add(format_args!("{rank}:key"), escape(key));
+        stats.add(format_args!("{rank}:rate"), format_args!("{rate:.1}"));
+    }
+}

@@ -1,0 +1,20 @@
+//! Returns the allocator's free memory to the system.
+//!
+//! glibc keeps what is freed in the middle of its heaps, so the buffers of a crowd of clients would
+//! stay resident long after the crowd has gone.
+
+#![allow(unsafe_code)]
+
+#[cfg(target_env = "gnu")]
+pub fn keep_trimmed() {
+    std::thread::spawn(|| {
+        loop {
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            // SAFETY: `malloc_trim` has no preconditions, and takes the allocator's own locks.
+            unsafe { libc::malloc_trim(0) };
+        }
+    });
+}
+
+#[cfg(not(target_env = "gnu"))]
+pub fn keep_trimmed() {}

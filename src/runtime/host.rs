@@ -1,0 +1,60 @@
+//! Answers what shards ask of the system.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::time::{TimeVal, TimeValLike};
+use nix::unistd::Pid;
+
+use super::certificates::Certificates;
+use crate::observe::stats::Process;
+use crate::shard::Host;
+
+pub struct System {
+    listeners: Vec<(i32, String)>,
+    pub certificates: Option<Arc<Certificates>>,
+    pub uses_rings: AtomicBool,
+    pub registered_bytes: AtomicUsize,
+}
+
+impl System {
+    pub fn new(listeners: Vec<(i32, String)>, certificates: Option<Arc<Certificates>>) -> Self {
+        Self {
+            listeners,
+            certificates,
+            uses_rings: AtomicBool::new(false),
+            registered_bytes: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn io_driver(&self) -> &'static str {
+        if self.uses_rings.load(Relaxed) { "io_uring" } else { "epoll" }
+    }
+}
+
+impl Host for Arc<System> {
+    fn describe(&self) -> Process {
+        let usage = getrusage(UsageWho::RUSAGE_SELF).expect("a process may ask about itself");
+        let duration = |time: TimeVal| Duration::from_micros(time.num_microseconds() as u64);
+        Process {
+            pid: std::process::id(),
+            user_time: duration(usage.user_time()),
+            system_time: duration(usage.system_time()),
+            io_driver: self.io_driver(),
+            registered_bytes: self.registered_bytes.load(Relaxed),
+            listeners: self.listeners.clone(),
+        }
+    }
+
+    fn refresh_certificates(&self) -> Result<(), String> {
+        let certificates = self.certificates.as_ref().ok_or("TLS not enabled")?;
+        certificates.refresh().inspect_err(|cause| log::warn!("keeping the old certificates: {cause}"))
+    }
+
+    fn shut_down(&self) {
+        kill(Pid::this(), Signal::SIGTERM).expect("a process may signal itself");
+    }
+}

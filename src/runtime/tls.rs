@@ -1,0 +1,75 @@
+//! A TLS session over a non-blocking socket.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::sync::Arc;
+
+use rustls::{ServerConfig, ServerConnection};
+use socket2::Socket;
+
+pub struct Tls {
+    session: ServerConnection,
+    /// Bytes that are encrypted but not sent. They are reported as sent only when they are, so that
+    /// the connection neither closes nor goes on before then.
+    unreported: usize,
+}
+
+impl Tls {
+    pub fn new(config: Arc<ServerConfig>) -> Result<Self, rustls::Error> {
+        Ok(Self { session: ServerConnection::new(config)?, unreported: 0 })
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.session.is_handshaking()
+    }
+
+    pub fn wants_write(&self) -> bool {
+        self.session.wants_write()
+    }
+
+    /// As a socket's `read`, but a short result does not mean that the socket is drained.
+    pub fn read(&mut self, mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+        // Bounded, so that records without data cannot keep the shard here.
+        for _ in 0..16 {
+            match self.session.reader().read(buffer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                result => return result,
+            }
+            self.session.read_tls(&mut socket)?;
+            let processed = self.session.process_new_packets();
+            // The next step of the handshake, or an alert. A broken socket shows in the next read.
+            _ = self.flush(socket);
+            processed.map_err(io::Error::other)?;
+        }
+        Err(ErrorKind::Interrupted.into())
+    }
+
+    /// False if the socket is full.
+    pub fn flush(&mut self, mut socket: &Socket) -> io::Result<bool> {
+        while self.session.wants_write() {
+            match self.session.write_tls(&mut socket) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+                result => _ = result?,
+            }
+        }
+        Ok(true)
+    }
+
+    /// After a short result, the next call must offer the rest again.
+    pub fn write(&mut self, socket: &Socket, mut chunks: &mut [IoSlice]) -> io::Result<usize> {
+        let mut sent = 0;
+        while self.flush(socket)? {
+            IoSlice::advance_slices(&mut chunks, self.unreported);
+            sent += self.unreported;
+            self.unreported = self.session.writer().write_vectored(chunks)?;
+            if self.unreported == 0 {
+                break;
+            }
+        }
+        Ok(sent)
+    }
+
+    pub fn say_goodbye(&mut self, socket: &Socket) {
+        self.session.send_close_notify();
+        _ = self.flush(socket);
+    }
+}

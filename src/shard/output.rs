@@ -1,0 +1,186 @@
+//! The replies of one turn, in the memory from which they are sent.
+//!
+//! Sends never wait, so this memory is free again by the next turn. What a socket did not take is
+//! copied to its connection's backlog: a client that does not read holds none of it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+
+use super::ConnectionId;
+use crate::protocol::reply::Room;
+use crate::store::{Body, Mapping};
+
+/// The part that a driver registers with the kernel.
+const REGISTERED_BYTES: usize = 256 << 10;
+/// Beyond this no more rounds start in a turn.
+const FULL_BYTES: usize = 192 << 10;
+/// Rounds that have started finish, whatever their replies turn out to weigh.
+const MAPPED_BYTES: usize = 8 << 20;
+
+#[derive(Clone)]
+pub enum Piece {
+    Buffered(Range<usize>),
+    Owned(Bytes),
+    /// The pages of a value, from an offset on.
+    Body(Arc<Body>, usize),
+}
+
+impl Piece {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Buffered(range) => range.len(),
+            Self::Owned(bytes) => bytes.len(),
+            Self::Body(body, offset) => body.len() - offset,
+        }
+    }
+
+    fn advance(&mut self, count: usize) {
+        match self {
+            Self::Buffered(range) => range.start += count,
+            Self::Owned(bytes) => bytes.advance(count),
+            Self::Body(_, offset) => *offset += count,
+        }
+    }
+}
+
+/// All that one connection sends in this turn.
+pub struct Transmit {
+    pub connection: ConnectionId,
+    pub len: usize,
+    pieces: Range<usize>,
+}
+
+pub struct Output {
+    buffer: Mapping,
+    len: usize,
+    /// Where the bytes start that no piece covers yet.
+    loose_from: usize,
+    touched: usize,
+    pieces: Vec<Piece>,
+    transmits: Vec<Transmit>,
+}
+
+impl Output {
+    pub(super) fn new() -> Self {
+        let buffer = Mapping::new(MAPPED_BYTES);
+        Self { buffer, len: 0, loose_from: 0, touched: 0, pieces: Vec::new(), transmits: Vec::new() }
+    }
+
+    /// The memory, and how much of it keeps its pages for as long as the shard lives.
+    pub fn memory_to_register(&self) -> (&Mapping, usize) {
+        (&self.buffer, REGISTERED_BYTES)
+    }
+
+    pub fn transmits(&self) -> &[Transmit] {
+        &self.transmits
+    }
+
+    /// The transmit's bytes, if they are in one piece.
+    #[inline]
+    pub fn contiguous(&self, transmit: &Transmit) -> Option<&[u8]> {
+        match &self.pieces[transmit.pieces.clone()] {
+            [Piece::Buffered(range)] => Some(&self.buffer.bytes()[range.clone()]),
+            [Piece::Owned(bytes)] => Some(bytes),
+            _ => None,
+        }
+    }
+
+    pub fn chunks(&self, transmit: &Transmit) -> impl Iterator<Item = &[u8]> {
+        self.pieces[transmit.pieces.clone()].iter().flat_map(|piece| {
+            let (bytes, pages) = match piece {
+                Piece::Buffered(range) => (Some(&self.buffer.bytes()[range.clone()]), None),
+                Piece::Owned(bytes) => (Some(&bytes[..]), None),
+                Piece::Body(body, offset) => (None, Some(body.chunks(*offset))),
+            };
+            bytes.into_iter().chain(pages.into_iter().flatten())
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.len > FULL_BYTES
+    }
+
+    /// Where the next reply is rendered, to be followed by `commit`.
+    #[inline(always)]
+    pub(super) fn room(&mut self) -> &mut Room {
+        self.buffer.bytes_mut()[self.len..].first_chunk_mut().expect("the rounds of a turn are bounded")
+    }
+
+    #[inline(always)]
+    pub(super) fn commit(&mut self, len: usize, body: Option<(usize, &Arc<Body>)>) {
+        if let Some((at, body)) = body {
+            self.bundle_loose(self.len + at);
+            self.pieces.push(Piece::Body(Arc::clone(body), 0));
+        }
+        self.len += len;
+    }
+
+    #[inline]
+    fn bundle_loose(&mut self, end: usize) {
+        if end > self.loose_from {
+            self.pieces.push(Piece::Buffered(self.loose_from..end));
+            self.loose_from = end;
+        }
+    }
+
+    pub(super) fn push(&mut self, piece: Piece) {
+        self.bundle_loose(self.len);
+        if piece.len() > 0 {
+            self.pieces.push(piece);
+        }
+    }
+
+    /// Addresses all that was added since the last call. Returns its length, and how much of that
+    /// is sent by reference.
+    #[inline]
+    pub(super) fn seal(&mut self, connection: ConnectionId) -> (usize, usize) {
+        self.bundle_loose(self.len);
+        let pieces = self.transmits.last().map_or(0, |last| last.pieces.end)..self.pieces.len();
+        let (mut len, mut referenced) = (0, 0);
+        for piece in &self.pieces[pieces.clone()] {
+            len += piece.len();
+            referenced += if matches!(piece, Piece::Body(..)) { piece.len() } else { 0 };
+        }
+        if len > 0 {
+            self.transmits.push(Transmit { connection, len, pieces });
+        }
+        (len, referenced)
+    }
+
+    /// Copies what follows the first `sent` bytes of a transmit out of the turn's memory.
+    pub(super) fn keep_rest(&self, number: usize, mut sent: usize, backlog: &mut VecDeque<Piece>) {
+        for piece in &self.pieces[self.transmits[number].pieces.clone()] {
+            let skipped = sent.min(piece.len());
+            sent -= skipped;
+            if skipped < piece.len() {
+                let mut rest = piece.clone();
+                rest.advance(skipped);
+                backlog.push_back(match rest {
+                    Piece::Buffered(range) => {
+                        Piece::Owned(Bytes::copy_from_slice(&self.buffer.bytes()[range]))
+                    }
+                    other => other,
+                });
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn clear(&mut self) {
+        self.touched = self.touched.max(self.len);
+        (self.len, self.loose_from) = (0, 0);
+        self.pieces.clear();
+        self.transmits.clear();
+    }
+
+    /// Gives back the memory that an unusually heavy turn touched. Only between turns.
+    pub(super) fn shrink(&mut self) {
+        if std::mem::take(&mut self.touched) > REGISTERED_BYTES {
+            self.buffer.release(REGISTERED_BYTES..MAPPED_BYTES);
+        }
+    }
+}

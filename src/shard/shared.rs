@@ -1,0 +1,130 @@
+//! What all shards of a server share, and the messages that pass between them.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+
+use crossbeam_utils::CachePadded;
+
+use super::ConnectionId;
+use super::batch::Batch;
+use super::errand::{Finding, Requester, Task};
+use super::inbox::{Inbox, Letter};
+use crate::config::{Config, Credentials};
+use crate::observe::stats::{Process, Server};
+use crate::operation::{Now, SizeLimit};
+use crate::store::{Pool, Rules};
+
+/// What a shard asks of the system, for rare commands only.
+pub trait Host: Send + Sync {
+    fn describe(&self) -> Process;
+    fn refresh_certificates(&self) -> Result<(), String>;
+    fn shut_down(&self);
+}
+
+/// A connection on its way from the shard that accepted it to the one that will serve it.
+pub struct Arrival {
+    pub socket: OwnedFd,
+    pub listener: usize,
+    pub peer: Option<SocketAddr>,
+}
+
+#[derive(Default)]
+pub enum Message {
+    /// Only to wake the shard, which then sees for itself what is to do.
+    #[default]
+    Nudge,
+    Work(Batch),
+    Done(Batch),
+    Task(Requester, Task),
+    Finding(ConnectionId, Finding),
+    Adopt(Arrival),
+}
+
+#[derive(Default)]
+pub struct Logins {
+    pub text: Option<Credentials>,
+    pub sasl: Option<Credentials>,
+}
+
+pub struct Shared {
+    pub config: Config,
+    pub pool: Arc<Pool>,
+    pub logins: Logins,
+    pub host: Box<dyn Host>,
+    pub records_prefixes: AtomicBool,
+    pub verbosity: AtomicU8,
+    pub is_accepting: AtomicBool,
+    /// Stream connections by shard, side by side because only accepting reads them all.
+    loads: Box<[AtomicU32]>,
+    inboxes: Box<[CachePadded<Inbox<Message>>]>,
+}
+
+impl Shared {
+    pub fn new(config: Config, pool: Arc<Pool>, logins: Logins, host: Box<dyn Host>) -> Arc<Self> {
+        let shards = pool.budget.shards();
+        Arc::new(Self {
+            records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
+            verbosity: AtomicU8::new(config.verbosity),
+            is_accepting: AtomicBool::new(true),
+            loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
+            inboxes: (0..shards).map(|_| CachePadded::default()).collect(),
+            config,
+            pool,
+            logins,
+            host,
+        })
+    }
+
+    pub fn shards(&self) -> usize {
+        self.inboxes.len()
+    }
+
+    pub fn rules(&self) -> Rules {
+        let Config { item_bytes_max, cas, evictions, track_sizes, .. } = self.config;
+        Rules { size_limit: SizeLimit::new(item_bytes_max, cas), evictions, cas, track_sizes }
+    }
+
+    pub fn inbox(&self, shard: usize) -> &Inbox<Message> {
+        &self.inboxes[shard]
+    }
+
+    /// For senders that are not shards. True if the shard must be woken.
+    #[must_use]
+    pub fn post(&self, shard: usize, message: Message) -> bool {
+        self.inbox(shard).post(Letter::new(message))
+    }
+
+    pub fn connections(&self) -> u32 {
+        self.loads.iter().map(|load| load.load(Relaxed)).sum()
+    }
+
+    /// Counts a new connection against the shard that has the fewest, and names that shard.
+    pub fn assign_connection(&self) -> usize {
+        let shard = (0..self.shards()).min_by_key(|&shard| self.loads[shard].load(Relaxed)).unwrap_or(0);
+        self.loads[shard].fetch_add(1, Relaxed);
+        shard
+    }
+
+    pub fn connection_closed(&self, shard: usize) {
+        self.loads[shard].fetch_sub(1, Relaxed);
+    }
+
+    /// All that the stats need beside the shards' reports.
+    pub fn describe(&self, now: Now) -> Server<'_> {
+        Server {
+            config: &self.config,
+            process: self.host.describe(),
+            now,
+            shards: self.shards(),
+            connections: self.connections(),
+            is_accepting: self.is_accepting.load(Relaxed),
+            records_prefixes: self.records_prefixes.load(Relaxed),
+            verbosity: self.verbosity.load(Relaxed),
+            limit_bytes: self.pool.budget.limit(),
+            used_bytes: self.pool.budget.used(),
+            transit_bytes: self.pool.transit.bytes(),
+        }
+    }
+}

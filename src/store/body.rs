@@ -1,0 +1,97 @@
+//! The whole pages of a large value. What is left over lies inline, with the item's header.
+//!
+//! A body never changes while a reply refers to it, and stays charged to `-m` until the last
+//! reference goes.
+
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::pages::Page;
+use super::pool::Pool;
+use crate::operation::PAGE_BYTES;
+
+/// What a body takes from the heap: itself, its list of pages, and its slot in the store.
+const OVERHEAD_BYTES: usize = 112;
+const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
+
+pub struct Body {
+    pages: Vec<Page>,
+    orphaned: AtomicBool,
+    pool: Arc<Pool>,
+}
+
+impl Body {
+    /// An empty body that expects to grow to `len` bytes.
+    pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
+        pool.budget.charge(OVERHEAD_BYTES);
+        let pages = Vec::with_capacity(len / PAGE_BYTES);
+        Self { pages, orphaned: AtomicBool::new(false), pool: Arc::clone(pool) }
+    }
+
+    pub fn len(&self) -> usize {
+        self.pages.len() * PAGE_BYTES
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pages.is_empty()
+    }
+
+    /// Adds pages, whether or not the budget has room. The caller must fill them.
+    pub fn grow(&mut self, pages: usize) {
+        self.pool.budget.charge(pages * PAGE_COST_BYTES);
+        self.pool.pages.take(pages, &mut self.pages);
+    }
+
+    /// The same, unless it would pass the limit.
+    pub fn try_grow(&mut self, pages: usize) -> bool {
+        let charged = self.pool.budget.try_charge(pages * PAGE_COST_BYTES);
+        if charged {
+            self.pool.pages.take(pages, &mut self.pages);
+        }
+        charged
+    }
+
+    /// Copies as much of `bytes` to `offset` as there are pages for, and returns the rest.
+    pub fn fill<'a>(&mut self, mut offset: usize, mut bytes: &'a [u8]) -> &'a [u8] {
+        while !bytes.is_empty()
+            && let Some(page) = self.pages.get_mut(offset / PAGE_BYTES)
+        {
+            let room = &mut page.bytes_mut()[offset % PAGE_BYTES..];
+            let (part, rest) = bytes.split_at(room.len().min(bytes.len()));
+            room[..part.len()].copy_from_slice(part);
+            (offset, bytes) = (offset + part.len(), rest);
+        }
+        bytes
+    }
+
+    /// The bytes from `offset` on, a page at a time.
+    pub fn chunks(&self, offset: usize) -> impl Iterator<Item = &[u8]> {
+        let mut skip = offset % PAGE_BYTES;
+        self.pages[offset / PAGE_BYTES..].iter().map(move |page| &page.bytes()[mem::take(&mut skip)..])
+    }
+
+    /// Drops the store's reference. If a reply still holds one, the body now counts as in transit.
+    pub(super) fn disown(self: Arc<Self>) {
+        if Arc::strong_count(&self) > 1 {
+            self.pool.transit.add_orphan(self.len());
+            // Relaxed: dropping the `Arc` orders this before the `drop` that reads it.
+            self.orphaned.store(true, Relaxed);
+        }
+    }
+
+    pub fn is_orphan(&self) -> bool {
+        self.orphaned.load(Relaxed)
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        if self.is_orphan() {
+            self.pool.transit.remove_orphan(self.len());
+        }
+        let cost = OVERHEAD_BYTES + self.pages.len() * PAGE_COST_BYTES;
+        self.pool.pages.give_back(mem::take(&mut self.pages));
+        self.pool.budget.refund(cost);
+    }
+}

@@ -1,0 +1,117 @@
+//! The one limit that all shards draw from, and whose turn it is to free memory.
+//!
+//! ```text
+//! 0 ............ soft ...... limit ...... limit + overdraft
+//!   grow freely  | free memory | uploads wait | small writes wait too
+//! ```
+//!
+//! Every figure here is advice to a decision that tolerates lag, and no other memory is published
+//! through it, so all accesses are relaxed.
+
+use crossbeam_utils::CachePadded;
+
+use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+/// What a shard has to offer. Lower goes first; between the two ends it is the time at which the
+/// shard's next victim was stored.
+pub type Standing = u64;
+/// It can free memory without evicting: garbage, expired items or slack.
+pub const HAS_WASTE: Standing = 0;
+pub const HAS_NOTHING: Standing = u64::MAX;
+
+const RESERVE_BYTES_PER_SHARD: usize = 512 << 10;
+
+pub struct Budget {
+    used: CachePadded<AtomicUsize>,
+    limit: AtomicUsize,
+    /// Above `limit` only while a lowered limit is being reached, so that writes go on meanwhile.
+    ceiling: AtomicUsize,
+    wasteful_shards: CachePadded<AtomicUsize>,
+    /// Each is written by its shard alone.
+    standings: Box<[CachePadded<AtomicU64>]>,
+}
+
+impl Budget {
+    pub fn new(limit: usize, shards: usize) -> Self {
+        Self {
+            used: CachePadded::new(AtomicUsize::new(0)),
+            limit: AtomicUsize::new(limit),
+            ceiling: AtomicUsize::new(limit),
+            wasteful_shards: CachePadded::new(AtomicUsize::new(0)),
+            standings: (0..shards).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
+        }
+    }
+
+    pub fn shards(&self) -> usize {
+        self.standings.len()
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit.load(Relaxed)
+    }
+
+    pub fn set_limit(&self, limit: usize) {
+        self.ceiling.store(limit.max(self.used() + self.reserve()), Relaxed);
+        self.limit.store(limit, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub fn charge(&self, bytes: usize) {
+        self.used.fetch_add(bytes, Relaxed);
+    }
+
+    /// Charges `bytes` only if that stays within the limit.
+    pub fn try_charge(&self, bytes: usize) -> bool {
+        let ceiling = self.ceiling();
+        self.used
+            .fetch_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|&sum| sum <= ceiling))
+            .is_ok()
+    }
+
+    pub fn refund(&self, bytes: usize) {
+        let used = self.used.fetch_sub(bytes, Relaxed) - bytes;
+        if self.ceiling.load(Relaxed) > self.limit() {
+            self.ceiling.fetch_min(used + self.reserve(), Relaxed);
+        }
+    }
+
+    fn ceiling(&self) -> usize {
+        self.ceiling.load(Relaxed).max(self.limit())
+    }
+
+    /// Kept free, so that writes need not wait while another shard frees memory.
+    pub fn reserve(&self) -> usize {
+        (self.limit() / 64).min(self.shards() * RESERVE_BYTES_PER_SHARD)
+    }
+
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.used() + bytes + self.reserve() <= self.limit()
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.used() > self.ceiling() + self.reserve()
+    }
+
+    /// Replaces `old`, which must be what this shard published last.
+    pub fn publish(&self, shard: usize, old: Standing, new: Standing) {
+        self.standings[shard].store(new, Relaxed);
+        match (old == HAS_WASTE, new == HAS_WASTE) {
+            (false, true) => _ = self.wasteful_shards.fetch_add(1, Relaxed),
+            (true, false) => _ = self.wasteful_shards.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+
+    pub fn has_waste(&self) -> bool {
+        self.wasteful_shards.load(Relaxed) > 0
+    }
+
+    /// The shard that should free memory next. Reads a cache line a shard, so callers remember it.
+    pub fn first_to_give(&self) -> (Standing, usize) {
+        let standings = self.standings.iter().map(|standing| standing.load(Relaxed));
+        standings.zip(0..).min().expect("there is at least one shard")
+    }
+}

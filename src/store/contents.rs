@@ -1,0 +1,307 @@
+//! The items of one shard, and the few ways in which they enter, move and leave.
+//!
+//! Everything that `flush_all` discards is here, so a flush is a swap.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::arena::Arena;
+use super::body::Body;
+use super::calendar::Calendar;
+use super::ghosts::Ghosts;
+use super::index::Index;
+use super::log::{Address, Log, Place, Queue};
+use super::pool::Pool;
+use super::record::{self, CLAIMED, DEAD, Draft, FETCHED, Header, LENT, STALE, USED_ONCE, USES};
+use crate::observe::counters::{CLASSES, Census, class_of};
+use crate::operation::Item;
+
+/// A live item that was looked up. Good until the contents change.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub hash: u64,
+    pub address: Address,
+    pub header: Header,
+}
+
+pub struct StoredBody {
+    pub body: Arc<Body>,
+    /// One segment holds the headers of very many large items, so each keeps its own age.
+    pub born: u64,
+}
+
+pub struct Contents {
+    pub log: Log,
+    pub index: Index,
+    pub ghosts: Ghosts,
+    pub calendar: Calendar,
+    pub bodies: Slab<StoredBody>,
+    pub census: [Census; CLASSES],
+    /// Items by size in steps of 32 bytes, if `track_sizes` is on.
+    pub sizes: Option<BTreeMap<u32, u64>>,
+    pub scratch: Vec<u8>,
+    pool: Arc<Pool>,
+    shard: usize,
+}
+
+impl Contents {
+    pub fn new(pool: &Arc<Pool>, shard: usize, track_sizes: bool) -> Self {
+        Self {
+            log: Log::new(pool),
+            index: Index::new(pool),
+            ghosts: Ghosts::new(pool),
+            calendar: Calendar::new(),
+            bodies: Slab::new(),
+            census: [Census::default(); CLASSES],
+            sizes: track_sizes.then(BTreeMap::new),
+            scratch: Vec::new(),
+            pool: Arc::clone(pool),
+            shard,
+        }
+    }
+
+    #[inline]
+    pub fn at(&self, hash: u64, address: Address) -> Found {
+        Found { hash, address, header: Header::read(self.log.record(address)) }
+    }
+
+    #[inline]
+    pub fn body_slot(&self, found: &Found) -> Option<usize> {
+        found.header.body_slot(self.log.record(found.address))
+    }
+
+    #[inline]
+    pub fn body_len(&self, found: &Found) -> usize {
+        self.body_slot(found).map_or(0, |slot| self.bodies[slot].body.len())
+    }
+
+    #[inline]
+    pub fn size(&self, found: &Found) -> u32 {
+        (found.header.record_len() + self.body_len(found)) as u32
+    }
+
+    #[inline(always)]
+    pub fn view(&self, found: &Found) -> (Item<'_>, Option<&Arc<Body>>) {
+        let (header, record) = (&found.header, self.log.record(found.address));
+        let body = header.body_slot(record).map(|slot| &self.bodies[slot].body);
+        let (inline, body_len) = (header.inline(record), body.map_or(0, |body| body.len()));
+        let item = Item {
+            inline,
+            value_len: (body_len + inline.len()) as u32,
+            flags: header.flags(record),
+            cas: header.cas,
+            expiry: header.expiry,
+            last_access: header.last_access,
+            size: (body_len + header.record_len()) as u32,
+            fetched: header.is(FETCHED),
+            stale: header.is(STALE),
+            claimed: header.is(CLAIMED),
+            won: false,
+            created: false,
+        };
+        (item, body)
+    }
+
+    /// Must precede every change to an item that a reader could notice.
+    #[inline]
+    fn revoke_copies(&self, found: &Found) {
+        if found.header.is(LENT) {
+            self.pool.stamps(self.shard).revoke(found.hash);
+        }
+    }
+
+    /// Writes a header that differs only in what a copy need not know: uses and access time.
+    #[inline]
+    pub fn mark(&mut self, address: Address, header: &Header) {
+        header.write(self.log.record_mut(address));
+    }
+
+    /// Writes a header with another expiry, CAS or state.
+    pub fn amend(&mut self, found: &Found, mut header: Header) {
+        self.revoke_copies(found);
+        header.clear(LENT);
+        self.mark(found.address, &header);
+        self.calendar.note(found.address.segment(), header.expiry);
+    }
+
+    #[inline]
+    fn enrol(&mut self, size: usize, change: i64) {
+        let class = &mut self.census[class_of(size as u32)];
+        class.items = class.items.wrapping_add_signed(change);
+        class.bytes = class.bytes.wrapping_add_signed(change * size as i64);
+        if let Some(sizes) = &mut self.sizes {
+            let count = sizes.entry((size as u32).next_multiple_of(32)).or_default();
+            *count = count.wrapping_add_signed(change);
+        }
+    }
+
+    /// Stores an item under a key that has none.
+    #[inline]
+    pub fn insert(
+        &mut self,
+        hash: u64,
+        queue: Queue,
+        draft: &Draft,
+        body: Option<Body>,
+        now_micros: u64,
+    ) -> Address {
+        let address = self.append(queue, draft, body, now_micros);
+        self.index.insert(hash, address, &self.log);
+        address
+    }
+
+    /// Stores an item in the stead of `old`: where that lies, if it fits.
+    #[inline]
+    pub fn replace(&mut self, old: &Found, mut draft: Draft, body: Option<Body>, now_micros: u64) {
+        self.revoke_copies(old);
+        let old_len = old.header.record_len();
+        if body.is_none() && self.can_overwrite(old, &draft) {
+            // It keeps its place in the queue, so a use keeps it from being the very next victim.
+            draft.state |= old.header.state(USES).max(USED_ONCE);
+            let header = draft.header(false);
+            let len = header.record_len();
+            let record = self.log.record_mut(old.address);
+            draft.write(&header, None, record);
+            if len != old_len {
+                record::write_gap(&mut record[len..old_len]);
+                self.log.discard(old.address, old_len - len, 0);
+                self.enrol(old_len, -1);
+                self.enrol(len, 1);
+            }
+            self.calendar.note(old.address.segment(), draft.expiry);
+        } else {
+            draft.state |= old.header.state(USES);
+            let queue = self.queue_of(old);
+            let address = self.append(queue, &draft, body, now_micros);
+            self.index.repoint(old.hash, old.address, address);
+            self.discard(old);
+        }
+    }
+
+    #[inline]
+    pub fn queue_of(&self, found: &Found) -> Queue {
+        self.log.segments()[found.address.segment() as usize].queue
+    }
+
+    #[inline]
+    pub fn can_overwrite(&self, old: &Found, draft: &Draft) -> bool {
+        record::fits_over(draft.header(false).record_len(), old.header.record_len())
+            && self.body_slot(old).is_none()
+    }
+
+    #[inline]
+    fn append(&mut self, queue: Queue, draft: &Draft, body: Option<Body>, now_micros: u64) -> Address {
+        let header = draft.header(body.is_some());
+        let (len, body_len) = (header.record_len(), body.as_ref().map_or(0, Body::len));
+        let slot = body.map(|body| self.bodies.insert(StoredBody { body: Arc::new(body), born: now_micros }));
+        let address = self.log.append(Place::Newest(queue), len, body_len, now_micros);
+        draft.write(&header, slot, self.log.record_mut(address));
+        self.calendar.note(address.segment(), draft.expiry);
+        self.enrol(len + body_len, 1);
+        address
+    }
+
+    #[inline]
+    pub fn remove(&mut self, found: &Found) {
+        if let Some(body) = self.take(found) {
+            body.disown();
+        }
+    }
+
+    /// Removes an item and hands its body over.
+    #[inline]
+    pub fn take(&mut self, found: &Found) -> Option<Arc<Body>> {
+        self.revoke_copies(found);
+        self.index.remove(found.hash, found.address);
+        self.retire(found)
+    }
+
+    /// Removes an item from all but the index.
+    pub fn discard(&mut self, found: &Found) {
+        if let Some(body) = self.retire(found) {
+            body.disown();
+        }
+    }
+
+    #[inline]
+    fn retire(&mut self, found: &Found) -> Option<Arc<Body>> {
+        let body = self.body_slot(found).map(|slot| self.bodies.remove(slot).body);
+        let body_len = body.as_ref().map_or(0, |body| body.len());
+        self.enrol(found.header.record_len() + body_len, -1);
+        self.kill_record(found, body_len);
+        body
+    }
+
+    #[inline]
+    fn kill_record(&mut self, found: &Found, body_len: usize) {
+        let mut header = found.header;
+        header.set(DEAD);
+        self.mark(found.address, &header);
+        self.log.discard(found.address, header.record_len(), body_len);
+    }
+
+    /// Moves an item, with the header that `found` now has. Copies of it stay good.
+    pub fn relocate(&mut self, found: &Found, place: Place, now_micros: u64) {
+        let (len, body_len) = (found.header.record_len(), self.body_len(found));
+        if let (Place::Newest(_), Some(slot)) = (place, self.body_slot(found)) {
+            self.bodies[slot].born = now_micros;
+        }
+        self.scratch.clear();
+        self.scratch.extend_from_slice(&self.log.record(found.address)[..len]);
+        found.header.write(&mut self.scratch);
+        let address = self.log.append(place, len, body_len, now_micros);
+        self.log.record_mut(address)[..len].copy_from_slice(&self.scratch);
+        self.calendar.note(address.segment(), found.header.expiry);
+        self.index.repoint(found.hash, found.address, address);
+        self.kill_record(found, body_len);
+    }
+
+    /// The live items of a segment, oldest first.
+    pub fn addresses_in(&self, number: u32) -> impl Iterator<Item = Address> {
+        let segment = self.log.segments()[number as usize];
+        let bytes =
+            if segment.end == 0 { &[] } else { &self.log.frames.bytes(number, 0)[..segment.end as usize] };
+        let mut offset = segment.start as usize;
+        std::iter::from_fn(move || {
+            while offset < bytes.len() {
+                let (len, is_live) = record::measure(&bytes[offset..]);
+                offset += len;
+                if is_live {
+                    return Some(Address::new(number, offset - len));
+                }
+            }
+            None
+        })
+    }
+
+    /// Hashes the key at `address`, and starts loading its place in the index.
+    #[inline]
+    pub fn rediscover(&self, address: Address) -> Found {
+        let hash = self.pool.hasher().hash(record::key(self.log.record(address)));
+        self.index.prefetch(hash);
+        self.at(hash, address)
+    }
+
+    pub fn into_remains(self) -> Remains {
+        let arenas =
+            vec![self.log.frames.into_arena(), self.index.tables.into_arena(), self.ghosts.into_arena()];
+        Remains { arenas, bodies: self.bodies.into_iter() }
+    }
+}
+
+/// The memory of flushed contents, which goes back a slice at a time.
+pub struct Remains {
+    arenas: Vec<Arena>,
+    bodies: slab::IntoIter<StoredBody>,
+}
+
+impl Remains {
+    /// False once nothing is left.
+    pub fn release_slice(&mut self) -> bool {
+        self.bodies.by_ref().take(256).for_each(|(_, stored)| stored.body.disown());
+        self.arenas.retain_mut(|arena| arena.shrink_toward(0) && arena.resident() > 0);
+        self.bodies.len() > 0 || !self.arenas.is_empty()
+    }
+}

@@ -1,0 +1,120 @@
+//! Where in the arena each segment lies.
+//!
+//! Items are addressed by segment, so a segment can move to another frame without the index
+//! noticing. That is how the arena shrinks: its top segment moves into a hole.
+
+use std::sync::Arc;
+
+use super::arena::Arena;
+use super::pool::Pool;
+
+const VACANT: u32 = u32::MAX;
+
+pub struct Frames {
+    arena: Arena,
+    frame_bytes: usize,
+    /// By segment.
+    frame_of: Vec<u32>,
+    /// By frame.
+    tenant_of: Vec<u32>,
+    /// Vacant frames, and stale entries for frames that have since been cut off the top.
+    holes: Vec<u32>,
+    vacant: usize,
+}
+
+impl Frames {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        Self {
+            arena: Arena::new(pool),
+            frame_bytes: pool.segment_bytes,
+            frame_of: Vec::new(),
+            tenant_of: Vec::new(),
+            holes: Vec::new(),
+            vacant: 0,
+        }
+    }
+
+    #[inline]
+    pub fn frame_bytes(&self) -> usize {
+        self.frame_bytes
+    }
+
+    pub fn resident(&self) -> usize {
+        self.arena.resident()
+    }
+
+    /// Bytes that are paid for and hold no segment.
+    #[inline]
+    pub fn spare_bytes(&self) -> usize {
+        self.arena.resident() - (self.tenant_of.len() - self.vacant) * self.frame_bytes
+    }
+
+    /// From `offset` to the end of the segment.
+    #[inline]
+    pub fn bytes(&self, segment: u32, offset: usize) -> &[u8] {
+        let start = self.frame_of[segment as usize] as usize * self.frame_bytes;
+        self.arena.bytes(start + offset, self.frame_bytes - offset)
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self, segment: u32, offset: usize) -> &mut [u8] {
+        let start = self.frame_of[segment as usize] as usize * self.frame_bytes;
+        self.arena.bytes_mut(start + offset, self.frame_bytes - offset)
+    }
+
+    pub fn add_spare(&mut self) {
+        self.arena.grow_to(self.arena.resident() + self.frame_bytes);
+    }
+
+    fn pop_hole(&mut self) -> Option<u32> {
+        let frames = self.tenant_of.len();
+        std::iter::from_fn(|| self.holes.pop()).find(|&frame| (frame as usize) < frames)
+    }
+
+    pub fn house(&mut self, segment: u32) {
+        let frame = match self.pop_hole() {
+            Some(hole) => {
+                self.vacant -= 1;
+                hole
+            }
+            None => {
+                self.tenant_of.push(VACANT);
+                self.arena.grow_to(self.tenant_of.len() * self.frame_bytes);
+                self.tenant_of.len() as u32 - 1
+            }
+        };
+        self.tenant_of[frame as usize] = segment;
+        if self.frame_of.len() <= segment as usize {
+            self.frame_of.resize(segment as usize + 1, VACANT);
+        }
+        self.frame_of[segment as usize] = frame;
+    }
+
+    pub fn vacate(&mut self, segment: u32) {
+        let frame = std::mem::replace(&mut self.frame_of[segment as usize], VACANT);
+        self.tenant_of[frame as usize] = VACANT;
+        self.holes.push(frame);
+        self.vacant += 1;
+    }
+
+    /// Gives a slice of the spare memory beyond `keep` frames back to the system.
+    pub fn trim(&mut self, keep: usize, scratch: &mut Vec<u8>) {
+        for _ in 0..self.vacant.saturating_sub(keep).min(8) {
+            let tenant = self.tenant_of.pop().expect("a vacant frame implies a frame");
+            if tenant == VACANT {
+                self.vacant -= 1;
+            } else {
+                scratch.clear();
+                scratch.extend_from_slice(self.bytes(tenant, 0));
+                self.house(tenant);
+                self.bytes_mut(tenant, 0).copy_from_slice(scratch);
+            }
+        }
+        let frames = self.tenant_of.len() + keep.saturating_sub(self.vacant);
+        self.arena.shrink_toward(frames * self.frame_bytes);
+    }
+
+    pub fn into_arena(self) -> Arena {
+        self.arena
+    }
+}

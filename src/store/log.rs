@@ -1,0 +1,236 @@
+//! The segments that items are packed into, and the two queues they stand in.
+//!
+//! Items are appended to an open segment and never move within one. A segment is freed the moment
+//! its last item dies.
+
+use std::sync::Arc;
+
+use super::frames::Frames;
+use super::pool::Pool;
+
+/// A segment number above a 16-bit offset. Forty bits in all, so a shard can hold a terabyte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address(pub u64);
+
+impl Address {
+    #[inline]
+    pub fn new(segment: u32, offset: usize) -> Self {
+        Self(u64::from(segment) << 16 | offset as u64)
+    }
+
+    #[inline]
+    pub fn segment(self) -> u32 {
+        (self.0 >> 16) as u32
+    }
+
+    #[inline]
+    pub fn offset(self) -> usize {
+        self.0 as usize & 0xffff
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// New items.
+    Probation,
+    /// Items that were used on probation, or that came back soon after being evicted.
+    Protected,
+}
+
+/// Where an appended item goes.
+#[derive(Clone, Copy)]
+pub enum Place {
+    Newest(Queue),
+    /// About where this segment stands, so that being compacted does not make an item young.
+    Beside(u32),
+}
+
+const NONE: u32 = u32::MAX;
+
+#[derive(Clone, Copy)]
+pub struct Segment {
+    /// Nothing before this offset is live.
+    pub start: u32,
+    pub end: u32,
+    pub live_bytes: u32,
+    pub queue: Queue,
+    /// When its oldest item joined the queue, in microseconds.
+    pub born: u64,
+    older: u32,
+    newer: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Ends {
+    oldest: u32,
+    newest: u32,
+    /// Open for `Place::Newest` and for `Place::Beside`.
+    open: [u32; 2],
+    /// Live items, their bodies included.
+    bytes: usize,
+}
+
+pub struct Log {
+    pub frames: Frames,
+    segments: Vec<Segment>,
+    unused_numbers: Vec<u32>,
+    queues: [Ends; 2],
+    /// Dead records in segments that are not free yet.
+    garbage_bytes: usize,
+}
+
+impl Log {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        Self {
+            frames: Frames::new(pool),
+            segments: Vec::new(),
+            unused_numbers: Vec::new(),
+            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], bytes: 0 }; 2],
+            garbage_bytes: 0,
+        }
+    }
+
+    /// From the record at `address` to the end of its segment.
+    #[inline]
+    pub fn record(&self, address: Address) -> &[u8] {
+        self.frames.bytes(address.segment(), address.offset())
+    }
+
+    #[inline]
+    pub fn record_mut(&mut self, address: Address) -> &mut [u8] {
+        self.frames.bytes_mut(address.segment(), address.offset())
+    }
+
+    /// By number. One that is not in use has no live bytes and ends at zero.
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    pub fn segment_mut(&mut self, segment: u32) -> &mut Segment {
+        &mut self.segments[segment as usize]
+    }
+
+    pub fn segments_in_use(&self) -> usize {
+        self.segments.len() - self.unused_numbers.len()
+    }
+
+    pub fn garbage_bytes(&self) -> usize {
+        self.garbage_bytes
+    }
+
+    pub fn bytes_in(&self, queue: Queue) -> usize {
+        self.queues[queue as usize].bytes
+    }
+
+    pub fn oldest(&self, queue: Queue) -> Option<u32> {
+        Some(self.queues[queue as usize].oldest).filter(|&segment| segment != NONE)
+    }
+
+    /// Whether appending `len` bytes would take no new segment.
+    pub fn has_room(&self, queue: Queue, len: usize) -> bool {
+        self.fits(self.queues[queue as usize].open[0], len)
+    }
+
+    #[inline]
+    fn fits(&self, segment: u32, len: usize) -> bool {
+        self.segments
+            .get(segment as usize)
+            .is_some_and(|open| open.end as usize + len <= self.frames.frame_bytes())
+    }
+
+    /// Makes room for a record of `len` bytes whose item has `body_len` more elsewhere.
+    #[inline]
+    pub fn append(&mut self, place: Place, len: usize, body_len: usize, now_micros: u64) -> Address {
+        let (queue, lane) = match place {
+            Place::Newest(queue) => (queue, 0),
+            Place::Beside(segment) => (self.segments[segment as usize].queue, 1),
+        };
+        let mut number = self.queues[queue as usize].open[lane];
+        if !self.fits(number, len) {
+            number = self.open(queue, place, now_micros);
+            self.queues[queue as usize].open[lane] = number;
+        }
+        let segment = &mut self.segments[number as usize];
+        let address = Address::new(number, segment.end as usize);
+        segment.end += len as u32;
+        segment.live_bytes += len as u32;
+        self.queues[queue as usize].bytes += len + body_len;
+        address
+    }
+
+    #[cold]
+    fn open(&mut self, queue: Queue, place: Place, now_micros: u64) -> u32 {
+        let (older, born) = match place {
+            Place::Newest(_) => (self.queues[queue as usize].newest, now_micros),
+            Place::Beside(segment) => (segment, self.segments[segment as usize].born),
+        };
+        let segment = Segment { start: 0, end: 0, live_bytes: 0, queue, born, older: NONE, newer: NONE };
+        let number = self.unused_numbers.pop().unwrap_or_else(|| {
+            self.segments.push(segment);
+            self.segments.len() as u32 - 1
+        });
+        assert!(number < 1 << 24, "a shard holds at most 2^24 segments; use more shards");
+        self.segments[number as usize] = segment;
+        self.frames.house(number);
+        self.link_after(older, number);
+        number
+    }
+
+    /// Accounts for `len` bytes of the record at `address`, and `body_len` elsewhere, having died.
+    #[inline]
+    pub fn discard(&mut self, address: Address, len: usize, body_len: usize) {
+        let number = address.segment();
+        let segment = &mut self.segments[number as usize];
+        segment.live_bytes -= len as u32;
+        self.queues[segment.queue as usize].bytes -= len + body_len;
+        self.garbage_bytes += len;
+        if segment.live_bytes == 0 {
+            self.garbage_bytes -= segment.end as usize;
+            (segment.start, segment.end) = (0, 0);
+            self.close(number);
+            self.unlink(number);
+            self.frames.vacate(number);
+            self.unused_numbers.push(number);
+        }
+    }
+
+    /// Appends no more to `segment`.
+    pub fn close(&mut self, segment: u32) {
+        let queue = self.segments[segment as usize].queue;
+        for open in &mut self.queues[queue as usize].open {
+            if *open == segment {
+                *open = NONE;
+            }
+        }
+    }
+
+    /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest protected one.
+    pub fn protect(&mut self, number: u32, body_len: usize, now_micros: u64) {
+        self.close(number);
+        self.unlink(number);
+        let segment = &mut self.segments[number as usize];
+        let bytes = segment.live_bytes as usize + body_len;
+        self.queues[segment.queue as usize].bytes -= bytes;
+        self.queues[Queue::Protected as usize].bytes += bytes;
+        (segment.queue, segment.born) = (Queue::Protected, now_micros);
+        self.link_after(self.queues[Queue::Protected as usize].newest, number);
+    }
+
+    fn link_after(&mut self, older: u32, number: u32) {
+        let queue = self.segments[number as usize].queue;
+        let newer = self.segments.get(older as usize).map_or(NONE, |segment| segment.newer);
+        self.join(queue, older, number);
+        self.join(queue, number, newer);
+    }
+
+    fn unlink(&mut self, number: u32) {
+        let Segment { queue, older, newer, .. } = self.segments[number as usize];
+        self.join(queue, older, newer);
+    }
+
+    fn join(&mut self, queue: Queue, older: u32, newer: u32) {
+        let ends = &mut self.queues[queue as usize];
+        *self.segments.get_mut(older as usize).map_or(&mut ends.oldest, |segment| &mut segment.newer) = newer;
+        *self.segments.get_mut(newer as usize).map_or(&mut ends.newest, |segment| &mut segment.older) = older;
+    }
+}

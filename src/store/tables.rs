@@ -1,0 +1,166 @@
+//! Equal-sized hashbrown tables in an arena.
+//!
+//! In the arena the index is charged exactly, lies in huge pages and can be given back. Knowing
+//! where a table lies also lets a lookup prefetch its bucket, for which hashbrown has no method.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
+use hashbrown::HashTable;
+
+use super::arena::{Arena, REGION_BYTES};
+use super::log::Address;
+use super::mapping::prefetch;
+use super::pool::Pool;
+
+/// Few enough that rehashing a table takes a tenth of a millisecond.
+pub const BUCKETS: usize = 4096;
+pub const CAPACITY: usize = BUCKETS / 8 * 7;
+
+/// hashbrown's layout: entries in descending order, then a control byte each, then a mirrored group.
+const CONTROL_OFFSET: usize = BUCKETS * size_of::<Entry>();
+const SLOT_ALIGN: usize = 64;
+const SLOT_BYTES: usize = CONTROL_OFFSET + BUCKETS + SLOT_ALIGN;
+const SLOTS_PER_REGION: usize = REGION_BYTES / SLOT_BYTES;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Entry([u8; 5]);
+
+impl From<Address> for Entry {
+    #[inline]
+    fn from(address: Address) -> Self {
+        Self(*address.0.to_le_bytes().first_chunk().expect("five of eight bytes"))
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub fn address(self) -> Address {
+        let [a, b, c, d, high] = self.0;
+        Address(u64::from(u32::from_le_bytes([a, b, c, d])) | u64::from(high) << 32)
+    }
+}
+
+/// Hands out its slot once. A table that outgrows it, through very bad luck, moves to the heap.
+pub struct Slot {
+    start: NonNull<u8>,
+    taken: Cell<bool>,
+}
+
+// SAFETY: the slot is `SLOT_BYTES` of mapped memory, aligned to `SLOT_ALIGN`, that `Tables` gives to
+// this allocator alone and keeps until the table is dropped. `taken` hands it out at most once.
+unsafe impl Allocator for Slot {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        if layout.size() <= SLOT_BYTES && layout.align() <= SLOT_ALIGN && !self.taken.replace(true) {
+            return Ok(NonNull::slice_from_raw_parts(self.start, layout.size()));
+        }
+        Global.allocate(layout)
+    }
+
+    unsafe fn deallocate(&self, block: NonNull<u8>, layout: Layout) {
+        if block != self.start {
+            // SAFETY: every block but the slot came from `Global`, with this layout.
+            unsafe { Global.deallocate(block, layout) }
+        }
+    }
+}
+
+pub type Table = HashTable<Entry, Slot>;
+
+/// A stack of tables. Callers change a table's entries, but never move one out or swap two.
+pub struct Tables {
+    // Dropped before the arena that they lie in.
+    tables: Vec<Table>,
+    arena: Arena,
+}
+
+fn slot_offset(number: usize) -> usize {
+    number / SLOTS_PER_REGION * REGION_BYTES + number % SLOTS_PER_REGION * SLOT_BYTES
+}
+
+impl Tables {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        Self { tables: Vec::new(), arena: Arena::new(pool) }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.tables.len()
+    }
+
+    #[inline]
+    pub fn get(&self, number: usize) -> &Table {
+        &self.tables[number]
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, number: usize) -> &mut Table {
+        &mut self.tables[number]
+    }
+
+    pub fn push(&mut self) {
+        let offset = slot_offset(self.tables.len());
+        self.arena.grow_to(offset + SLOT_BYTES);
+        let slot = Slot { start: self.arena.pointer(offset), taken: Cell::new(false) };
+        self.tables.push(HashTable::with_capacity_in(CAPACITY, slot));
+    }
+
+    pub fn pop(&mut self) {
+        self.tables.pop();
+    }
+
+    #[inline]
+    pub fn prefetch(&self, number: usize, hash: u64) {
+        let control = self.tables[number].allocator().start.as_ptr().wrapping_add(CONTROL_OFFSET);
+        let bucket = hash as usize % BUCKETS;
+        prefetch(control.wrapping_add(bucket));
+        prefetch(control.wrapping_sub((bucket + 1) * size_of::<Entry>()));
+    }
+
+    pub fn resident(&self) -> usize {
+        self.arena.resident()
+    }
+
+    pub fn spare_bytes(&self) -> usize {
+        self.arena.resident().saturating_sub(slot_offset(self.tables.len()))
+    }
+
+    pub fn trim(&mut self) {
+        self.arena.shrink_toward(slot_offset(self.tables.len()));
+    }
+
+    pub fn into_arena(mut self) -> Arena {
+        self.tables.clear();
+        self.arena
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_lies_in_its_slot_as_the_prefetch_assumes() {
+        let mut tables = Tables::new(&Pool::new(1 << 20, 1, false, 0));
+        tables.push();
+        let table = tables.get_mut(0);
+        let start = table.allocator().start.as_ptr() as usize;
+        let entry = table.insert_unique(100, Address(1).into(), |_| 100).into_mut();
+        assert_eq!(std::ptr::from_mut(entry) as usize, start + CONTROL_OFFSET - 101 * size_of::<Entry>());
+        assert_eq!(table.num_buckets(), BUCKETS);
+    }
+
+    #[test]
+    fn an_overfull_table_keeps_its_entries() {
+        let mut tables = Tables::new(&Pool::new(1 << 20, 1, false, 0));
+        tables.push();
+        let hash = |entry: &Entry| entry.address().0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let entries = || (0..3 * BUCKETS as u64).map(|number| Entry::from(Address(number)));
+        entries().for_each(|entry| _ = tables.get_mut(0).insert_unique(hash(&entry), entry, hash));
+        assert!(entries().all(|entry| tables.get(0).find(hash(&entry), |found| *found == entry).is_some()));
+    }
+}
