@@ -166,13 +166,6 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("registered_bytes", process.registered_bytes);
 }
 
-/// The classes that hold an item or have counted an event. Monitors add up the classes' counters,
-/// so one must not vanish with its last item.
-fn active_classes(report: &Report, events: &[(&str, Event)]) -> Vec<usize> {
-    let has_counted = |class| events.iter().any(|&(_, event)| report.counters.in_class(event, class) > 0);
-    (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0 || has_counted(class)).collect()
-}
-
 fn items(stats: &mut Stats, report: &Report) {
     let events = [
         ("evicted", Event::Evicted),
@@ -182,7 +175,7 @@ fn items(stats: &mut Stats, report: &Report) {
         ("reclaimed", Event::Expired),
         ("expired_unfetched", Event::ExpiredUnfetched),
     ];
-    for class in active_classes(report, &events) {
+    for class in (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0) {
         let census = report.holdings.census[class];
         let mut add = |name: &str, value: u64| stats.add(format_args!("items:{class}:{name}"), value);
         add("number", census.items);
@@ -205,7 +198,10 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
         ("cas_badval", Event::CasBadValue),
         ("touch_hits", Event::TouchHit),
     ];
-    let classes = active_classes(report, &events);
+    // Monitors add up the classes' counters, so a class must not vanish with its last item.
+    let has_counted = |class| events.iter().any(|&(_, event)| report.counters.in_class(event, class) > 0);
+    let classes: Vec<_> =
+        (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0 || has_counted(class)).collect();
     for &class in &classes {
         let census = report.holdings.census[class];
         let mut add = |name: &str, value: u64| stats.add(format_args!("{class}:{name}"), value);
