@@ -56,7 +56,7 @@ pub struct Config {
     pub track_sizes: bool,
     /// `-D`, which also turns `stats detail` on.
     pub prefix_delimiter: Option<u8>,
-    pub metrics: Option<String>,
+    pub metrics: Option<Listen>,
 
     pub tls: Option<Tls>,
     pub auth_file: Option<PathBuf>,

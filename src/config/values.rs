@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::{Failure, Io, Protocol, SHARDS_MAX};
+use super::{Failure, Io, Listen, Protocol, SHARDS_MAX};
 
 /// The most that memcached, which reads its numbers as C integers, accepts.
 pub const INT_MAX: u32 = i32::MAX as u32;
@@ -107,13 +107,12 @@ pub fn cpus(text: &str) -> Result<Vec<usize>, Failure> {
     Ok(cpus)
 }
 
-pub fn metrics_address(text: &str) -> Result<String, Failure> {
-    match text.trim().rsplit_once(':') {
-        // Prometheus exporters spell "every interface" this way.
-        Some(("", port)) if port.parse::<u16>().is_ok() => Ok(format!("0.0.0.0:{port}")),
-        Some((host, port)) if port.parse::<u16>().is_ok() => Ok(format!("{host}:{port}")),
-        _ => {
-            Err(Failure::invalid(format!("--metrics takes ADDR:PORT, such as 127.0.0.1:9150, not {text:?}")))
-        }
-    }
+pub fn metrics_address(text: &str) -> Result<Listen, Failure> {
+    let Some((host, Ok(port))) = text.trim().rsplit_once(':').map(|(host, port)| (host, port.parse())) else {
+        let example = "such as 127.0.0.1:9150";
+        return Err(Failure::invalid(format!("--metrics takes ADDR:PORT, {example}, not {text:?}")));
+    };
+    // Prometheus exporters spell "every interface" as `:PORT`.
+    let host = Some(host.trim_matches(['[', ']'])).filter(|host| !matches!(*host, "" | "*"));
+    Ok(Listen { host: host.map(Into::into), port: Some(port), protocol: None, security: None })
 }

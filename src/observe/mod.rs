@@ -4,6 +4,7 @@ pub mod counters;
 pub mod dump;
 pub mod hot_keys;
 pub mod latency;
+pub mod metrics;
 pub mod prefixes;
 pub mod report;
 mod settings;

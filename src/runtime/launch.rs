@@ -62,7 +62,7 @@ struct Member {
 }
 
 pub struct Crew {
-    team: Arc<Team>,
+    pub team: Arc<Team>,
     members: Vec<Member>,
 }
 

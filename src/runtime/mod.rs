@@ -7,7 +7,9 @@ mod datagrams;
 mod executor;
 mod heap;
 mod host;
+mod http;
 mod launch;
+mod metrics;
 mod readiness;
 mod receive_buffers;
 pub mod ring;
@@ -53,9 +55,13 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let mut addresses: Vec<_> = prepared.listeners.iter().map(|listener| listener.name.clone()).collect();
     let datagram_addresses = prepared.datagram_sockets.iter().filter_map(|socket| socket.local_addr().ok());
     addresses.extend(datagram_addresses.map(|address| format!("udp:{address}")));
+    let metrics_addresses = prepared.metrics_listeners.iter().filter_map(|socket| socket.local_addr().ok());
+    addresses.extend(metrics_addresses.map(|address| format!("http://{address}/metrics")));
 
-    let mut crew = Crew::assemble(&shared, &system, &prepared.cpus, &prepared.listeners, Clock::start())?;
+    let clock = Clock::start();
+    let mut crew = Crew::assemble(&shared, &system, &prepared.cpus, &prepared.listeners, clock)?;
     abort_on_panic();
+    metrics::start(prepared.metrics_listeners, &crew.team, clock)?;
     crew.start(prepared.listeners, prepared.datagram_sockets);
     log::info!(
         "shardcached {} listening on {} with {shards} shard{} ({}) on {}",

@@ -13,6 +13,7 @@ mod differential;
 mod dumps;
 mod hot_copies;
 mod insight;
+mod metrics;
 mod process;
 mod stats;
 mod tls;

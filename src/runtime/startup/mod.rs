@@ -13,7 +13,7 @@ mod shards;
 mod sockets;
 mod user;
 
-use std::net::UdpSocket;
+use std::net::{TcpListener, UdpSocket};
 use std::sync::Arc;
 
 pub use daemon::Ready;
@@ -29,6 +29,7 @@ pub struct Prepared {
     pub listeners: Vec<Listener>,
     /// Non-blocking, with large send buffers.
     pub datagram_sockets: Vec<UdpSocket>,
+    pub metrics_listeners: Vec<TcpListener>,
     pub text_credentials: Option<Credentials>,
     pub sasl_credentials: Option<Credentials>,
     pub certificates: Option<Arc<Certificates>>,
@@ -51,6 +52,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
 
     limits::raise(config, cpus.len())?;
     let (mut listeners, datagram_sockets) = sockets::bind_network(config)?;
+    let metrics_listeners = sockets::bind_metrics(config)?;
     let ready = if config.daemon { daemon::detach(config.verbosity > 0)? } else { Ready::foreground() };
 
     if let Some(identity) = identity {
@@ -84,6 +86,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         cpus,
         listeners,
         datagram_sockets,
+        metrics_listeners,
         text_credentials,
         sasl_credentials,
         certificates,

@@ -1,7 +1,7 @@
 //! Binds the sockets that the server listens on.
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -67,6 +67,20 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
         }
     }
     Ok((listeners, datagram_sockets))
+}
+
+pub fn bind_metrics(config: &Config) -> Result<Vec<TcpListener>, Failure> {
+    let (mut listeners, mut seen) = (Vec::new(), Vec::new());
+    if let Some(entry) = &config.metrics {
+        bind_entry(entry, "http", 0, |address| {
+            if !seen.contains(&address) {
+                listeners.push(bind_tcp(address, config.backlog)?.into());
+                seen.push(address);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(listeners)
 }
 
 /// Binds every address of the entry that this host has, which must be one at least: `localhost` and

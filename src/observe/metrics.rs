@@ -1,0 +1,250 @@
+//! The page that Prometheus scrapes.
+//!
+//! It is made from the groups of `stats`, so the two cannot disagree. `memcached_*` are the names and
+//! labels that prometheus/memcached_exporter gives to those stats, and `shardcached_*` are our own.
+
+use std::collections::{BTreeMap, HashMap};
+
+use prometheus::TextEncoder;
+use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
+use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily};
+
+use super::latency::{BUCKETS, Kind, Latency, bucket_end_micros};
+use super::report::Report;
+use super::stats::{self, Server, Stats};
+use crate::protocol::{Group, VERSION};
+
+pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
+
+/// A stat, the name of its metric, and its help. Counters are those whose name ends in `_total`.
+type Table = &'static [(&'static str, &'static str, &'static str)];
+
+#[rustfmt::skip]
+const GENERAL: Table = &[
+    ("uptime", "memcached_uptime_seconds", "Time since the start."),
+    ("time", "memcached_time_seconds", "The server's Unix time."),
+    ("rusage_user", "memcached_process_user_cpu_seconds_total", "CPU time in user space."),
+    ("rusage_system", "memcached_process_system_cpu_seconds_total", "CPU time in the kernel."),
+    ("bytes_read", "memcached_read_bytes_total", "Bytes received from clients."),
+    ("bytes_written", "memcached_written_bytes_total", "Bytes sent to clients."),
+    ("max_connections", "memcached_max_connections", "The limit of -c."),
+    ("curr_connections", "memcached_current_connections", "Open connections."),
+    ("accepting_conns", "memcached_accepting_connections", "0 while new connections are left waiting."),
+    ("total_connections", "memcached_connections_total", "Connections opened."),
+    ("rejected_connections", "memcached_connections_rejected_total", "Connections refused beyond -c."),
+    ("conn_yields", "memcached_connections_yielded_total", "Times a busy connection gave way to others."),
+    ("listen_disabled_num", "memcached_connections_listener_disabled_total", "Times accepting was paused."),
+    ("limit_maxbytes", "memcached_limit_bytes", "The limit of -m."),
+    ("memory_used_bytes", "memcached_malloced_bytes", "Memory charged to -m."),
+    ("bytes", "memcached_current_bytes", "Size of the items held."),
+    ("curr_items", "memcached_current_items", "Items held."),
+    ("total_items", "memcached_items_total", "Items stored."),
+    ("evictions", "memcached_items_evicted_total", "Live items dropped to make room."),
+    ("reclaimed", "memcached_items_reclaimed_total", "Expired items removed."),
+    ("store_too_large", "memcached_item_too_large_total", "Writes refused for exceeding -I."),
+    ("store_no_memory", "memcached_item_no_memory_total", "Writes refused for lack of memory."),
+    ("direct_reclaims", "memcached_direct_reclaims_total", "Times a write had to make its own room."),
+    ("lru_crawler_starts", "memcached_lru_crawler_starts_total", "Sweeps for expired items."),
+    ("crawler_items_checked", "memcached_lru_crawler_items_checked_total", "Items that sweeps looked at."),
+    ("crawler_reclaimed", "memcached_lru_crawler_reclaimed_total", "Items that sweeps removed."),
+    ("moves_to_cold", "memcached_lru_crawler_moves_to_cold_total", "Always 0: no item is demoted."),
+    ("moves_to_warm", "memcached_lru_crawler_moves_to_warm_total", "Items promoted to the protected queue."),
+    ("moves_within_lru", "memcached_lru_crawler_moves_within_lru_total", "Protected items kept another lap."),
+    ("index_bytes", "shardcached_index_bytes", "Memory of the hash tables."),
+    ("segment_bytes", "shardcached_segment_bytes", "Memory of the segments that hold items."),
+    ("garbage_bytes", "shardcached_garbage_bytes", "Room in segments that removed items left."),
+    ("transit_bytes", "shardcached_transit_bytes", "Large values being received or sent."),
+    ("buffered_bytes", "shardcached_buffered_bytes", "Input and replies kept for slow connections."),
+    ("registered_bytes", "shardcached_registered_bytes", "Reply buffers registered with io_uring."),
+    ("compacted_items", "shardcached_items_compacted_total", "Items moved out of segments of garbage."),
+    ("stalled_drops", "shardcached_connections_stalled_total", "Connections closed for holding memory."),
+    ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
+    ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
+    ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
+    ("batches_sent", "shardcached_batches_total", "Batches of requests sent between shards."),
+    ("wakeups_sent", "shardcached_wakeups_total", "Times one shard had to wake another."),
+];
+
+#[rustfmt::skip]
+const ITEMS: Table = &[
+    ("number", "memcached_slab_current_items", "Items held in a size class."),
+    ("age", "memcached_slab_items_age_seconds", "Age of the oldest segment, the same for every class."),
+    ("evicted", "memcached_slab_items_evicted_total", "Live items dropped to make room."),
+    ("evicted_nonzero", "memcached_slab_items_evicted_nonzero_total", "Evicted items that had an expiry."),
+    ("evicted_time", "memcached_slab_items_evicted_time_seconds", "Idle time of the item evicted last."),
+    ("evicted_unfetched", "memcached_slab_items_evicted_unfetched_total", "Items evicted unread."),
+    ("expired_unfetched", "memcached_slab_items_expired_unfetched_total", "Items that expired unread."),
+    ("outofmemory", "memcached_slab_items_outofmemory_total", "Writes refused for lack of memory."),
+    ("reclaimed", "memcached_slab_items_reclaimed_total", "Expired items removed."),
+];
+
+#[rustfmt::skip]
+const SLABS: Table = &[
+    ("chunk_size", "memcached_slab_chunk_size_bytes", "The largest item size of a class."),
+    ("chunks_per_page", "memcached_slab_chunks_per_page", "Items of that size in a MiB."),
+    ("total_pages", "memcached_slab_current_pages", "Size of the items held, in whole MiB."),
+    ("total_chunks", "memcached_slab_current_chunks", "Items held."),
+    ("used_chunks", "memcached_slab_chunks_used", "Items held."),
+    ("free_chunks", "memcached_slab_chunks_free", "Always 0: no room is set aside for a class."),
+    ("free_chunks_end", "memcached_slab_chunks_free_end", "Always 0: no room is set aside for a class."),
+    ("mem_requested", "memcached_slab_mem_requested_bytes", "Size of the items held."),
+];
+
+#[rustfmt::skip]
+const SHARDS: Table = &[
+    ("connections", "shardcached_shard_connections", "Connections that a shard serves."),
+    ("items", "shardcached_shard_items", "Items that a shard owns."),
+    ("bytes", "shardcached_shard_bytes", "Size of the items that a shard owns."),
+    ("requests", "shardcached_shard_requests_total", "Requests from a shard's own connections."),
+    ("forwarded", "shardcached_shard_forwarded_requests_total", "Requests sent on to the key's owner."),
+    ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a local copy."),
+    ("operations", "shardcached_shard_operations_total", "Operations that a shard ran, for any client."),
+];
+
+/// A stat, and its `command` and `status`.
+const COMMANDS: &[(&str, &str, &str)] = &[
+    ("get_hits", "get", "hit"),
+    ("get_misses", "get", "miss"),
+    ("cmd_set", "set", "hit"),
+    ("delete_hits", "delete", "hit"),
+    ("delete_misses", "delete", "miss"),
+    ("incr_hits", "incr", "hit"),
+    ("incr_misses", "incr", "miss"),
+    ("decr_hits", "decr", "hit"),
+    ("decr_misses", "decr", "miss"),
+    ("cas_hits", "cas", "hit"),
+    ("cas_misses", "cas", "miss"),
+    ("cas_badval", "cas", "badval"),
+    ("touch_hits", "touch", "hit"),
+    ("touch_misses", "touch", "miss"),
+    ("cmd_flush", "flush", "hit"),
+];
+
+/// The numeric stats of one size class, of one shard or of the whole server.
+type Numbers = HashMap<String, f64>;
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+pub fn render(report: &Report, server: &Server) -> String {
+    let rows = |group| by_row(&stats::view(group, report, server));
+    let mut page = Page::default();
+    page.add("memcached_up", "1 whenever every shard answers.", &[], 1.0);
+    page.add("memcached_version", "The memcached protocol level.", &[("version", VERSION)], 1.0);
+    let build = [("version", env!("CARGO_PKG_VERSION")), ("io_driver", server.process.io_driver)];
+    page.add("shardcached_info", "The release, and the I/O driver in use.", &build, 1.0);
+
+    let general = &rows(Group::General)[&None];
+    page.add_table(GENERAL, general, &[]);
+    page.add_commands("memcached_commands_total", general, &[]);
+    let share = general["forwarded_requests"] / general["requests"].max(1.0);
+    page.add("shardcached_forwarded_ratio", "Share of the requests so far that changed shard.", &[], share);
+
+    for (group, table, label) in
+        [(Group::Items, ITEMS, "slab"), (Group::Slabs, SLABS, "slab"), (Group::Shards, SHARDS, "shard")]
+    {
+        for (row, numbers) in rows(group) {
+            let Some(row) = row.map(|row| row.to_string()) else { continue };
+            page.add_table(table, &numbers, &[(label, &row)]);
+            page.add_commands("memcached_slab_commands_total", &numbers, &[(label, &row)]);
+        }
+    }
+    page.add_latency(&report.latency);
+    let families: Vec<_> = page.0.into_values().collect();
+    TextEncoder.encode_to_string(&families).expect("every family has a name and a metric")
+}
+
+/// Sorts `NAME`, `ROW:NAME` and `items:ROW:NAME` by their row.
+fn by_row(stats: &Stats) -> BTreeMap<Option<usize>, Numbers> {
+    let mut rows = BTreeMap::<_, Numbers>::new();
+    for (key, value) in stats.pairs() {
+        let mut parts = key.rsplit(':');
+        if let (Some(name), Ok(value)) = (parts.next(), String::from_utf8_lossy(value).parse()) {
+            let row = parts.next().and_then(|row| row.parse().ok());
+            rows.entry(row).or_default().insert(name.to_owned(), value);
+        }
+    }
+    rows
+}
+
+#[derive(Default)]
+struct Page(BTreeMap<&'static str, MetricFamily>);
+
+impl Page {
+    fn add_table(&mut self, table: Table, numbers: &Numbers, labels: Labels) {
+        table.iter().for_each(|&(stat, name, help)| self.add(name, help, labels, numbers[stat]));
+    }
+
+    /// Adds those of the commands that `numbers` counts.
+    fn add_commands(&mut self, name: &'static str, numbers: &Numbers, labels: Labels) {
+        let compared: f64 =
+            ["cas_hits", "cas_misses", "cas_badval"].iter().filter_map(|&stat| numbers.get(stat)).sum();
+        for &(stat, command, status) in COMMANDS {
+            let Some(&count) = numbers.get(stat) else { continue };
+            // `cmd_set` includes cas, which has its own label here.
+            let count = if command == "set" { count - compared } else { count };
+            let labels = [labels, &[("command", command), ("status", status)]].concat();
+            self.add(name, "Commands by their outcome. Each key of a get counts as one.", &labels, count);
+        }
+    }
+
+    /// One bucket to each doubling, of the four that the shards keep.
+    fn add_latency(&mut self, latency: &Latency) {
+        for (kind, name) in Kind::NAMES.iter().enumerate() {
+            let (mut count, mut buckets) = (0, Vec::new());
+            for (index, commands) in latency.buckets(kind).enumerate() {
+                count += commands;
+                let end_micros = bucket_end_micros(index);
+                if end_micros.is_power_of_two() && end_micros >= 4 && index < BUCKETS - 1 {
+                    let mut bucket = Bucket::default();
+                    bucket.set_upper_bound(end_micros as f64 / 1e6);
+                    bucket.set_cumulative_count(count);
+                    buckets.push(bucket);
+                }
+            }
+            let mut histogram = Histogram::default();
+            histogram.set_bucket(buckets);
+            histogram.set_sample_count(count);
+            histogram.set_sample_sum(latency.total_micros[kind] as f64 / 1e6);
+            let mut metric = labelled(&[("kind", name)]);
+            metric.set_histogram(histogram);
+            let help = "Time from reading a command until the socket has taken its reply.";
+            let family = self.family("shardcached_command_duration_seconds", help);
+            family.set_field_type(HISTOGRAM);
+            family.mut_metric().push(metric);
+        }
+    }
+
+    fn add(&mut self, name: &'static str, help: &str, labels: Labels, value: f64) {
+        let (family, mut metric) = (self.family(name, help), labelled(labels));
+        if name.ends_with("_total") {
+            let mut counter = Counter::default();
+            counter.set_value(value);
+            metric.set_counter(counter);
+            family.set_field_type(COUNTER);
+        } else {
+            let mut gauge = Gauge::default();
+            gauge.set_value(value);
+            metric.set_gauge(gauge);
+            family.set_field_type(GAUGE);
+        }
+        family.mut_metric().push(metric);
+    }
+
+    fn family(&mut self, name: &'static str, help: &str) -> &mut MetricFamily {
+        self.0.entry(name).or_insert_with(|| {
+            let mut family = MetricFamily::default();
+            family.set_name(name.to_owned());
+            family.set_help(help.to_owned());
+            family
+        })
+    }
+}
+
+fn labelled(labels: Labels) -> Metric {
+    let pair = |&(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.to_owned());
+        pair.set_value(value.to_owned());
+        pair
+    };
+    Metric::from_label(labels.iter().map(pair).collect())
+}

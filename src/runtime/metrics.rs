@@ -1,0 +1,91 @@
+//! `--metrics`: a thread that asks the shards how they are, and tells monitors over HTTP.
+//!
+//! A shard's part is to copy its counters into a channel. It never sees a monitor's socket.
+
+use std::net::TcpListener;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::clock::Clock;
+use super::http::{self, Response};
+use super::launch::Team;
+use crate::config::Failure;
+use crate::observe::metrics;
+use crate::observe::report::Report;
+use crate::protocol::Group;
+use crate::shard::{Finding, Message, Requester, Task};
+
+/// How long a request waits for the shards before it gets a 503.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn start(listeners: Vec<TcpListener>, team: &Arc<Team>, clock: Clock) -> Result<(), Failure> {
+    if listeners.is_empty() {
+        return Ok(());
+    }
+    let (answers, findings) = mpsc::channel();
+    let mut monitor = Monitor { team: Arc::clone(team), clock, answers, findings, awaited: 0 };
+    let serve = move || http::serve(&listeners, |path, arrived| monitor.respond(path, arrived + PATIENCE));
+    let thread = thread::Builder::new().name("metrics".into()).spawn(serve);
+    thread.map(drop).map_err(|error| Failure::system(format!("cannot start the metrics thread: {error}")))
+}
+
+struct Monitor {
+    team: Arc<Team>,
+    clock: Clock,
+    answers: mpsc::Sender<Finding>,
+    findings: mpsc::Receiver<Finding>,
+    /// Shards that have yet to answer the last question.
+    awaited: usize,
+}
+
+impl Monitor {
+    fn respond(&mut self, path: &str, deadline: Instant) -> Response {
+        let response = match path {
+            "/healthz" => self.ask(Task::CatchUp, deadline).map(|_| Response::text("200 OK", "ok")),
+            "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
+                status: "200 OK",
+                content_type: metrics::CONTENT_TYPE,
+                body: metrics::render(&report, &self.team.shared.describe(self.clock.now())),
+            }),
+            _ => Ok(Response::text("404 Not Found", "there are /metrics and /healthz")),
+        };
+        response.unwrap_or_else(|cause| Response::text("503 Service Unavailable", &cause))
+    }
+
+    fn ask(&mut self, task: Task, deadline: Instant) -> Result<Report, String> {
+        if self.team.is_stopping.load(Relaxed) {
+            return Err("the server is stopping".into());
+        }
+        // Late answers first: a shard that is stuck then never has more than one question waiting.
+        self.gather(deadline)?;
+        for (shard, bell) in self.team.bells.iter().enumerate() {
+            let question = Message::Task(Requester::Outside(self.answers.clone()), task.clone());
+            if self.team.shared.post(shard, question) {
+                bell.ring_slowly();
+            }
+        }
+        self.awaited = self.team.bells.len();
+        self.gather(deadline)
+    }
+
+    fn gather(&mut self, deadline: Instant) -> Result<Report, String> {
+        let mut sum = Report::default();
+        while self.awaited > 0 {
+            match self.findings.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(Finding::Report(report)) => sum.merge(*report),
+                Ok(_) => {}
+                Err(_) => {
+                    return Err(format!(
+                        "{} of {} shards do not answer",
+                        self.awaited,
+                        self.team.bells.len()
+                    ));
+                }
+            }
+            self.awaited -= 1;
+        }
+        Ok(sum)
+    }
+}
