@@ -23,9 +23,12 @@ use crate::operation::{Op, SizeLimit};
 /// The protocol level. Clients parse it, so it is memcached's and has no suffix.
 pub const VERSION: &str = "1.6.45";
 
-/// The longest line of keys to retrieve, and the longest of any other kind.
+/// The longest line of keys to retrieve.
 pub const KEY_LINE_BYTES_MAX: usize = 4 << 20;
-pub const LINE_BYTES_MAX: usize = 16 << 10;
+/// The longest of any other kind. memcached takes more only if it happens to arrive in one read.
+pub const LINE_BYTES_MAX: usize = 2 << 10;
+/// A line of keys beyond this is a large transfer, which waits for its share of memory.
+const LONG_LINE_BYTES: usize = 16 << 10;
 
 /// An operation on one key.
 #[derive(Clone, Copy, Debug)]
@@ -135,9 +138,9 @@ impl Parser {
         self.state = if bytes == 0 { State::START } else { State::Skip(bytes) };
     }
 
-    /// Whether the input so far ends within a line longer than any but a line of keys may be.
+    /// Whether the input so far ends within a line of keys that is a large transfer.
     pub fn is_in_long_line(&self) -> bool {
-        matches!(self.state, State::Command { searched } if searched > LINE_BYTES_MAX)
+        matches!(self.state, State::Command { searched } if searched > LONG_LINE_BYTES)
     }
 
     pub fn is_between_keys(&self) -> bool {

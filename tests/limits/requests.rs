@@ -7,7 +7,7 @@ use crate::support::binary::{Packet, status};
 use crate::{MIB, key, store, value, with_server};
 
 const GET_LINE_BYTES_MAX: usize = 4 << 20;
-const LINE_BYTES_MAX: usize = 16 << 10;
+const LINE_BYTES_MAX: usize = 2 << 10;
 
 #[test]
 fn multi_gets_up_to_the_line_limit_are_answered_in_order() {
