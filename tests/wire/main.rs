@@ -9,6 +9,7 @@ mod binary_framing;
 mod concurrency;
 mod connections;
 mod delete_prefix;
+mod deployments;
 mod differential;
 mod dumps;
 mod hot_copies;
