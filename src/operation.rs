@@ -59,6 +59,7 @@ pub enum Op {
     Refuse {
         why: Refusal,
         removes: bool,
+        value_len: u32,
     },
 }
 
@@ -110,8 +111,9 @@ pub struct Write {
 }
 
 impl Write {
-    pub fn refused(&self, why: Refusal) -> Op {
-        Op::Refuse { why, removes: self.mode == Mode::Set && self.compare.is_none() }
+    pub fn refused(&self, why: Refusal, value_len: usize) -> Op {
+        let removes = self.mode == Mode::Set && self.compare.is_none();
+        Op::Refuse { why, removes, value_len: value_len as u32 }
     }
 }
 

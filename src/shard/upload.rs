@@ -52,7 +52,7 @@ impl Upload {
     /// Frees the memory at once. The client is told when its connection next runs.
     pub fn refuse(&mut self) {
         if let Op::Write(write) = self.op {
-            (self.op, self.body) = (write.refused(Refusal::NoMemory), None);
+            (self.op, self.body) = (write.refused(Refusal::NoMemory, self.value_len), None);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Store;
 use super::body::Body;
 use super::contents::Found;
-use super::record::{CLAIMED, Draft, FETCHED, Header, STALE};
+use super::record::{CLAIMED, Draft, FETCHED, HEADER_BYTES, Header, STALE};
 use crate::observe::counters::Event;
 use crate::operation::{Count, Delete, Fetch, Item, NEVER, Op, Outcome, Refusal, Ttl};
 
@@ -43,7 +43,9 @@ impl Store {
                 self.counters.count(Event::Inspect);
                 self.find(key).map_or((Outcome::Missing, None), |found| self.show(&found))
             }
-            Op::Refuse { why, removes } => (self.refuse(*why, *removes, key), None),
+            Op::Refuse { why, removes, value_len } => {
+                (self.refuse(*why, *removes, key, *value_len as usize), None)
+            }
             Op::Get | Op::Write(_) => unreachable!("`apply` handles these"),
         }
     }
@@ -155,6 +157,7 @@ impl Store {
         if !self.put(key, None, draft, None) {
             return self.miss(Event::GetMiss);
         }
+        self.counters.count(Event::ItemStored);
         let size = draft.header(false).record_len() as u32;
         // memcached counts the placeholder as a hit, and dashboards are calibrated to that.
         self.counters.count_item(Event::GetHit, size);
@@ -182,6 +185,7 @@ impl Store {
             if !self.put(key, Some(&found), draft, None) {
                 return NO_MEMORY;
             }
+            self.counters.count(Event::ItemStored);
         } else if delete.invalidate {
             let mut header = found.header;
             header.set(STALE);
@@ -238,11 +242,19 @@ impl Store {
         if !self.put(key, None, draft, None) {
             return NO_MEMORY;
         }
+        self.counters.count(Event::ItemStored);
         Outcome::Counted { number: count.initial, cas: draft.cas, expiry: NEVER, created: true }
     }
 
-    pub(super) fn refuse(&mut self, why: Refusal, removes: bool, key: Key) -> Outcome<'static> {
-        self.counters.count(if why == Refusal::TooLarge { Event::TooLarge } else { Event::NoMemory });
+    pub(super) fn refuse(
+        &mut self,
+        why: Refusal,
+        removes: bool,
+        key: Key,
+        value_len: usize,
+    ) -> Outcome<'static> {
+        let event = if why == Refusal::TooLarge { Event::TooLarge } else { Event::NoMemory };
+        self.counters.count_item(event, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
         if removes && let Some(found) = self.find(key) {
             self.contents.remove(&found);
         }

@@ -88,7 +88,8 @@ impl Store {
 
         let draft = Draft { flags: write.flags, state, expiry, ..self.draft(key, inline, write.new_cas) };
         if !self.put(key, old.as_ref(), draft, body) {
-            return self.refuse(Refusal::NoMemory, write.mode == Mode::Set && write.compare.is_none(), key);
+            let removes = write.mode == Mode::Set && write.compare.is_none();
+            return self.refuse(Refusal::NoMemory, removes, key, value_len);
         }
         self.counters.count(Event::ItemStored);
         Outcome::Stored { cas: draft.cas, value_len: value_len as u32 }
@@ -117,7 +118,7 @@ impl Store {
         let kept_len = kept_len.map_or(0, |body| body.len());
         let new_pages = (value_len - kept_len) / PAGE_BYTES;
         if !self.can_afford(new_pages * PAGE_BYTES) {
-            self.counters.count(Event::NoMemory);
+            self.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
             return Outcome::NotStored;
         }
         // Making room may have moved the item, or evicted it.

@@ -17,7 +17,7 @@ const MONITORED_PER_ITEM_CLASS: &str = "number age evicted evicted_time evicted_
     outofmemory reclaimed mem_requested";
 
 const ITEMS: u64 = 90;
-const VALUE_LENGTHS: [usize; 3] = [10, 1_000, 30_000];
+const VALUE_LENGTHS: [usize; 3] = [10, 900, 30_000];
 
 /// Checks a group as read over each protocol, from a server that holds `ITEMS` items of three sizes.
 fn check_group(args: &[&str], group: &str, check: impl Fn(&Stats, &Server)) {
@@ -200,5 +200,32 @@ fn a_monitor_that_tries_sasl_or_an_unknown_group_can_carry_on() {
         assert_eq!(client.call(&Packet::new(opcode::SASL_LIST, "")).status, status::UNKNOWN_COMMAND);
         assert_eq!(client.call(&Packet::new(opcode::STAT, "nonsense")).status, status::NOT_FOUND);
         assert_eq!(client.call(&Packet::new(opcode::VERSION, "")).value, b"1.6.45");
+    });
+}
+
+#[test]
+fn a_write_refused_for_memory_counts_in_its_size_class() {
+    // One that arrives with its command, and one that is uploaded into pages.
+    for (value_len, class) in [(3000, 7), (100_000, 12)] {
+        on_each_server(&["-M", "-m", "4"], |server| {
+            let (mut client, value) = (server.client(), noise(value_len));
+            let refused =
+                numbered("k", 2000).iter().any(|key| client.store("set", key, 0, &value) != "STORED");
+            assert!(refused && client.stat("store_no_memory") == 1);
+            assert_eq!(client.stats_of("items").number(&format!("items:{class}:outofmemory")), 1);
+        });
+    }
+}
+
+#[test]
+fn total_items_counts_every_command_that_makes_an_item() {
+    on_each_server(&[], |server| {
+        let mut client = server.client();
+        for (request, total) in
+            [("mg a N60", 1), ("mg a N60", 1), ("ma b N60", 2), ("ma b", 2), ("md b x", 3)]
+        {
+            assert!(client.line(request).starts_with("HD"));
+            assert_eq!(client.stat("total_items"), total, "{request}");
+        }
     });
 }
