@@ -1,6 +1,7 @@
 """`--metrics`, as Prometheus and its linter see it."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,12 +10,18 @@ from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import pymemcache
-from processes import HOST, PATIENCE_SECONDS, eventually, reserved_port, run, serving, shardcached
+from processes import HERE, HOST, PATIENCE_SECONDS, eventually, reserved_port, run, serving, shardcached
 
 
 def fetch(url: str) -> str:
     with build_opener(ProxyHandler({})).open(url, timeout=PATIENCE_SECONDS) as response:
         return str(response.read().decode())
+
+
+def documented(language: str) -> str:
+    block = re.search(f"```{language}\n(.*?)```", (HERE / "../../docs/monitoring.md").read_text(), re.DOTALL)
+    assert block
+    return block[1]
 
 
 @contextmanager
@@ -36,8 +43,8 @@ def test_promtool_has_no_complaint() -> None:
 
 def test_prometheus_scrapes_and_answers_a_dashboards_queries(tmp_path: Path) -> None:
     with used_server() as address, reserved_port() as port:
-        job = {"job_name": "cache", "scrape_interval": "1s", "static_configs": [{"targets": [address]}]}
-        (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+        config = "global: {scrape_interval: 1s}\n" + documented("yaml").replace("127.0.0.1:9150", address)
+        (tmp_path / "prometheus.yml").write_text(config)
         command = [
             "prometheus",
             f"--config.file={tmp_path}/prometheus.yml",
@@ -62,3 +69,4 @@ def test_prometheus_scrapes_and_answers_a_dashboards_queries(tmp_path: Path) -> 
                 'histogram_quantile(0.5, shardcached_command_duration_seconds_bucket{kind="set"})'
             )
             assert 0 < median < PATIENCE_SECONDS
+            eventually(lambda: all(map(query, documented("promql").split("\n\n"))))

@@ -14,6 +14,7 @@ mod differential;
 mod dumps;
 mod hot_copies;
 mod insight;
+mod manual;
 mod metrics;
 mod process;
 mod stats;
