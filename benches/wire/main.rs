@@ -14,6 +14,7 @@ mod items;
 mod load;
 mod memory;
 mod report;
+mod restart;
 #[path = "../../tests/limits/scenarios.rs"]
 mod scenarios;
 mod server;
@@ -61,6 +62,8 @@ enum Benchmark {
     Soak(soak::Options),
     /// Latency and peak memory while other clients misbehave.
     Abuse(abuse::Options),
+    /// The speed and peak memory of saving and loading with -e.
+    Restart(restart::Options),
 }
 
 fn main() -> Result<()> {
@@ -83,6 +86,7 @@ fn main() -> Result<()> {
         Benchmark::Writes(options) => writes::run(&programs, &options),
         Benchmark::Speed(options) => speed::run(&programs, &options),
         Benchmark::Soak(options) => soak::run(&programs.ours, &options),
+        Benchmark::Restart(options) => restart::run(&programs.ours, &options),
         Benchmark::Abuse(options) => {
             abuse::run(&programs.ours, &options);
             Ok(())

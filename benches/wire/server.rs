@@ -3,12 +3,13 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sys::signal::{Signal, kill};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
@@ -70,6 +71,14 @@ impl Program {
 impl Server {
     pub fn connect(&self) -> Result<Client> {
         Client::connect(self.address).with_context(|| format!("cannot reach {}", self.name))
+    }
+
+    pub fn ask_to_stop(&self) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.process.id().try_into()?), Signal::SIGTERM)?)
+    }
+
+    pub fn exit_status(&mut self) -> Result<Option<ExitStatus>> {
+        Ok(self.process.try_wait()?)
     }
 
     /// User and system time of all threads.

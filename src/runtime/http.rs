@@ -60,7 +60,7 @@ pub fn serve(listeners: &[TcpListener], mut respond: impl FnMut(&str, Instant) -
                     has_input_ended: false,
                     unsent: None,
                 }),
-                // Out of descriptors, the listener stays readable.
+                // Out of descriptors, or once it is shut down, the listener stays readable.
                 Err(error) if error.kind() != ErrorKind::WouldBlock => thread::sleep(ACCEPT_RETRY),
                 _ => {}
             }

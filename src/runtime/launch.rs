@@ -14,6 +14,7 @@ use super::clock::Clock;
 use super::executor::Executor;
 use super::host::System;
 use super::ring::Ring;
+use super::snapshot::{Load, Save};
 use super::startup::Listener;
 use super::worker::{self, Worker};
 use crate::config::{Failure, Io, Protocol, Security};
@@ -56,9 +57,16 @@ pub struct Orders {
     pub datagram_sockets: Vec<UdpSocket>,
 }
 
+/// What the shards do before and after serving, under `-e`.
+#[derive(Clone, Default)]
+pub struct Restart {
+    pub load: Option<Arc<Load>>,
+    pub save: Option<Arc<Save>>,
+}
+
 struct Member {
     thread: JoinHandle<()>,
-    orders: mpsc::Sender<Orders>,
+    orders: mpsc::Sender<(Orders, Restart)>,
 }
 
 pub struct Crew {
@@ -107,7 +115,14 @@ impl Crew {
     }
 
     /// The first shard accepts connections for all. Datagram sockets are dealt out.
-    pub fn start(&mut self, mut listeners: Vec<Listener>, datagram_sockets: Vec<UdpSocket>) {
+    ///
+    /// Returns once the saved cache, if there is one, has been loaded.
+    pub fn start(
+        &mut self,
+        mut listeners: Vec<Listener>,
+        datagram_sockets: Vec<UdpSocket>,
+        restart: Restart,
+    ) {
         // The limit is the user's, so registered buffers leave half of it for other programs' rings.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
             _ = setrlimit(
@@ -126,7 +141,10 @@ impl Crew {
                 listeners: std::mem::take(&mut listeners),
                 datagram_sockets,
             };
-            member.orders.send(orders).expect("a shard waits for its orders");
+            member.orders.send((orders, restart.clone())).expect("a shard waits for its orders");
+        }
+        if let Some(load) = restart.load {
+            load.wait();
         }
     }
 
@@ -148,7 +166,7 @@ fn recruit(
     mut clock: Clock,
 ) -> io::Result<(Member, Bell)> {
     let (report, reported) = mpsc::channel();
-    let (orders, ordered) = mpsc::channel::<Orders>();
+    let (orders, ordered) = mpsc::channel::<(Orders, Restart)>();
     let thread = thread::Builder::new().name(format!("shard-{number}")).spawn(move || {
         let (poll, ring, executor) = match equip(cpu, uses_ring) {
             Ok((poll, ring, executor, bell)) => {
@@ -157,10 +175,16 @@ fn recruit(
             }
             Err(cause) => return drop(report.send(Err(cause))),
         };
-        let Ok(orders) = ordered.recv() else { return };
+        let Ok((orders, Restart { load, save })) = ordered.recv() else { return };
         let serve = || {
-            let shard = Shard::new(number, &shared, clock.now());
-            Worker::new(number, shard, poll, ring, clock, orders).serve();
+            let mut shard = Shard::new(number, &shared, clock.now());
+            if let Some(load) = load {
+                load.fill_shard(number, shard.store(), &mut clock);
+            }
+            let shard = Worker::new(number, shard, poll, ring, clock, orders).serve();
+            if let Some(save) = save {
+                save.write_shard(number, shard.into_store(), clock);
+            }
         };
         match executor {
             Some(executor) => executor.run(serve),

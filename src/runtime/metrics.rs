@@ -2,11 +2,13 @@
 //!
 //! A shard's part is to copy its counters into a channel. It never sees a monitor's socket.
 
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
+
+use socket2::SockRef;
 
 use super::clock::Clock;
 use super::http::{self, Response};
@@ -20,15 +22,28 @@ use crate::shard::{Finding, Message, Requester, Task};
 /// How long a request waits for the shards before it gets a 503.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub fn start(listeners: Vec<TcpListener>, team: &Arc<Team>, clock: Clock) -> Result<(), Failure> {
+pub struct Ports(Arc<[TcpListener]>);
+
+impl Ports {
+    /// Stops listening, so that a successor can bind while this server is still saving its cache.
+    pub fn release(self) {
+        self.0.iter().for_each(|listener| _ = SockRef::from(listener).shutdown(Shutdown::Both));
+    }
+}
+
+pub fn start(listeners: Vec<TcpListener>, team: &Arc<Team>, clock: Clock) -> Result<Ports, Failure> {
+    let listeners = Arc::<[_]>::from(listeners);
+    let ports = Ports(Arc::clone(&listeners));
     if listeners.is_empty() {
-        return Ok(());
+        return Ok(ports);
     }
     let (answers, findings) = mpsc::channel();
     let mut monitor = Monitor { team: Arc::clone(team), clock, answers, findings, awaited: 0 };
     let serve = move || http::serve(&listeners, |path, arrived| monitor.respond(path, arrived + PATIENCE));
     let thread = thread::Builder::new().name("metrics".into()).spawn(serve);
-    thread.map(drop).map_err(|error| Failure::system(format!("cannot start the metrics thread: {error}")))
+    thread
+        .map(|_| ports)
+        .map_err(|error| Failure::system(format!("cannot start the metrics thread: {error}")))
 }
 
 struct Monitor {

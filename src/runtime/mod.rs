@@ -13,6 +13,7 @@ mod metrics;
 mod readiness;
 mod receive_buffers;
 pub mod ring;
+mod snapshot;
 pub mod startup;
 mod tls;
 mod worker;
@@ -26,7 +27,8 @@ use nix::sys::signal::{SigSet, Signal};
 
 use self::clock::Clock;
 use self::host::System;
-use self::launch::Crew;
+use self::launch::{Crew, Restart};
+use self::snapshot::{Load, Save};
 use crate::config::{Config, Failure};
 use crate::observe::log_level;
 use crate::shard::{Logins, SHARD_BYTES_MIN, Shared};
@@ -61,8 +63,13 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let clock = Clock::start();
     let mut crew = Crew::assemble(&shared, &system, &prepared.cpus, &prepared.listeners, clock)?;
     abort_on_panic();
-    metrics::start(prepared.metrics_listeners, &crew.team, clock)?;
-    crew.start(prepared.listeners, prepared.datagram_sockets);
+    let metrics_ports = metrics::start(prepared.metrics_listeners, &crew.team, clock)?;
+    // The saved cache is taken only now, so that a start that fails leaves it for the next.
+    let memory_file = prepared.memory_file.as_ref();
+    let load = memory_file.map(|file| Load::begin(file, &shared)).transpose()?.flatten();
+    let save = memory_file.map(|file| Save::new(file, shards));
+    crew.start(prepared.listeners, prepared.datagram_sockets, Restart { load, save: save.clone() });
+    memory_file.inspect(|file| file.set_serving(true));
     log::info!(
         "shardcached {} listening on {} with {shards} shard{} ({}) on {}",
         env!("CARGO_PKG_VERSION"),
@@ -76,8 +83,10 @@ pub fn run(config: Config) -> Result<(), Failure> {
     heap::keep_trimmed();
     while signals.wait() == Ok(Signal::SIGHUP) {}
     log::info!("stopping");
+    memory_file.inspect(|file| file.set_serving(false));
+    metrics_ports.release();
     crew.stop();
-    Ok(())
+    save.map_or(Ok(()), Save::finish)
 }
 
 fn start_logging(verbosity: u8) {

@@ -51,6 +51,11 @@ impl Pool {
         self.budget.limit() / TRANSIT_SHARE
     }
 
+    /// The most that a full cache keeps empty: the reserve, and segments that are open or spare.
+    pub fn slack_bytes(&self) -> usize {
+        self.budget.reserve() + self.budget.shards() * 8 * self.segment_bytes
+    }
+
     /// Pages that no value uses and that the system has not been given back yet.
     pub fn idle_bytes(&self) -> usize {
         self.pages.idle_bytes()

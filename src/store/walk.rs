@@ -5,7 +5,7 @@ use std::mem;
 use super::Store;
 use super::apply::Key;
 use super::body::Body;
-use super::index::position;
+use super::index::{Index, position};
 use super::log::Queue;
 use super::record::{self, CLAIMED, Draft, FETCHED, STALE, USED_ONCE, USES};
 use crate::operation::{Item, PAGE_BYTES};
@@ -58,6 +58,8 @@ impl Store {
         mut self,
         mut take: impl FnMut(Portable, Option<&Body>) -> Result<(), E>,
     ) -> Result<(), E> {
+        // Nothing is looked up any more, and the file's records are a little longer than ours.
+        self.contents.index = Index::new(&self.pool);
         let mut items = mem::take(&mut self.found);
         for queue in [Queue::Protected, Queue::Probation] {
             while let Some(segment) = self.contents.log.oldest(queue) {
@@ -80,12 +82,22 @@ impl Store {
         Ok(())
     }
 
+    /// A low estimate of how many items all stores hold together, at `item_bytes` of key and value.
+    pub fn items_that_fit(&self, item_bytes: u64) -> u64 {
+        /// A header, client flags, and a place in the index.
+        const ITEM_OVERHEAD_BYTES: u64 = record::HEADER_BYTES as u64 + 14;
+        // Records do not fill a segment to its end.
+        let usable = self.pool.budget.limit().saturating_sub(self.pool.slack_bytes()) as u64 / 16 * 15;
+        usable / (item_bytes + ITEM_OVERHEAD_BYTES)
+    }
+
     /// Stores an exported item, all of whose value is in `item.inline`. False if it found no room.
     pub fn import(&mut self, hash: u64, Portable { key, item, used, protected }: Portable) -> bool {
         let pages = item.inline.len() / PAGE_BYTES;
         self.keep_spare_segments();
+        // A shard with waste may be waiting for this one, and frees it only afterwards.
         if !self.rules.size_limit.admits(key.len(), item.flags, item.inline.len())
-            || !self.can_afford(pages * PAGE_BYTES)
+            || !(self.pool.budget.has_waste() || self.can_afford(pages * PAGE_BYTES))
             || self.find(Key { bytes: key, hash }).is_some()
         {
             return false;
@@ -101,15 +113,7 @@ impl Store {
             [(item.fetched, FETCHED), (item.stale, STALE), (item.claimed, CLAIMED), (used, USED_ONCE)];
         let state = states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum();
         let Item { flags, expiry, last_access, cas, .. } = item;
-        let draft = Draft {
-            key,
-            inline,
-            flags,
-            state,
-            expiry,
-            last_access,
-            cas: if self.rules.cas { cas } else { 0 },
-        };
+        let draft = Draft { key, inline, flags, state, expiry, last_access, cas: self.next_cas(Some(cas)) };
         let queue = if protected { Queue::Protected } else { Queue::Probation };
         self.contents.insert(hash, queue, &draft, body, self.now.micros);
         true

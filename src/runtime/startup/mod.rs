@@ -21,6 +21,7 @@ pub use pid_file::Litter;
 pub use sockets::Listener;
 
 use super::certificates::Certificates;
+use super::snapshot::MemoryFile;
 use crate::config::{Config, Credentials, Failure, Security};
 
 pub struct Prepared {
@@ -33,6 +34,7 @@ pub struct Prepared {
     pub text_credentials: Option<Credentials>,
     pub sasl_credentials: Option<Credentials>,
     pub certificates: Option<Arc<Certificates>>,
+    pub memory_file: Option<Arc<MemoryFile>>,
     pub ready: Ready,
     pub litter: Litter,
 }
@@ -58,6 +60,9 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     if let Some(identity) = identity {
         identity.assume(config.core_dumps)?;
     }
+    // First, so that a server that is refused the file leaves its user's socket and pid file alone.
+    let claim = |path| MemoryFile::claim(path, config.memory_bytes);
+    let memory_file = config.memory_file.as_deref().map(claim).transpose()?.map(Arc::new);
     if let Some(path) = &config.unix_socket {
         listeners.push(sockets::bind_unix(path, config)?);
     }
@@ -90,6 +95,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         text_credentials,
         sasl_credentials,
         certificates,
+        memory_file,
         ready,
         litter,
     })

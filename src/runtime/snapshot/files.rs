@@ -1,0 +1,156 @@
+//! The names that a saved cache goes by, and the lock that gives them to one server at a time.
+//!
+//! ```text
+//! FILE.saving -> FILE -> FILE.loading -> removed, or FILE.damaged
+//! ```
+//!
+//! Only a complete cache that no server has served from is ever called `FILE`.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{iter, thread};
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::statvfs::fstatvfs;
+
+use super::format::Damage;
+use crate::config::Failure;
+
+/// How long a server that has just been signalled may take to say that it is stopping.
+const SERVING_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
+
+pub struct MemoryFile {
+    pub(super) path: PathBuf,
+    pub(super) saving: PathBuf,
+    pub(super) loading: PathBuf,
+    directory: File,
+    /// One byte long while its holder serves, and otherwise empty. A length needs no disk space.
+    lock: File,
+}
+
+impl MemoryFile {
+    /// Waits for a predecessor to finish saving, and checks that a save could be written.
+    ///
+    /// Call it before any thread starts, as the user that will save.
+    pub fn claim(path: &Path, memory_bytes: usize) -> Result<Self, Failure> {
+        let claim = || -> io::Result<Self> {
+            // Passing `ulimit -f` is then an error of the write, not the end of the process.
+            SigSet::from(Signal::SIGXFSZ).thread_block()?;
+            let names_directory = path.file_name().is_none() || path.to_string_lossy().ends_with('/');
+            if names_directory || fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            let file = Self {
+                path: path.to_owned(),
+                saving: path.with_added_extension("saving"),
+                loading: path.with_added_extension("loading"),
+                directory: File::open(path.with_file_name("."))?,
+                lock: private().create(true).open(path.with_added_extension("lock"))?,
+            };
+            file.take_lock()?;
+            file.remove_leftovers()?;
+            file.create_draft()?;
+            fs::remove_file(&file.saving)?;
+            file.check_space(memory_bytes as u64)?;
+            Ok(file)
+        };
+        claim().map_err(|error| unusable(path, &error))
+    }
+
+    fn take_lock(&self) -> io::Result<()> {
+        let (mut deadline, mut has_logged) = (Instant::now() + SERVING_PATIENCE, false);
+        loop {
+            match self.lock.try_lock() {
+                Ok(()) => return self.lock.set_len(0),
+                Err(TryLockError::Error(error)) => return Err(error),
+                Err(TryLockError::WouldBlock) => {}
+            }
+            if self.lock.metadata()?.len() == 0 {
+                deadline = Instant::now() + SERVING_PATIENCE;
+                if !has_logged {
+                    log::info!("waiting for another server to finish with {:?}", self.path);
+                    has_logged = true;
+                }
+            } else if Instant::now() > deadline {
+                return Err(io::Error::other("another server is using it"));
+            }
+            thread::sleep(LOCK_PAUSE);
+        }
+    }
+
+    fn remove_leftovers(&self) -> io::Result<()> {
+        for leftover in [&self.saving, &self.loading] {
+            match fs::remove_file(leftover) {
+                Ok(()) => log::warn!("removed {leftover:?}, which an interrupted server left behind"),
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Only warns: the cache may never fill, and space may be freed before it is saved.
+    fn check_space(&self, memory_bytes: u64) -> io::Result<()> {
+        let system = fstatvfs(&self.directory)?;
+        let saved_bytes = fs::metadata(&self.path).map_or(0, |saved| saved.len());
+        let room_bytes = system.blocks_available() * system.fragment_size() + saved_bytes;
+        // A file system without a size limit has no blocks at all.
+        if system.blocks() > 0 && room_bytes < memory_bytes {
+            log::warn!(
+                "{:?} has room for {} MiB, too little to save a cache that fills -m {}",
+                self.path,
+                room_bytes >> 20,
+                memory_bytes >> 20
+            );
+        }
+        Ok(())
+    }
+
+    /// Tells a successor whether to give up, or to wait for the lock.
+    pub fn set_serving(&self, is_serving: bool) {
+        if let Err(error) = self.lock.set_len(is_serving.into()) {
+            log::warn!("cannot update the lock of {:?}: {error}", self.path);
+        }
+    }
+
+    pub(super) fn create_draft(&self) -> io::Result<File> {
+        private().create_new(true).open(&self.saving)
+    }
+
+    pub(super) fn open_saved(&self) -> io::Result<Option<File>> {
+        match private().read(true).open(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    /// Renames in a way that a power cut does not undo.
+    pub(super) fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)?;
+        self.directory.sync_all()
+    }
+
+    /// Moves `from` to the first of `FILE.damaged`, `FILE.damaged.1` and so on that is free.
+    pub(super) fn set_aside(&self, from: &Path, damage: &Damage) -> io::Result<()> {
+        let first = self.path.with_added_extension("damaged");
+        let numbered = (1_u64..).map(|number| first.with_added_extension(number.to_string()));
+        let mut names = iter::once(first.clone()).chain(numbered);
+        let free = names.find(|name| fs::symlink_metadata(name).is_err()).expect("endless names");
+        log::warn!("starting empty, and setting {:?} aside as {free:?}: {damage}", self.path);
+        self.rename(from, &free)
+    }
+}
+
+fn private() -> OpenOptions {
+    let mut options = File::options();
+    options.write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+pub(super) fn unusable(path: &Path, error: &io::Error) -> Failure {
+    Failure::system(format!("cannot use {path:?} as the memory file (-e): {error}"))
+}

@@ -1,0 +1,218 @@
+//! The bytes of a saved cache, version 1. Numbers are little-endian, and times are Unix seconds.
+//!
+//! ```text
+//! file:    | header 4096 | block | block | ...
+//! header:  | magic 8 | version 4 | writers 4 | id 8 | file length 8 | items 8 | last CAS 8 |
+//!          | saved at 4 | flush at 4 | bytes by rank 480 x 8 | zeros | checksum 4 |
+//! block:   | length 4 | writer 4 | checksum of records 4 | checksum of this head 4 | records |
+//! record:  | key length 1 | state 1 | value length 4 | flags 4 | expiry 4 | last access 4 | CAS 8 |
+//!          | key | value |
+//! ```
+
+use std::io;
+
+use bytes::{Buf, BufMut};
+
+use super::recency::{Histogram, RANKS};
+use crate::operation::{Item, KEY_BYTES_MAX, NEVER};
+use crate::store::Portable;
+
+const MAGIC: &[u8; 8] = b"SHRDCACH";
+const VERSION: u32 = 1;
+pub const HEADER_BYTES: usize = 4096;
+pub const BLOCK_HEAD_BYTES: usize = 16;
+pub const RECORD_HEAD_BYTES: usize = 26;
+/// The records of a block take no more than this, unless there is only one.
+pub const BLOCK_BYTES: usize = 1 << 20;
+
+const FETCHED: u8 = 1;
+const STALE: u8 = 1 << 1;
+const CLAIMED: u8 = 1 << 2;
+const USED: u8 = 1 << 3;
+const PROTECTED: u8 = 1 << 4;
+
+/// Why a file is not loaded.
+#[derive(Debug, thiserror::Error)]
+pub enum Damage {
+    #[error("it is not a cache that shardcached saved")]
+    Foreign,
+    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    Version(u32),
+    #[error("its header is damaged")]
+    Header,
+    #[error("it has {found} bytes instead of {expected}")]
+    Length { found: u64, expected: u64 },
+    #[error("the block at byte {0} is damaged")]
+    Block(u64),
+    #[error("it has {found} items instead of {expected}")]
+    Items { found: u64, expected: u64 },
+    #[error("it cannot be read: {0}")]
+    Unreadable(#[from] io::Error),
+}
+
+pub struct Header {
+    /// How many shards saved it.
+    pub writers: u32,
+    /// Random, so that a block of another file does not pass for one of this.
+    pub id: u64,
+    pub file_bytes: u64,
+    pub items: u64,
+    pub last_cas: u64,
+    pub saved_at: u32,
+    /// When a delayed `flush_all` is due, or `NEVER`.
+    pub flush_at: u32,
+    pub histogram: Histogram,
+}
+
+impl Header {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        [VERSION, self.writers].into_iter().for_each(|field| bytes.put_u32_le(field));
+        let counts = [self.id, self.file_bytes, self.items, self.last_cas];
+        counts.into_iter().for_each(|field| bytes.put_u64_le(field));
+        [self.saved_at, self.flush_at].into_iter().for_each(|field| bytes.put_u32_le(field));
+        self.histogram.iter().for_each(|&field| bytes.put_u64_le(field));
+        bytes.resize(HEADER_BYTES - 4, 0);
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        bytes
+    }
+
+    /// `start` is the first `HEADER_BYTES` of a file of `file_bytes`, or all of a shorter one.
+    pub fn decode(start: &[u8], file_bytes: u64) -> Result<Self, Damage> {
+        let mut fields = start.strip_prefix(MAGIC).ok_or(Damage::Foreign)?;
+        match fields.try_get_u32_le() {
+            Ok(version) if version != VERSION => return Err(Damage::Version(version)),
+            _ if start.len() != HEADER_BYTES || !ends_with_checksum(start) => return Err(Damage::Header),
+            _ => {}
+        }
+        let header = Self {
+            writers: fields.get_u32_le(),
+            id: fields.get_u64_le(),
+            file_bytes: fields.get_u64_le(),
+            items: fields.get_u64_le(),
+            last_cas: fields.get_u64_le(),
+            saved_at: fields.get_u32_le(),
+            flush_at: fields.get_u32_le(),
+            histogram: [(); RANKS].map(|()| fields.get_u64_le()),
+        };
+        if header.writers == 0 || header.last_cas > u64::MAX / 2 {
+            return Err(Damage::Header);
+        }
+        if header.file_bytes != file_bytes {
+            return Err(Damage::Length { found: file_bytes, expected: header.file_bytes });
+        }
+        Ok(header)
+    }
+}
+
+fn ends_with_checksum(bytes: &[u8]) -> bool {
+    bytes.split_last_chunk().is_some_and(|(covered, sum)| crc32fast::hash(covered).to_le_bytes() == *sum)
+}
+
+#[derive(Clone, Copy)]
+pub struct BlockHead {
+    pub records_bytes: u32,
+    pub writer: u32,
+    pub checksum: u32,
+}
+
+impl BlockHead {
+    /// Its own checksum also covers the file's id and the offset, so a block is good in one place only.
+    pub fn encode(self, id: u64, offset: u64) -> [u8; BLOCK_HEAD_BYTES] {
+        let mut bytes = [0; BLOCK_HEAD_BYTES];
+        let (mut rest, mut hasher) = (&mut bytes[..], crc32fast::Hasher::new());
+        hasher.update(&id.to_le_bytes());
+        hasher.update(&offset.to_le_bytes());
+        for field in [self.records_bytes, self.writer, self.checksum] {
+            rest.put_u32_le(field);
+            hasher.update(&field.to_le_bytes());
+        }
+        rest.put_u32_le(hasher.finalize());
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8; BLOCK_HEAD_BYTES], id: u64, offset: u64) -> Option<Self> {
+        let mut fields = &bytes[..];
+        let [records_bytes, writer, checksum] = [(); 3].map(|()| fields.get_u32_le());
+        Some(Self { records_bytes, writer, checksum }).filter(|head| head.encode(id, offset) == *bytes)
+    }
+}
+
+#[inline]
+pub fn record_bytes(record: &Portable) -> usize {
+    RECORD_HEAD_BYTES + record.key.len() + record.item.value_len as usize
+}
+
+#[inline]
+pub fn encode_record_head(Portable { key, item, used, protected }: &Portable) -> [u8; RECORD_HEAD_BYTES] {
+    let states = [
+        (item.fetched, FETCHED),
+        (item.stale, STALE),
+        (item.claimed, CLAIMED),
+        (*used, USED),
+        (*protected, PROTECTED),
+    ];
+    let mut bytes = [0; RECORD_HEAD_BYTES];
+    let mut rest = &mut bytes[..];
+    rest.put_u8(key.len() as u8);
+    rest.put_u8(states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum());
+    [item.value_len, item.flags, item.expiry, item.last_access]
+        .into_iter()
+        .for_each(|field| rest.put_u32_le(field));
+    rest.put_u64_le(item.cas);
+    bytes
+}
+
+/// The record at the start of `bytes`, with all of its value inline.
+#[inline]
+pub fn decode_record(bytes: &[u8]) -> Option<Portable<'_>> {
+    let (mut head, rest) = bytes.split_at_checked(RECORD_HEAD_BYTES)?;
+    let (key_len, state, value_len) = (usize::from(head.get_u8()), head.get_u8(), head.get_u32_le());
+    let (key, rest) = rest.split_at_checked(key_len).filter(|_| (1..=KEY_BYTES_MAX).contains(&key_len))?;
+    let item = Item {
+        inline: rest.get(..value_len as usize)?,
+        value_len,
+        flags: head.get_u32_le(),
+        expiry: head.get_u32_le(),
+        last_access: head.get_u32_le(),
+        cas: head.get_u64_le(),
+        fetched: state & FETCHED != 0,
+        stale: state & STALE != 0,
+        claimed: state & CLAIMED != 0,
+        ..Item::default()
+    };
+    Some(Portable { key, item, used: state & USED != 0, protected: state & PROTECTED != 0 })
+}
+
+/// Moves a time between the shards' clock and the wall clock, the second of which is `lead` ahead.
+#[inline]
+pub fn shift(time: u32, lead: i64) -> u32 {
+    if time == NEVER { NEVER } else { (i64::from(time) + lead).clamp(0, i64::from(NEVER - 1)) as u32 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_read_back_whole_or_not_at_all() {
+        let item =
+            Item { inline: b"value", value_len: 5, flags: 7, cas: 9, expiry: NEVER, ..Item::default() };
+        let item = Item { stale: true, last_access: 3, ..item };
+        let record = Portable { key: b"key", item, used: true, protected: false };
+        let mut bytes = [&encode_record_head(&record)[..], b"keyvalue"].concat();
+        let read = decode_record(&bytes).unwrap();
+        assert_eq!((read.key, read.item, read.used, read.protected), (record.key, item, true, false));
+        assert_eq!(record_bytes(&read), bytes.len());
+        assert!((0..bytes.len()).all(|len| decode_record(&bytes[..len]).is_none()));
+        bytes[0] = 0;
+        assert!(decode_record(&bytes).is_none(), "an empty key");
+    }
+
+    #[test]
+    fn a_block_is_good_only_at_its_offset_in_its_file() {
+        let bytes = BlockHead { records_bytes: 30, writer: 1, checksum: 5 }.encode(77, 4096);
+        let is_good = |id, offset| BlockHead::decode(&bytes, id, offset).is_some();
+        assert_eq!([is_good(77, 4096), is_good(78, 4096), is_good(77, 4097)], [true, false, false]);
+    }
+}
