@@ -1,0 +1,106 @@
+//! Once every client has left, accounts for each counter, buffer and byte of memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shardcached::observe::counters::Event;
+use shardcached::protocol::Group;
+use shardcached::store::Verdict;
+
+use crate::cluster::{Cluster, SECOND_MICROS};
+use crate::ledger::Ledger;
+
+/// How often each thing happened that a run is meant to provoke.
+pub type Totals = BTreeMap<String, u64>;
+
+pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
+    use Event::*;
+    for (event, tally) in [(Request, ledger.requests), (GetHit, ledger.hits), (GetMiss, ledger.misses)] {
+        let counted = cluster.total(event);
+        let is_right = (tally.least..=tally.least + tally.unknown).contains(&counted);
+        assert!(is_right, "{event:?} is counted {counted} times, but the clients know of {tally:?}");
+    }
+    assert_eq!(cluster.total(BytesWritten), cluster.bytes_written, "bytes written");
+    assert_eq!(cluster.total(Opened), cluster.connections_opened(), "connections opened");
+    assert!(ledger.unasked_closes <= cluster.total(StalledDrop), "a connection was closed for no reason");
+
+    let events = [
+        GetHit,
+        GetMiss,
+        Forwarded,
+        CopyHit,
+        CasHit,
+        CasBadValue,
+        Evicted,
+        Expired,
+        Compacted,
+        Promoted,
+        Flush,
+        TooLarge,
+        NoMemory,
+        StalledDrop,
+    ];
+    let mut totals: Totals =
+        events.iter().map(|&event| (format!("{event:?}"), cluster.total(event))).collect();
+    let seen_outside = [
+        ("operations", ledger.issued),
+        ("requests in doubt", ledger.requests.unknown),
+        ("connections", cluster.connections_opened()),
+        ("turns", cluster.turns),
+        ("short writes", cluster.short_writes),
+        ("bytes written", cluster.bytes_written),
+    ];
+    totals.extend(seen_outside.map(|(name, count)| (name.to_owned(), count)));
+    totals
+}
+
+/// Lets housekeeping finish, which may take one shard asking another.
+fn rest(cluster: &mut Cluster) {
+    for _ in 0..100_000 {
+        if (0..cluster.shards()).filter(|&shard| cluster.turn(shard)).count() == 0 {
+            let Some(micros) = cluster.micros_to_alarm() else { return };
+            cluster.advance(micros);
+        }
+    }
+    panic!("the shards never come to rest");
+}
+
+pub fn memory(mut cluster: Cluster) {
+    // Beyond the short expiries and any delayed flush.
+    cluster.advance(5 * SECOND_MICROS);
+    rest(&mut cluster);
+    let (pool, now) = (Arc::clone(&cluster.shared.pool), cluster.now());
+    assert_eq!(pool.transit.bytes(), 0, "bytes in transit");
+    assert_eq!(pool.transit.patience_micros(now.micros), None, "a transfer is said to wait");
+    assert!(!pool.budget.has_waste() || pool.budget.has_room(0), "memory is short, and waste is left");
+    if cluster.shared.config.evictions {
+        assert!(pool.budget.used() <= pool.budget.limit(), "{} bytes are in use", pool.budget.used());
+    }
+
+    let mut arena_bytes = 0;
+    for number in 0..cluster.shards() {
+        let shard = cluster.shard(number);
+        let report = shard.report(Group::Connections);
+        assert!(shard.is_drained(), "shard {number} holds a round or a batch");
+        assert_eq!((report.shards[0].connections, report.buffered_bytes), (0, 0), "connections and buffers");
+
+        let (store, mut cursor, mut found) = (shard.store(), Some(0), (0, 0));
+        while let Some(at) = cursor {
+            cursor = store.walk(at, |_, item| {
+                found = (found.0 + 1, found.1 + u64::from(item.size));
+                Verdict::Remove
+            });
+        }
+        assert_eq!(
+            (report.holdings.items(), report.holdings.bytes()),
+            found,
+            "items and bytes of shard {number}"
+        );
+        let left = store.holdings(false);
+        assert_eq!((store.items(), left.bytes(), left.garbage_bytes), (0, 0, 0), "left in shard {number}");
+        arena_bytes += left.index_bytes + left.segment_bytes;
+    }
+    assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");
+    drop(cluster);
+    assert_eq!((pool.budget.used(), Arc::strong_count(&pool)), (0, 1), "memory outlives the shards");
+}

@@ -1,0 +1,50 @@
+//! Shards and their clients on one thread, under a seeded schedule. See `docs/consistency.md`.
+
+mod audit;
+mod cluster;
+mod history;
+mod ledger;
+mod model;
+mod replies;
+mod requests;
+mod scenario;
+mod schedule;
+mod session;
+mod traffic;
+
+use audit::Totals;
+
+const OPERATIONS_PER_SEED: u64 = 25_000;
+const QUICK_OPERATIONS: u64 = 2_000_000;
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
+}
+
+#[test]
+fn seeded_runs_are_linearizable_ordered_and_accounted_for() {
+    let first_seed = setting("SIMULATION_SEED");
+    let wanted =
+        setting("SIMULATION_OPERATIONS").unwrap_or(if first_seed.is_some() { 1 } else { QUICK_OPERATIONS });
+    let (mut totals, mut seeds) = (Totals::new(), first_seed.unwrap_or(0)..);
+    while totals.get("operations").is_none_or(|&done| done < wanted) {
+        let seed = seeds.next().expect("seeds do not run out");
+        for (name, count) in schedule::run(seed, OPERATIONS_PER_SEED).into_iter().chain([("seeds".into(), 1)])
+        {
+            *totals.entry(name).or_default() += count;
+        }
+    }
+    println!("{totals:#?}");
+    if wanted >= QUICK_OPERATIONS {
+        assert!(totals.values().all(|&count| count > 0), "something was never provoked");
+        assert!(totals["CopyHit"] > totals["GetHit"] / 10, "hot copies were hardly used");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..4 {
+        assert_eq!(schedule::run(seed, 5_000), schedule::run(seed, 5_000), "seed {seed}");
+    }
+}

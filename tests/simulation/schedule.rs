@@ -1,0 +1,184 @@
+//! One run: the seed picks who moves next, who stalls, and how time passes.
+
+use fastrand::Rng;
+use shardcached::observe::counters::Event;
+
+use crate::audit::{self, Totals};
+use crate::cluster::{Cluster, SECOND_MICROS};
+use crate::ledger::Ledger;
+use crate::scenario::{Dice, Scenario};
+use crate::session::Session;
+
+const STALL_STEPS_MAX: usize = 4_000;
+/// A run that takes this many steps without a new request is stuck.
+const BARREN_STEPS_MAX: u64 = 3_000_000;
+
+struct World {
+    scenario: Scenario,
+    random: Rng,
+    cluster: Cluster,
+    ledger: Ledger,
+    sessions: Vec<Session>,
+    sessions_opened: u32,
+    first_second: u32,
+    step: u64,
+    /// The step until which each stands still: the shards, and then the sessions.
+    stalled_until: Vec<u64>,
+}
+
+/// Names the seed if the run panics, whether in a check or in the server.
+struct Witness(u64, Scenario);
+
+impl Drop for Witness {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let Self(seed, scenario) = self;
+            eprintln!("{scenario:?}\nreplay: SIMULATION_SEED={seed} cargo test --test simulation seeded");
+        }
+    }
+}
+
+pub fn run(seed: u64, operations: u64) -> Totals {
+    let mut random = Rng::with_seed(seed);
+    let scenario = Scenario::new(&mut random);
+    let _witness = Witness(seed, scenario);
+    let mut cluster = Cluster::new(scenario.config(), scenario.shards, random.u64(..));
+    cluster.defers_sends = scenario.defers_sends;
+    let mut world = World {
+        scenario,
+        ledger: Ledger::new(&scenario, &mut random),
+        random,
+        first_second: cluster.now().seconds,
+        cluster,
+        sessions: Vec::new(),
+        sessions_opened: 0,
+        step: 0,
+        stalled_until: vec![0; scenario.shards + scenario.connections],
+    };
+    world.sessions = (0..scenario.connections).map(|_| world.connect_anyhow()).collect();
+    world.make_trouble(operations);
+    world.calm_down();
+    world.read_every_key();
+
+    let World { mut cluster, mut ledger, .. } = world;
+    let may_evict = cluster.total(Event::Evicted) > 0;
+    let may_refuse =
+        !scenario.evictions || cluster.total(Event::NoMemory) + cluster.total(Event::StalledDrop) > 0;
+    ledger.assert_linearizable(&scenario, may_evict, may_refuse);
+    let totals = audit::counters(&mut cluster, &ledger);
+    audit::memory(cluster);
+    totals
+}
+
+impl World {
+    fn connect(&mut self, is_binary: bool, is_narrow: bool) -> Session {
+        self.sessions_opened += 1;
+        let client = self.cluster.open(self.random.usize(..self.scenario.shards));
+        Session::new(self.sessions_opened, client, is_binary, is_narrow)
+    }
+
+    fn connect_anyhow(&mut self) -> Session {
+        let (is_binary, is_narrow) =
+            (self.random.one_in(3), self.random.one_in(self.scenario.narrow_socket_rate));
+        self.connect(is_binary, is_narrow)
+    }
+
+    fn advance(&mut self, micros: u64) {
+        self.cluster.advance(micros);
+        self.ledger.second = self.cluster.now().seconds - self.first_second;
+    }
+
+    fn make_trouble(&mut self, operations: u64) {
+        let Scenario { shards, connections, step_micros_max, memory_bytes, .. } = self.scenario;
+        let mut last_request = (0, 0);
+        while self.ledger.issued < operations {
+            self.step += 1;
+            let jumps = self.random.one_in(self.scenario.time_jump_rate);
+            let micros = self.random.u64(..=if jumps { 3 * SECOND_MICROS / 2 } else { step_micros_max });
+            self.advance(micros);
+            if self.random.one_in(self.scenario.resize_rate) {
+                self.cluster.shared.pool.budget.set_limit(memory_bytes * self.random.usize(1..=2));
+            }
+            let (actor, stall_rate) = if self.random.bool() {
+                (self.random.usize(..shards), self.scenario.shard_stall_rate)
+            } else {
+                (shards + self.random.usize(..connections), self.scenario.client_stall_rate)
+            };
+            if self.stalled_until[actor] > self.step {
+                continue;
+            }
+            match actor.checked_sub(shards) {
+                None => _ = self.cluster.turn(actor),
+                Some(session) => self.move_session(session),
+            }
+            if self.random.one_in(stall_rate) {
+                self.stalled_until[actor] = self.step + self.random.up_to(STALL_STEPS_MAX) as u64;
+            }
+            if last_request.0 < self.ledger.issued {
+                last_request = (self.ledger.issued, self.step);
+            }
+            assert!(
+                self.step - last_request.1 < BARREN_STEPS_MAX,
+                "no progress: {}",
+                self.describe_waiting()
+            );
+        }
+    }
+
+    fn move_session(&mut self, number: usize) {
+        let Self { scenario, random, cluster, ledger, sessions, .. } = self;
+        let session = &mut sessions[number];
+        session.receive(cluster, ledger);
+        if session.wind_up(cluster, ledger) {
+            self.sessions[number] = self.connect_anyhow();
+            return;
+        }
+        if session.is_ready_to_ask(random) {
+            session.composer(scenario, random, ledger).pipeline();
+            if random.one_in(200) {
+                session.leave(scenario, random, ledger);
+            }
+        }
+        session.send(cluster, random);
+        if random.one_in(scenario.reset_rate) {
+            session.reset(cluster);
+        }
+    }
+
+    /// Lets every client finish and leave. Time passes only as far as a shard has asked to sleep, so
+    /// the tick of the next second cannot rescue a request that a shard has forgotten.
+    fn calm_down(&mut self) {
+        let Self { scenario, random, ledger, .. } = self;
+        self.sessions.iter_mut().for_each(|session| session.leave(scenario, random, ledger));
+        for _ in 0..BARREN_STEPS_MAX / 10 {
+            let Self { random, cluster, ledger, sessions, .. } = self;
+            let mut has_moved = (0..cluster.shards()).filter(|&shard| cluster.turn(shard)).count() > 0;
+            sessions.retain_mut(|session| {
+                has_moved |= session.receive(cluster, ledger) | session.send(cluster, random);
+                !session.wind_up(cluster, ledger)
+            });
+            if sessions.is_empty() {
+                return;
+            }
+            if !has_moved && !(0..cluster.shards()).any(|shard| cluster.is_due(shard)) {
+                let Some(micros) = cluster.micros_to_alarm() else { break };
+                self.advance(micros);
+            }
+        }
+        panic!("stuck: {}", self.describe_waiting());
+    }
+
+    /// So that no write goes unchecked for want of a later read.
+    fn read_every_key(&mut self) {
+        let keys: Vec<_> = (0..self.scenario.keys).filter(|&key| self.ledger.has_history(key)).collect();
+        let mut reader = self.connect(false, false);
+        reader.composer(&self.scenario, &mut self.random, &mut self.ledger).retrieve(&keys, None);
+        self.sessions.push(reader);
+        self.calm_down();
+    }
+
+    fn describe_waiting(&self) -> String {
+        let waiting = self.sessions.iter().filter(|session| session.is_waiting());
+        waiting.take(5).map(Session::describe).collect::<Vec<_>>().join("\n")
+    }
+}
