@@ -137,7 +137,10 @@ impl Shard {
         }
         if self.shared.pool.budget.has_room(0) || !self.store.can_any_shard_free_memory() {
             for id in mem::take(&mut self.patrol.short_of_memory) {
-                self.resume(id);
+                // Without an admission it is an applicant by now, for a later transfer.
+                if self.connections.get(id).is_some_and(|connection| connection.admission.is_some()) {
+                    self.resume(id);
+                }
             }
         }
         while let Some(last) = self.patrol.applicants.len().checked_sub(1) {

@@ -1,6 +1,7 @@
 //! Shards and their clients on one thread, under a seeded schedule. See `docs/consistency.md`.
 
 mod audit;
+mod cases;
 mod cluster;
 mod history;
 mod ledger;
