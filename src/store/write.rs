@@ -124,6 +124,14 @@ impl Store {
         // Making room may have moved the item, or evicted it.
         match self.find(key) {
             Some(moved) => old = moved,
+            None if write.create => {
+                let (flags, expiry) = (write.flags, write.ttl.expiry(self.now));
+                let value_len = (body.as_ref().map_or(0, Body::len) + inline.len()) as u32;
+                let draft = Draft { flags, expiry, ..self.draft(key, inline, write.new_cas) };
+                self.contents.insert(key.hash, Queue::Probation, &draft, body, self.now.micros);
+                self.counters.count(Event::ItemStored);
+                return Outcome::Stored { cas: draft.cas, value_len };
+            }
             None => return Outcome::NotStored,
         }
 
