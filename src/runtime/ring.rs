@@ -247,7 +247,7 @@ impl Ring {
         self.push_unborrowed(entry, RECEIVE | tag);
     }
 
-    /// Completes once, when the descriptor has one of `events` or an error.
+    /// Completes once, when the descriptor has one of `events` or an error, or its peer has half-closed.
     pub fn poll(&mut self, descriptor: RawFd, tag: Tag, events: i16) {
         self.push_unborrowed(opcode::PollAdd::new(Fd(descriptor), events as u32).build(), POLL | tag);
     }
@@ -258,13 +258,10 @@ impl Ring {
         self.push_unborrowed(message.flags(squeue::Flags::SKIP_SUCCESS), WAKE | number as u64);
     }
 
-    /// An operation in flight would keep the socket open, so those named are cancelled first.
-    pub fn close(&mut self, socket: OwnedFd, tag: Tag, is_receiving: bool, is_polling: bool) {
-        let cancels = [(is_receiving, RECEIVE), (is_polling, POLL)]
-            .into_iter()
-            .filter(|(is_in_flight, _)| *is_in_flight);
-        let cancels = cancels.map(|(_, kind)| opcode::AsyncCancel::new(kind | tag).build());
-        for entry in cancels.chain([opcode::Close::new(Fd(socket.into_raw_fd())).build()]) {
+    /// A receive in flight would keep the socket open, so it is cancelled first.
+    pub fn close(&mut self, socket: OwnedFd, tag: Tag, is_receiving: bool) {
+        let cancel = is_receiving.then(|| opcode::AsyncCancel::new(RECEIVE | tag).build());
+        for entry in cancel.into_iter().chain([opcode::Close::new(Fd(socket.into_raw_fd())).build()]) {
             self.push_unborrowed(entry.flags(squeue::Flags::SKIP_SUCCESS), IGNORED);
         }
     }
@@ -334,7 +331,13 @@ impl Ring {
             };
         };
         let timeout = Timespec::from(std::time::Duration::from_micros(micros));
-        self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout))
+        // Otherwise an idle server shows as a host whose every core waits for a disk.
+        let flags = if self.ring.params().is_feature_no_iowait() {
+            EnterFlags::NO_IOWAIT
+        } else {
+            EnterFlags::empty()
+        };
+        self.ring.submitter().submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags)
     }
 
     /// Returns the number of sends among the completions.

@@ -2,7 +2,8 @@
 
 use std::os::fd::AsRawFd;
 
-use mio::Token;
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
 use socket2::Socket;
 
 use super::{Input, READ_BUFFER_BYTES, Worker};
@@ -76,12 +77,10 @@ impl Worker {
         }
         match way {
             Way::Ring { socket, is_receiving, is_polling } => {
-                self.ring.as_mut().expect("it was linked to one").close(
-                    socket.into(),
-                    tag,
-                    is_receiving,
-                    is_polling,
-                );
+                if is_polling {
+                    _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
+                }
+                self.ring.as_mut().expect("it was linked to one").close(socket.into(), tag, is_receiving);
             }
             Way::Polled { socket, mut state } => state.say_goodbye(&socket),
             Way::Datagram(exchange) => self.datagrams.finish(*exchange),
@@ -97,12 +96,16 @@ impl Worker {
     }
 
     pub(super) fn await_room(&mut self, id: ConnectionId) {
-        match (&mut self.links[id], &mut self.ring) {
-            (Some(Link { tag, way: Way::Ring { socket, is_polling, .. } }), Some(ring)) if !*is_polling => {
-                *is_polling = true;
-                ring.poll(socket.as_raw_fd(), *tag, libc::POLLOUT);
+        match &mut self.links[id] {
+            // Not the ring's poll, which ends at once and every time if the client has half-closed.
+            Some(Link { way: Way::Ring { socket, is_polling: is_polling @ false, .. }, .. }) => {
+                let mut source = SourceFd(&socket.as_raw_fd());
+                match self.poll.registry().register(&mut source, Token(id), Interest::WRITABLE) {
+                    Ok(()) => *is_polling = true,
+                    Err(_) => self.shard.writable(id),
+                }
             }
-            (Some(Link { way: Way::Polled { socket, state }, .. }), _) => {
+            Some(Link { way: Way::Polled { socket, state }, .. }) => {
                 state.await_room(true, socket, self.poll.registry())
             }
             _ => {}

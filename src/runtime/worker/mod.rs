@@ -1,7 +1,7 @@
 //! The loop that drives a shard: send and wait, gather input, run a turn.
 //!
 //! With a ring, plain connections go through it, and it watches the epoll instance that has the
-//! rest: listeners, UDP and TLS. Without one, epoll has everything.
+//! rest: listeners, UDP, TLS and the wait for a full socket. Without one, epoll has everything.
 
 mod links;
 
@@ -244,19 +244,13 @@ impl Worker {
                     }
                 }
             }
-            Completion::Ready(EPOLL_TAG) => {
+            Completion::Ready(_) => {
                 self.poll_events(0);
                 self.ring.as_mut().expect("a completion came from it").poll(
                     self.poll.as_raw_fd(),
                     EPOLL_TAG,
                     libc::POLLIN,
                 );
-            }
-            Completion::Ready(tag) => {
-                if let Some((id, Way::Ring { is_polling, .. })) = untag(&mut self.links, tag) {
-                    *is_polling = false;
-                    self.shard.writable(id);
-                }
             }
             Completion::WakeFailed(shard) => self.team.bells[shard].ring_slowly(),
         }
@@ -274,8 +268,15 @@ impl Worker {
                 }
                 Token(token @ FIRST_LISTENER..) => self.acceptor.note_ready(token - FIRST_LISTENER),
                 Token(id) => {
-                    let Some(Link { way: Way::Polled { socket, state }, .. }) = &mut self.links[id] else {
-                        continue;
+                    let (socket, state) = match self.links[id].as_mut().map(|link| &mut link.way) {
+                        Some(Way::Polled { socket, state }) => (socket, state),
+                        Some(Way::Ring { socket, is_polling, .. }) => {
+                            _ = self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd()));
+                            *is_polling = false;
+                            self.shard.writable(id);
+                            continue;
+                        }
+                        _ => continue,
                     };
                     let was_readable = state.is_readable;
                     if state.note(event, socket, self.poll.registry()) {

@@ -1,0 +1,99 @@
+//! Sockets that fill up, crowd in, and close at awkward moments. `tests/ring.rs` forces the same
+//! cases on a bare ring; here the whole driver has to cope with them.
+
+use std::fs;
+use std::net::Shutdown;
+use std::time::Duration;
+
+use socket2::SockRef;
+
+use crate::noise;
+use crate::support::{Client, PATIENCE, Server, Signal, eventually, on_each_driver};
+
+/// Enough replies of `VALUE_BYTES` to overflow the largest socket buffers that Linux grants by default.
+const REPLIES: usize = 32;
+const VALUE_BYTES: usize = 1_000_000;
+
+/// With one shard, all connections meet on one ring, and the shard never sleeps waiting for another.
+fn on_one_shard(mut test: impl FnMut(&Server)) {
+    on_each_driver(|io| test(&Server::start(&["--io", io, "-t", "1"])));
+}
+
+fn descriptors(server: &Server) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count()
+}
+
+/// Whether the shard's thread is in this scheduler state.
+fn shard_is(server: &Server, state: char) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap();
+    let stats = tasks.map(|task| fs::read_to_string(task.unwrap().path().join("stat")).unwrap_or_default());
+    // Threads that the shard started have its name, and always sleep.
+    stats.filter(|stat| stat.contains("(shard-0)")).all(|stat| stat.contains(&format!(") {state} ")))
+}
+
+/// A client whose socket is full, with more replies to come.
+fn blocked_reader(server: &Server, half_closes: bool) -> Client {
+    let mut client = server.client();
+    client.send("get large\r\n".repeat(REPLIES));
+    if half_closes {
+        client.stream().shutdown(Shutdown::Write).unwrap();
+    }
+    client.stream().peek(&mut [0]).unwrap();
+    eventually(PATIENCE, || shard_is(server, 'S'));
+    client
+}
+
+#[test]
+fn a_shard_sleeps_while_a_socket_is_full_and_then_sends_the_rest() {
+    for half_closes in [false, true] {
+        on_one_shard(|server| {
+            let (mut watcher, value) = (server.client(), noise(VALUE_BYTES));
+            watcher.set("large", &value);
+            let mut reader = blocked_reader(server, half_closes);
+            assert!(watcher.stat("bytes_written") < (REPLIES * VALUE_BYTES) as u64, "no send was short");
+            for _ in 0..REPLIES {
+                assert!(reader.read_values() == [("large".to_owned(), value.clone())]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_reset_in_mid_reply_frees_the_descriptor_and_leaves_its_next_user_alone() {
+    on_one_shard(|server| {
+        let mut watcher = server.client();
+        watcher.set("large", noise(VALUE_BYTES));
+        let before = descriptors(server);
+        for round in 0..20 {
+            let reader = blocked_reader(server, round % 2 == 0);
+            SockRef::from(reader.stream()).set_linger(Some(Duration::ZERO)).unwrap();
+            drop(reader);
+            eventually(PATIENCE, || descriptors(server) == before);
+            // The lowest free descriptor is the one just closed.
+            let mut successor = server.client();
+            successor.send("mn\r\nquit\r\n");
+            assert_eq!(successor.read_until_closed(), b"MN\r\n");
+        }
+        assert_eq!(watcher.stat("curr_connections"), 1);
+    });
+}
+
+/// While the server is stopped, more sockets fill than the ring has buffers or submission entries.
+#[test]
+fn a_crowd_that_arrives_during_a_stop_is_served_in_full() {
+    on_one_shard(|server| {
+        let mut clients: Vec<_> = (0..300).map(|_| server.client()).collect();
+        clients.iter_mut().for_each(|client| assert_eq!(client.line("mn"), "MN"));
+        server.signal(Signal::SIGSTOP);
+        eventually(PATIENCE, || shard_is(server, 'T'));
+        for (number, client) in clients.iter_mut().enumerate() {
+            let value = noise(20_000 + number);
+            client.send([format!("ms k{number} {} q\r\n", value.len()).as_bytes(), &value].concat());
+            client.send(format!("\r\nget k{number}\r\n"));
+        }
+        server.signal(Signal::SIGCONT);
+        for (number, client) in clients.iter_mut().enumerate() {
+            assert!(client.read_values() == [(format!("k{number}"), noise(20_000 + number))], "{number}");
+        }
+    });
+}
