@@ -118,6 +118,13 @@ impl Server {
         String::from_utf8_lossy(&fs::read(self.log.path()).expect("a readable log")).into_owned()
     }
 
+    /// The same, for a server that has ended. A panic that it tells of no longer fails the test.
+    pub fn take_log(&mut self) -> String {
+        let log = self.log();
+        self.log.as_file().set_len(0).expect("a writable log");
+        log
+    }
+
     pub fn resident_bytes(&self) -> u64 {
         self.status_bytes("VmRSS:")
     }

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
 use std::{env, fs, thread};
@@ -170,9 +170,9 @@ fn it_serves_unprivileged_with_little_lockable_memory() {
     }
 }
 
-/// Runs `start` on a thread whose children get `errno` from `io_uring_setup`, as in a container.
-fn without_io_uring(errno: i32, start: impl FnOnce() -> Server + Send) -> Server {
-    let calls = [(libc::SYS_io_uring_setup, Vec::new())].into();
+/// Runs `start` on a thread whose children get `errno` from a system call, as in a container.
+fn refusing(call: i64, errno: i32, start: impl FnOnce() -> Server + Send) -> Server {
+    let calls = [(call, Vec::new())].into();
     let refusal = SeccompAction::Errno(errno.cast_unsigned());
     let filter =
         SeccompFilter::new(calls, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
@@ -187,7 +187,7 @@ fn without_io_uring(errno: i32, start: impl FnOnce() -> Server + Send) -> Server
 #[test]
 fn it_falls_back_to_epoll_where_io_uring_is_refused() {
     for errno in [libc::EPERM, libc::ENOSYS] {
-        let server = without_io_uring(errno, || Server::start(&["-t", "3"]));
+        let server = refusing(libc::SYS_io_uring_setup, errno, || Server::start(&["-t", "3"]));
         assert_eq!(driver_of(&server), "epoll");
         assert_serves(&server);
         assert!(server.log().contains("io_uring"), "the log does not say why");
@@ -196,7 +196,7 @@ fn it_falls_back_to_epoll_where_io_uring_is_refused() {
 
 #[test]
 fn insisting_on_a_refused_io_uring_stops_the_start() {
-    let mut server = without_io_uring(libc::EPERM, || Server::spawn(&["--io", "uring"]));
+    let mut server = refusing(libc::SYS_io_uring_setup, libc::EPERM, || Server::spawn(&["--io", "uring"]));
     assert!(server.wait().code().is_some_and(|code| code != 0));
     assert!(server.log().contains("io_uring"));
 }
@@ -205,4 +205,23 @@ fn insisting_on_a_refused_io_uring_stops_the_start() {
 fn io_uring_is_chosen_where_the_host_allows_it() {
     let expected = if drivers().contains(&"uring") { "io_uring" } else { "epoll" };
     assert_eq!(driver_of(&Server::start(&["-t", "2"])), expected);
+}
+
+/// `stats` calls `getrusage` on the shard that serves it, and takes for granted that it works.
+#[test]
+fn a_shard_that_panics_takes_the_process_down_with_a_message() {
+    on_each_driver(|io| {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"ulimit -c 0 && exec "$0" "$@""#]).arg(program()).args(["--io", io, "-t", "3"]);
+        let mut server = refusing(libc::SYS_getrusage, libc::EPERM, || Server::start_with(&mut command));
+        let (mut client, mut bystander) = (server.client(), server.client());
+        bystander.set("k", "v");
+        client.send("stats\r\n");
+        assert_eq!(server.wait().signal(), Some(libc::SIGABRT));
+        assert_eq!(bystander.read_until_closed(), b"");
+        let log = server.take_log();
+        for fact in ["thread 'shard-", "panicked at src/", "EPERM", "the server stops"] {
+            assert!(log.contains(fact), "no {fact:?} in:\n{log}");
+        }
+    });
 }
