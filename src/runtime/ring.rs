@@ -398,7 +398,8 @@ impl Drop for Ring {
         // Other shards hold descriptors for the ring, so closing ours would not end its operations.
         _ = self.enter(None);
         _ = self.ring.submitter().register_sync_cancel(None, CancelBuilder::any());
-        _ = self.enter(None);
+        // A call runs only so much deferred work, and each receive holds its socket until its turn.
+        while self.enter(None).is_ok() && self.ring.completion().count() > 0 {}
         _ = self.ring.submitter().unregister_buf_ring(GROUP);
     }
 }
