@@ -27,6 +27,8 @@ pub mod shard;
 #[doc(hidden)]
 pub mod store;
 
+mod short;
+
 /// The lock-free modules take their atomics from here, so that the loom tests can supply others.
 mod sync {
     pub use std::sync::atomic;

@@ -111,6 +111,11 @@ pub struct Write {
 }
 
 impl Write {
+    #[inline(always)]
+    pub fn is_plain_set(&self) -> bool {
+        *self == Self { flags: self.flags, ttl: self.ttl, ..Self::default() }
+    }
+
     pub fn refused(&self, why: Refusal, value_len: usize) -> Op {
         let removes = self.mode == Mode::Set && self.compare.is_none();
         Op::Refuse { why, removes, value_len: value_len as u32 }

@@ -20,11 +20,6 @@ impl Prefixes {
         Self { delimiter, ..Self::default() }
     }
 
-    #[inline(always)]
-    pub fn active(&mut self) -> Option<&mut Self> {
-        self.is_on.then_some(self)
-    }
-
     #[cold]
     pub fn record(&mut self, key: &[u8], op: &Op, outcome: &Outcome) {
         let counted = match op {

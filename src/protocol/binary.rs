@@ -81,6 +81,11 @@ fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
 }
 
 #[inline(always)]
+pub fn opaque(header: &[u8; HEADER_BYTES]) -> u32 {
+    u32::from_ne_bytes(field(header, 12))
+}
+
+#[inline(always)]
 fn has_right_shape(verb: Verb, extras_len: usize, key_len: usize, value_len: usize) -> bool {
     match (verb, extras_len, key_len, value_len) {
         (_, _, key_len, _) if key_len > KEY_BYTES_MAX => false,
@@ -106,7 +111,7 @@ impl Parser {
         }
         let header: &[u8; HEADER_BYTES] = input.first_chunk()?;
         let (verb, quiet) = decode(header[1]);
-        let dialect = Dialect::Binary { opcode: header[1], opaque: u32::from_ne_bytes(field(header, 12)) };
+        let dialect = Dialect::Binary { opcode: header[1], opaque: opaque(header) };
         let (key_len, extras_len) =
             (usize::from(u16::from_be_bytes(field(header, 2))), usize::from(header[4]));
         let body_len = u32::from_be_bytes(field(header, 8)) as usize;

@@ -13,7 +13,7 @@ pub const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true),
 );
 
-const OPAQUE_BYTES_MAX: usize = 31;
+pub const OPAQUE_BYTES_MAX: usize = 31;
 const BAD_TOKEN: &str = "CLIENT_ERROR bad token in command line format";
 const BAD_OPAQUE: &str = "CLIENT_ERROR opaque token too long";
 
@@ -170,7 +170,7 @@ impl<'a> Flags<'a> {
     }
 }
 
-const ECHO_NUMBERS: [u8; 128] = {
+pub const ECHO_NUMBERS: [u8; 128] = {
     let (mut numbers, mut number) = ([0; 128], 1);
     while number < ECHOES.len() {
         numbers[ECHOES[number] as usize] = number as u8;

@@ -7,6 +7,7 @@ mod binary;
 mod binary_reply;
 mod meta;
 mod meta_reply;
+mod plain;
 pub mod reply;
 mod text;
 pub mod udp;
@@ -15,6 +16,7 @@ mod words;
 pub use admin::{Admin, DumpFormat, Group};
 pub use binary_reply::Status;
 pub use meta::decode_key;
+pub use plain::{Form, Plain};
 pub use reply::Answer;
 
 use crate::config::Protocol;
@@ -148,11 +150,11 @@ impl Parser {
     }
 
     /// `input` must start with all that earlier calls did not take.
-    #[inline(always)]
+    #[inline]
     pub fn parse<'a>(&mut self, input: &'a [u8]) -> Parsed<'a> {
         let first = *input.first()?;
         match self.state {
-            State::Keys(keys) => Some(self.next_key(keys, input, 0)),
+            State::Keys(keys) => Some(self.next_key(keys, input)),
             State::Command { searched } => {
                 if self.protocol == Protocol::Auto {
                     self.protocol =

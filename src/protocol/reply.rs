@@ -2,6 +2,7 @@
 
 use super::{Dialect, Request, Status, VERSION, binary_reply, meta_reply};
 use crate::operation::{Item, Now, Op, Outcome, PAGE_BYTES, Refusal};
+use crate::short;
 
 /// The room that any one reply needs, apart from the pages of a large value.
 pub const REPLY_BYTES_MAX: usize = PAGE_BYTES + 1024;
@@ -36,13 +37,21 @@ impl<'a> Writer<'a> {
     }
 
     #[inline(always)]
+    pub fn put_key(&mut self, key: &[u8]) {
+        // A length known to fit a byte spares the bounds checks of what follows.
+        let key = &key[..usize::from(key.len() as u8)];
+        short::copy(&mut self.room[self.len..], key);
+        self.len += key.len();
+    }
+
+    #[inline(always)]
     pub fn put_number(&mut self, number: u64) {
-        let digit = |place: u64| b'0' + (number / place % 10) as u8;
+        let digit = |place: u32| b'0' + (number as u32 / place % 10) as u8;
         match number {
             ..10 => self.put(&[digit(1)]),
             10..100 => self.put(&[digit(10), digit(1)]),
             100..1000 => self.put(&[digit(100), digit(10), digit(1)]),
-            _ => self.put(itoa::Buffer::new().format(number).as_bytes()),
+            _ => self.len += usize::from(write_long_number(&mut self.room[self.len..], number)),
         }
     }
 
@@ -52,41 +61,54 @@ impl<'a> Writer<'a> {
         self.put(item.inline);
     }
 
+    #[inline(always)]
     pub fn put_line(&mut self, line: &str) {
         self.put(line.as_bytes());
         self.put(b"\r\n");
     }
 }
 
+#[inline(never)]
+fn write_long_number(room: &mut [u8], number: u64) -> u8 {
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(number).as_bytes();
+    room[..digits.len()].copy_from_slice(digits);
+    digits.len() as u8
+}
+
 #[inline(always)]
 pub fn render(room: &mut Room, request: &Request, outcome: &Outcome, now: Now) -> Rendered {
-    Writer::render(room, |out| match request.dialect {
-        Dialect::Retrieval { with_cas, is_last } => {
-            if let Outcome::Found(item) = outcome {
-                put_retrieved(out, request.key, item, with_cas);
+    Writer::render(
+        room,
+        #[inline(always)]
+        |out| match request.dialect {
+            Dialect::Retrieval { with_cas, is_last } => {
+                if let Outcome::Found(item) = outcome {
+                    put_retrieved(out, request.key, item, with_cas);
+                }
+                if is_last {
+                    out.put(b"END\r\n");
+                }
             }
-            if is_last {
-                out.put(b"END\r\n");
-            }
-        }
-        Dialect::Text { noreply: true } => {}
-        Dialect::Text { noreply: false } => match outcome {
-            Outcome::Stored { .. } => out.put(b"STORED\r\n"),
-            Outcome::Counted { number, .. } => {
-                out.put_number(*number);
-                out.put(b"\r\n");
-            }
-            _ => out.put_line(classic_line(&request.op, outcome)),
+            Dialect::Text { noreply: true } => {}
+            Dialect::Text { noreply: false } => match outcome {
+                Outcome::Stored { .. } => out.put(b"STORED\r\n"),
+                Outcome::Counted { number, .. } => {
+                    out.put_number(*number);
+                    out.put(b"\r\n");
+                }
+                _ => out.put_line(classic_line(&request.op, outcome)),
+            },
+            Dialect::Meta(ref wants) => meta_reply::put(out, request, wants, outcome, now),
+            Dialect::Binary { opcode, opaque } => binary_reply::put(out, opcode, opaque, request, outcome),
         },
-        Dialect::Meta(ref wants) => meta_reply::put(out, request, wants, outcome, now),
-        Dialect::Binary { opcode, opaque } => binary_reply::put(out, opcode, opaque, request, outcome),
-    })
+    )
 }
 
 #[inline(always)]
 fn put_retrieved(out: &mut Writer, key: &[u8], item: &Item, with_cas: bool) {
     out.put(b"VALUE ");
-    out.put(key);
+    out.put_key(key);
     out.put(b" ");
     out.put_number(item.flags.into());
     out.put(b" ");

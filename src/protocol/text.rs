@@ -12,11 +12,23 @@ pub const BAD_TTL: &str = "CLIENT_ERROR invalid exptime argument";
 
 #[derive(Clone, Copy)]
 pub struct Keys {
-    touch: Option<Ttl>,
-    with_cas: bool,
+    pub touch: Option<Ttl>,
+    pub with_cas: bool,
     /// Up to the end of the last key, and from there to the start of the next command.
     keys_len: u32,
     ending_len: u32,
+}
+
+impl Keys {
+    /// `keys` starts with the first, and the next command is `line_len` bytes from there.
+    #[inline(always)]
+    pub fn new(touch: Option<Ttl>, with_cas: bool, mut keys: &[u8], line_len: usize) -> Option<Self> {
+        while let [rest @ .., b' '] = keys {
+            keys = rest;
+        }
+        let (keys_len, ending_len) = (keys.len() as u32, (line_len - keys.len()) as u32);
+        (!keys.is_empty() && !has_long_key(keys)).then_some(Self { touch, with_cas, keys_len, ending_len })
+    }
 }
 
 pub fn say<'a>(line: &'static str) -> Command<'a> {
@@ -114,34 +126,35 @@ impl Parser {
         input: &'a [u8],
         taken: usize,
     ) -> (Command<'a>, usize) {
-        let mut keys = words::skip_spaces(keys);
+        let keys = words::skip_spaces(keys);
         let start = line.len() - keys.len();
-        while let [rest @ .., b' '] = keys {
-            keys = rest;
-        }
-        if keys.is_empty() || has_long_key(keys) {
+        let Some(keys) = Keys::new(touch, with_cas, keys, taken - start) else {
             return (say(BAD_FORMAT), taken);
-        }
-        let (keys_len, ending_len) = (keys.len() as u32, (taken - start - keys.len()) as u32);
-        self.next_key(Keys { touch, with_cas, keys_len, ending_len }, input, start)
+        };
+        let (command, taken) = self.next_key(keys, &input[start..]);
+        (command, start + taken)
     }
 
     #[inline(always)]
-    pub(super) fn next_key<'a>(&mut self, keys: Keys, input: &'a [u8], start: usize) -> (Command<'a>, usize) {
-        let end = start + keys.keys_len as usize;
-        let (key, rest) = input[start..end].split_at(words::word_len(&input[start..end]));
+    pub(super) fn next_key<'a>(&mut self, keys: Keys, input: &'a [u8]) -> (Command<'a>, usize) {
+        let (key, is_last, taken) = self.take_key(keys, input);
+        let op = keys.touch.map_or(Op::Get, Op::Touch);
+        let dialect = Dialect::Retrieval { with_cas: keys.with_cas, is_last };
+        (Command::Keyed(Request { op, dialect, key, value: &[], opaque: &[] }), taken)
+    }
+
+    /// The key at the start of `input`, whether it is the last, and the bytes that it took.
+    #[inline(always)]
+    pub(super) fn take_key<'a>(&mut self, keys: Keys, input: &'a [u8]) -> (&'a [u8], bool, usize) {
+        let end = keys.keys_len as usize;
+        let (key, rest) = input[..end].split_at(words::word_len(&input[..end]));
         let rest = words::skip_spaces(rest);
-        let is_last = rest.is_empty();
-        self.state =
-            if is_last { State::START } else { State::Keys(Keys { keys_len: rest.len() as u32, ..keys }) };
-        let request = Request {
-            op: keys.touch.map_or(Op::Get, Op::Touch),
-            dialect: Dialect::Retrieval { with_cas: keys.with_cas, is_last },
-            key,
-            value: &[],
-            opaque: &[],
-        };
-        (Command::Keyed(request), if is_last { end + keys.ending_len as usize } else { end - rest.len() })
+        if rest.is_empty() {
+            self.state = State::START;
+            return (key, true, end + keys.ending_len as usize);
+        }
+        self.state = State::Keys(Keys { keys_len: rest.len() as u32, ..keys });
+        (key, false, end - rest.len())
     }
 
     #[inline(always)]

@@ -2,19 +2,33 @@
 
 use crate::operation::Ttl;
 
-/// Words are short, so this beats a call to `memchr`.
+/// Where the first byte lies that is below `bound` after an exclusive or with `flip`. Words are
+/// short, so eight bytes at a time beats a call to `memchr`.
+#[inline(always)]
+fn len_before(bytes: &[u8], flip: u8, bound: u8) -> usize {
+    const ONES: u64 = u64::MAX / 0xff;
+    let mut at = 0;
+    while let Some(chunk) = bytes[at..].first_chunk() {
+        let flipped = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(flip));
+        let below = flipped.wrapping_sub(ONES * u64::from(bound)) & !flipped & (ONES << 7);
+        if below != 0 {
+            return at + below.trailing_zeros() as usize / 8;
+        }
+        at += 8;
+    }
+    at + bytes[at..].iter().take_while(|&&byte| byte ^ flip >= bound).count()
+}
+
+/// Up to the first space.
 #[inline(always)]
 pub fn word_len(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 0xff;
-    let (chunks, rest) = bytes.as_chunks::<8>();
-    for (index, chunk) in chunks.iter().enumerate() {
-        let zero_if_space = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(b' '));
-        let spaces = zero_if_space.wrapping_sub(ONES) & !zero_if_space & (ONES << 7);
-        if spaces != 0 {
-            return index * 8 + spaces.trailing_zeros() as usize / 8;
-        }
-    }
-    chunks.len() * 8 + rest.iter().position(|&byte| byte == b' ').unwrap_or(rest.len())
+    len_before(bytes, b' ', 1)
+}
+
+/// Up to the first space or control character.
+#[inline(always)]
+pub fn token_len(bytes: &[u8]) -> usize {
+    len_before(bytes, 0, b' ' + 1)
 }
 
 #[inline(always)]
@@ -55,6 +69,16 @@ pub fn number<T: TryFrom<u64>>(word: &[u8]) -> Option<T> {
     };
     word.first()?;
     word.iter().try_fold(0, push_digit)?.try_into().ok()
+}
+
+/// The number that the first ten digits or fewer make, and what follows them.
+#[inline(always)]
+pub fn leading_number(bytes: &[u8]) -> Option<(u32, &[u8])> {
+    let (mut number, mut len) = (0, 0);
+    while let (Some(digit @ b'0'..=b'9'), ..10) = (bytes.get(len), len) {
+        (number, len) = (number * 10 + u64::from(digit - b'0'), len + 1);
+    }
+    (len > 0).then_some((number.try_into().ok()?, &bytes[len..]))
 }
 
 #[inline(always)]

@@ -10,35 +10,31 @@ use super::Shard;
 use super::copies::{COPY_BYTES_MAX, Loan};
 use crate::observe::prefixes::Prefixes;
 use crate::operation::Op;
-use crate::protocol::reply::{self, REPLY_BYTES_MAX, Rendered, Room};
-use crate::protocol::{Dialect, Request};
+use crate::protocol::reply::{self, REPLY_BYTES_MAX, Room};
+use crate::protocol::{Dialect, Form, Plain, Request};
 use crate::store::{Body, Key, Store};
 
-/// How many requests apart the three stages of a lookup run: enough to cover a trip to memory.
-const STAGE_DISTANCE: usize = 8;
-
-#[derive(Clone, Copy)]
-enum Form {
-    /// A plain `get`, which is common enough to spare it an entry in `forms`.
-    Get {
-        with_cas: bool,
-        is_last: bool,
-    },
-    Listed {
-        has_body: bool,
-    },
-}
+/// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
+const GROUP_REQUESTS: usize = 12;
 
 #[derive(Clone, Copy)]
 struct Forwarded {
     hash: u64,
-    value_len: u16,
+    /// `None` for a request that is not plain, and so has an entry in `details`.
+    form: Option<Form>,
+    /// Its opaque and its inline value.
+    extra_len: u16,
     key_len: u8,
-    opaque_len: u8,
-    form: Form,
     wants_loan: bool,
 }
-const _: () = assert!(size_of::<Forwarded>() == 16);
+const _: () = assert!(size_of::<Forwarded>() == 24);
+
+struct Details {
+    op: Op,
+    dialect: Dialect,
+    opaque_len: u8,
+    has_body: bool,
+}
 
 #[derive(Clone, Copy)]
 struct Reply {
@@ -53,7 +49,7 @@ pub struct Batch {
     /// The origin's name for it.
     pub slot: u32,
     requests: Vec<Forwarded>,
-    forms: Vec<(Op, Dialect)>,
+    details: Vec<Details>,
     /// Each request's key, opaque and inline value.
     bytes: Vec<u8>,
     bodies: VecDeque<Body>,
@@ -67,21 +63,25 @@ pub struct Batch {
 
 impl Batch {
     /// Returns the number of the request's reply.
-    #[inline]
+    #[inline(always)]
+    pub fn push_plain(&mut self, plain: &Plain, hash: u64, wants_loan: bool) -> u32 {
+        self.bytes.extend_from_slice(plain.key);
+        if !plain.extra.is_empty() {
+            self.bytes.extend_from_slice(plain.extra);
+        }
+        let (key_len, extra_len) = (plain.key.len() as u8, plain.extra.len() as u16);
+        self.requests.push(Forwarded { hash, form: Some(plain.form), extra_len, key_len, wants_loan });
+        self.requests.len() as u32 - 1
+    }
+
+    /// The same for any request.
     pub fn push(&mut self, request: &Request, hash: u64, body: Option<Body>, wants_loan: bool) -> u32 {
-        self.bytes.extend_from_slice(request.key);
-        let form =
-            if let (Op::Get, &Dialect::Retrieval { with_cas, is_last }) = (&request.op, &request.dialect) {
-                Form::Get { with_cas, is_last }
-            } else {
-                self.forms.push((request.op, request.dialect));
-                self.bytes.extend_from_slice(request.opaque);
-                self.bytes.extend_from_slice(request.value);
-                Form::Listed { has_body: body.map(|body| self.bodies.push_back(body)).is_some() }
-            };
-        let (key_len, opaque_len) = (request.key.len() as u8, request.opaque.len() as u8);
-        let value_len = request.value.len() as u16;
-        self.requests.push(Forwarded { hash, value_len, key_len, opaque_len, form, wants_loan });
+        let &Request { op, dialect, key, value, opaque } = request;
+        [key, opaque, value].into_iter().for_each(|part| self.bytes.extend_from_slice(part));
+        self.details.push(Details { op, dialect, opaque_len: opaque.len() as u8, has_body: body.is_some() });
+        self.bodies.extend(body);
+        let (key_len, extra_len) = (key.len() as u8, (opaque.len() + value.len()) as u16);
+        self.requests.push(Forwarded { hash, form: None, extra_len, key_len, wants_loan });
         self.requests.len() as u32 - 1
     }
 
@@ -106,7 +106,7 @@ impl Batch {
 
     pub fn clear(&mut self) {
         self.requests.clear();
-        self.forms.clear();
+        self.details.clear();
         self.bytes.clear();
         self.replies.clear();
         self.reply_bytes.clear();
@@ -123,87 +123,122 @@ pub fn in_stages(
     hash_of: impl Fn(usize) -> Option<u64>,
     mut run: impl FnMut(&mut Shard, usize),
 ) {
-    let hint = |store: &Store, number: usize, prefetch: fn(&Store, u64)| {
-        if number < count
-            && let Some(hash) = hash_of(number)
-        {
-            prefetch(store, hash);
+    for first in (0..count).step_by(GROUP_REQUESTS) {
+        let group = first..count.min(first + GROUP_REQUESTS);
+        // Tight loops, so that the misses of a whole group are in flight at once.
+        for hash in group.clone().filter_map(&hash_of) {
+            shard.store.prefetch_index(hash);
         }
-    };
-    (0..count.min(2 * STAGE_DISTANCE)).for_each(|number| hint(&shard.store, number, Store::prefetch_index));
-    (0..count.min(STAGE_DISTANCE)).for_each(|number| hint(&shard.store, number, Store::prefetch_item));
-    for number in 0..count {
-        hint(&shard.store, number + 2 * STAGE_DISTANCE, Store::prefetch_index);
-        hint(&shard.store, number + STAGE_DISTANCE, Store::prefetch_item);
-        run(shard, number);
+        for hash in group.clone().filter_map(&hash_of) {
+            shard.store.prefetch_item(hash);
+        }
+        for number in group {
+            run(shard, number);
+        }
     }
 }
 
+/// The length of a reply, and its large value with the place where that belongs.
+type Executed<'a> = (usize, Option<(usize, &'a Arc<Body>)>);
+
 impl Shard {
     /// Applies a request whose key this shard owns, and renders its reply.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn execute<'a>(
         store: &'a mut Store,
-        prefixes: Option<&mut Prefixes>,
+        prefixes: &mut Prefixes,
         request: &Request,
         hash: u64,
         body: Option<Body>,
         room: &mut Room,
-    ) -> (Rendered, Option<(usize, &'a Arc<Body>)>) {
+    ) -> Executed<'a> {
         let now = store.now();
         let (outcome, body) = store.apply(&request.op, Key { bytes: request.key, hash }, request.value, body);
-        if let Some(prefixes) = prefixes {
+        if prefixes.is_on {
             prefixes.record(request.key, &request.op, &outcome);
         }
         let rendered = reply::render(room, request, &outcome, now);
-        (rendered, rendered.body_at.zip(body))
+        (rendered.len, rendered.body_at.zip(body))
+    }
+
+    #[inline(always)]
+    pub(super) fn execute_plain<'a>(
+        store: &'a mut Store,
+        prefixes: &mut Prefixes,
+        plain: Plain,
+        hash: u64,
+        room: &mut Room,
+    ) -> Executed<'a> {
+        if prefixes.is_on {
+            return Self::execute(store, prefixes, &plain.expand(|request| *request), hash, None, room);
+        }
+        let (now, key) = (store.now(), Key { bytes: plain.key, hash });
+        plain.expand(
+            #[inline(always)]
+            move |request| {
+                let (outcome, body) = store.apply(&request.op, key, request.value, None);
+                let rendered = reply::render(room, request, &outcome, now);
+                (rendered.len, rendered.body_at.zip(body))
+            },
+        )
     }
 
     pub(super) fn execute_batch(&mut self, batch: &mut Batch) {
         // Replies gather in memory that is in this core's cache, and leave in a few long copies.
         let mut staging = std::mem::take(&mut self.staging);
-        let (mut staged, mut bytes_at, mut forms) = (0, 0, batch.forms.iter());
+        let (mut staged, mut bytes_at, mut details) = (0, 0, batch.details.iter());
         let hash_of = |number: usize| Some(batch.requests[number].hash);
-        in_stages(self, batch.requests.len(), hash_of, |shard, number| {
-            let forwarded = batch.requests[number];
-            let (op, dialect, body) = match forwarded.form {
-                Form::Get { with_cas, is_last } => (Op::Get, Dialect::Retrieval { with_cas, is_last }, None),
-                Form::Listed { has_body } => {
-                    let &(op, dialect) = forms.next().expect("a form for each listed request");
-                    (op, dialect, if has_body { batch.bodies.pop_front() } else { None })
+        in_stages(
+            self,
+            batch.requests.len(),
+            hash_of,
+            #[inline(always)]
+            |shard, number| {
+                let forwarded = batch.requests[number];
+                let (key, rest) = batch.bytes[bytes_at..].split_at(forwarded.key_len.into());
+                let (extra, key_at) = (&rest[..forwarded.extra_len.into()], bytes_at);
+                bytes_at += key.len() + extra.len();
+
+                if staged + REPLY_BYTES_MAX > staging.len() {
+                    batch.reply_bytes.extend_from_slice(&staging[..std::mem::take(&mut staged)]);
                 }
-            };
-            let (key, rest) = batch.bytes[bytes_at..].split_at(forwarded.key_len.into());
-            let (opaque, rest) = rest.split_at(forwarded.opaque_len.into());
-            let request = Request { op, dialect, key, value: &rest[..forwarded.value_len.into()], opaque };
-            let key_at = bytes_at;
-            bytes_at += key.len() + opaque.len() + request.value.len();
+                let room = staging[staged..].first_chunk_mut().expect("staging holds several replies");
+                let Self { store, prefixes, .. } = shard;
+                let (len, body) = if let Some(form) = forwarded.form {
+                    Self::execute_plain(store, prefixes, Plain { form, key, extra }, forwarded.hash, room)
+                } else {
+                    let &Details { op, dialect, opaque_len, has_body } =
+                        details.next().expect("one for each");
+                    let (opaque, value) = extra.split_at(opaque_len.into());
+                    let body = if has_body { batch.bodies.pop_front() } else { None };
+                    Self::execute(
+                        store,
+                        prefixes,
+                        &Request { op, dialect, key, value, opaque },
+                        forwarded.hash,
+                        body,
+                        room,
+                    )
+                };
+                staged += len;
+                let reference = body.map_or(u32::MAX, |(at, body)| {
+                    batch.references.push((at, Arc::clone(body)));
+                    batch.references.len() as u32 - 1
+                });
+                batch.replies.push(Reply { end: (batch.reply_bytes.len() + staged) as u32, reference });
 
-            if staged + REPLY_BYTES_MAX > staging.len() {
-                batch.reply_bytes.extend_from_slice(&staging[..std::mem::take(&mut staged)]);
-            }
-            let room = staging[staged..].first_chunk_mut().expect("staging holds several replies");
-            let prefixes = shard.prefixes.active();
-            let (rendered, body) =
-                Self::execute(&mut shard.store, prefixes, &request, forwarded.hash, body, room);
-            staged += rendered.len;
-            let reference = body.map_or(u32::MAX, |(at, body)| {
-                batch.references.push((at, Arc::clone(body)));
-                batch.references.len() as u32 - 1
-            });
-            batch.replies.push(Reply { end: (batch.reply_bytes.len() + staged) as u32, reference });
-
-            let (key, key_len) = (Key { bytes: key, hash: forwarded.hash }, key.len());
-            if forwarded.wants_loan
-                && let Some((item, stamp)) = shard.store.lend(key, COPY_BYTES_MAX - key_len)
-            {
-                let start = batch.bytes.len();
-                batch.bytes.extend_from_within(key_at..key_at + key_len);
-                batch.bytes.extend_from_slice(item.inline);
-                let loan = Loan::new(forwarded.hash, key_len, &item, stamp, shard.now.seconds);
-                batch.loans.push((loan, start..batch.bytes.len()));
-            }
-        });
+                let (key, key_len) = (Key { bytes: key, hash: forwarded.hash }, key.len());
+                if forwarded.wants_loan
+                    && let Some((item, stamp)) = shard.store.lend(key, COPY_BYTES_MAX - key_len)
+                {
+                    let start = batch.bytes.len();
+                    batch.bytes.extend_from_within(key_at..key_at + key_len);
+                    batch.bytes.extend_from_slice(item.inline);
+                    let loan = Loan::new(forwarded.hash, key_len, &item, stamp, shard.now.seconds);
+                    batch.loans.push((loan, start..batch.bytes.len()));
+                }
+            },
+        );
         batch.reply_bytes.extend_from_slice(&staging[..staged]);
         self.staging = staging;
     }

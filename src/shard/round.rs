@@ -12,8 +12,8 @@ use super::{ConnectionId, Shard};
 use crate::observe::counters::Event;
 use crate::observe::latency::Kind;
 use crate::operation::{KEY_BYTES_MAX, Outcome};
-use crate::protocol::reply::{self, REPLY_BYTES_MAX, Rendered, Room};
-use crate::protocol::{Answer, Command, Dialect, Request, decode_key};
+use crate::protocol::reply::{self, REPLY_BYTES_MAX, Rendered};
+use crate::protocol::{Answer, Command, Dialect, Parser, Plain, Request, decode_key};
 use crate::store::Body;
 
 /// Large enough that a 100-key `get` needs a single trip to each shard.
@@ -35,7 +35,13 @@ pub enum Source {
     Copy(u16),
 }
 
+#[repr(u8)]
 pub enum Staged<'a> {
+    Plain {
+        source: Source,
+        hash: u64,
+        plain: Plain<'a>,
+    },
     Request {
         request: Request<'a>,
         hash: u64,
@@ -58,6 +64,22 @@ struct Reading {
     has_remote: bool,
     /// A bit for each remote key so far. A copy must not overtake an earlier request for its key.
     forwarded: [u64; 4],
+    requests: usize,
+    requests_max: usize,
+    /// A `get` of many keys is one command.
+    commands: usize,
+    kinds: [u16; Kind::COUNT],
+}
+
+impl Reading {
+    #[inline(always)]
+    fn count(&mut self, kind: Kind, parser: &Parser) {
+        self.requests += 1;
+        if !parser.is_between_keys() {
+            self.commands += 1;
+            self.kinds[kind as usize] += 1;
+        }
+    }
 }
 
 impl Shard {
@@ -83,18 +105,20 @@ impl Shard {
         let connection = &self.connections[id];
         let (mut parser, reply_len) = (connection.parser, connection.reply_len);
         let (mut has_upload, mut is_closing) = (connection.upload.is_some(), false);
-        let requests_max = self.round_requests_max(reply_len);
         let mut reading = Reading {
             connection: id,
             first: staged.len(),
             routed: None,
             has_remote: false,
             forwarded: [0; 4],
+            requests: 0,
+            requests_max: self.round_requests_max(reply_len),
+            commands: 0,
+            kinds: [0; Kind::COUNT],
         };
-        let (mut rest, mut requests, mut commands, mut kinds) = (input, 0, 0, [0; Kind::COUNT]);
-        let (mut is_hungry, mut admin) = (false, None);
+        let (mut rest, mut is_hungry, mut admin) = (input, false, None);
 
-        while requests < requests_max && commands < self.round_commands_max {
+        while self.has_room_in(&reading) {
             if has_upload {
                 match self.continue_upload(id, &mut rest) {
                     Progress::Hungry => is_hungry = true,
@@ -106,11 +130,15 @@ impl Shard {
                             Ok((request, body)) => self.route_owned(&mut reading, round, &request, body),
                             Err((answer, dialect)) => staged.push(Staged::Answer(answer, dialect)),
                         }
-                        kinds[Kind::Set as usize] += 1;
-                        (has_upload, requests, commands) = (false, requests + 1, commands + 1);
+                        reading.count(Kind::Set, &parser);
+                        has_upload = false;
                         continue;
                     }
                 }
+                break;
+            }
+            rest = self.read_plain_requests(&mut reading, &mut parser, rest, staged);
+            if !self.has_room_in(&reading) {
                 break;
             }
             let Some((command, taken)) = parser.parse(rest) else {
@@ -126,21 +154,23 @@ impl Shard {
                         self.route_owned(&mut reading, round, &request, None);
                     } else {
                         let hash = self.hasher.hash(request.key);
-                        let source = self.choose_source(&mut reading, &request, hash);
+                        let source =
+                            self.choose_source(&mut reading, request.key, hash, request.op.is_plain_read());
                         staged.push(Staged::Request { request, hash, source });
                     }
                 }
                 Command::Answer(answer, dialect) => staged.push(Staged::Answer(answer, dialect)),
                 Command::Close(last_words) => {
                     staged.extend(last_words.map(|(answer, dialect)| Staged::Answer(answer, dialect)));
-                    (rest, is_closing, requests) = (&[], true, requests + 1);
+                    (rest, is_closing) = (&[], true);
+                    reading.requests += 1;
                     break;
                 }
                 // A barrier: it runs alone, once all before it has taken effect.
                 Command::Admin(command, dialect) => {
-                    if requests == 0 {
+                    if reading.requests == 0 {
                         (rest, admin) = (&rest[taken..], Some((command, dialect)));
-                        kinds[Kind::Other as usize] = 1;
+                        reading.kinds[Kind::Other as usize] = 1;
                     }
                     break;
                 }
@@ -155,13 +185,10 @@ impl Shard {
                 }
             }
             rest = &rest[taken..];
-            requests += 1;
-            if !parser.is_between_keys() {
-                commands += 1;
-                kinds[kind as usize] += 1;
-            }
+            reading.count(kind, &parser);
         }
 
+        let Reading { requests, kinds, .. } = reading;
         let taken = input.len() - rest.len();
         let connection = &mut self.connections[id];
         connection.parser = parser;
@@ -191,14 +218,41 @@ impl Shard {
     }
 
     #[inline(always)]
-    fn choose_source(&mut self, reading: &mut Reading, request: &Request, hash: u64) -> Source {
-        self.hot_keys.see(request.key, hash);
+    fn has_room_in(&self, reading: &Reading) -> bool {
+        reading.requests < reading.requests_max && reading.commands < self.round_commands_max
+    }
+
+    /// Stages the plain requests at the start of `input`, and returns the rest.
+    #[inline(never)]
+    fn read_plain_requests<'a>(
+        &mut self,
+        reading: &mut Reading,
+        parser: &mut Parser,
+        mut input: &'a [u8],
+        staged: &mut Vec<Staged<'a>>,
+    ) -> &'a [u8] {
+        while self.has_room_in(reading)
+            && let Some((plain, rest)) = parser.parse_plain(input)
+        {
+            let hash = self.hasher.hash(plain.key);
+            let source = self.choose_source(reading, plain.key, hash, plain.is_read());
+            // Unlike `push`, this builds the entry in place.
+            staged.extend(std::iter::once_with(|| Staged::Plain { source, hash, plain }));
+            reading.count(if plain.is_read() { Kind::Get } else { Kind::Set }, parser);
+            input = rest;
+        }
+        input
+    }
+
+    #[inline(always)]
+    fn choose_source(&mut self, reading: &mut Reading, key: &[u8], hash: u64, is_plain_read: bool) -> Source {
+        self.hot_keys.see(key, hash);
         let shard = self.hasher.shard(hash);
         let mut wants_loan = false;
         if shard != self.number {
             let (word, bit) = (&mut reading.forwarded[hash as usize >> 6 & 3], 1 << (hash & 63));
-            if self.uses_copies && *word & bit == 0 && request.op.is_plain_read() {
-                match self.copies.look_up(request.key, hash, shard, &self.shared.pool, self.now.seconds) {
+            if self.uses_copies && *word & bit == 0 && is_plain_read {
+                match self.copies.look_up(key, hash, shard, &self.shared.pool, self.now.seconds) {
                     Lookup::Hit(slot) => return Source::Copy(slot),
                     Lookup::Miss { wants_loan: wanted } => wants_loan = wanted,
                 }
@@ -215,13 +269,24 @@ impl Shard {
     fn route_staged(&mut self, reading: &mut Reading, staged: &mut Vec<Staged>) -> u32 {
         let round = *reading.routed.get_or_insert_with(|| self.router.start_round(reading.connection));
         for entry in &staged[reading.first..] {
-            if let Staged::Request { request, hash, source: Source::Owner { shard, wants_loan } } = entry {
-                self.router
-                    .route(round, usize::from(*shard), |batch| batch.push(request, *hash, None, *wants_loan));
-            } else {
-                // The output's free room serves as scratch: nothing is committed.
-                let len = self.render_ready(entry).len;
-                self.router.route_reply(round, &self.output.room()[..len]);
+            match *entry {
+                Staged::Plain { ref plain, hash, source: Source::Owner { shard, wants_loan } } => {
+                    self.router.route(
+                        round,
+                        shard.into(),
+                        #[inline(always)]
+                        |batch| batch.push_plain(plain, hash, wants_loan),
+                    );
+                }
+                Staged::Request { ref request, hash, source: Source::Owner { shard, wants_loan } } => {
+                    self.router
+                        .route(round, shard.into(), |batch| batch.push(request, hash, None, wants_loan));
+                }
+                _ => {
+                    // The output's free room serves as scratch: nothing is committed.
+                    let len = self.render_ready(entry).len;
+                    self.router.route_reply(round, &self.output.room()[..len]);
+                }
             }
         }
         staged.truncate(reading.first);
@@ -237,7 +302,7 @@ impl Shard {
             request.key = decode_key(request.key, &mut decoded).expect("the parser checked the key");
         }
         let hash = self.hasher.hash(request.key);
-        match self.choose_source(reading, &request, hash) {
+        match self.choose_source(reading, request.key, hash, request.op.is_plain_read()) {
             Source::Owner { shard, wants_loan } => {
                 self.router.route(round, shard.into(), |batch| batch.push(&request, hash, body, wants_loan));
             }
@@ -253,38 +318,51 @@ impl Shard {
     /// Renders a reply that needs no store into the output's free room.
     #[inline(never)]
     fn render_ready(&mut self, entry: &Staged) -> Rendered {
-        let room: &mut Room = self.output.room();
-        match entry {
-            Staged::Answer(answer, dialect) => answer.render(room, dialect),
-            Staged::Request { request, source: Source::Copy(slot), .. } => {
-                let item = self.copies.item(*slot);
-                self.store.counters.count(Event::CopyHit);
-                self.store.counters.count_item(Event::GetHit, item.size);
-                reply::render(room, request, &Outcome::Found(item), self.now)
+        let (request, slot) = match *entry {
+            Staged::Answer(answer, dialect) => return answer.render(self.output.room(), &dialect),
+            Staged::Plain { plain, source: Source::Copy(slot), .. } => {
+                (plain.expand(|request| *request), slot)
             }
+            Staged::Request { request, source: Source::Copy(slot), .. } => (request, slot),
             _ => unreachable!("only answers and copies are ready"),
-        }
+        };
+        let item = self.copies.item(slot);
+        self.store.counters.count(Event::CopyHit);
+        self.store.counters.count_item(Event::GetHit, item.size);
+        reply::render(self.output.room(), &request, &Outcome::Found(item), self.now)
     }
 
     pub(super) fn run_staged(&mut self, staged: &mut Vec<Staged>) {
         const _: () =
             assert!(2 * (STAGED_MAX + ROUND_REQUESTS_MAX) * REPLY_BYTES_MAX < 4 << 20, "see MAPPED_BYTES");
         let hash_of = |number: usize| match staged[number] {
-            Staged::Request { hash, source: Source::Owner { .. }, .. } => Some(hash),
+            Staged::Plain { hash, source: Source::Owner { .. }, .. }
+            | Staged::Request { hash, source: Source::Owner { .. }, .. } => Some(hash),
             _ => None,
         };
-        in_stages(self, staged.len(), hash_of, |shard, number| match &staged[number] {
-            Staged::Request { request, hash, source: Source::Owner { .. } } => {
-                let (prefixes, room) = (shard.prefixes.active(), shard.output.room());
-                let (rendered, body) = Self::execute(&mut shard.store, prefixes, request, *hash, None, room);
-                shard.output.commit(rendered.len, body);
-            }
-            &Staged::End { connection, requests } => shard.finish_round(connection, requests as usize),
-            ready => {
-                let len = shard.render_ready(ready).len;
-                shard.output.commit(len, None);
-            }
-        });
+        in_stages(
+            self,
+            staged.len(),
+            hash_of,
+            #[inline(always)]
+            |shard, number| match &staged[number] {
+                &Staged::Plain { plain, hash, source: Source::Owner { .. } } => {
+                    let Self { store, prefixes, output, .. } = shard;
+                    let (len, body) = Self::execute_plain(store, prefixes, plain, hash, output.room());
+                    output.commit(len, body);
+                }
+                Staged::Request { request, hash, source: Source::Owner { .. } } => {
+                    let Self { store, prefixes, output, .. } = shard;
+                    let (len, body) = Self::execute(store, prefixes, request, *hash, None, output.room());
+                    output.commit(len, body);
+                }
+                &Staged::End { connection, requests } => shard.finish_round(connection, requests as usize),
+                ready => {
+                    let len = shard.render_ready(ready).len;
+                    shard.output.commit(len, None);
+                }
+            },
+        );
         staged.clear();
     }
 }

@@ -105,7 +105,7 @@ impl Router {
     }
 
     /// Lets `push` add a request to the batch for `destination`.
-    #[inline]
+    #[inline(always)]
     pub fn route(&mut self, round: u32, destination: usize, push: impl FnOnce(&mut Batch) -> u32) {
         if self.open[destination] == NONE {
             self.open[destination] = self.slots.take();

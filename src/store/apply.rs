@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Store;
 use super::body::Body;
 use super::contents::Found;
+use super::log::Address;
 use super::record::{CLAIMED, Draft, FETCHED, HEADER_BYTES, Header, STALE};
 use crate::observe::counters::Event;
 use crate::operation::{Count, Delete, Fetch, Item, NEVER, Op, Outcome, Refusal, Ttl};
@@ -27,6 +28,9 @@ impl Store {
         match op {
             Op::Get => self.get(key),
             Op::Fetch(_) if op.is_plain_read() => self.fetch_plainly(key),
+            Op::Write(write) if write.is_plain_set() && body.is_none() => {
+                (self.set(write.flags, write.ttl, key, inline), None)
+            }
             Op::Write(write) => (self.write(write, key, inline, body), None),
             _ => self.apply_rarer(op, key),
         }
@@ -52,19 +56,24 @@ impl Store {
 
     #[inline(always)]
     fn find_even_expired(&self, key: Key) -> Option<Found> {
-        let address = self.contents.index.find(key.hash, key.bytes, &self.contents.log)?;
-        Some(self.contents.at(key.hash, address))
+        let (address, header) = self.contents.index.find(key.hash, key.bytes, &self.contents.log)?;
+        Some(Found { hash: key.hash, address, header })
     }
 
     #[inline(always)]
     pub(super) fn find(&mut self, key: Key) -> Option<Found> {
         let found = self.find_even_expired(key)?;
         if found.header.expiry <= self.now.seconds {
-            self.counters.count(Event::GetExpired);
-            self.expire(&found);
+            self.expire_on_read(found.hash, found.address);
             return None;
         }
         Some(found)
+    }
+
+    #[cold]
+    fn expire_on_read(&mut self, hash: u64, address: Address) {
+        self.counters.count(Event::GetExpired);
+        self.expire(&self.contents.at(hash, address));
     }
 
     #[inline(always)]
@@ -89,8 +98,7 @@ impl Store {
 
     #[inline(always)]
     fn hit(&mut self, found: &Found) -> Applied<'_> {
-        self.contents.mark(found.address, &self.after_use(found.header));
-        let (item, body) = self.contents.view(found);
+        let (item, body) = self.contents.mark_and_view(found, &self.after_use(found.header));
         self.counters.count_item(Event::GetHit, item.size);
         (Outcome::Found(item), body)
     }

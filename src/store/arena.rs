@@ -31,12 +31,23 @@ impl Arena {
 
     #[inline]
     pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        &self.regions[offset / REGION_BYTES].bytes()[offset % REGION_BYTES..][..len]
+        &self.onward(offset)[..len]
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        &mut self.regions[offset / REGION_BYTES].bytes_mut()[offset % REGION_BYTES..][..len]
+        &mut self.onward_mut(offset)[..len]
+    }
+
+    /// From `offset` to the end of its region, for callers that learn the length from the bytes.
+    #[inline(always)]
+    pub fn onward(&self, offset: usize) -> &[u8] {
+        &self.regions[offset / REGION_BYTES].bytes()[offset % REGION_BYTES..]
+    }
+
+    #[inline(always)]
+    pub fn onward_mut(&mut self, offset: usize) -> &mut [u8] {
+        &mut self.regions[offset / REGION_BYTES].bytes_mut()[offset % REGION_BYTES..]
     }
 
     pub fn pointer(&self, offset: usize) -> NonNull<u8> {

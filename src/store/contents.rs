@@ -14,7 +14,7 @@ use super::ghosts::Ghosts;
 use super::index::Index;
 use super::log::{Address, Log, Place, Queue};
 use super::pool::Pool;
-use super::record::{self, CLAIMED, DEAD, Draft, FETCHED, Header, LENT, STALE, USED_ONCE, USES};
+use super::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE, USED_ONCE, USES};
 use crate::observe::counters::{CLASSES, Census, class_of};
 use crate::operation::Item;
 
@@ -84,8 +84,24 @@ impl Contents {
 
     #[inline(always)]
     pub fn view(&self, found: &Found) -> (Item<'_>, Option<&Arc<Body>>) {
-        let (header, record) = (&found.header, self.log.record(found.address));
-        let body = header.body_slot(record).map(|slot| &self.bodies[slot].body);
+        Self::view_record(&found.header, self.log.record(found.address), &self.bodies)
+    }
+
+    /// `mark`, and then `view` of the item as it was.
+    #[inline(always)]
+    pub fn mark_and_view(&mut self, found: &Found, marked: &Header) -> (Item<'_>, Option<&Arc<Body>>) {
+        let record = self.log.record_mut(found.address);
+        marked.write(record);
+        Self::view_record(&found.header, record, &self.bodies)
+    }
+
+    #[inline(always)]
+    fn view_record<'a>(
+        header: &Header,
+        record: &'a [u8],
+        bodies: &'a Slab<StoredBody>,
+    ) -> (Item<'a>, Option<&'a Arc<Body>>) {
+        let body = header.body_slot(record).map(|slot| &bodies[slot].body);
         let (inline, body_len) = (header.inline(record), body.map_or(0, |body| body.len()));
         let item = Item {
             inline,
@@ -152,43 +168,42 @@ impl Contents {
         address
     }
 
-    /// Stores an item in the stead of `old`: where that lies, if it fits.
+    /// Stores an item without a body where `old` lies. False if it does not fit there.
+    #[inline(always)]
+    pub fn overwrite(&mut self, old: &Found, mut draft: Draft) -> bool {
+        // It keeps its place in the queue, so a use keeps it from being the very next victim.
+        draft.state |= old.header.state(USES).max(USED_ONCE);
+        let header = draft.header(false);
+        let (len, old_len) = (header.record_len(), old.header.record_len());
+        if !record::fits_over(len, old_len) || old.header.is(HAS_BODY) {
+            return false;
+        }
+        self.revoke_copies(old);
+        let record = self.log.record_mut(old.address);
+        draft.write(&header, None, record);
+        if len != old_len {
+            record::write_gap(&mut record[len..old_len]);
+            self.log.discard(old.address, old_len - len, 0);
+            self.enrol(old_len, -1);
+            self.enrol(len, 1);
+        }
+        self.calendar.note(old.address.segment(), draft.expiry);
+        true
+    }
+
+    /// Stores an item in the stead of `old`, at the young end of its queue.
     #[inline]
     pub fn replace(&mut self, old: &Found, mut draft: Draft, body: Option<Body>, now_micros: u64) {
         self.revoke_copies(old);
-        let old_len = old.header.record_len();
-        if body.is_none() && self.can_overwrite(old, &draft) {
-            // It keeps its place in the queue, so a use keeps it from being the very next victim.
-            draft.state |= old.header.state(USES).max(USED_ONCE);
-            let header = draft.header(false);
-            let len = header.record_len();
-            let record = self.log.record_mut(old.address);
-            draft.write(&header, None, record);
-            if len != old_len {
-                record::write_gap(&mut record[len..old_len]);
-                self.log.discard(old.address, old_len - len, 0);
-                self.enrol(old_len, -1);
-                self.enrol(len, 1);
-            }
-            self.calendar.note(old.address.segment(), draft.expiry);
-        } else {
-            draft.state |= old.header.state(USES);
-            let queue = self.queue_of(old);
-            let address = self.append(queue, &draft, body, now_micros);
-            self.index.repoint(old.hash, old.address, address);
-            self.discard(old);
-        }
+        draft.state |= old.header.state(USES);
+        let address = self.append(self.queue_of(old), &draft, body, now_micros);
+        self.index.repoint(old.hash, old.address, address);
+        self.discard(old);
     }
 
     #[inline]
     pub fn queue_of(&self, found: &Found) -> Queue {
         self.log.segments()[found.address.segment() as usize].queue
-    }
-
-    #[inline]
-    pub fn can_overwrite(&self, old: &Found, draft: &Draft) -> bool {
-        record::fits_over(draft.header(false).record_len(), old.header.record_len())
-            && self.body_slot(old).is_none()
     }
 
     #[inline]

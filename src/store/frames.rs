@@ -49,17 +49,15 @@ impl Frames {
         self.arena.resident() - (self.tenant_of.len() - self.vacant) * self.frame_bytes
     }
 
-    /// From `offset` to the end of the segment.
-    #[inline]
+    /// From `offset` on, to beyond the end of the segment.
+    #[inline(always)]
     pub fn bytes(&self, segment: u32, offset: usize) -> &[u8] {
-        let start = self.frame_of[segment as usize] as usize * self.frame_bytes;
-        self.arena.bytes(start + offset, self.frame_bytes - offset)
+        self.arena.onward(self.frame_of[segment as usize] as usize * self.frame_bytes + offset)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes_mut(&mut self, segment: u32, offset: usize) -> &mut [u8] {
-        let start = self.frame_of[segment as usize] as usize * self.frame_bytes;
-        self.arena.bytes_mut(start + offset, self.frame_bytes - offset)
+        self.arena.onward_mut(self.frame_of[segment as usize] as usize * self.frame_bytes + offset)
     }
 
     pub fn add_spare(&mut self) {
@@ -105,9 +103,9 @@ impl Frames {
                 self.vacant -= 1;
             } else {
                 scratch.clear();
-                scratch.extend_from_slice(self.bytes(tenant, 0));
+                scratch.extend_from_slice(&self.bytes(tenant, 0)[..self.frame_bytes]);
                 self.house(tenant);
-                self.bytes_mut(tenant, 0).copy_from_slice(scratch);
+                self.bytes_mut(tenant, 0)[..scratch.len()].copy_from_slice(scratch);
             }
         }
         let frames = self.tenant_of.len() + keep.saturating_sub(self.vacant);

@@ -10,8 +10,9 @@ use std::sync::Arc;
 use super::log::{Address, Log};
 use super::mapping::prefetch;
 use super::pool::{KeyHasher, Pool};
-use super::record;
+use super::record::{self, Header};
 use super::tables::{BUCKETS, CAPACITY, Entry, Tables};
+use crate::short;
 
 /// The tables of a generation split one by one while their load goes from the first of these to the
 /// second. Fuller tables would make tombstones, and so rebuilds, much more frequent.
@@ -75,10 +76,15 @@ impl Index {
         self.tables.get(self.table_of(hash)).iter_hash(hash).next().map(|entry| entry.address())
     }
 
-    #[inline]
-    pub fn find(&self, hash: u64, key: &[u8], log: &Log) -> Option<Address> {
-        let holds_key = |entry: &Entry| record::key(log.record(entry.address())) == key;
-        self.tables.get(self.table_of(hash)).find(hash, holds_key).map(|entry| entry.address())
+    #[inline(always)]
+    pub fn find(&self, hash: u64, key: &[u8], log: &Log) -> Option<(Address, Header)> {
+        for entry in self.tables.get(self.table_of(hash)).iter_hash(hash) {
+            let record = log.record(entry.address());
+            if short::equal(record::key(record), key) {
+                return Some((entry.address(), Header::read(record)));
+            }
+        }
+        None
     }
 
     /// The key must be absent, and its record already written.

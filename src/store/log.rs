@@ -91,12 +91,12 @@ impl Log {
     }
 
     /// From the record at `address` to the end of its segment.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, address: Address) -> &[u8] {
         self.frames.bytes(address.segment(), address.offset())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn record_mut(&mut self, address: Address) -> &mut [u8] {
         self.frames.bytes_mut(address.segment(), address.offset())
     }

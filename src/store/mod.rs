@@ -140,7 +140,7 @@ impl Store {
     }
 
     /// The second, once the first has had time to work: starts loading the item.
-    #[inline]
+    #[inline(always)]
     pub fn prefetch_item(&self, hash: u64) {
         match self.contents.index.guess(hash) {
             Some(address) => {

@@ -10,6 +10,7 @@
 //! A shape with no key is a gap of `4 + inline len` bytes, left by a value that shrank in place.
 
 use crate::operation::PAGE_BYTES;
+use crate::short;
 
 pub const HEADER_BYTES: usize = 20;
 const GAP_BYTES_MIN: usize = 4;
@@ -23,7 +24,7 @@ pub const CLAIMED: u32 = 1 << 23;
 /// Another shard may hold a copy.
 pub const LENT: u32 = 1 << 24;
 const HAS_FLAGS: u32 = 1 << 25;
-const HAS_BODY: u32 = 1 << 26;
+pub const HAS_BODY: u32 = 1 << 26;
 /// Hits since it last reached the end of a queue, up to three.
 const USES_SHIFT: u32 = 27;
 pub const USES: u32 = 3 << USES_SHIFT;
@@ -177,11 +178,11 @@ impl Draft<'_> {
         Header { shape, expiry: self.expiry, last_access: self.last_access, cas: self.cas }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, header: &Header, body_slot: Option<usize>, record: &mut [u8]) {
         header.write(record);
         let mut at = HEADER_BYTES + self.key.len();
-        record[HEADER_BYTES..at].copy_from_slice(self.key);
+        short::copy(&mut record[HEADER_BYTES..], self.key);
         let mut put_optional = |field: u32| {
             record[at..at + 4].copy_from_slice(&field.to_le_bytes());
             at += 4;

@@ -10,7 +10,7 @@ use super::contents::Found;
 use super::log::Queue;
 use super::record::{CLAIMED, Draft, HEADER_BYTES, STALE, USES};
 use crate::observe::counters::Event;
-use crate::operation::{Mode, NEVER, Outcome, PAGE_BYTES, Refusal, Write};
+use crate::operation::{Mode, NEVER, Outcome, PAGE_BYTES, Refusal, Ttl, Write};
 
 impl Store {
     /// A new item with no flags, state or expiry.
@@ -23,7 +23,15 @@ impl Store {
     /// False if there is no memory for it, which only happens with evictions turned off.
     #[inline(always)]
     pub(super) fn put(&mut self, key: Key, old: Option<&Found>, draft: Draft, body: Option<Body>) -> bool {
-        if !self.rules.evictions && !self.has_place_for(old, &draft, body.is_some()) {
+        if body.is_none()
+            && old.is_some_and(
+                #[inline(always)]
+                |old| self.contents.overwrite(old, draft),
+            )
+        {
+            return true;
+        }
+        if !self.rules.evictions && !self.has_place_for(&draft, body.is_some()) {
             return false;
         }
         if let Some(old) = old {
@@ -35,15 +43,31 @@ impl Store {
         true
     }
 
-    fn has_place_for(&self, old: Option<&Found>, draft: &Draft, has_body: bool) -> bool {
+    fn has_place_for(&self, draft: &Draft, has_body: bool) -> bool {
         let log = &self.contents.log;
         log.frames.spare_bytes() >= log.frames.frame_bytes()
             || log.has_room(Queue::Probation, draft.header(has_body).record_len())
-            || old.is_some_and(|old| !has_body && self.contents.can_overwrite(old, draft))
+    }
+
+    /// The usual write, compiled on its own.
+    #[inline(never)]
+    pub(super) fn set(&mut self, flags: u32, ttl: Ttl, key: Key, inline: &[u8]) -> Outcome<'static> {
+        self.write_inlined(&Write { flags, ttl, ..Write::default() }, key, inline, None)
     }
 
     #[inline(never)]
     pub(super) fn write(
+        &mut self,
+        write: &Write,
+        key: Key,
+        inline: &[u8],
+        body: Option<Body>,
+    ) -> Outcome<'static> {
+        self.write_inlined(write, key, inline, body)
+    }
+
+    #[inline(always)]
+    fn write_inlined(
         &mut self,
         write: &Write,
         key: Key,
