@@ -7,6 +7,12 @@
 
 #[cfg(target_env = "gnu")]
 pub fn keep_trimmed() {
+    // Left alone, these rise with the largest block freed so far, such as a long line's. A thread
+    // then keeps many MiB at the top of its heap, where `malloc_trim` does not look.
+    for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: `mallopt` takes any value, under the allocator's own lock.
+        unsafe { libc::mallopt(threshold, 1 << 20) };
+    }
     std::thread::spawn(|| {
         loop {
             std::thread::sleep(std::time::Duration::from_secs(2));

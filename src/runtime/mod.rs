@@ -41,6 +41,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
     // Threads inherit the mask, so only the `wait` below ever sees these.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP]);
     signals.thread_block().map_err(|error| Failure::system(format!("cannot block signals: {error}")))?;
+    heap::keep_trimmed();
 
     let shards = prepared.cpus.len();
     let limit = config.memory_bytes.max(shards * SHARD_BYTES_MIN);
@@ -80,7 +81,6 @@ pub fn run(config: Config) -> Result<(), Failure> {
     );
     prepared.ready.announce();
 
-    heap::keep_trimmed();
     while signals.wait() == Ok(Signal::SIGHUP) {}
     log::info!("stopping");
     memory_file.inspect(|file| file.set_serving(false));

@@ -11,7 +11,7 @@ use crate::observe::counters::Event;
 /// One for the next write, and one for the items that freeing a segment moves.
 const SPARE_SEGMENTS_MIN: usize = 2;
 const SPARE_SEGMENTS_MAX: usize = 4;
-/// Spare memory that is kept while the cache is not full: the rest of a huge page, and some.
+/// Spare memory that an arena may keep while the cache is not full: the rest of a huge page, and some.
 const SPARE_BYTES_AT_EASE: usize = 3 << 20;
 
 /// With less garbage than this a full cache evicts rather than compacts.
@@ -157,7 +157,12 @@ impl Store {
     }
 
     fn tidy(&mut self) -> Chore {
-        if let Some(waste) = self.waste(SPARE_BYTES_AT_EASE, GARBAGE_PERCENT_AT_EASE) {
+        // An arena that holds next to nothing needs no huge page, unless `-L` asks for one.
+        let spare_bytes_max = |used: usize| match self.pool.large_pages {
+            true => SPARE_BYTES_AT_EASE,
+            false => SPARE_BYTES_AT_EASE.min(self.spare_bytes_when_full() + 2 * used),
+        };
+        if let Some(waste) = self.waste(spare_bytes_max, GARBAGE_PERCENT_AT_EASE) {
             self.reclaim(waste);
             return Chore::More;
         }
@@ -175,20 +180,27 @@ impl Store {
     fn waste_when_full(&self) -> Option<Waste> {
         let percent =
             if self.rules.evictions { GARBAGE_PERCENT_WHEN_FULL } else { GARBAGE_PERCENT_WITHOUT_EVICTIONS };
-        self.waste(SPARE_SEGMENTS_MAX * self.contents.log.frames.frame_bytes(), percent)
+        self.waste(|_| self.spare_bytes_when_full(), percent)
     }
 
     #[inline]
-    fn waste(&self, spare_bytes_max: usize, percent: usize) -> Option<Waste> {
+    fn spare_bytes_when_full(&self) -> usize {
+        SPARE_SEGMENTS_MAX * self.contents.log.frames.frame_bytes()
+    }
+
+    /// `spare_bytes_max` is given the bytes that an arena has in use.
+    #[inline]
+    fn waste(&self, spare_bytes_max: impl Fn(usize) -> usize, percent: usize) -> Option<Waste> {
+        let is_too_spare = |spare: usize, resident: usize| spare > spare_bytes_max(resident - spare);
         let (log, index) = (&self.contents.log, &self.contents.index);
         let segment_bytes = log.frames.frame_bytes();
         if !self.remains.is_empty() {
             Some(Waste::Remains)
-        } else if log.frames.spare_bytes() > spare_bytes_max {
+        } else if is_too_spare(log.frames.spare_bytes(), log.frames.resident()) {
             Some(Waste::SpareSegments)
         } else if self.contents.calendar.is_due(self.now.seconds) {
             Some(Waste::Expired)
-        } else if index.tables.spare_bytes() > spare_bytes_max {
+        } else if is_too_spare(index.tables.spare_bytes(), index.tables.resident()) {
             Some(Waste::SpareIndex)
         } else if log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
         {

@@ -74,5 +74,6 @@ fn memory_is_given_back_after_mass_expiry() {
         assert!(server.resident_bytes() > 90 * MIB);
         client.send((0..100_100).map(|id| format!("touch {} 2 noreply\r\n", key(id))).collect::<String>());
         eventually(PATIENCE, || server.resident_bytes() < overhead_bytes(2) + 4 * MIB);
+        eventually(PATIENCE, || client.stat("memory_used_bytes") < 2 * MIB);
     });
 }
