@@ -20,9 +20,10 @@ use crate::observe::counters::Event;
 use crate::observe::latency::Kind;
 use crate::protocol::Parser;
 
-/// How much a connection may read at a time, and how much while it holds an admission.
+/// How much a connection may read at a time, and how much while it holds an admission. An upload that
+/// waits for memory keeps one read, outside `-m`.
 const READ_BYTES: usize = 16 << 10;
-const READ_BYTES_WHEN_ADMITTED: usize = 256 << 10;
+const READ_BYTES_WHEN_ADMITTED: usize = 64 << 10;
 /// With this much input waiting for its turn, a connection stops reading.
 const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
 

@@ -9,7 +9,8 @@ fn overhead_bytes(shards: u64) -> u64 {
 
 fn assert_peak_within_64_mib(server: &Server, shards: u64) {
     let (peak, allowed) = (server.peak_resident_bytes(), 64 * MIB * 102 / 100 + overhead_bytes(shards));
-    assert!(peak <= allowed, "the peak was {peak} bytes, of {allowed} allowed");
+    println!("the peak was {peak} bytes, of {allowed} allowed");
+    assert!(peak <= allowed);
     assert!(server.client().stat("memory_used_bytes") <= 64 * MIB);
 }
 
