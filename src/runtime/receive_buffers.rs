@@ -31,8 +31,7 @@ pub struct Filled {
 
 impl Filled {
     /// # Safety
-    /// `id` and `len` must come from a completion of the ring whose buffers this is used with, and
-    /// each completion may make only one.
+    /// `id` and `len` must come from the completion of a receive into some `ReceiveBuffers`.
     pub unsafe fn new(id: u16, len: u32) -> Self {
         Self { id, len }
     }
@@ -62,16 +61,17 @@ impl ReceiveBuffers {
 
     #[inline]
     pub fn bytes<'a>(&'a self, filled: &'a Filled) -> &'a [u8] {
-        // SAFETY: the kernel wrote `len` bytes to this buffer, and giving it back consumes `filled`.
+        // SAFETY: `id` and `len` fit any set of buffers. The kernel writes to these only inside a
+        // call to their ring, which this borrow rules out.
         unsafe { slice::from_raw_parts(self.address(filled.id), filled.len as usize) }
     }
 
     #[inline]
     pub fn give_back(&mut self, filled: Filled) {
         let entries = self.memory.base().as_ptr().cast::<BufRingEntry>();
-        // SAFETY: there are no more buffers than entries, so the entry at the tail is ours until the
-        // release store publishes it. The setters leave alone the field that holds the tail, and the
-        // kernel reads the ring only while this thread is inside `io_uring_enter`.
+        // SAFETY: the entry lies within the ring, and names one of these buffers. The setters leave
+        // alone the field that holds the tail, and the kernel reads the ring only while this thread
+        // is inside `io_uring_enter`.
         unsafe {
             let entry = &mut *entries.add(usize::from(self.tail) % ENTRIES);
             entry.set_addr(self.address(filled.id) as u64);

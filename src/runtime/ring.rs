@@ -9,7 +9,8 @@
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
-use std::{mem, ptr};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{mem, process, ptr};
 
 use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
@@ -285,6 +286,18 @@ impl Ring {
         wait_micros: Option<u64>,
         done: &mut Vec<Completion>,
     ) -> io::Result<()> {
+        // Unwinding would free memory that a queued send refers to.
+        let exchange = AssertUnwindSafe(|| self.exchange_or_panic(fill, wait_micros, done));
+        catch_unwind(exchange).unwrap_or_else(|_| process::abort())
+    }
+
+    #[inline]
+    fn exchange_or_panic<'data>(
+        &mut self,
+        fill: impl FnOnce(&mut Sends<'_, 'data>),
+        wait_micros: Option<u64>,
+        done: &mut Vec<Completion>,
+    ) -> io::Result<()> {
         let mut sends = Sends { ring: self, count: 0, data: std::marker::PhantomData };
         fill(&mut sends);
         let mut unfinished = sends.count;
@@ -348,7 +361,7 @@ impl Ring {
             let (tag, result) = (entry.user_data() & ((1 << KIND_SHIFT) - 1), entry.result());
             match entry.user_data() - tag {
                 RECEIVE => {
-                    // SAFETY: both come from this completion, which is read once.
+                    // SAFETY: both come from this completion.
                     let data = cqueue::buffer_select(entry.flags())
                         .map(|id| unsafe { Filled::new(id, result.max(0) as u32) });
                     match data {

@@ -106,23 +106,17 @@ impl Index {
     fn place(&mut self, hash: u64, address: Address, log: &Log) {
         let hasher = self.hasher;
         let rehash = |entry: &Entry| hasher.hash(record::key(log.record(entry.address())));
-        self.tables.get_mut(self.table_of(hash)).insert_unique(hash, address.into(), rehash);
+        self.tables.insert(self.table_of(hash), hash, address.into(), rehash);
     }
 
     #[inline]
     pub fn repoint(&mut self, hash: u64, from: Address, to: Address) {
-        let table = self.tables.get_mut(self.table_of(hash));
-        *table.find_mut(hash, |entry| entry.address() == from).expect("a live item is indexed") = to.into();
+        self.tables.repoint(self.table_of(hash), hash, from, to);
     }
 
     #[inline]
     pub fn remove(&mut self, hash: u64, address: Address) {
-        let table = self.tables.get_mut(self.table_of(hash));
-        table
-            .find_entry(hash, |entry| entry.address() == address)
-            .ok()
-            .expect("a live item is indexed")
-            .remove();
+        self.tables.remove(self.table_of(hash), hash, address);
         self.len -= 1;
     }
 
@@ -154,7 +148,7 @@ impl Index {
     fn redistribute(&mut self, number: usize, log: &Log, reshape: impl FnOnce(&mut Tables)) {
         let mut rehashed = mem::take(&mut self.rehashed);
         self.list(number, log, &mut rehashed);
-        self.tables.get_mut(number).clear();
+        self.tables.clear(number);
         reshape(&mut self.tables);
         self.mask = self.tables.count().next_power_of_two() - 1;
         self.split_above = split_point(self.tables.count());

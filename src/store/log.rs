@@ -90,7 +90,7 @@ impl Log {
         }
     }
 
-    /// From the record at `address` to the end of its segment.
+    /// From the record at `address` on, to beyond the end of its segment.
     #[inline(always)]
     pub fn record(&self, address: Address) -> &[u8] {
         self.frames.bytes(address.segment(), address.offset())

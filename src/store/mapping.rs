@@ -23,13 +23,14 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(len: usize) -> Self {
+        let layout = Layout::array::<u8>(len).expect("a size that fits the address space");
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
         let reserved =
             unsafe { libc::mmap(ptr::null_mut(), len + HUGE_PAGE_BYTES, protection, flags, -1, 0) };
         let Some(reserved) = NonNull::new(reserved).filter(|at| at.as_ptr() != libc::MAP_FAILED) else {
-            handle_alloc_error(Layout::array::<u8>(len).expect("a size that fits the address space"))
+            handle_alloc_error(layout)
         };
         let start = reserved.cast::<u8>();
         // SAFETY: the extra huge page leaves room to round up. The advice changes no contents; it

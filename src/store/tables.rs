@@ -71,7 +71,7 @@ unsafe impl Allocator for Slot {
 
 pub type Table = HashTable<Entry, Slot>;
 
-/// A stack of tables. Callers change a table's entries, but never move one out or swap two.
+/// A stack of tables. None is lent mutably, so none can be moved away from its arena.
 pub struct Tables {
     // Dropped before the arena that they lie in.
     tables: Vec<Table>,
@@ -98,8 +98,24 @@ impl Tables {
     }
 
     #[inline]
-    pub fn get_mut(&mut self, number: usize) -> &mut Table {
-        &mut self.tables[number]
+    pub fn insert(&mut self, number: usize, hash: u64, entry: Entry, rehash: impl Fn(&Entry) -> u64) {
+        self.tables[number].insert_unique(hash, entry, rehash);
+    }
+
+    #[inline]
+    pub fn repoint(&mut self, number: usize, hash: u64, from: Address, to: Address) {
+        let entry = self.tables[number].find_mut(hash, |entry| entry.address() == from);
+        *entry.expect("a live item is indexed") = to.into();
+    }
+
+    #[inline]
+    pub fn remove(&mut self, number: usize, hash: u64, address: Address) {
+        let entry = self.tables[number].find_entry(hash, |entry| entry.address() == address);
+        entry.ok().expect("a live item is indexed").remove();
+    }
+
+    pub fn clear(&mut self, number: usize) {
+        self.tables[number].clear();
     }
 
     pub fn push(&mut self) {
@@ -147,7 +163,7 @@ mod tests {
     fn a_table_lies_in_its_slot_as_the_prefetch_assumes() {
         let mut tables = Tables::new(&Pool::new(1 << 20, 1, false, 0));
         tables.push();
-        let table = tables.get_mut(0);
+        let table = &mut tables.tables[0];
         let start = table.allocator().start.as_ptr() as usize;
         let entry = table.insert_unique(100, Address(1).into(), |_| 100).into_mut();
         assert_eq!(std::ptr::from_mut(entry) as usize, start + CONTROL_OFFSET - 101 * size_of::<Entry>());
@@ -160,7 +176,7 @@ mod tests {
         tables.push();
         let hash = |entry: &Entry| entry.address().0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let entries = || (0..3 * BUCKETS as u64).map(|number| Entry::from(Address(number)));
-        entries().for_each(|entry| _ = tables.get_mut(0).insert_unique(hash(&entry), entry, hash));
+        entries().for_each(|entry| tables.insert(0, hash(&entry), entry, hash));
         assert!(entries().all(|entry| tables.get(0).find(hash(&entry), |found| *found == entry).is_some()));
     }
 }
