@@ -175,6 +175,8 @@ fn thread_named(server: &Server, name: &str) -> Pid {
 fn health_needs_every_shard() {
     with_metrics(|server, port| {
         assert_eq!(get(port, "/healthz").0, 200);
+        // Once every shard has answered this, none is still inside the lock of the monitor's channel.
+        server.client().stats();
         // Only a tracer can stop one thread and leave the others running.
         let shard = thread_named(server, "shard-2");
         ptrace::seize(shard, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(shard)).unwrap();
