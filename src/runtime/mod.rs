@@ -70,7 +70,10 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let load = memory_file.map(|file| Load::begin(file, &shared)).transpose()?.flatten();
     let save = memory_file.map(|file| Save::new(file, shards));
     crew.start(prepared.listeners, prepared.datagram_sockets, Restart { load, save: save.clone() });
-    memory_file.inspect(|file| file.set_serving(true));
+    if let Some(file) = memory_file {
+        file.check_space(limit);
+        file.set_serving(true);
+    }
     log::info!(
         "shardcached {} listening on {} with {shards} shard{} ({}) on {}",
         env!("CARGO_PKG_VERSION"),

@@ -36,7 +36,7 @@ impl MemoryFile {
     /// Waits for a predecessor to finish saving, and checks that a save could be written.
     ///
     /// Call it before any thread starts, as the user that will save.
-    pub fn claim(path: &Path, memory_bytes: usize) -> Result<Self, Failure> {
+    pub fn claim(path: &Path) -> Result<Self, Failure> {
         let claim = || -> io::Result<Self> {
             // Passing `ulimit -f` is then an error of the write, not the end of the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
@@ -55,7 +55,7 @@ impl MemoryFile {
             file.remove_leftovers()?;
             file.create_draft()?;
             fs::remove_file(&file.saving)?;
-            file.check_space(memory_bytes as u64)?;
+            file.directory.sync_all()?;
             Ok(file)
         };
         claim().map_err(|error| unusable(path, &error))
@@ -94,12 +94,13 @@ impl MemoryFile {
     }
 
     /// Only warns: the cache may never fill, and space may be freed before it is saved.
-    fn check_space(&self, memory_bytes: u64) -> io::Result<()> {
-        let system = fstatvfs(&self.directory)?;
-        let saved_bytes = fs::metadata(&self.path).map_or(0, |saved| saved.len());
-        let room_bytes = system.blocks_available() * system.fragment_size() + saved_bytes;
+    ///
+    /// Call it after the load, when it is known whether the old file has given its room back.
+    pub fn check_space(&self, memory_bytes: usize) {
+        let Ok(system) = fstatvfs(&self.directory) else { return };
+        let room_bytes = system.blocks_available() * system.fragment_size();
         // A file system without a size limit has no blocks at all.
-        if system.blocks() > 0 && room_bytes < memory_bytes {
+        if system.blocks() > 0 && room_bytes < memory_bytes as u64 {
             log::warn!(
                 "{:?} has room for {} MiB, too little to save a cache that fills -m {}",
                 self.path,
@@ -107,7 +108,6 @@ impl MemoryFile {
                 memory_bytes >> 20
             );
         }
-        Ok(())
     }
 
     /// Tells a successor whether to give up, or to wait for the lock.

@@ -61,8 +61,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         identity.assume(config.core_dumps)?;
     }
     // First, so that a server that is refused the file leaves its user's socket and pid file alone.
-    let claim = |path| MemoryFile::claim(path, config.memory_bytes);
-    let memory_file = config.memory_file.as_deref().map(claim).transpose()?.map(Arc::new);
+    let memory_file = config.memory_file.as_deref().map(MemoryFile::claim).transpose()?.map(Arc::new);
     if let Some(path) = &config.unix_socket {
         listeners.push(sockets::bind_unix(path, config)?);
     }
