@@ -183,7 +183,7 @@ fn recruit(
             }
             let shard = Worker::new(number, shard, poll, ring, clock, orders).serve();
             if let Some(save) = save {
-                save.write_shard(number, shard.into_store(), clock);
+                save.write_shard(number, shard, clock);
             }
         };
         match executor {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::Shard;
 use super::copies::{COPY_BYTES_MAX, Loan};
 use crate::observe::prefixes::Prefixes;
-use crate::operation::Op;
+use crate::operation::{Now, Op};
 use crate::protocol::reply::{self, REPLY_BYTES_MAX, Room};
 use crate::protocol::{Dialect, Form, Plain, Request};
 use crate::store::{Body, Key, Store};
@@ -48,6 +48,7 @@ pub struct Batch {
     pub origin: usize,
     /// The origin's name for it.
     pub slot: u32,
+    pub sent_at: Now,
     requests: Vec<Forwarded>,
     details: Vec<Details>,
     /// Each request's key, opaque and inline value.

@@ -35,7 +35,7 @@ pub use output::{Output, Transmit};
 pub use shared::{Arrival, Host, Logins, Message, Shared};
 
 use self::batch::Batch;
-use self::connection::Connection;
+use self::connection::{Connection, Phase};
 use self::copies::Copies;
 use self::errand::Purge;
 use self::inbox::Letter;
@@ -150,7 +150,14 @@ impl Shard {
         &mut self.store
     }
 
-    pub fn into_store(self) -> Store {
+    /// Call it once every shard has stopped. A `flush_all` or `delete_prefix` that has begun is
+    /// finished first, so that it holds for all of the cache.
+    pub fn into_store(mut self) -> Store {
+        self.output.clear();
+        self.read_mail();
+        while !self.purges.is_empty() {
+            self.purge_a_slice();
+        }
         self.store
     }
 
@@ -274,7 +281,10 @@ impl Shard {
 
     /// Whether nothing that has been received is still to be run or answered.
     pub fn is_drained(&self) -> bool {
-        self.queue.is_empty() && self.work.is_empty() && self.router.is_idle()
+        let is_active = |connection: &Connection| matches!(connection.phase, Phase::Queued | Phase::Busy);
+        self.work.is_empty()
+            && self.router.is_idle()
+            && !self.connections.iter().any(|(_, connection)| is_active(connection))
     }
 
     /// Goes to sleep if there is nothing to do, and says for how many microseconds at most. From

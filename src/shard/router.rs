@@ -160,7 +160,7 @@ impl Shard {
         while let Some(destination) = self.router.opened.pop() {
             let slot = mem::replace(&mut self.router.open[destination], NONE);
             let mut batch = mem::take(&mut self.router.slots.places[slot as usize].batch);
-            (batch.origin, batch.slot) = (self.number, slot);
+            (batch.origin, batch.slot, batch.sent_at) = (self.number, slot, self.now);
             if destination == self.number {
                 self.work.push_back(batch);
             } else if destination == self.shared.shards() {
@@ -176,6 +176,10 @@ impl Shard {
     pub(super) fn run_batches(&mut self) {
         while !self.work.is_empty() && !self.store.is_starved() {
             let mut batch = self.work.pop_front().expect("checked above");
+            // It may have come after this turn's time was read, and must not see what has expired since.
+            if batch.sent_at.seconds > self.now.seconds {
+                self.set_time(batch.sent_at);
+            }
             self.execute_batch(&mut batch);
             if batch.origin == self.number {
                 self.router.accept(batch);

@@ -151,6 +151,19 @@ fn removed_and_replaced_values_stay_gone() {
 }
 
 #[test]
+fn removals_that_were_received_before_the_stop_are_finished() {
+    for shards in [1, 3] {
+        let home = Home::new().holding(0..300_000, 1);
+        let server = home.start(&format!("-t {shards}"));
+        let mut client = server.client();
+        // The reply shows that the server has the rest, which takes it many more turns.
+        client.send("mn\r\ndelete_prefix key:001 noreply\r\ndelete_prefix key:002 noreply\r\n");
+        assert_eq!(client.read_line(), "MN");
+        assert_holds(&home.restart(server, "-t 2"), 0..100_000, 1);
+    }
+}
+
+#[test]
 fn new_cas_values_lie_above_all_earlier_ones() {
     let generate = |client: &mut Client| -> BTreeSet<u64> {
         fill(client, 0..200, 1);

@@ -1,8 +1,44 @@
 //! Schedules that are too rare to leave to a seed.
 
-use shardcached::config::Config;
+use std::sync::mpsc;
+
+use shardcached::config::{Config, Protocol};
+use shardcached::shard::{Endpoint, Message, Requester, Shard, Task};
 
 use crate::cluster::{Cluster, SECOND_MICROS};
+
+fn key_of_shard(cluster: &Cluster, shard: usize) -> String {
+    let hasher = cluster.shared.pool.hasher();
+    let mut keys = (0..).map(|key: u32| key.to_string());
+    keys.find(|key| hasher.shard(hasher.hash(key.as_bytes())) == shard).unwrap()
+}
+
+#[test]
+fn an_owner_whose_turn_began_in_the_last_second_returns_nothing_that_has_expired() {
+    let mut cluster = Cluster::new(Config::default(), 2, 1);
+    let (client, key) = (cluster.open(0), key_of_shard(&cluster, 1));
+    assert_eq!(cluster.ask(client, format!("set {key} 0 1 1\r\nx\r\n").as_bytes()), b"STORED\r\n");
+    cluster.advance(SECOND_MICROS);
+    cluster.send(client, format!("get {key}\r\n").as_bytes());
+    cluster.turn(0);
+    // Without the clock being read first.
+    cluster.shard(1).turn(std::iter::empty());
+    cluster.turn(1);
+    cluster.turn(0);
+    assert_eq!(cluster.take_replies(client), b"END\r\n");
+}
+
+#[test]
+fn a_shard_that_stops_finishes_the_delete_prefix_in_its_inbox() {
+    let cluster = Cluster::new(Config::default(), 1, 1);
+    let mut shard = Shard::new(0, &cluster.shared, cluster.now());
+    let id = shard.open(Endpoint::default(), Protocol::Text);
+    let sets: String = (0..100).map(|key| format!("set {}:{key} 0 0 0 noreply\r\n\r\n", key % 2)).collect();
+    shard.turn([(id, sets.as_bytes())].into_iter());
+    let requester = Requester::Outside(mpsc::channel().0);
+    _ = cluster.shared.post(0, Message::Task(requester, Task::DeletePrefix(b"1:"[..].into())));
+    assert_eq!(shard.into_store().items(), 50);
+}
 
 #[test]
 fn a_connection_that_once_waited_for_memory_applies_for_admission_only_once() {
@@ -15,11 +51,7 @@ fn a_connection_that_once_waited_for_memory_applies_for_admission_only_once() {
     let [slow, other] = [0, 0].map(|shard| cluster.open(shard));
 
     // Memory is short, and the second shard, which could free some, stands still.
-    let hasher = cluster.shared.pool.hasher();
-    let key = (0..)
-        .map(|key: u32| key.to_string())
-        .find(|key| hasher.shard(hasher.hash(key.as_bytes())) == 1)
-        .unwrap();
+    let key = key_of_shard(&cluster, 1);
     assert_eq!(cluster.ask(other, format!("set {key} 0 0 1\r\nx\r\n").as_bytes()), b"STORED\r\n");
     let ballast = LIMIT - cluster.shared.pool.budget.used() - 1_000;
     cluster.shared.pool.budget.charge(ballast);

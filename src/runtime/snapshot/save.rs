@@ -14,7 +14,8 @@ use super::recency::{self, Histogram, RANKS};
 use crate::config::Failure;
 use crate::operation::NEVER;
 use crate::runtime::clock::Clock;
-use crate::store::{Body, Portable, Store};
+use crate::shard::Shard;
+use crate::store::{Body, Portable};
 
 pub struct Save {
     files: Arc<MemoryFile>,
@@ -43,10 +44,10 @@ impl Save {
     }
 
     /// Every shard calls this once it has stopped serving.
-    pub fn write_shard(&self, number: usize, mut store: Store, mut clock: Clock) {
+    pub fn write_shard(&self, number: usize, shard: Shard, mut clock: Clock) {
         // No client may still be answered, from a copy say, about an item that is being taken apart.
         self.all_stopped.wait();
-        let now = clock.now();
+        let (mut store, now) = (shard.into_store(), clock.now());
         store.set_time(now);
         let Ok(draft) = self.draft.get_or_init(|| self.begin(now.unix)) else { return };
         draft.progress.total_items.fetch_add(store.items() as u64, Relaxed);
