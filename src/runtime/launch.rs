@@ -55,6 +55,7 @@ pub struct Orders {
     pub team: Arc<Team>,
     pub listeners: Vec<Listener>,
     pub datagram_sockets: Vec<UdpSocket>,
+    pub is_pinned: bool,
 }
 
 /// What the shards do before and after serving, under `-e`.
@@ -66,6 +67,7 @@ pub struct Restart {
 
 struct Member {
     thread: JoinHandle<()>,
+    is_pinned: bool,
     orders: mpsc::Sender<(Orders, Restart)>,
 }
 
@@ -140,6 +142,7 @@ impl Crew {
                 team: Arc::clone(&self.team),
                 listeners: std::mem::take(&mut listeners),
                 datagram_sockets,
+                is_pinned: member.is_pinned,
             };
             member.orders.send((orders, restart.clone())).expect("a shard waits for its orders");
         }
@@ -192,7 +195,7 @@ fn recruit(
         }
     })?;
     let bell = reported.recv().map_err(|_| io::Error::other("its thread panicked"))??;
-    Ok((Member { thread, orders }, bell))
+    Ok((Member { thread, is_pinned: cpu.is_some(), orders }, bell))
 }
 
 /// Pins the thread first, so that all its memory comes from its own NUMA node.

@@ -3,6 +3,7 @@
 mod acceptor;
 pub mod certificates;
 mod clock;
+mod courtesy;
 mod datagrams;
 mod executor;
 mod heap;

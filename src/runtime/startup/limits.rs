@@ -7,7 +7,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use crate::config::{Config, Failure};
 
-/// Rings, event descriptors and the executor's own.
+/// Rings, event descriptors, the scheduler's counts and the executor's own.
 const FILES_PER_SHARD: u64 = 12;
 /// Standard streams, listeners, the metrics endpoint, and clients that are being turned away.
 const FILES_SPARE: u64 = 64;
