@@ -11,7 +11,7 @@ use crate::operation::NEVER;
 
 /// Probation is evicted from while it holds more than this. S3-FIFO's 10% forgets new items too
 /// soon when the popular keys keep moving.
-const PROBATION_PERCENT: usize = 50;
+const PROBATION_PERCENT: usize = 55;
 
 /// After this many segments in a row of nothing but used items, one is evicted regardless, so that
 /// a write never waits for a pass over the whole cache.

@@ -23,10 +23,11 @@ impl Ghosts {
     }
 
     /// Moves a step toward a size that suits a cache of `items`. Resizing scrambles the contents,
-    /// so it starts only when the size is well off.
+    /// so it starts only when the size is well off. Above all it is slow to shrink: items get fewer
+    /// when larger ones arrive, which is when ghosts are needed most.
     pub fn adapt(&mut self, items: usize) {
         let ideal = (items / 2).clamp(1, u32::MAX as usize);
-        if ideal > self.wanted_slots * 3 / 2 || ideal < self.wanted_slots * 2 / 3 {
+        if ideal > self.wanted_slots * 3 / 2 || ideal < self.wanted_slots / 4 {
             self.wanted_slots = ideal;
         }
         if self.slots != self.wanted_slots {
@@ -39,7 +40,7 @@ impl Ghosts {
     }
 
     pub fn is_oversized(&self, items: usize) -> bool {
-        self.slots > RESIZE_STEP_SLOTS + items
+        self.slots > RESIZE_STEP_SLOTS + 2 * items
     }
 
     #[inline]
