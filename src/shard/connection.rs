@@ -78,6 +78,7 @@ pub struct Connection {
     /// The driver was told not to read, and must be told when to go on.
     pub is_paused: bool,
     pub is_patrolled: bool,
+    pub was_answered: bool,
     /// The length of a reply lately, which sizes the next round.
     pub reply_len: u16,
     /// The commands of the round under way.
@@ -126,6 +127,7 @@ impl Shard {
             is_deaf: false,
             is_paused: false,
             is_patrolled: false,
+            was_answered: false,
             reply_len: FIRST_REPLY_LEN,
             kinds: [0; Kind::COUNT],
             round_started: self.now.micros,
@@ -222,7 +224,7 @@ impl Shard {
         let reply_len = (weight / requests as u32).min(u16::MAX.into()) as u16;
         // Quick to rise and slow to fall, because too large a round is what costs memory.
         connection.reply_len = reply_len.max(connection.reply_len.midpoint(reply_len));
-        connection.last_progress = self.now.micros;
+        (connection.last_progress, connection.was_answered) = (self.now.micros, true);
         if len == 0 {
             self.silent.push(id);
         }

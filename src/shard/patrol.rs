@@ -40,9 +40,11 @@ pub struct Patrol {
     watched: BTreeSet<ConnectionId>,
     next_round_at: u64,
     applicants: VecDeque<ConnectionId>,
-    /// Admissions go to the oldest and the newest applicant in turn. The oldest so that nobody
-    /// starves, the newest so that a crowd of silent ones does not hold up all who come after.
+    /// Admissions go to the oldest and the likeliest applicant in turn. The oldest so that nobody
+    /// starves, the likeliest so that a crowd of silent ones does not hold up everybody else.
     serves_oldest: bool,
+    /// This shard's place among those that have applicants.
+    ticket: Option<u64>,
     short_of_memory: Vec<ConnectionId>,
 }
 
@@ -86,15 +88,17 @@ fn need_of(connection: &Connection) -> Option<usize> {
 }
 
 impl Shard {
-    pub(super) fn try_admit(&mut self, id: ConnectionId) -> bool {
+    /// Returns the bytes admitted.
+    pub(super) fn try_admit(&mut self, id: ConnectionId) -> Option<usize> {
         let (connection, pool) = (&mut self.connections[id], &self.shared.pool);
         let bytes = need_of(connection).expect("an applicant needs something");
-        let is_admitted = pool.transit.try_admit(bytes, pool.transit_share());
-        if is_admitted {
+        // Long lines leave room for uploads, or a few slow ones would block every large set.
+        let quarters = if connection.upload.is_some() { 4 } else { 3 };
+        pool.transit.try_admit(bytes, pool.transit_share() / 4 * quarters).then(|| {
             connection.admission = Some(Admission { pool: Arc::clone(pool), bytes });
             connection.last_progress = self.now.micros;
-        }
-        is_admitted
+            bytes
+        })
     }
 
     /// Returns an admission that is no longer needed, or makes an idle connection wait for one.
@@ -113,7 +117,7 @@ impl Shard {
                 if self.patrol.short_of_memory.contains(&id) {
                     connection.phase = Phase::Waiting;
                 }
-            } else if !self.try_admit(id) {
+            } else if self.try_admit(id).is_none() {
                 self.connections[id].phase = Phase::Waiting;
                 self.shared.pool.transit.start_waiting(self.now.micros);
                 self.patrol.applicants.push_back(id);
@@ -143,17 +147,40 @@ impl Shard {
                 }
             }
         }
-        while let Some(last) = self.patrol.applicants.len().checked_sub(1) {
-            let place = if self.patrol.serves_oldest { 0 } else { last };
+        if !self.patrol.applicants.is_empty() {
+            self.admit_applicants();
+        }
+    }
+
+    /// When it is this shard's turn, admits at least one, and no more once it has a quarter of the share.
+    fn admit_applicants(&mut self) {
+        let pool = &self.shared.pool;
+        let ticket = *self.patrol.ticket.get_or_insert_with(|| pool.transit.take_ticket());
+        if !pool.transit.serves(ticket) {
+            return;
+        }
+        let (mut admitted_bytes, enough_bytes) = (0, pool.transit_share() / 4);
+        while admitted_bytes < enough_bytes && !self.patrol.applicants.is_empty() {
+            let place = if self.patrol.serves_oldest { 0 } else { self.likeliest_applicant() };
             let id = self.patrol.applicants[place];
-            if !self.try_admit(id) {
-                break;
-            }
+            let Some(bytes) = self.try_admit(id) else { break };
+            admitted_bytes += bytes;
             self.patrol.applicants.remove(place);
             self.patrol.serves_oldest = !self.patrol.serves_oldest;
             self.shared.pool.transit.stop_waiting();
             self.resume(id);
         }
+        if admitted_bytes > 0 {
+            let transit = &self.shared.pool.transit;
+            self.patrol.ticket = (!self.patrol.applicants.is_empty()).then(|| transit.take_ticket());
+            transit.serve_next();
+        }
+    }
+
+    /// The newest of those that have finished a request before, or else the newest of all.
+    fn likeliest_applicant(&self) -> usize {
+        let applicants = &self.patrol.applicants;
+        applicants.iter().rposition(|&id| self.connections[id].was_answered).unwrap_or(applicants.len() - 1)
     }
 
     fn check_on(&mut self, id: ConnectionId) {

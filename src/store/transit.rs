@@ -18,6 +18,10 @@ pub struct Transit {
     orphaned: AtomicUsize,
     waiting: AtomicUsize,
     crowded_until: AtomicU64,
+    /// Shards that have transfers waiting stand in line. Otherwise the one that frees some of the
+    /// share would always be the first to take it again.
+    tickets_issued: AtomicU64,
+    ticket_served: AtomicU64,
 }
 
 impl Transit {
@@ -52,6 +56,18 @@ impl Transit {
 
     pub fn stop_waiting(&self) {
         self.waiting.fetch_sub(1, Relaxed);
+    }
+
+    pub fn take_ticket(&self) -> u64 {
+        self.tickets_issued.fetch_add(1, Relaxed)
+    }
+
+    pub fn serves(&self, ticket: u64) -> bool {
+        self.ticket_served.load(Relaxed) == ticket
+    }
+
+    pub fn serve_next(&self) {
+        self.ticket_served.fetch_add(1, Relaxed);
     }
 
     /// How long an admitted transfer may stall before it is dropped; `None` while nobody waits.

@@ -40,6 +40,37 @@ fn a_shard_that_stops_finishes_the_delete_prefix_in_its_inbox() {
     assert_eq!(shard.into_store().items(), 50);
 }
 
+/// The visitor asks in the middle of a crowd on shard 0, and must be answered within 250 ms.
+fn assert_served_in_a_crowd(opening: &str, shard: usize, request: &str, reply: &str) {
+    let mut cluster = Cluster::new(Config::default(), 2, 1);
+    let visitor = cluster.open(shard);
+    assert_eq!(cluster.ask(visitor, b"mn\r\n"), b"MN\r\n");
+    for number in 0..300 {
+        let (client, bytes) = if number == 150 { (visitor, request) } else { (cluster.open(0), opening) };
+        cluster.send(client, bytes.as_bytes());
+        cluster.run_until_asleep();
+    }
+    for _ in 0..250 {
+        cluster.advance(1_000);
+        cluster.run_until_asleep();
+    }
+    assert_eq!(cluster.take_replies(visitor), reply.as_bytes(), "on shard {shard}");
+}
+
+#[test]
+fn a_crowd_of_stalled_transfers_starves_nobody_on_any_shard() {
+    let (upload, line) = ("set key 0 0 1000000\r\n", format!("get{}", " key".repeat(20_000)));
+    for (opening, shard) in [(upload, 0), (upload, 1), (&line, 0), (&line, 1)] {
+        assert_served_in_a_crowd(opening, shard, &format!("{line}\r\n"), "END\r\n");
+        assert_served_in_a_crowd(
+            opening,
+            shard,
+            &format!("{upload}{}\r\n", "x".repeat(1_000_000)),
+            "STORED\r\n",
+        );
+    }
+}
+
 #[test]
 fn a_connection_that_once_waited_for_memory_applies_for_admission_only_once() {
     const LIMIT: usize = 1 << 20;
