@@ -5,6 +5,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::ClockId;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
@@ -34,6 +35,12 @@ struct Rig {
     started: Instant,
     skipped_seconds: u32,
     turns: Vec<Duration>,
+    /// A first touch of memory costs what the kernel, and any hypervisor, make it cost.
+    longest_without_fault: Duration,
+}
+
+fn page_faults() -> i64 {
+    getrusage(UsageWho::RUSAGE_THREAD).expect("Linux counts by thread").minor_page_faults()
 }
 
 fn thread_cpu_time() -> Duration {
@@ -46,7 +53,14 @@ impl Rig {
         let shared = Shared::new(Config::default(), pool, Logins::default(), Box::new(NoHost));
         let mut shard = Shard::new(0, &shared, Now::default());
         let connection = shard.open(Endpoint::default(), Protocol::Text);
-        Self { shard, connection, started: Instant::now(), skipped_seconds: 0, turns: Vec::new() }
+        Self {
+            shard,
+            connection,
+            started: Instant::now(),
+            skipped_seconds: 0,
+            turns: Vec::new(),
+            longest_without_fault: Duration::ZERO,
+        }
     }
 
     /// Runs turns until the input is answered and no housekeeping is left.
@@ -55,10 +69,14 @@ impl Rig {
         while input.is_some() || self.shard.has_work() {
             let elapsed = self.started.elapsed();
             let seconds = elapsed.as_secs() as u32 + self.skipped_seconds;
-            let before = thread_cpu_time();
+            let (faults, before) = (page_faults(), thread_cpu_time());
             self.shard.set_time(Now { micros: elapsed.as_micros() as u64, seconds, unix: seconds });
             self.shard.turn(input.take().into_iter());
-            self.turns.push(thread_cpu_time() - before);
+            let turn = thread_cpu_time() - before;
+            self.turns.push(turn);
+            if page_faults() == faults {
+                self.longest_without_fault = self.longest_without_fault.max(turn);
+            }
             for number in 0..self.shard.output().transmits().len() {
                 self.shard.sent(number, Some(self.shard.output().transmits()[number].len));
             }
@@ -85,7 +103,8 @@ impl Rig {
         let [median, rare, longest] =
             [turns / 2, turns * 999 / 1000, turns - 1].map(|at| self.turns[at].as_micros());
         let over = turns - self.turns.partition_point(|&turn| turn <= Duration::from_millis(2));
-        println!("| {phase} | {items} | {turns} | {median} | {rare} | {longest} | {over} |");
+        let faultless = std::mem::take(&mut self.longest_without_fault).as_micros();
+        println!("| {phase} | {items} | {turns} | {median} | {rare} | {longest} | {over} | {faultless} |");
         self.turns.clear();
     }
 }
@@ -94,8 +113,10 @@ fn main() {
     if !std::env::args().any(|argument| argument == "--bench") {
         return;
     }
-    println!("| Phase | Items after | Turns | Median, µs | 99.9%, µs | Longest, µs | Over 2 ms |");
-    println!("|---|---|---|---|---|---|---|");
+    println!(
+        "| Phase | Items after | Turns | Median, µs | 99.9%, µs | Longest, µs | Over 2 ms | Longest without a page fault, µs |"
+    );
+    println!("|---|---|---|---|---|---|---|---|");
     let mut rig = Rig::new(4096);
     rig.set_all(30_000_000, |key| (key, 3600, 32));
     rig.report("Growing to 30M items");

@@ -19,8 +19,8 @@ const GARBAGE_PERCENT_WHEN_FULL: usize = 10;
 const GARBAGE_PERCENT_WITHOUT_EVICTIONS: usize = 2;
 const GARBAGE_PERCENT_AT_EASE: usize = 50;
 
-/// A step handles at most a segment or a table, in about a tenth of a millisecond at worst.
-const STEPS_PER_SLICE: usize = 4;
+/// A step handles at most a segment or a table, in a few tenths of a millisecond at worst.
+const STEPS_PER_SLICE: usize = 2;
 const STEPS_PER_WRITE_MAX: usize = 12;
 
 pub struct Progress {
