@@ -29,13 +29,6 @@ pub struct Programs {
     pub ours: Program,
 }
 
-impl Programs {
-    /// In the order of the tables' columns.
-    pub fn both(&self) -> [&Program; 2] {
-        [&self.memcached, &self.ours]
-    }
-}
-
 pub struct Server {
     pub name: &'static str,
     pub address: SocketAddr,

@@ -10,7 +10,7 @@ use crate::report::{Table, median, progress};
 use crate::server::{Placement, Programs, Server};
 
 const FLAGS: &str = "-m 256";
-/// Bytes of values in one measurement. They fit in either server's empty cache.
+/// Bytes of values in one measurement. They fit in the empty cache.
 const SPAN_BYTES: u64 = 100_000_000;
 const APPEND_BYTES: usize = 100;
 /// Keys, and appends to each.
@@ -25,18 +25,17 @@ pub struct Options {
 
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
     let placement = Placement::new(1)?;
+    // Not for memcached, which refuses some sets when a full cache is written to this fast.
     let mut sets = Table::new(
         format!("Server CPU per set of a new key, in ns (`-t 1 {FLAGS}`, 16 in flight)"),
-        &["Server and values", "Empty cache", "Full cache", "Full / empty"],
+        &["Values", "Empty cache", "Full cache", "Full / empty"],
     );
     for value_bytes in [100, 2_000] {
-        for program in programs.both() {
-            progress(format!("{}: sets of {value_bytes} B", program.name));
-            let runs = (0..options.repeats.get())
-                .map(|_| empty_and_full_ns(&placement.start(program, FLAGS)?, value_bytes));
-            let runs = runs.collect::<Result<Vec<_>>>()?;
-            sets.row(cells(format!("{}, {value_bytes} B", program.name), &runs));
-        }
+        progress(format!("sets of {value_bytes} B"));
+        let runs = (0..options.repeats.get())
+            .map(|_| empty_and_full_ns(&placement.start(&programs.ours, FLAGS)?, value_bytes));
+        let runs = runs.collect::<Result<Vec<_>>>()?;
+        sets.row(cells(format!("{value_bytes} B"), &runs));
     }
 
     let mut appends = Table::new(
