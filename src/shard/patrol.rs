@@ -152,14 +152,14 @@ impl Shard {
         }
     }
 
-    /// When it is this shard's turn, admits at least one, and no more once it has a quarter of the share.
+    /// When it is this shard's turn, admits at least one, and no more once it has an eighth of the share.
     fn admit_applicants(&mut self) {
         let pool = &self.shared.pool;
         let ticket = *self.patrol.ticket.get_or_insert_with(|| pool.transit.take_ticket());
         if !pool.transit.serves(ticket) {
             return;
         }
-        let (mut admitted_bytes, enough_bytes) = (0, pool.transit_share() / 4);
+        let (mut admitted_bytes, enough_bytes) = (0, pool.transit_share() / 8);
         while admitted_bytes < enough_bytes && !self.patrol.applicants.is_empty() {
             let place = if self.patrol.serves_oldest { 0 } else { self.likeliest_applicant() };
             let id = self.patrol.applicants[place];
