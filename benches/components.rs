@@ -7,7 +7,7 @@ use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::operation::{Now, Op, Outcome, SizeLimit, Write};
 use shardcached::protocol::{Command, Parser};
-use shardcached::shard::{Endpoint, Host, Logins, Shard, Shared};
+use shardcached::shard::{Endpoint, Logins, Shard, Shared};
 use shardcached::store::{Chore, Key, Pool, Rules, Store};
 
 const KEYS: usize = 200_000;
@@ -107,20 +107,6 @@ fn store(criterion: &mut Criterion) {
     }
 }
 
-struct NoHost;
-
-impl Host for NoHost {
-    fn describe(&self) -> Process {
-        Process::default()
-    }
-
-    fn refresh_certificates(&self) -> Result<(), String> {
-        Err("TLS not enabled".into())
-    }
-
-    fn shut_down(&self) {}
-}
-
 /// Gives `input` to the first shard's only connection, and returns the length of the replies.
 fn exchange(shards: &mut [Shard], input: &[u8]) -> usize {
     let mut len = 0;
@@ -153,7 +139,7 @@ fn router(criterion: &mut Criterion) {
     for count in [1, 2, 8, 64] {
         let config = Config { hot_copies: false, ..Config::default() };
         let pool = Pool::new(256 << 20, count, false, 1);
-        let shared = Shared::new(config, pool, Logins::default(), Box::new(NoHost));
+        let shared = Shared::new(config, pool, Logins::default(), Box::new(Process::default()));
         let mut shards: Vec<_> =
             (0..count).map(|number| Shard::new(number, &shared, Now::default())).collect();
         shards[0].open(Endpoint::default(), Protocol::Text);

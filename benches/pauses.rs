@@ -10,24 +10,10 @@ use nix::time::ClockId;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::operation::Now;
-use shardcached::shard::{ConnectionId, Endpoint, Host, Logins, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Logins, Shard, Shared};
 use shardcached::store::Pool;
 
 const SETS_PER_TURN: u64 = 256;
-
-struct NoHost;
-
-impl Host for NoHost {
-    fn describe(&self) -> Process {
-        Process::default()
-    }
-
-    fn refresh_certificates(&self) -> Result<(), String> {
-        Err("TLS not enabled".into())
-    }
-
-    fn shut_down(&self) {}
-}
 
 struct Rig {
     shard: Shard,
@@ -50,7 +36,7 @@ fn thread_cpu_time() -> Duration {
 impl Rig {
     fn new(mebibytes: usize) -> Self {
         let pool = Pool::new(mebibytes << 20, 1, false, 1);
-        let shared = Shared::new(Config::default(), pool, Logins::default(), Box::new(NoHost));
+        let shared = Shared::new(Config::default(), pool, Logins::default(), Box::new(Process::default()));
         let mut shard = Shard::new(0, &shared, Now::default());
         let connection = shard.open(Endpoint::default(), Protocol::Text);
         Self {

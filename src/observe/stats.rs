@@ -16,7 +16,7 @@ use crate::protocol::{Group, VERSION};
 const HOT_KEYS_SHOWN: usize = 20;
 
 /// What only the system can tell.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Process {
     pub pid: u32,
     pub user_time: Duration,

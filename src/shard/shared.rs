@@ -23,6 +23,19 @@ pub trait Host: Send + Sync {
     fn shut_down(&self);
 }
 
+/// For shards that run without a system around them, as in a simulation.
+impl Host for Process {
+    fn describe(&self) -> Process {
+        self.clone()
+    }
+
+    fn refresh_certificates(&self) -> Result<(), String> {
+        Err("TLS not enabled".into())
+    }
+
+    fn shut_down(&self) {}
+}
+
 /// A connection on its way from the shard that accepted it to the one that will serve it.
 pub struct Arrival {
     pub socket: OwnedFd,

@@ -5,27 +5,13 @@ use std::sync::Arc;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::operation::Now;
-use shardcached::shard::{ConnectionId, Endpoint, Host, Logins, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Logins, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 const TURN_MICROS: u64 = 50;
 const STARTED_AT: u32 = 1_800_000_000;
 /// Turns in which no byte moves before the shards count as stuck.
 const STILL_TURNS_MAX: usize = 100_000;
-
-struct NoSystem;
-
-impl Host for NoSystem {
-    fn describe(&self) -> Process {
-        Process { listeners: vec![(3, "listener".into())], ..Process::default() }
-    }
-
-    fn refresh_certificates(&self) -> Result<(), String> {
-        Err("TLS not enabled".into())
-    }
-
-    fn shut_down(&self) {}
-}
 
 /// The most that a socket delivers, and takes, in one turn.
 #[derive(Clone, Copy)]
@@ -65,7 +51,12 @@ fn time(micros: u64, seconds: u32) -> Now {
 impl Cluster {
     pub fn new(config: Config, shards: usize, logins: Logins) -> Self {
         let pool = Pool::new(config.memory_bytes, shards, false, 1);
-        let shared = Shared::new(config, pool, logins, Box::new(NoSystem));
+        let shared = Shared::new(
+            config,
+            pool,
+            logins,
+            Box::new(Process { listeners: vec![(3, "listener".into())], ..Process::default() }),
+        );
         let shards = (0..shards).map(|number| Shard::new(number, &shared, time(0, STARTED_AT))).collect();
         Self { shared, shards, micros: 0 }
     }

@@ -16,25 +16,11 @@ use shardcached::config::Config;
 use shardcached::observe::counters::Event;
 use shardcached::observe::stats::Process;
 use shardcached::operation::Now;
-use shardcached::shard::{ConnectionId, Endpoint, Host, Logins, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Logins, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 pub const SECOND_MICROS: u64 = 1_000_000;
 const FIRST_SECOND: u32 = 1_800_000_000;
-
-struct NoHost;
-
-impl Host for NoHost {
-    fn describe(&self) -> Process {
-        Process::default()
-    }
-
-    fn refresh_certificates(&self) -> Result<(), String> {
-        Err("TLS not enabled".into())
-    }
-
-    fn shut_down(&self) {}
-}
 
 /// A client's end of a connection.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +79,7 @@ impl Cluster {
 
     pub fn with_logins(config: Config, shards: usize, seed: u64, logins: Logins) -> Self {
         let pool = Pool::new(config.memory_bytes, shards, false, seed);
-        let shared = Shared::new(config, pool, logins, Box::new(NoHost));
+        let shared = Shared::new(config, pool, logins, Box::new(Process::default()));
         let now = Now { micros: 0, seconds: FIRST_SECOND, unix: FIRST_SECOND };
         let seat = |number| Seat {
             shard: Shard::new(number, &shared, now),
