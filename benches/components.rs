@@ -3,9 +3,9 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use shardcached::base::operation::{Now, Op, Outcome, SizeLimit, Write};
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::operation::{Now, Op, Outcome, SizeLimit, Write};
 use shardcached::protocol::{Command, Parser};
 use shardcached::shard::{Endpoint, Logins, Shard, Shared};
 use shardcached::store::{Chore, Key, Pool, Rules, Store};

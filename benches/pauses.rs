@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::ClockId;
+use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::operation::Now;
 use shardcached::shard::{ConnectionId, Endpoint, Logins, Shard, Shared};
 use shardcached::store::Pool;
 

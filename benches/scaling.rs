@@ -10,8 +10,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
+use shardcached::base::counters::Event;
 use shardcached::config::Config;
-use shardcached::observe::counters::Event;
 
 use self::cluster::{Client, Cluster};
 

@@ -13,11 +13,11 @@
 //! `docs/architecture.md` gives the design and its reasons.
 
 #[doc(hidden)]
+pub mod base;
+#[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
 pub mod observe;
-#[doc(hidden)]
-pub mod operation;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
@@ -26,8 +26,8 @@ pub mod runtime;
 pub mod shard;
 #[doc(hidden)]
 pub mod store;
-
-mod short;
+#[doc(hidden)]
+pub mod sys;
 
 /// The lock-free modules take their atomics from here, so that the loom tests can supply others.
 mod sync {

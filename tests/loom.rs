@@ -6,7 +6,7 @@
 
 #[path = "../src/store/budget.rs"]
 mod budget;
-#[path = "../src/shard/inbox.rs"]
+#[path = "../src/sys/inbox.rs"]
 mod inbox;
 #[path = "../src/store/stamps.rs"]
 mod stamps;

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
-use shardcached::runtime::ring::{BUFFERS, CHUNKS_MAX, Completion, FixedSend, Ring, SUBMISSIONS, Tag};
-use shardcached::store::Mapping;
+use shardcached::sys::mapping::Mapping;
+use shardcached::sys::ring::{BUFFERS, CHUNKS_MAX, Completion, FixedSend, Ring, SUBMISSIONS, Tag};
 use socket2::SockRef;
 
 const PATIENCE: Duration = Duration::from_secs(30);

@@ -1,8 +1,8 @@
 //! Listings of keys: `stats cachedump`, and `lru_crawler metadump` and `mgdump`.
 
-use super::counters::class_of;
 use super::escape;
-use crate::operation::{Item, NEVER, Now};
+use crate::base::counters::class_of;
+use crate::base::operation::{Item, NEVER, Now};
 use crate::protocol::{DumpFormat, reply};
 
 const SLICE_BYTES: usize = 64 << 10;

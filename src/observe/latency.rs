@@ -3,7 +3,7 @@
 
 use std::ops::AddAssign;
 
-use crate::operation::Op;
+use crate::base::operation::Op;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -1,6 +1,5 @@
 //! What the shards count, and the views of it: stats, key dumps and metrics.
 
-pub mod counters;
 pub mod dump;
 pub mod hot_keys;
 pub mod latency;

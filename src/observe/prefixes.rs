@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::escape;
-use crate::operation::{Op, Outcome};
+use crate::base::operation::{Op, Outcome};
 
 /// Prefixes beyond these go uncounted, so that clients cannot grow the table without bound.
 const PREFIXES_PER_SHARD_MAX: usize = 4096;

@@ -1,48 +1,11 @@
 //! What a shard tells of itself, and the sum of that over shards.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use super::counters::{CLASSES, Census, Counters};
 use super::latency::Latency;
 use super::prefixes::Prefixes;
-
-/// What a store holds now.
-#[derive(Clone, Default)]
-pub struct Holdings {
-    pub census: [Census; CLASSES],
-    pub sizes: BTreeMap<u32, u64>,
-    pub index_bytes: u64,
-    pub segment_bytes: u64,
-    pub garbage_bytes: u64,
-    /// How long the oldest segment has stood in its queue.
-    pub oldest_seconds: u64,
-}
-
-impl Holdings {
-    pub fn items(&self) -> u64 {
-        self.census.iter().map(|class| class.items).sum()
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.census.iter().map(|class| class.bytes).sum()
-    }
-
-    fn merge(&mut self, other: Self) {
-        for (sum, class) in self.census.iter_mut().zip(other.census) {
-            sum.items += class.items;
-            sum.bytes += class.bytes;
-            sum.evicted_idle_seconds = sum.evicted_idle_seconds.max(class.evicted_idle_seconds);
-        }
-        for (size, count) in other.sizes {
-            *self.sizes.entry(size).or_default() += count;
-        }
-        self.index_bytes += other.index_bytes;
-        self.segment_bytes += other.segment_bytes;
-        self.garbage_bytes += other.garbage_bytes;
-        self.oldest_seconds = self.oldest_seconds.max(other.oldest_seconds);
-    }
-}
+use crate::base::counters::Counters;
+use crate::base::holdings::Holdings;
 
 pub struct ShardRow {
     pub number: usize,

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
-use super::counters::{CLASSES, Event, class_bytes_max};
 use super::escape;
 use super::latency::Kind;
 use super::report::Report;
 pub use super::settings::settings;
+use crate::base::counters::{CLASSES, Event, class_bytes_max};
+use crate::base::operation::Now;
 use crate::config::Config;
-use crate::operation::Now;
 use crate::protocol::{Group, VERSION};
 
 const HOT_KEYS_SHOWN: usize = 20;

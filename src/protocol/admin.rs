@@ -3,7 +3,7 @@
 use super::text::{BAD_FORMAT, BAD_TTL};
 use super::words::{self, Words, number};
 use super::{Answer, Command, Dialect};
-use crate::operation::{KEY_BYTES_MAX, Ttl};
+use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admin<'a> {

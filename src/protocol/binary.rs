@@ -7,7 +7,7 @@
 
 use super::words::Words;
 use super::{Admin, Answer, Command, Dialect, Parsed, Parser, Request, Status, admin};
-use crate::operation::{Count, Delete, KEY_BYTES_MAX, Lifetime, Mode, Op, PAGE_BYTES, Ttl, Write};
+use crate::base::operation::{Count, Delete, KEY_BYTES_MAX, Lifetime, Mode, Op, PAGE_BYTES, Ttl, Write};
 
 pub const REQUEST_MAGIC: u8 = 0x80;
 pub const HEADER_BYTES: usize = 24;

@@ -3,7 +3,7 @@
 use super::Request;
 use super::binary::{HEADER_BYTES, Verb, decode};
 use super::reply::Writer;
-use crate::operation::{Mode, Outcome, Refusal};
+use crate::base::operation::{Mode, Outcome, Refusal};
 
 const RESPONSE_MAGIC: u8 = 0x81;
 

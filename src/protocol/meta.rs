@@ -6,7 +6,7 @@ use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
 use super::text::{BAD_FORMAT, say};
 use super::words::{self, Words, number};
 use super::{Command, Dialect, Parsed, Parser, Request};
-use crate::operation::{Count, Delete, Fetch, KEY_BYTES_MAX, Lifetime, Mode, Op, Ttl, Write};
+use crate::base::operation::{Count, Delete, Fetch, KEY_BYTES_MAX, Lifetime, Mode, Op, Ttl, Write};
 
 pub const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,

@@ -5,8 +5,8 @@ use base64::Engine;
 use super::Request;
 use super::meta::{BASE64, ECHOES, Wants};
 use super::reply::{Writer, classic_line};
-use crate::observe::counters::class_of;
-use crate::operation::{Item, Lifetime, NEVER, Now, Op, Outcome};
+use crate::base::counters::class_of;
+use crate::base::operation::{Item, Lifetime, NEVER, Now, Op, Outcome};
 
 /// What a reply can tell of its item. A flag whose fact is missing is left out.
 #[derive(Default)]

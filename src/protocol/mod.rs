@@ -19,8 +19,8 @@ pub use meta::decode_key;
 pub use plain::{Form, Plain};
 pub use reply::Answer;
 
+use crate::base::operation::{Op, SizeLimit};
 use crate::config::Protocol;
-use crate::operation::{Op, SizeLimit};
 
 /// The protocol level. Clients parse it, so it is memcached's and has no suffix.
 pub const VERSION: &str = "1.6.45";

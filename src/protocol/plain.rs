@@ -9,8 +9,8 @@ use super::meta::{ECHO_NUMBERS, OPAQUE_BYTES_MAX, Wants};
 use super::text::Keys;
 use super::words::{leading_number, token_len};
 use super::{Dialect, LINE_BYTES_MAX, Parser, Request, State};
+use crate::base::operation::{Fetch, KEY_BYTES_MAX, Op, PAGE_BYTES, Ttl, Write};
 use crate::config::Protocol;
-use crate::operation::{Fetch, KEY_BYTES_MAX, Op, PAGE_BYTES, Ttl, Write};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Plain<'a> {
@@ -169,7 +169,7 @@ fn binary_get(input: &[u8]) -> Taken<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::operation::SizeLimit;
+    use crate::base::operation::SizeLimit;
     use crate::protocol::Command;
 
     fn samples() -> Vec<(Protocol, Vec<u8>)> {

@@ -1,8 +1,8 @@
 //! Renders replies into memory that the caller provides.
 
 use super::{Dialect, Request, Status, VERSION, binary_reply, meta_reply};
-use crate::operation::{Item, Now, Op, Outcome, PAGE_BYTES, Refusal};
-use crate::short;
+use crate::base::keys;
+use crate::base::operation::{Item, Now, Op, Outcome, PAGE_BYTES, Refusal};
 
 /// The room that any one reply needs, apart from the pages of a large value.
 pub const REPLY_BYTES_MAX: usize = PAGE_BYTES + 1024;
@@ -40,7 +40,7 @@ impl<'a> Writer<'a> {
     pub fn put_key(&mut self, key: &[u8]) {
         // A length known to fit a byte spares the bounds checks of what follows.
         let key = &key[..usize::from(key.len() as u8)];
-        short::copy(&mut self.room[self.len..], key);
+        keys::copy(&mut self.room[self.len..], key);
         self.len += key.len();
     }
 

@@ -5,7 +5,7 @@ use super::{
     Admin, Answer, Command, Dialect, KEY_LINE_BYTES_MAX, LINE_BYTES_MAX, Parsed, Parser, Request, State,
 };
 use super::{admin, meta};
-use crate::operation::{Count, Delete, KEY_BYTES_MAX, Mode, Op, PAGE_BYTES, Refusal, Ttl, Write};
+use crate::base::operation::{Count, Delete, KEY_BYTES_MAX, Mode, Op, PAGE_BYTES, Refusal, Ttl, Write};
 
 pub const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format";
 pub const BAD_TTL: &str = "CLIENT_ERROR invalid exptime argument";

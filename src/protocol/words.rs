@@ -1,6 +1,6 @@
 //! The words and numbers of a command line. Only spaces separate words.
 
-use crate::operation::Ttl;
+use crate::base::operation::Ttl;
 
 /// Where the first byte lies that is below `bound` after an exclusive or with `flip`. Words are
 /// short, so eight bytes at a time beats a call to `memchr`.

@@ -4,8 +4,8 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::startup::Listener;
+use crate::base::counters::Event;
 use crate::config::Security;
-use crate::observe::counters::Event;
 use crate::shard::{Arrival, Shard, Shared};
 
 const ACCEPTS_PER_TURN_MAX: usize = 32;

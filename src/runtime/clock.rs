@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use crate::operation::Now;
+use crate::base::operation::Now;
 
 /// Starts at the Unix time and runs monotonically from there. Copies agree with each other.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ impl Clock {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::operation::Ttl;
+    use crate::base::operation::Ttl;
 
     #[test]
     fn a_step_of_the_wall_clock_moves_dates_but_not_relative_times() {

@@ -13,12 +13,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::clock::Clock;
 use super::executor::Executor;
 use super::host::System;
-use super::ring::Ring;
 use super::snapshot::{Load, Save};
 use super::startup::Listener;
 use super::worker::{self, Worker};
 use crate::config::{Failure, Io, Protocol, Security};
 use crate::shard::{Shard, Shared};
+use crate::sys::ring::Ring;
 
 /// How to wake a shard.
 pub struct Bell {
@@ -55,7 +55,6 @@ pub struct Orders {
     pub team: Arc<Team>,
     pub listeners: Vec<Listener>,
     pub datagram_sockets: Vec<UdpSocket>,
-    pub is_pinned: bool,
 }
 
 /// What the shards do before and after serving, under `-e`.
@@ -67,7 +66,6 @@ pub struct Restart {
 
 struct Member {
     thread: JoinHandle<()>,
-    is_pinned: bool,
     orders: mpsc::Sender<(Orders, Restart)>,
 }
 
@@ -142,7 +140,6 @@ impl Crew {
                 team: Arc::clone(&self.team),
                 listeners: std::mem::take(&mut listeners),
                 datagram_sockets,
-                is_pinned: member.is_pinned,
             };
             member.orders.send((orders, restart.clone())).expect("a shard waits for its orders");
         }
@@ -195,7 +192,7 @@ fn recruit(
         }
     })?;
     let bell = reported.recv().map_err(|_| io::Error::other("its thread panicked"))??;
-    Ok((Member { thread, is_pinned: cpu.is_some(), orders }, bell))
+    Ok((Member { thread, orders }, bell))
 }
 
 /// Pins the thread first, so that all its memory comes from its own NUMA node.

@@ -3,17 +3,13 @@
 mod acceptor;
 pub mod certificates;
 mod clock;
-mod courtesy;
 mod datagrams;
 mod executor;
-mod heap;
 mod host;
 mod http;
 mod launch;
 mod metrics;
 mod readiness;
-mod receive_buffers;
-pub mod ring;
 mod snapshot;
 pub mod startup;
 mod tls;
@@ -34,6 +30,7 @@ use crate::config::{Config, Failure};
 use crate::observe::log_level;
 use crate::shard::{Logins, SHARD_BYTES_MIN, Shared};
 use crate::store::Pool;
+use crate::sys::heap;
 
 /// Serves until a signal or the `shutdown` command says to stop.
 pub fn run(config: Config) -> Result<(), Failure> {

@@ -9,8 +9,8 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use socket2::Socket;
 
-use super::ring::CHUNKS_MAX;
 use super::tls::Tls;
+use crate::sys::ring::CHUNKS_MAX;
 
 pub struct Polled {
     token: Token,

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::errand::{Errand, Task};
 use super::output::Piece;
 use super::{ConnectionId, Shard};
-use crate::observe::counters::Event;
+use crate::base::counters::Event;
 use crate::observe::dump::Listing;
 use crate::observe::stats;
 use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, reply};

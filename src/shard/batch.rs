@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::Shard;
 use super::copies::{COPY_BYTES_MAX, Loan};
+use crate::base::operation::{Now, Op};
 use crate::observe::prefixes::Prefixes;
-use crate::operation::{Now, Op};
 use crate::protocol::reply::{self, REPLY_BYTES_MAX, Room};
 use crate::protocol::{Dialect, Form, Plain, Request};
 use crate::store::{Body, Key, Store};

@@ -15,8 +15,8 @@ use super::patrol::Admission;
 use super::round::{Staged, recycle};
 use super::upload::Upload;
 use super::{ConnectionId, Notice, Shard};
+use crate::base::counters::Event;
 use crate::config::Protocol;
-use crate::observe::counters::Event;
 use crate::observe::latency::Kind;
 use crate::protocol::Parser;
 

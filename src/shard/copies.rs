@@ -3,7 +3,7 @@
 //! A copy answers plain reads while its stamp is unchanged, for the rest of the second in which it
 //! was lent. Borrowing it again each second is what tells the owner that the item is in use.
 
-use crate::operation::Item;
+use crate::base::operation::Item;
 use crate::store::Pool;
 
 /// Key and value. Larger items cost far more to send than to forward.

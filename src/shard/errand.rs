@@ -5,11 +5,11 @@ use std::sync::mpsc::Sender;
 use super::connection::Phase;
 use super::shared::Message;
 use super::{ConnectionId, Shard};
-use crate::observe::counters::{Counters, Event};
+use crate::base::counters::{Counters, Event};
+use crate::base::operation::Item;
 use crate::observe::dump::Listing;
 use crate::observe::report::{ConnectionRow, Report, ShardRow};
 use crate::observe::stats;
-use crate::operation::Item;
 use crate::protocol::{Answer, Dialect, Group, reply};
 use crate::store::Verdict;
 

@@ -12,7 +12,6 @@ mod batch;
 mod connection;
 mod copies;
 mod errand;
-mod inbox;
 mod output;
 mod patrol;
 mod round;
@@ -38,16 +37,16 @@ use self::batch::Batch;
 use self::connection::{Connection, Phase};
 use self::copies::Copies;
 use self::errand::Purge;
-use self::inbox::Letter;
 use self::patrol::{MEMORY_RETRY_MICROS, Patrol};
 use self::round::{Staged, recycle};
 use self::router::Router;
-use crate::observe::counters::Event;
+use crate::base::counters::Event;
+use crate::base::operation::Now;
 use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::prefixes::Prefixes;
-use crate::operation::Now;
 use crate::store::{Chore, KeyHasher, Store};
+use crate::sys::inbox::Letter;
 
 pub type ConnectionId = usize;
 

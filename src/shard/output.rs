@@ -11,7 +11,8 @@ use bytes::{Buf, Bytes};
 
 use super::ConnectionId;
 use crate::protocol::reply::Room;
-use crate::store::{Body, Mapping};
+use crate::store::Body;
+use crate::sys::mapping::Mapping;
 
 /// The part that a driver registers with the kernel.
 const REGISTERED_BYTES: usize = 256 << 10;

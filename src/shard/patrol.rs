@@ -11,7 +11,7 @@ use super::connection::{Connection, Phase};
 use super::output::Piece;
 use super::round::BUFFERED_BYTES_MAX;
 use super::{ConnectionId, Shard};
-use crate::observe::counters::Event;
+use crate::base::counters::Event;
 use crate::protocol::KEY_LINE_BYTES_MAX;
 use crate::store::Pool;
 

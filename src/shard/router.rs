@@ -9,7 +9,7 @@ use std::mem;
 use super::batch::Batch;
 use super::shared::Message;
 use super::{ConnectionId, Shard};
-use crate::observe::counters::Event;
+use crate::base::counters::Event;
 use crate::protocol::reply::Room;
 
 /// What a shard may have out, as requests and as the bytes that they and their replies should take.

@@ -10,11 +10,11 @@ use crossbeam_utils::CachePadded;
 use super::ConnectionId;
 use super::batch::Batch;
 use super::errand::{Finding, Requester, Task};
-use super::inbox::{Inbox, Letter};
+use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
 use crate::observe::stats::{Process, Server};
-use crate::operation::{Now, SizeLimit};
 use crate::store::{Pool, Rules};
+use crate::sys::inbox::{Inbox, Letter};
 
 /// What a shard asks of the system, for rare commands only.
 pub trait Host: Send + Sync {

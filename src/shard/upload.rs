@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{ConnectionId, Shard};
-use crate::operation::{Op, PAGE_BYTES, Refusal};
+use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Request};
 use crate::store::Body;
 

@@ -7,8 +7,8 @@ use super::body::Body;
 use super::contents::Found;
 use super::log::Address;
 use super::record::{CLAIMED, Draft, FETCHED, HEADER_BYTES, Header, STALE};
-use crate::observe::counters::Event;
-use crate::operation::{Count, Delete, Fetch, Item, NEVER, Op, Outcome, Refusal, Ttl};
+use crate::base::counters::Event;
+use crate::base::operation::{Count, Delete, Fetch, Item, NEVER, Op, Outcome, Refusal, Ttl};
 
 #[derive(Clone, Copy)]
 pub struct Key<'a> {

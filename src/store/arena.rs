@@ -7,9 +7,9 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::mapping::{HUGE_PAGE_BYTES, Mapping};
 use super::pool::Pool;
-use crate::operation::PAGE_BYTES;
+use crate::base::operation::PAGE_BYTES;
+use crate::sys::mapping::{HUGE_PAGE_BYTES, Mapping};
 
 /// Address space comes in pieces of this size. Nothing stored may straddle two.
 pub const REGION_BYTES: usize = 32 << 20;

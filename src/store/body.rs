@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::pages::Page;
 use super::pool::Pool;
-use crate::operation::PAGE_BYTES;
+use crate::base::operation::PAGE_BYTES;
 
 /// What a body takes from the heap: itself, its list of pages, and its slot in the store.
 const OVERHEAD_BYTES: usize = 112;

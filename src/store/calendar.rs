@@ -1,6 +1,6 @@
 //! When each segment next needs a sweep for expired items.
 
-use crate::operation::NEVER;
+use crate::base::operation::NEVER;
 
 const GROUP: usize = 256;
 

@@ -15,8 +15,9 @@ use super::index::Index;
 use super::log::{Address, Log, Place, Queue};
 use super::pool::Pool;
 use super::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE, USED_ONCE, USES};
-use crate::observe::counters::{CLASSES, Census, class_of};
-use crate::operation::Item;
+use crate::base::counters::{CLASSES, class_of};
+use crate::base::holdings::Census;
+use crate::base::operation::Item;
 
 /// A live item that was looked up. Good until the contents change.
 #[derive(Clone, Copy)]

@@ -6,8 +6,8 @@ use super::Store;
 use super::contents::Found;
 use super::log::{Place, Queue};
 use super::record::{FETCHED, Header, USES};
-use crate::observe::counters::{Event, class_of};
-use crate::operation::NEVER;
+use crate::base::counters::{Event, class_of};
+use crate::base::operation::NEVER;
 
 /// Probation is evicted from while it holds more than this. S3-FIFO's 10% forgets new items too
 /// soon when the popular keys keep moving.

@@ -6,8 +6,8 @@
 use std::sync::Arc;
 
 use super::arena::Arena;
-use super::mapping::prefetch;
 use super::pool::Pool;
+use crate::sys::mapping::prefetch;
 
 const RESIZE_STEP_SLOTS: usize = 32 << 10;
 

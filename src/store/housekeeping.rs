@@ -6,7 +6,7 @@
 
 use super::Store;
 use super::budget::{HAS_NOTHING, HAS_WASTE, Standing};
-use crate::observe::counters::Event;
+use crate::base::counters::Event;
 
 /// One for the next write, and one for the items that freeing a segment moves.
 const SPARE_SEGMENTS_MIN: usize = 2;

@@ -8,11 +8,11 @@ use std::mem;
 use std::sync::Arc;
 
 use super::log::{Address, Log};
-use super::mapping::prefetch;
 use super::pool::{KeyHasher, Pool};
 use super::record::{self, Header};
 use super::tables::{BUCKETS, CAPACITY, Entry, Tables};
-use crate::short;
+use crate::base::keys;
+use crate::sys::mapping::prefetch;
 
 /// The tables of a generation split one by one while their load goes from the first of these to the
 /// second. Fuller tables would make tombstones, and so rebuilds, much more frequent.
@@ -80,7 +80,7 @@ impl Index {
     pub fn find(&self, hash: u64, key: &[u8], log: &Log) -> Option<(Address, Header)> {
         for entry in self.tables.get(self.table_of(hash)).iter_hash(hash) {
             let record = log.record(entry.address());
-            if short::equal(record::key(record), key) {
+            if keys::equal(record::key(record), key) {
                 return Some((entry.address(), Header::read(record)));
             }
         }

@@ -14,7 +14,6 @@ mod ghosts;
 mod housekeeping;
 mod index;
 mod log;
-mod mapping;
 mod pages;
 mod pool;
 mod record;
@@ -30,16 +29,16 @@ use std::sync::Arc;
 pub use apply::{Applied, Key};
 pub use body::Body;
 pub use housekeeping::Chore;
-pub use mapping::{Mapping, prefetch};
 pub use pool::{KeyHasher, Pool};
 pub use walk::{Portable, Verdict};
 
 use self::contents::{Contents, Found, Remains};
 use self::log::Queue;
 use self::record::{CLAIMED, LENT, STALE};
-use crate::observe::counters::Counters;
-use crate::observe::report::Holdings;
-use crate::operation::{Item, NEVER, Now, SizeLimit};
+use crate::base::counters::Counters;
+use crate::base::holdings::Holdings;
+use crate::base::operation::{Item, NEVER, Now, SizeLimit};
+use crate::sys::mapping::prefetch;
 
 #[derive(Clone, Copy)]
 pub struct Rules {

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crossbeam_queue::SegQueue;
 
-use super::mapping::{self, Mapping};
-use crate::operation::PAGE_BYTES;
+use crate::base::operation::PAGE_BYTES;
+use crate::sys::mapping::{self, Mapping};
 
 const BUNDLE_PAGES_MAX: usize = 128;
 const MAPPING_BYTES: usize = 32 << 20;

@@ -9,8 +9,8 @@
 //!
 //! A shape with no key is a gap of `4 + inline len` bytes, left by a value that shrank in place.
 
-use crate::operation::PAGE_BYTES;
-use crate::short;
+use crate::base::keys;
+use crate::base::operation::PAGE_BYTES;
 
 pub const HEADER_BYTES: usize = 20;
 const GAP_BYTES_MIN: usize = 4;
@@ -182,7 +182,7 @@ impl Draft<'_> {
     pub fn write(&self, header: &Header, body_slot: Option<usize>, record: &mut [u8]) {
         header.write(record);
         let mut at = HEADER_BYTES + self.key.len();
-        short::copy(&mut record[HEADER_BYTES..], self.key);
+        keys::copy(&mut record[HEADER_BYTES..], self.key);
         let mut put_optional = |field: u32| {
             record[at..at + 4].copy_from_slice(&field.to_le_bytes());
             at += 4;

@@ -14,8 +14,8 @@ use hashbrown::HashTable;
 
 use super::arena::{Arena, REGION_BYTES};
 use super::log::Address;
-use super::mapping::prefetch;
 use super::pool::Pool;
+use crate::sys::mapping::prefetch;
 
 /// Few enough that rehashing a table takes a tenth of a millisecond.
 pub const BUCKETS: usize = 4096;

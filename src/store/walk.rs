@@ -8,7 +8,7 @@ use super::body::Body;
 use super::index::{Index, position};
 use super::log::Queue;
 use super::record::{self, CLAIMED, Draft, FETCHED, STALE, USED_ONCE, USES};
-use crate::operation::{Item, PAGE_BYTES};
+use crate::base::operation::{Item, PAGE_BYTES};
 
 pub enum Verdict {
     Keep,

@@ -9,8 +9,8 @@ use super::body::Body;
 use super::contents::Found;
 use super::log::Queue;
 use super::record::{CLAIMED, Draft, HEADER_BYTES, STALE, USES};
-use crate::observe::counters::Event;
-use crate::operation::{Mode, NEVER, Outcome, PAGE_BYTES, Refusal, Ttl, Write};
+use crate::base::counters::Event;
+use crate::base::operation::{Mode, NEVER, Outcome, PAGE_BYTES, Refusal, Ttl, Write};
 
 impl Store {
     /// A new item with no flags, state or expiry.

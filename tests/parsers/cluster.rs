@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::operation::Now;
 use shardcached::shard::{ConnectionId, Endpoint, Logins, Notice, Shard, Shared};
 use shardcached::store::Pool;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shardcached::observe::counters::Event;
+use shardcached::base::counters::Event;
 use shardcached::protocol::Group;
 use shardcached::store::Verdict;
 

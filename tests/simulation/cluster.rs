@@ -12,10 +12,10 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
+use shardcached::base::counters::Event;
+use shardcached::base::operation::Now;
 use shardcached::config::Config;
-use shardcached::observe::counters::Event;
 use shardcached::observe::stats::Process;
-use shardcached::operation::Now;
 use shardcached::shard::{ConnectionId, Endpoint, Logins, Notice, Shard, Shared};
 use shardcached::store::Pool;
 

@@ -1,7 +1,7 @@
 //! One run: the seed picks who moves next, who stalls, and how time passes.
 
 use fastrand::Rng;
-use shardcached::observe::counters::Event;
+use shardcached::base::counters::Event;
 
 use crate::audit::{self, Totals};
 use crate::cluster::{Cluster, SECOND_MICROS};

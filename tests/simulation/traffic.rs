@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use shardcached::operation::PAGE_BYTES;
+use shardcached::base::operation::PAGE_BYTES;
 
 use crate::ledger::{Ledger, Open, RECENT_KEYS, Subject};
 use crate::model::{Action, Digest, Mode, PAST};

@@ -1,7 +1,7 @@
 //! Seeded operations, with every option that the store knows.
 
 use fastrand::Rng;
-use shardcached::operation::{Count, Delete, Fetch, Lifetime, Mode, Op, Refusal, Ttl, Write};
+use shardcached::base::operation::{Count, Delete, Fetch, Lifetime, Mode, Op, Refusal, Ttl, Write};
 
 use crate::model::{Entry, Value};
 

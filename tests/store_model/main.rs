@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use shardcached::observe::counters::Event;
-use shardcached::operation::{Item, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
+use shardcached::base::counters::Event;
+use shardcached::base::operation::{Item, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
 use shardcached::store::{Applied, Body, Chore, Key, Pool, Rules, Store, Verdict};
 
 use self::choices::Choices;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::rc::Rc;
 
-use shardcached::operation::{Count, Delete, Fetch, Mode, NEVER, Now, Op, SizeLimit, Write};
+use shardcached::base::operation::{Count, Delete, Fetch, Mode, NEVER, Now, Op, SizeLimit, Write};
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Value(pub Rc<[u8]>);

@@ -14,7 +14,7 @@ use std::io;
 use bytes::{Buf, BufMut};
 
 use super::recency::{Histogram, RANKS};
-use crate::operation::{Item, KEY_BYTES_MAX, NEVER};
+use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
 use crate::store::Portable;
 
 const MAGIC: &[u8; 8] = b"SHRDCACH";

@@ -18,11 +18,12 @@ use super::format::{
 };
 use super::progress::Progress;
 use super::recency::Sieve;
+use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
-use crate::operation::{NEVER, Now};
 use crate::runtime::clock::Clock;
 use crate::shard::Shared;
-use crate::store::{Store, prefetch};
+use crate::store::Store;
+use crate::sys::mapping::prefetch;
 
 /// How many records have their place in the index loaded at once.
 const BATCH_RECORDS: usize = 16;

@@ -62,7 +62,7 @@ impl Sieve {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::operation::Item;
+    use crate::base::operation::Item;
 
     /// A record of 100 bytes.
     fn idle_for(seconds: u32) -> Portable<'static> {

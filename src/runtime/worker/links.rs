@@ -7,13 +7,13 @@ use mio::{Interest, Token};
 use socket2::Socket;
 
 use super::{Input, READ_BUFFER_BYTES, Worker};
+use crate::base::counters::Event;
 use crate::config::Security;
-use crate::observe::counters::Event;
 use crate::runtime::datagrams::{DATAGRAM_BYTES_MAX, Exchange};
 use crate::runtime::readiness::{Polled, Reading};
-use crate::runtime::ring::{BUFFERS, Tag};
 use crate::runtime::tls::Tls;
 use crate::shard::{Arrival, ConnectionId, Endpoint};
+use crate::sys::ring::{BUFFERS, Tag};
 
 const DATAGRAMS_PER_TURN_MAX: usize = 64;
 

@@ -19,13 +19,12 @@ use mio::{Events, Interest, Poll, Token};
 use self::links::{Link, Way, untag};
 use super::acceptor::Acceptor;
 use super::clock::Clock;
-use super::courtesy::Courtesy;
 use super::datagrams::Datagrams;
 use super::launch::{Orders, Team};
-use super::ring::{CHUNKS_MAX, Completion, Filled, Ring, Tag};
-use crate::operation::Now;
+use crate::base::operation::Now;
 use crate::shard::{ConnectionId, Message, Notice, Shard};
-use crate::store::Mapping;
+use crate::sys::mapping::Mapping;
+use crate::sys::ring::{CHUNKS_MAX, Completion, Filled, Ring, Tag};
 
 /// Connections have the tokens below these.
 pub const WAKER: Token = Token(usize::MAX);
@@ -54,7 +53,6 @@ pub struct Worker {
     last_active: u64,
     /// Set once the server is stopping.
     deadline: Option<u64>,
-    courtesy: Option<Courtesy>,
 
     ring: Option<Ring>,
     completions: Vec<Completion>,
@@ -85,7 +83,7 @@ impl Worker {
         mut clock: Clock,
         orders: Orders,
     ) -> Self {
-        let Orders { team, listeners, datagram_sockets, is_pinned } = orders;
+        let Orders { team, listeners, datagram_sockets } = orders;
         let streams = listeners.iter().map(|listener| listener.socket.as_raw_fd()).zip(FIRST_LISTENER..);
         for (socket, token) in
             streams.chain(datagram_sockets.iter().map(AsRawFd::as_raw_fd).zip(FIRST_DATAGRAM_SOCKET..))
@@ -106,7 +104,6 @@ impl Worker {
             clock,
             last_active: 0,
             deadline: None,
-            courtesy: is_pinned.then(Courtesy::new).flatten(),
             ring,
             completions: Vec::new(),
             poll,
@@ -163,9 +160,6 @@ impl Worker {
         }));
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
             self.last_active = self.now.micros;
-        }
-        if let Some(courtesy) = &mut self.courtesy {
-            courtesy.note_turn(self.now.micros, self.inputs.len());
         }
         for (_, input) in self.inputs.drain(..) {
             if let (Input::Provided(data), Some(ring)) = (input, &mut self.ring) {

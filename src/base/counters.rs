@@ -119,12 +119,3 @@ impl AddAssign<&Self> for Counters {
         }
     }
 }
-
-/// The items of one size class that a shard holds now.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Census {
-    pub items: u64,
-    pub bytes: u64,
-    /// How long the item evicted last had gone unused.
-    pub evicted_idle_seconds: u32,
-}

@@ -17,7 +17,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 pub use super::receive_buffers::{BUFFERS, Filled};
 use super::receive_buffers::{GROUP, ReceiveBuffers};
-use crate::store::Mapping;
+use crate::sys::mapping::Mapping;
 
 pub const SUBMISSIONS: u32 = 256;
 /// Beyond this the kernel keeps completions in a list, and ends the multishot receives concerned.

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use io_uring::Submitter;
 use io_uring::types::BufRingEntry;
 
-use crate::store::Mapping;
+use crate::sys::mapping::Mapping;
 
 pub const GROUP: u16 = 0;
 pub const BUFFERS: usize = 96;

@@ -1,0 +1,6 @@
+//! The vocabulary that the other modules share. It imports none of them.
+
+pub mod counters;
+pub mod holdings;
+pub mod keys;
+pub mod operation;

@@ -1,0 +1,9 @@
+//! Safe wrappers over the kernel and over atomics, with nearly all of the crate's `unsafe`.
+//!
+//! They import no other module.
+
+pub mod heap;
+pub mod inbox;
+pub mod mapping;
+mod receive_buffers;
+pub mod ring;
