@@ -3,12 +3,13 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use shardcached::base::operation::{Now, Op, Outcome, SizeLimit, Write};
+use shardcached::base::counters::Counters;
+use shardcached::base::operation::{Key, Now, Op, Outcome, SizeLimit, Write};
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::protocol::{Command, Parser};
 use shardcached::shard::{Endpoint, Logins, Shard, Shared};
-use shardcached::store::{Chore, Key, Pool, Rules, Store};
+use shardcached::store::{Chore, Pool, Rules, Store};
 
 const KEYS: usize = 200_000;
 const KEYS_PER_PIPELINE: usize = 32;
@@ -89,11 +90,12 @@ fn store(criterion: &mut Criterion) {
         let pool = Pool::new(limit, 1, false, 1);
         let rules = Rules { size_limit: size_limit(), evictions: true, cas: true, track_sizes: false };
         let (mut store, hasher) = (Store::new(&pool, 0, rules, Now::default()), pool.hasher());
+        let counters = &mut Counters::default();
         let mut succeeds = |op: &Op, key: &str| {
             let key = Key { bytes: key.as_bytes(), hash: hasher.hash(key.as_bytes()) };
-            let (outcome, _) = store.apply(op, key, &VALUE, None);
+            let (outcome, _) = store.apply(counters, op, key, &VALUE, None);
             let has_succeeded = matches!(outcome, Outcome::Found(_) | Outcome::Stored { .. });
-            while limit == tight && store.keep_house() == Chore::More {}
+            while limit == tight && store.keep_house(counters) == Chore::More {}
             has_succeeded
         };
         for key in &keys {

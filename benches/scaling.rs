@@ -161,7 +161,7 @@ fn busiest_shares(shards: usize, hot_copies: bool, writes_per_thousand: &[u32], 
     let mut load = Load::new(shards, hot_copies, 0..ZIPF_KEYS);
     load.connect(shards * CONNECTIONS_PER_SHARD);
     let operations = |cluster: &mut Cluster| -> Vec<u64> {
-        (0..shards).map(|shard| cluster.shard(shard).store().counters.operations()).collect()
+        (0..shards).map(|shard| cluster.shard(shard).counters().operations()).collect()
     };
     let share = |&writes: &u32| {
         let pick = |random: &mut Rng| {

@@ -4,13 +4,13 @@
 
 #![allow(dead_code, reason = "the models use a part of each module")]
 
-#[path = "../src/store/budget.rs"]
+#[path = "../src/store/memory/budget.rs"]
 mod budget;
 #[path = "../src/sys/inbox.rs"]
 mod inbox;
-#[path = "../src/store/stamps.rs"]
+#[path = "../src/store/memory/stamps.rs"]
 mod stamps;
-#[path = "../src/store/transit.rs"]
+#[path = "../src/store/memory/transit.rs"]
 mod transit;
 
 use std::sync::Arc;
@@ -171,14 +171,14 @@ const HASH: u64 = 1;
 /// loom applies sequential consistency only between accesses that have it, which creation lacks.
 fn stamps() -> Arc<Stamps> {
     let stamps = Stamps::new(2);
-    stamps.revoke_all();
+    stamps.revoke(HASH);
     Arc::new(stamps)
 }
 
 /// The acknowledgement travels by a relaxed flag: the network orders nothing in the memory model.
 #[test]
 fn no_copy_is_served_after_a_change_has_been_acknowledged() {
-    for revoke in [|stamps: &Stamps| stamps.revoke(HASH), Stamps::revoke_all] {
+    for revoke in [|stamps: &Stamps| stamps.revoke(HASH)] {
         model(move || {
             let (stamps, network) = (stamps(), Arc::new(AtomicBool::new(false)));
             let (lent_under, acknowledgement) = (stamps.read(HASH), Arc::clone(&network));

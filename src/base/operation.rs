@@ -21,6 +21,20 @@ pub struct Now {
     pub unix: u32,
 }
 
+impl Now {
+    /// Threads read the clock at different moments. Where they meet, the later reading holds.
+    #[inline(always)]
+    pub fn later(self, other: Self) -> Self {
+        if (other.seconds, other.micros) > (self.seconds, self.micros) { other } else { self }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Key<'a> {
+    pub bytes: &'a [u8],
+    pub hash: u64,
+}
+
 /// An expiry as clients send it: zero for none, seconds up to 30 days, a Unix time above that.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ttl(pub u32);
@@ -55,12 +69,16 @@ pub enum Op {
     Count(Count),
     /// A look that leaves no trace.
     Inspect,
-    /// A write that was turned away. A `set` must not leave the old value behind.
-    Refuse {
-        why: Refusal,
-        removes: bool,
-        value_len: u32,
-    },
+    Refuse(Refused),
+}
+
+/// A write that was turned away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refused {
+    pub why: Refusal,
+    /// The value that it meant to replace must go.
+    pub removes: bool,
+    pub value_len: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,9 +134,9 @@ impl Write {
         *self == Self { flags: self.flags, ttl: self.ttl, ..Self::default() }
     }
 
-    pub fn refused(&self, why: Refusal, value_len: usize) -> Op {
+    pub fn refused(&self, why: Refusal, value_len: usize) -> Refused {
         let removes = self.mode == Mode::Set && self.compare.is_none();
-        Op::Refuse { why, removes, value_len: value_len as u32 }
+        Refused { why, removes, value_len: value_len as u32 }
     }
 }
 

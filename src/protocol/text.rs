@@ -201,7 +201,7 @@ impl Parser {
         if !self.size_limit.admits(decoded_key_len, write.flags, len) {
             self.skip(block_len);
             return Some((
-                Command::Keyed(Request { op: write.refused(Refusal::TooLarge, len), ..request }),
+                Command::Keyed(Request { op: Op::Refuse(write.refused(Refusal::TooLarge, len)), ..request }),
                 taken,
             ));
         }

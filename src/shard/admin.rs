@@ -19,11 +19,11 @@ fn refusal(line: &'static str, status: Status) -> Answer {
 
 impl Shard {
     pub(super) fn administer(&mut self, id: ConnectionId, command: Admin, dialect: Dialect) {
-        self.store.counters.count(Event::Request);
+        self.counters.count(Event::Request);
         let config = &self.shared.config;
         let answer = match command {
             Admin::Flush(delay) => {
-                self.store.counters.count(Event::Flush);
+                self.counters.count(Event::Flush);
                 if config.flush_enabled {
                     // A second early, as in memcached, so that nothing is readable once the delay is over.
                     let at = if delay.0 == 0 { 0 } else { delay.expiry(self.now).saturating_sub(1) };
@@ -116,12 +116,12 @@ impl Shard {
     fn log_in(&mut self, id: ConnectionId, user: &[u8], password: &[u8], dialect: &Dialect) -> Answer {
         let logins = &self.shared.logins;
         let credentials = if dialect.is_binary() { &logins.sasl } else { &logins.text };
-        self.store.counters.count(Event::Login);
+        self.counters.count(Event::Login);
         if credentials.as_ref().is_some_and(|credentials| credentials.accepts(user, password)) {
             self.connections[id].parser.unlock();
             Answer::line("STORED").with_body("Authenticated")
         } else {
-            self.store.counters.count(Event::LoginFailed);
+            self.counters.count(Event::LoginFailed);
             refusal("CLIENT_ERROR authentication failure", Status::AuthFailure)
         }
     }

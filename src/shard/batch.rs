@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use super::Shard;
 use super::copies::{COPY_BYTES_MAX, Loan};
-use crate::base::operation::{Now, Op};
+use crate::base::counters::Counters;
+use crate::base::operation::{Key, Now, Op};
 use crate::observe::prefixes::Prefixes;
 use crate::protocol::reply::{self, REPLY_BYTES_MAX, Room};
 use crate::protocol::{Dialect, Form, Plain, Request};
-use crate::store::{Body, Key, Store};
+use crate::store::{Body, Store};
 
 /// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
 const GROUP_REQUESTS: usize = 12;
@@ -147,6 +148,7 @@ impl Shard {
     #[inline(never)]
     pub(super) fn execute<'a>(
         store: &'a mut Store,
+        counters: &'a mut Counters,
         prefixes: &mut Prefixes,
         request: &Request,
         hash: u64,
@@ -154,7 +156,8 @@ impl Shard {
         room: &mut Room,
     ) -> Executed<'a> {
         let now = store.now();
-        let (outcome, body) = store.apply(&request.op, Key { bytes: request.key, hash }, request.value, body);
+        let (outcome, body) =
+            store.apply(counters, &request.op, Key { bytes: request.key, hash }, request.value, body);
         if prefixes.is_on {
             prefixes.record(request.key, &request.op, &outcome);
         }
@@ -165,19 +168,28 @@ impl Shard {
     #[inline(always)]
     pub(super) fn execute_plain<'a>(
         store: &'a mut Store,
+        counters: &'a mut Counters,
         prefixes: &mut Prefixes,
         plain: Plain,
         hash: u64,
         room: &mut Room,
     ) -> Executed<'a> {
         if prefixes.is_on {
-            return Self::execute(store, prefixes, &plain.expand(|request| *request), hash, None, room);
+            return Self::execute(
+                store,
+                counters,
+                prefixes,
+                &plain.expand(|request| *request),
+                hash,
+                None,
+                room,
+            );
         }
         let (now, key) = (store.now(), Key { bytes: plain.key, hash });
         plain.expand(
             #[inline(always)]
             move |request| {
-                let (outcome, body) = store.apply(&request.op, key, request.value, None);
+                let (outcome, body) = store.apply(counters, &request.op, key, request.value, None);
                 let rendered = reply::render(room, request, &outcome, now);
                 (rendered.len, rendered.body_at.zip(body))
             },
@@ -204,9 +216,16 @@ impl Shard {
                     batch.reply_bytes.extend_from_slice(&staging[..std::mem::take(&mut staged)]);
                 }
                 let room = staging[staged..].first_chunk_mut().expect("staging holds several replies");
-                let Self { store, prefixes, .. } = shard;
+                let Self { store, counters, prefixes, .. } = shard;
                 let (len, body) = if let Some(form) = forwarded.form {
-                    Self::execute_plain(store, prefixes, Plain { form, key, extra }, forwarded.hash, room)
+                    Self::execute_plain(
+                        store,
+                        counters,
+                        prefixes,
+                        Plain { form, key, extra },
+                        forwarded.hash,
+                        room,
+                    )
                 } else {
                     let &Details { op, dialect, opaque_len, has_body } =
                         details.next().expect("one for each");
@@ -214,6 +233,7 @@ impl Shard {
                     let body = if has_body { batch.bodies.pop_front() } else { None };
                     Self::execute(
                         store,
+                        counters,
                         prefixes,
                         &Request { op, dialect, key, value, opaque },
                         forwarded.hash,

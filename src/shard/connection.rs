@@ -111,7 +111,7 @@ impl Shard {
     pub fn open(&mut self, endpoint: Endpoint, protocol: Protocol) -> ConnectionId {
         let logins = &self.shared.logins;
         let is_locked = logins.text.is_some() || logins.sasl.is_some();
-        self.store.counters.add(Event::Opened, endpoint.listener.is_some().into());
+        self.counters.add(Event::Opened, endpoint.listener.is_some().into());
         self.connections.insert(Connection {
             endpoint,
             phase: Phase::Idle,
@@ -147,7 +147,7 @@ impl Shard {
 
     #[inline]
     fn can_start_round(&self) -> bool {
-        !self.output.is_full() && !self.router.is_full() && !self.store.is_starved()
+        !self.output.is_full() && !self.router.is_full() && !self.shared.pool.budget.is_starved()
     }
 
     pub(super) fn has_rounds_to_start(&self) -> bool {
@@ -166,7 +166,7 @@ impl Shard {
         if connection.is_closing {
             return;
         }
-        self.store.counters.add(Event::BytesRead, input.len());
+        self.counters.add(Event::BytesRead, input.len());
         if input.is_empty() {
             connection.has_ended = true;
         } else if is_unhindered && connection.phase == Phase::Idle && connection.unparsed.is_empty() {
@@ -235,7 +235,7 @@ impl Shard {
     #[inline]
     pub fn sent(&mut self, transmit: usize, accepted: Option<usize>) -> bool {
         let (id, len) = (self.output.transmits()[transmit].connection, self.output.transmits()[transmit].len);
-        self.store.counters.add(Event::BytesWritten, accepted.unwrap_or(0));
+        self.counters.add(Event::BytesWritten, accepted.unwrap_or(0));
         self.connections[id].is_deaf |= accepted.is_none();
         // Replies to a broken socket are dropped, but the requests that it delivered still run.
         let Some(accepted) = accepted.filter(|&accepted| accepted < len) else {

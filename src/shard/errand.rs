@@ -143,13 +143,14 @@ impl Shard {
             }
             Task::Flush(at) => {
                 self.store.flush(at);
+                self.copies = super::copies::Copies::new();
                 Finding::Done
             }
             Task::DeletePrefix(prefix) => {
                 return self.purges.push_back(Purge { requester, prefix, cursor: 0 });
             }
             Task::ResetStats => {
-                self.store.counters = Counters::default();
+                self.counters = Counters::default();
                 self.latency = Default::default();
                 self.prefixes.clear();
                 Finding::Done
@@ -189,7 +190,7 @@ impl Shard {
 
     /// What `group` is made from. Every report has the counters, the latencies and the holdings.
     pub fn report(&self, group: Group) -> Report {
-        let counters = self.store.counters.clone();
+        let counters = self.counters.clone();
         let mut report = Report {
             shards: vec![ShardRow {
                 number: self.number,

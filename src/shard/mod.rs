@@ -40,7 +40,7 @@ use self::errand::Purge;
 use self::patrol::{MEMORY_RETRY_MICROS, Patrol};
 use self::round::{Staged, recycle};
 use self::router::Router;
-use crate::base::counters::Event;
+use crate::base::counters::{Counters, Event};
 use crate::base::operation::Now;
 use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
@@ -69,6 +69,7 @@ pub struct Shard {
     number: usize,
     shared: Arc<Shared>,
     store: Store,
+    counters: Counters,
     hasher: KeyHasher,
     now: Now,
     last_tick: u32,
@@ -114,6 +115,7 @@ impl Shard {
             number,
             shared: Arc::clone(shared),
             store: Store::new(&shared.pool, number, shared.rules(), now),
+            counters: Counters::default(),
             hasher: shared.pool.hasher(),
             now,
             last_tick: now.seconds,
@@ -145,6 +147,10 @@ impl Shard {
         }
     }
 
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
     pub fn store(&mut self) -> &mut Store {
         &mut self.store
     }
@@ -165,7 +171,7 @@ impl Shard {
     }
 
     pub fn count(&mut self, event: Event) {
-        self.store.counters.count(event);
+        self.counters.count(event);
     }
 
     /// Swaps the notices so far, oldest first, for an empty vector.
@@ -236,15 +242,15 @@ impl Shard {
         let mut letter = self.spare_letters.pop().unwrap_or_else(|| Letter::new(Message::Nudge));
         *letter = message;
         if self.shared.inbox(shard).post(letter) {
-            self.store.counters.count(Event::WakeSent);
+            self.counters.count(Event::WakeSent);
             self.notices.push(Notice::Wake(shard));
         }
     }
 
     fn keep_house(&mut self) {
         self.purge_a_slice();
-        self.chore = self.store.keep_house();
-        if let Chore::Ask(shard) = self.chore
+        self.chore = self.store.keep_house(&mut self.counters);
+        if let Chore::Elsewhere(shard) = self.chore
             && self.now.micros >= self.next_nudge_at
         {
             (self.chore, self.next_nudge_at) = (Chore::None, self.now.micros + NUDGE_INTERVAL_MICROS);
@@ -274,7 +280,7 @@ impl Shard {
             || !self.unblocked.is_empty()
             || !self.purges.is_empty()
             || !self.notices.is_empty()
-            || !self.work.is_empty() && !self.store.is_starved()
+            || !self.work.is_empty() && !self.shared.pool.budget.is_starved()
             || self.shared.inbox(self.number).has_mail()
     }
 

@@ -139,7 +139,7 @@ impl Shard {
                 self.check_on(id);
             }
         }
-        if self.shared.pool.budget.has_room(0) || !self.store.can_any_shard_free_memory() {
+        if self.shared.pool.budget.has_room(0) || !self.shared.pool.budget.can_any_free_memory() {
             for id in mem::take(&mut self.patrol.short_of_memory) {
                 // Without an admission it is an applicant by now, for a later transfer.
                 if self.connections.get(id).is_some_and(|connection| connection.admission.is_some()) {
@@ -208,7 +208,7 @@ impl Shard {
         }
         if is_stalled {
             log::debug!("connection {}: dropping a stalled transfer", connection.endpoint.descriptor);
-            self.store.counters.count(Event::StalledDrop);
+            self.counters.count(Event::StalledDrop);
             match connection.upload.as_mut().filter(|_| is_in_the_way) {
                 Some(upload) => {
                     upload.refuse();
@@ -228,7 +228,7 @@ impl Shard {
         };
         let idle: Vec<_> =
             self.connections.iter().filter(|(_, connection)| is_idle(connection)).map(|(id, _)| id).collect();
-        self.store.counters.add(Event::IdleKicked, idle.len());
+        self.counters.add(Event::IdleKicked, idle.len());
         idle.into_iter().for_each(|id| self.close(id));
     }
 }

@@ -202,8 +202,8 @@ impl Shard {
             self.run_staged(staged);
             self.administer(id, command, dialect);
         } else if requests > 0 {
-            self.store.counters.add(Event::Request, requests);
-            self.store.counters.add(Event::Yielded, usize::from(!is_hungry && !rest.is_empty()));
+            self.counters.add(Event::Request, requests);
+            self.counters.add(Event::Yielded, usize::from(!is_hungry && !rest.is_empty()));
             if reading.has_remote || reading.routed.is_some() {
                 let round = self.route_staged(&mut reading, staged);
                 self.router.end_round(round, taken + requests * usize::from(reply_len));
@@ -259,7 +259,7 @@ impl Shard {
             }
             *word |= bit;
             reading.has_remote = true;
-            self.store.counters.count(Event::Forwarded);
+            self.counters.count(Event::Forwarded);
         }
         Source::Owner { shard: shard as u16, wants_loan }
     }
@@ -327,8 +327,8 @@ impl Shard {
             _ => unreachable!("only answers and copies are ready"),
         };
         let item = self.copies.item(slot);
-        self.store.counters.count(Event::CopyHit);
-        self.store.counters.count_item(Event::GetHit, item.size);
+        self.counters.count(Event::CopyHit);
+        self.counters.count_item(Event::GetHit, item.size);
         reply::render(self.output.room(), &request, &Outcome::Found(item), self.now)
     }
 
@@ -347,13 +347,15 @@ impl Shard {
             #[inline(always)]
             |shard, number| match &staged[number] {
                 &Staged::Plain { plain, hash, source: Source::Owner { .. } } => {
-                    let Self { store, prefixes, output, .. } = shard;
-                    let (len, body) = Self::execute_plain(store, prefixes, plain, hash, output.room());
+                    let Self { store, counters, prefixes, output, .. } = shard;
+                    let (len, body) =
+                        Self::execute_plain(store, counters, prefixes, plain, hash, output.room());
                     output.commit(len, body);
                 }
                 Staged::Request { request, hash, source: Source::Owner { .. } } => {
-                    let Self { store, prefixes, output, .. } = shard;
-                    let (len, body) = Self::execute(store, prefixes, request, *hash, None, output.room());
+                    let Self { store, counters, prefixes, output, .. } = shard;
+                    let (len, body) =
+                        Self::execute(store, counters, prefixes, request, *hash, None, output.room());
                     output.commit(len, body);
                 }
                 &Staged::End { connection, requests } => shard.finish_round(connection, requests as usize),

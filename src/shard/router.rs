@@ -166,7 +166,7 @@ impl Shard {
             } else if destination == self.shared.shards() {
                 self.router.accept(batch);
             } else {
-                self.store.counters.count(Event::BatchSent);
+                self.counters.count(Event::BatchSent);
                 self.send(destination, Message::Work(batch));
             }
         }
@@ -174,7 +174,7 @@ impl Shard {
 
     /// Runs the batches that have arrived, in order, unless memory must be freed first.
     pub(super) fn run_batches(&mut self) {
-        while !self.work.is_empty() && !self.store.is_starved() {
+        while !self.work.is_empty() && !self.shared.pool.budget.is_starved() {
             let mut batch = self.work.pop_front().expect("checked above");
             // It may have come after this turn's time was read, and must not see what has expired since.
             if batch.sent_at.seconds > self.now.seconds {
@@ -184,7 +184,7 @@ impl Shard {
             if batch.origin == self.number {
                 self.router.accept(batch);
             } else {
-                self.store.counters.count(Event::BatchSent);
+                self.counters.count(Event::BatchSent);
                 self.send(batch.origin, Message::Done(batch));
             }
         }

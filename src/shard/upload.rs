@@ -52,7 +52,7 @@ impl Upload {
     /// Frees the memory at once. The client is told when its connection next runs.
     pub fn refuse(&mut self) {
         if let Op::Write(write) = self.op {
-            (self.op, self.body) = (write.refused(Refusal::NoMemory, self.value_len), None);
+            (self.op, self.body) = (Op::Refuse(write.refused(Refusal::NoMemory, self.value_len)), None);
         }
     }
 
@@ -106,7 +106,7 @@ impl Shard {
             }
             // Waiting helps only if some shard is going to free memory.
             let is_short = !self.shared.pool.budget.has_room(0);
-            if is_short && self.store.can_any_shard_free_memory() {
+            if is_short && self.shared.pool.budget.can_any_free_memory() {
                 self.patrol.note_short_of_memory(id);
                 return Progress::Waiting;
             } else if is_short && !self.shared.config.evictions {

@@ -1,44 +1,37 @@
-//! One shard's partition of the cache, and the pool that all partitions share.
+//! One partition of the cache, and the pool that all partitions share.
 //!
-//! Knows no protocol and does no I/O: it applies an operation at a time that it is given.
+//! It knows no protocol and does no I/O: it applies an operation at a time that it is given. One
+//! thread uses it at a time, though not always the same one. [`Store`] only wires the parts together.
 
-mod apply;
-mod arena;
-mod body;
-mod budget;
-mod calendar;
-mod contents;
-mod evict;
-mod frames;
-mod ghosts;
+mod cas;
+mod commands;
+mod context;
 mod housekeeping;
 mod index;
+mod items;
 mod log;
-mod pages;
-mod pool;
-mod record;
-mod stamps;
-mod tables;
-mod transit;
-mod walk;
-mod write;
+mod memory;
+mod policy;
+mod scan;
 
-use std::mem;
 use std::sync::Arc;
 
-pub use apply::{Applied, Key};
-pub use body::Body;
+pub use commands::Applied;
 pub use housekeeping::Chore;
-pub use pool::{KeyHasher, Pool};
-pub use walk::{Portable, Verdict};
+pub use index::IndexHint;
+pub use memory::body::Body;
+pub use memory::pool::{KeyHasher, Pool};
+pub use scan::{Portable, Verdict};
 
-use self::contents::{Contents, Found, Remains};
-use self::log::Queue;
-use self::record::{CLAIMED, LENT, STALE};
+use self::cas::CasSequence;
+use self::commands::Transaction;
+use self::context::Context;
+use self::housekeeping::Housekeeper;
+use self::items::Items;
+use self::memory::flushes::FlushState;
 use crate::base::counters::Counters;
 use crate::base::holdings::Holdings;
-use crate::base::operation::{Item, NEVER, Now, SizeLimit};
-use crate::sys::mapping::prefetch;
+use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
 
 #[derive(Clone, Copy)]
 pub struct Rules {
@@ -48,38 +41,44 @@ pub struct Rules {
     pub track_sizes: bool,
 }
 
+/// In this order, so that what every visit writes or checks shares a cache line with the latch before it.
+#[repr(C)]
 pub struct Store {
-    pub counters: Counters,
-    contents: Contents,
-    remains: Vec<Remains>,
-    pool: Arc<Pool>,
-    shard: usize,
-    rules: Rules,
     now: Now,
-    /// Shards step by their number from different starts, so no two generate the same value.
-    last_cas: u64,
-    flush_at: u32,
-    progress: housekeeping::Progress,
-    found: Vec<Found>,
-    joined_inline: Vec<u8>,
+    flushes: FlushState,
+    pool: Arc<Pool>,
+    cas: CasSequence,
+    size_limit: SizeLimit,
+    parts: Box<Parts>,
+}
+
+struct Parts {
+    items: Items,
+    housekeeper: Housekeeper,
 }
 
 impl Store {
-    pub fn new(pool: &Arc<Pool>, shard: usize, rules: Rules, now: Now) -> Self {
+    pub fn new(pool: &Arc<Pool>, number: usize, rules: Rules, now: Now) -> Self {
+        let items = Items::new(pool, number, rules.track_sizes, Arc::default());
         Self {
-            counters: Counters::default(),
-            contents: Contents::new(pool, shard, rules.track_sizes),
-            remains: Vec::new(),
-            pool: Arc::clone(pool),
-            shard,
-            rules,
             now,
-            last_cas: shard as u64,
-            flush_at: NEVER,
-            progress: housekeeping::Progress::default(),
-            found: Vec::new(),
-            joined_inline: Vec::new(),
+            flushes: pool.flushes.read(now.seconds),
+            pool: Arc::clone(pool),
+            cas: CasSequence::new(number, pool.budget.shards(), rules.cas),
+            size_limit: rules.size_limit,
+            parts: Box::new(Parts { items, housekeeper: Housekeeper::new(pool, number, rules.evictions) }),
         }
+    }
+
+    #[inline(always)]
+    fn begin<'a>(&'a mut self, counters: &'a mut Counters) -> Transaction<'a> {
+        let Parts { items, housekeeper } = &mut *self.parts;
+        Transaction::new(
+            Context { items, counters, now: self.now },
+            housekeeper,
+            &mut self.cas,
+            &self.size_limit,
+        )
     }
 
     #[inline]
@@ -87,97 +86,135 @@ impl Store {
         self.now
     }
 
+    /// Call it on taking the store over. Its time never goes back, and it catches up with any flush.
     #[inline]
     pub fn set_time(&mut self, now: Now) {
-        self.now = now;
-        if self.flush_at <= now.seconds {
-            self.flush(0);
+        self.now = self.now.later(now);
+        let flushes = self.pool.flushes.read(self.now.seconds);
+        if flushes != self.flushes {
+            self.catch_up(flushes);
         }
     }
 
-    /// Drops every item in the second `at`, and forgets any flush that was pending.
-    pub fn flush(&mut self, at: u32) {
-        self.flush_at = if at > self.now.seconds { at } else { NEVER };
-        if self.flush_at == NEVER && self.contents.index.len() > 0 {
-            self.pool.stamps(self.shard).revoke_all();
-            let fresh = Contents::new(&self.pool, self.shard, self.rules.track_sizes);
-            let mut remains = mem::replace(&mut self.contents, fresh).into_remains();
-            if remains.release_slice() {
-                self.remains.push(remains);
-            }
+    #[cold]
+    fn catch_up(&mut self, flushes: FlushState) {
+        let Parts { items, housekeeper } = &mut *self.parts;
+        if flushes.generation() != self.flushes.generation() && items.len() > 0 {
+            housekeeper.discard_all(items, self.now);
         }
+        self.flushes = flushes;
+    }
+
+    /// Drops every item of every partition in the second `at`, and forgets any flush that was pending.
+    pub fn flush(&mut self, at: u32) {
+        self.pool.flushes.request(at, self.now.seconds);
+        self.set_time(self.now);
     }
 
     pub fn pending_flush(&self) -> Option<u32> {
-        Some(self.flush_at).filter(|&at| at != NEVER)
+        self.flushes.pending()
+    }
+
+    /// The generation of flushes that the items belong to.
+    pub fn generation(&self) -> u32 {
+        self.flushes.generation()
     }
 
     pub fn last_cas(&self) -> u64 {
-        self.last_cas
+        self.cas.last()
     }
 
     /// Generates only values above `floor` from now on.
     pub fn raise_cas(&mut self, floor: u64) {
-        self.last_cas = floor + self.shard as u64;
+        self.cas.raise(floor);
     }
 
-    #[inline]
-    fn next_cas(&mut self, chosen: Option<u64>) -> u64 {
-        if !self.rules.cas {
-            return 0;
-        }
-        chosen.filter(|&cas| cas != 0).unwrap_or_else(|| {
-            self.last_cas += self.pool.budget.shards() as u64;
-            self.last_cas
-        })
+    /// `body` and then `inline` are the value of a write.
+    #[inline(always)]
+    pub fn apply<'a>(
+        &'a mut self,
+        counters: &'a mut Counters,
+        op: &Op,
+        key: Key,
+        inline: &[u8],
+        body: Option<Body>,
+    ) -> Applied<'a> {
+        commands::apply(self.begin(counters), op, key, inline, body)
     }
 
-    /// The first of two hints before `apply`: starts loading the key's place in the index.
+    /// The first of two hints before `apply`, for threads that do not have the store yet.
+    pub fn index_hint(&self) -> Arc<IndexHint> {
+        self.parts.items.index().hint()
+    }
+
+    /// The same for one that has: starts loading the key's place in the index.
     #[inline]
     pub fn prefetch_index(&self, hash: u64) {
-        self.contents.index.prefetch(hash);
+        self.parts.items.index().prefetch(hash);
     }
 
-    /// The second, once the first has had time to work: starts loading the item.
+    /// The second hint, once the first has had time to work: starts loading the item.
     #[inline(always)]
     pub fn prefetch_item(&self, hash: u64) {
-        match self.contents.index.guess(hash) {
-            Some(address) => {
-                let record = self.contents.log.record(address).as_ptr();
-                (0..3).for_each(|line| prefetch(record.wrapping_add(64 * line)));
-            }
-            None => self.contents.ghosts.prefetch(hash),
+        if !self.parts.items.prefetch(hash) {
+            self.parts.housekeeper.policy().prefetch(hash);
         }
     }
 
-    /// Lends a plain item for the rest of this second, under the stamp value returned.
-    ///
-    /// Expiries and delayed flushes fall between seconds, so a copy never outlives one.
+    /// Lends a plain item for the rest of this second and generation, under the stamp value returned.
     pub fn lend(&mut self, key: Key, value_len_max: usize) -> Option<(Item<'_>, u64)> {
-        let mut found = self.find(key).filter(|found| !found.header.is(STALE | CLAIMED))?;
-        if self.contents.view(&found).0.value_len as usize > value_len_max {
-            return None;
-        }
-        found.header.set(LENT);
-        self.contents.mark(found.address, &found.header);
-        Some((self.contents.view(&found).0, self.pool.stamps(self.shard).read(key.hash)))
+        self.parts.items.lend(key, value_len_max, self.now.seconds)
     }
 
     pub fn items(&self) -> usize {
-        self.contents.index.len()
+        self.parts.items.len()
     }
 
     pub fn holdings(&self, with_sizes: bool) -> Holdings {
-        let Contents { log, index, ghosts, census, sizes, .. } = &self.contents;
-        let oldest = [Queue::Probation, Queue::Protected].into_iter().filter_map(|queue| log.oldest(queue));
-        let born = oldest.map(|segment| log.segments()[segment as usize].born).min();
-        Holdings {
-            census: *census,
-            sizes: sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
-            index_bytes: (index.tables.resident() + ghosts.resident()) as u64,
-            segment_bytes: log.frames.resident() as u64,
-            garbage_bytes: log.garbage_bytes() as u64,
-            oldest_seconds: born.map_or(0, |born| self.now.micros.saturating_sub(born) / 1_000_000),
-        }
+        let mut holdings = self.parts.items.holdings(with_sizes, self.now.micros);
+        holdings.index_bytes += self.parts.housekeeper.policy().resident() as u64;
+        holdings
+    }
+
+    /// Does a bounded slice of whatever housekeeping is due.
+    #[inline]
+    pub fn keep_house(&mut self, counters: &mut Counters) -> Chore {
+        let Parts { items, housekeeper } = &mut *self.parts;
+        housekeeper.run_slice(&mut Context { items, counters, now: self.now })
+    }
+
+    /// Call it after writes. If they changed much, other threads learn what this partition can now free.
+    #[inline]
+    pub fn publish_changes(&mut self) {
+        let Parts { items, housekeeper } = &mut *self.parts;
+        housekeeper.publish_changes(items, self.now);
+    }
+
+    /// Frees memory until there is room, in this partition alone. For use while not serving.
+    pub fn make_room_alone(&mut self, counters: &mut Counters) {
+        let Parts { items, housekeeper } = &mut *self.parts;
+        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now });
+    }
+
+    /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.
+    ///
+    /// An item that exists throughout a walk is visited exactly once, whatever happens in between.
+    pub fn walk(&mut self, cursor: u64, visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
+        scan::walk(&mut self.parts.items, self.now, cursor, visit)
+    }
+
+    /// Hands over every item, each queue oldest first, giving memory back along the way.
+    pub fn export<E>(&mut self, take: impl FnMut(Portable, Option<&Body>) -> Result<(), E>) -> Result<(), E> {
+        scan::export(self.parts.items.take_all(), self.now, take)
+    }
+
+    /// Stores an exported item, all of whose value is in `item.inline`. False if it found no room.
+    pub fn import(&mut self, counters: &mut Counters, hash: u64, portable: Portable) -> bool {
+        scan::import(self.begin(counters), hash, portable)
+    }
+
+    /// A low estimate of how many items all stores hold together, at `item_bytes` of key and value.
+    pub fn items_that_fit(&self, item_bytes: u64) -> u64 {
+        scan::items_that_fit(&self.pool, item_bytes)
     }
 }

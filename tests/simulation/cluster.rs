@@ -113,7 +113,7 @@ impl Cluster {
 
     /// The sum over all shards.
     pub fn total(&mut self, event: Event) -> u64 {
-        self.seats.iter_mut().map(|seat| seat.shard.store().counters.total(event)).sum()
+        self.seats.iter_mut().map(|seat| seat.shard.counters().total(event)).sum()
     }
 
     pub fn connections_opened(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! Seeded operations, with every option that the store knows.
 
 use fastrand::Rng;
-use shardcached::base::operation::{Count, Delete, Fetch, Lifetime, Mode, Op, Refusal, Ttl, Write};
+use shardcached::base::operation::{Count, Delete, Fetch, Lifetime, Mode, Op, Refusal, Refused, Ttl, Write};
 
 use crate::model::{Entry, Value};
 
@@ -93,7 +93,7 @@ impl Choices {
                 lifetime: self.lifetime(),
                 ..Count::default()
             }),
-            13 => Op::Refuse { why: Refusal::TooLarge, removes: self.one_in(4), value_len: 1 << 20 },
+            13 => Op::Refuse(Refused { why: Refusal::TooLarge, removes: self.one_in(4), value_len: 1 << 20 }),
             choice => {
                 let modes = [Mode::Add, Mode::Replace, Mode::Append, Mode::Append, Mode::Prepend];
                 let mode = modes.get(choice as usize - 14).copied().unwrap_or(Mode::Set);

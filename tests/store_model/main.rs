@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use shardcached::base::counters::Event;
-use shardcached::base::operation::{Item, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
-use shardcached::store::{Applied, Body, Chore, Key, Pool, Rules, Store, Verdict};
+use shardcached::base::counters::{Counters, Event};
+use shardcached::base::operation::{Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
+use shardcached::store::{Applied, Body, Chore, Pool, Rules, Store, Verdict};
 
 use self::choices::Choices;
 use self::model::{Answer, Call, Entry, Value};
@@ -34,7 +34,7 @@ struct Slot {
     /// Its store's evictions when it was last seen. While that count stands, it must be there.
     evictions_seen: u64,
     /// The stamp, the second and the content of a copy.
-    loan: Option<(u64, u32, Entry)>,
+    loan: Option<(u64, (u32, u32), Entry)>,
     visits: u32,
     has_stayed: bool,
 }
@@ -44,6 +44,8 @@ struct Rig {
     choices: Choices,
     pool: Arc<Pool>,
     stores: Vec<Store>,
+    /// By store.
+    counters: Vec<Counters>,
     now: Now,
     slots: Vec<Slot>,
     flush_at: u32,
@@ -101,6 +103,7 @@ impl Rig {
         Self {
             choices: Choices::new(Rng::with_seed(seed), shape.value_len_max),
             stores: (0..shape.shards).map(|shard| Store::new(&pool, shard, rules, now)).collect(),
+            counters: vec![Counters::default(); shape.shards],
             slots: (0..shape.keys).map(slot).collect(),
             flush_at: NEVER,
             held: VecDeque::new(),
@@ -113,12 +116,13 @@ impl Rig {
     }
 
     fn total(&self, event: Event) -> u64 {
-        self.stores.iter().map(|store| store.counters.total(event)).sum()
+        self.counters.iter().map(|counters| counters.total(event)).sum()
     }
 
     fn apply(&mut self, number: usize, op: Op, value: &Value) {
         let slot = &mut self.slots[number];
         let (store, key) = (&mut self.stores[slot.shard], Key { bytes: &slot.name, hash: slot.hash });
+        let counters = &mut self.counters[slot.shard];
         let mut inline = &value.0[..];
         let body = (inline.len() >= PAGE_BYTES).then(|| {
             let mut body = Body::new(&self.pool, inline.len());
@@ -127,9 +131,9 @@ impl Rig {
             body
         });
         let (next_cas, refusals) =
-            (store.last_cas() + self.shape.shards as u64, store.counters.total(Event::NoMemory));
-        let answer = answer_of(store.apply(&op, key, inline, body));
-        let (outcome, body) = store.apply(&Op::Inspect, key, &[], None);
+            (store.last_cas() + self.shape.shards as u64, counters.total(Event::NoMemory));
+        let answer = answer_of(store.apply(counters, &op, key, inline, body));
+        let (outcome, body) = store.apply(counters, &Op::Inspect, key, &[], None);
         let left = if let Outcome::Found(item) = outcome { Some(entry_of(&item, body)) } else { None };
         if let (Some(body), Some(entry), true) = (body, &left, self.choices.one_in(8)) {
             self.held.push_back((Arc::clone(body), entry.value.clone()));
@@ -138,7 +142,7 @@ impl Rig {
         let size_limit = SizeLimit::new(ITEM_BYTES_MAX, true);
         let call = Call { op, key_len: slot.name.len(), value, now: self.now, size_limit, next_cas };
         let is_live = |entry: &Entry| entry.expiry > self.now.seconds;
-        let may_refuse = !self.shape.evictions || store.counters.total(Event::NoMemory) > refusals;
+        let may_refuse = !self.shape.evictions || counters.total(Event::NoMemory) > refusals;
         let explains = |old: &Option<Entry>| {
             let effects = [Some(call.effect(old.clone())), call.refusal(old.clone()).filter(|_| may_refuse)];
             effects
@@ -146,7 +150,7 @@ impl Rig {
                 .flatten()
                 .any(|(expected, new)| expected == answer && new.filter(is_live) == left)
         };
-        let (old, evictions) = (slot.entry.take().filter(is_live), store.counters.total(Event::Evicted));
+        let (old, evictions) = (slot.entry.take().filter(is_live), counters.total(Event::Evicted));
         if !explains(&old) {
             let was_evicted = evictions > slot.evictions_seen && explains(&None);
             assert!(
@@ -155,14 +159,15 @@ impl Rig {
             );
             self.lost += 1;
         }
-        if let Some((stamp, second, copy)) = &slot.loan {
-            let is_good =
-                *second == self.now.seconds && *stamp == self.pool.stamps(slot.shard).read(slot.hash);
+        if let Some((stamp, term, copy)) = &slot.loan {
+            let is_good = *term == (self.now.seconds, store.generation())
+                && *stamp == self.pool.stamps(slot.shard).read(slot.hash);
             assert!(!is_good || left.as_ref() == Some(copy), "key {number}: a copy outlives {op:?}");
         }
         if self.choices.one_in(4) {
+            let term = (self.now.seconds, store.generation());
             let loan = store.lend(key, 1000);
-            slot.loan = loan.map(|(item, stamp)| (stamp, self.now.seconds, entry_of(&item, None)));
+            slot.loan = loan.map(|(item, stamp)| (stamp, term, entry_of(&item, None)));
         }
         // A write can replace an item that was evicted a moment ago, and leave no sign of that.
         slot.has_stayed &= old.is_some() && left.is_some() && evictions == slot.evictions_seen;
@@ -181,7 +186,7 @@ impl Rig {
 
     fn flush(&mut self, delay: u32) {
         self.flush_at = self.now.seconds + delay;
-        self.stores.iter_mut().for_each(|store| store.flush(self.flush_at));
+        self.stores[0].flush(self.flush_at);
         self.advance(0);
     }
 
@@ -199,7 +204,7 @@ impl Rig {
         });
         self.cursor = next.unwrap_or(0);
         if next.is_none() {
-            let evictions = self.stores[0].counters.total(Event::Evicted);
+            let evictions = self.counters[0].total(Event::Evicted);
             for slot in self.slots.iter_mut().filter(|slot| slot.shard == 0) {
                 let is_there = slot.evictions_seen == evictions
                     && slot.entry.as_ref().is_some_and(|entry| entry.expiry > self.now.seconds);
@@ -220,7 +225,12 @@ impl Rig {
     }
 
     fn keep_house(&mut self) -> bool {
-        self.stores.iter_mut().map(Store::keep_house).filter(|&chore| chore != Chore::None).count() > 0
+        let stores = self.stores.iter_mut().zip(&mut self.counters);
+        stores
+            .map(|(store, counters)| store.keep_house(counters))
+            .filter(|&chore| chore != Chore::None)
+            .count()
+            > 0
     }
 
     fn step(&mut self, step: usize) {
@@ -230,12 +240,12 @@ impl Rig {
         let (op, value) = self.choices.operation(self.slots[number].entry.as_ref(), is_draining);
         self.apply(number, op, &value);
         self.release_replies(3);
-        if self.choices.one_in(16) || self.stores[0].is_starved() {
+        if self.choices.one_in(16) || self.pool.budget.is_starved() {
             let micros = self.choices.micros();
             self.advance(micros);
             self.keep_house();
             assert!(
-                (0..10_000).any(|_| !self.stores[0].is_starved() || !self.keep_house()),
+                (0..10_000).any(|_| !self.pool.budget.is_starved() || !self.keep_house()),
                 "starved for good"
             );
         }

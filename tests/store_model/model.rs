@@ -60,7 +60,7 @@ impl Call<'_> {
             (Op::Write(write), old) => self.write(write, old),
             (Op::Delete(delete), Some(old)) => self.delete(delete, old),
             (Op::Count(count), old) => self.count(count, old),
-            (Op::Refuse { removes, .. }, old) => (Answer::Refused, old.filter(|_| !removes)),
+            (Op::Refuse(refused), old) => (Answer::Refused, old.filter(|_| !refused.removes)),
             (_, None) => (Answer::Missing, None),
         }
     }

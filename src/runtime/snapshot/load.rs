@@ -18,6 +18,7 @@ use super::format::{
 };
 use super::progress::Progress;
 use super::recency::Sieve;
+use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
 use crate::runtime::clock::Clock;
@@ -113,9 +114,11 @@ impl Load {
         let streams = u64::from(header.writers) * self.blocks.len() as u64;
         let mut sieve = Sieve::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
+        // What does not fit is reported in the log, and is no eviction that a client has caused.
+        let counters = &mut Counters::default();
         loop {
             // Another shard may have run out of memory after this one had finished its round.
-            store.make_room_alone();
+            store.make_room_alone(counters);
             if let Err(damage) = self.read_block(&mut self.blocks[number].write().expect(NO_PANIC)) {
                 _ = self.damage.set(damage);
             }
@@ -128,7 +131,7 @@ impl Load {
             blocks.sort_unstable_by_key(|block| block.offset);
             for block in blocks {
                 store.set_time(clock.now());
-                self.import(&block, number, store, &mut sieve);
+                self.import(&block, number, store, counters, &mut sieve);
             }
             self.step_done.wait();
         }
@@ -224,7 +227,14 @@ impl Load {
         Some(items)
     }
 
-    fn import(&self, block: &Block, number: usize, store: &mut Store, sieve: &mut Sieve) {
+    fn import(
+        &self,
+        block: &Block,
+        number: usize,
+        store: &mut Store,
+        counters: &mut Counters,
+        sieve: &mut Sieve,
+    ) {
         let (now, mut expired_items) = (store.now(), 0);
         let lead = self.lead(now);
         for batch in block.by_owner[number].chunks(BATCH_RECORDS) {
@@ -240,10 +250,10 @@ impl Load {
                 if record.item.expiry <= now.seconds {
                     expired_items += 1;
                 } else if is_recent {
-                    store.import(hash, record);
+                    store.import(counters, hash, record);
                 }
             }
-            store.make_room_alone();
+            store.make_room_alone(counters);
         }
         self.expired_items.fetch_add(expired_items, Relaxed);
     }

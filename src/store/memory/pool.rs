@@ -3,9 +3,11 @@
 use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
 use foldhash::quality::FixedState;
 
 use super::budget::Budget;
+use super::flushes::Flushes;
 use super::pages::PageBank;
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
@@ -16,9 +18,10 @@ const TRANSIT_SHARE: usize = 4;
 pub struct Pool {
     pub budget: Budget,
     pub transit: Transit,
-    pub(super) pages: PageBank,
-    pub(super) large_pages: bool,
-    pub(super) segment_bytes: usize,
+    pub flushes: CachePadded<Flushes>,
+    pub(in crate::store) pages: PageBank,
+    pub(in crate::store) large_pages: bool,
+    pub(in crate::store) segment_bytes: usize,
     hasher: KeyHasher,
     stamps: Box<[Stamps]>,
 }
@@ -29,6 +32,7 @@ impl Pool {
         Arc::new(Self {
             budget: Budget::new(limit, shards),
             transit: Transit::default(),
+            flushes: CachePadded::default(),
             pages: PageBank::default(),
             large_pages,
             // A shard keeps up to eight segments open or spare, which must stay a small part of it.

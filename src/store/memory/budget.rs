@@ -27,7 +27,7 @@ pub struct Budget {
     /// Above `limit` only while a lowered limit is being reached, so that writes go on meanwhile.
     ceiling: AtomicUsize,
     wasteful_shards: CachePadded<AtomicUsize>,
-    /// Each is written by its shard alone.
+    /// Each is written only from within its partition.
     standings: Box<[CachePadded<AtomicU64>]>,
 }
 
@@ -107,6 +107,16 @@ impl Budget {
 
     pub fn has_waste(&self) -> bool {
         self.wasteful_shards.load(Relaxed) > 0
+    }
+
+    pub fn can_any_free_memory(&self) -> bool {
+        self.first_to_give().0 != HAS_NOTHING
+    }
+
+    /// Whether requests must wait for memory to be freed.
+    #[inline]
+    pub fn is_starved(&self) -> bool {
+        self.is_overdrawn() && self.can_any_free_memory()
     }
 
     /// The shard that should free memory next. Reads a cache line a shard, so callers remember it.

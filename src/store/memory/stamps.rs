@@ -32,8 +32,4 @@ impl Stamps {
     pub fn revoke(&self, hash: u64) {
         self.stamp(hash).fetch_add(1, SeqCst);
     }
-
-    pub fn revoke_all(&self) {
-        (0..self.0.len() as u64).for_each(|hash| self.revoke(hash));
-    }
 }

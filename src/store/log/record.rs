@@ -30,7 +30,7 @@ const USES_SHIFT: u32 = 27;
 pub const USES: u32 = 3 << USES_SHIFT;
 pub const USED_ONCE: u32 = 1 << USES_SHIFT;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Header {
     shape: u32,
     pub expiry: u32,

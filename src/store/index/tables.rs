@@ -12,9 +12,9 @@ use std::sync::Arc;
 use allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
 use hashbrown::HashTable;
 
-use super::arena::{Arena, REGION_BYTES};
-use super::log::Address;
-use super::pool::Pool;
+use crate::store::log::Address;
+use crate::store::memory::arena::{Arena, REGION_BYTES};
+use crate::store::memory::pool::Pool;
 use crate::sys::mapping::prefetch;
 
 /// Few enough that rehashing a table takes a tenth of a millisecond.
@@ -78,7 +78,28 @@ pub struct Tables {
     arena: Arena,
 }
 
-fn slot_offset(number: usize) -> usize {
+/// Covers the numbers of `count` tables, and of those that they will next split into.
+#[inline(always)]
+pub fn mask_for(count: usize) -> usize {
+    count.next_power_of_two() - 1
+}
+
+/// The table of a key, by linear hashing.
+#[inline(always)]
+pub fn number_of(hash: u64, count: usize, mask: usize) -> usize {
+    let number = (hash >> BUCKETS.ilog2()) as usize & mask;
+    if number < count { number } else { number & (mask >> 1) }
+}
+
+#[inline(always)]
+pub fn prefetch_bucket(table_start: *mut u8, hash: u64) {
+    let (control, bucket) = (table_start.wrapping_add(CONTROL_OFFSET), hash as usize % BUCKETS);
+    prefetch(control.wrapping_add(bucket));
+    prefetch(control.wrapping_sub((bucket + 1) * size_of::<Entry>()));
+}
+
+#[inline(always)]
+pub fn slot_offset(number: usize) -> usize {
     number / SLOTS_PER_REGION * REGION_BYTES + number % SLOTS_PER_REGION * SLOT_BYTES
 }
 
@@ -130,11 +151,8 @@ impl Tables {
     }
 
     #[inline]
-    pub fn prefetch(&self, number: usize, hash: u64) {
-        let control = self.tables[number].allocator().start.as_ptr().wrapping_add(CONTROL_OFFSET);
-        let bucket = hash as usize % BUCKETS;
-        prefetch(control.wrapping_add(bucket));
-        prefetch(control.wrapping_sub((bucket + 1) * size_of::<Entry>()));
+    pub fn start(&self, number: usize) -> *mut u8 {
+        self.tables[number].allocator().start.as_ptr()
     }
 
     pub fn resident(&self) -> usize {

@@ -17,7 +17,7 @@ const BUNDLE_PAGES_MAX: usize = 128;
 const MAPPING_BYTES: usize = 32 << 20;
 
 /// Exclusive ownership of one page. It must not outlive its bank: `Body` holds both.
-pub(super) struct Page(NonNull<[u8; PAGE_BYTES]>);
+pub struct Page(NonNull<[u8; PAGE_BYTES]>);
 
 // SAFETY: a page is plain bytes with one owner, like a `Box<[u8]>`.
 unsafe impl Send for Page {}
@@ -37,7 +37,7 @@ impl Page {
 }
 
 #[derive(Default)]
-pub(super) struct PageBank {
+pub struct PageBank {
     /// Unused but still resident, so the next value takes no page faults.
     idle: SegQueue<Vec<Page>>,
     /// Never less than what `idle` holds.

@@ -4,13 +4,20 @@
 //! two, so no rehash stalls the shard. Tombstones are cleared by rebuilding a table where it lies,
 //! before hashbrown would double it.
 
+mod hint;
+mod tables;
+
 use std::mem;
 use std::sync::Arc;
 
+use crossbeam_utils::CachePadded;
+pub use hint::IndexHint;
+
+use self::tables::{BUCKETS, CAPACITY, Entry, Tables};
+use super::log::record::{self, Header};
 use super::log::{Address, Log};
-use super::pool::{KeyHasher, Pool};
-use super::record::{self, Header};
-use super::tables::{BUCKETS, CAPACITY, Entry, Tables};
+use super::memory::arena::Arena;
+use super::memory::pool::{KeyHasher, Pool};
 use crate::base::keys;
 use crate::sys::mapping::prefetch;
 
@@ -20,9 +27,11 @@ const SPLIT_LOAD_PERCENT: (usize, usize) = (66, 76);
 const TABLE_BITS_SHIFT: u32 = BUCKETS.ilog2();
 
 pub struct Index {
-    pub tables: Tables,
+    tables: Tables,
+    hint: Arc<IndexHint>,
     hasher: KeyHasher,
-    len: usize,
+    /// Padded, so that an insert takes no cache line away from the threads that look keys up.
+    len: CachePadded<usize>,
     /// Covers the table numbers of the generation being split into.
     mask: usize,
     split_above: usize,
@@ -42,13 +51,15 @@ pub fn position(hash: u64) -> u64 {
 }
 
 impl Index {
-    pub fn new(pool: &Arc<Pool>) -> Self {
+    pub fn new(pool: &Arc<Pool>, hint: Arc<IndexHint>) -> Self {
         let mut tables = Tables::new(pool);
         tables.push();
+        hint.publish(&tables);
         Self {
             tables,
+            hint,
             hasher: pool.hasher(),
-            len: 0,
+            len: CachePadded::new(0),
             mask: 0,
             split_above: split_point(1),
             rehashed: Vec::new(),
@@ -56,18 +67,37 @@ impl Index {
     }
 
     pub fn len(&self) -> usize {
-        self.len
+        *self.len
+    }
+
+    pub fn hint(&self) -> Arc<IndexHint> {
+        Arc::clone(&self.hint)
+    }
+
+    pub fn resident(&self) -> usize {
+        self.tables.resident()
+    }
+
+    pub fn spare_bytes(&self) -> usize {
+        self.tables.spare_bytes()
+    }
+
+    pub fn trim(&mut self) {
+        self.tables.trim();
+    }
+
+    pub fn into_arena(self) -> Arena {
+        self.tables.into_arena()
     }
 
     #[inline]
     fn table_of(&self, hash: u64) -> usize {
-        let number = (hash >> TABLE_BITS_SHIFT) as usize & self.mask;
-        if number < self.tables.count() { number } else { number & (self.mask >> 1) }
+        tables::number_of(hash, self.tables.count(), self.mask)
     }
 
     #[inline]
     pub fn prefetch(&self, hash: u64) {
-        self.tables.prefetch(self.table_of(hash), hash);
+        tables::prefetch_bucket(self.tables.start(self.table_of(hash)), hash);
     }
 
     /// The item that a lookup would compare first: nearly always the right one, if any is.
@@ -90,7 +120,7 @@ impl Index {
     /// The key must be absent, and its record already written.
     #[inline]
     pub fn insert(&mut self, hash: u64, address: Address, log: &Log) {
-        if self.len > self.split_above {
+        if *self.len > self.split_above {
             self.split(log);
         }
         let number = self.table_of(hash);
@@ -99,7 +129,7 @@ impl Index {
             self.rebuild(number, log);
         }
         self.place(hash, address, log);
-        self.len += 1;
+        *self.len += 1;
     }
 
     #[inline]
@@ -117,7 +147,7 @@ impl Index {
     #[inline]
     pub fn remove(&mut self, hash: u64, address: Address) {
         self.tables.remove(self.table_of(hash), hash, address);
-        self.len -= 1;
+        *self.len -= 1;
     }
 
     /// Lists the hash and address of every item in a table.
@@ -150,7 +180,8 @@ impl Index {
         self.list(number, log, &mut rehashed);
         self.tables.clear(number);
         reshape(&mut self.tables);
-        self.mask = self.tables.count().next_power_of_two() - 1;
+        self.mask = tables::mask_for(self.tables.count());
+        self.hint.publish(&self.tables);
         self.split_above = split_point(self.tables.count());
         rehashed.iter().for_each(|&(hash, address)| self.place(hash, address, log));
         self.rehashed = rehashed;
@@ -168,7 +199,7 @@ impl Index {
     }
 
     pub fn is_oversized(&self) -> bool {
-        self.tables.count() > 1 && self.len < split_point(self.tables.count() - 1) / 4 * 3
+        self.tables.count() > 1 && *self.len < split_point(self.tables.count() - 1) / 4 * 3
     }
 
     pub fn merge(&mut self, log: &Log) {

@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 
-use super::arena::Arena;
-use super::pool::Pool;
+use crate::store::memory::arena::Arena;
+use crate::store::memory::pool::Pool;
 
 const VACANT: u32 = u32::MAX;
 
+/// Aligned, so that what a lookup reads here shares no cache line with what each write changes.
+#[repr(align(64))]
 pub struct Frames {
     arena: Arena,
     frame_bytes: usize,

@@ -1,25 +1,28 @@
-//! The items of one shard, and the few ways in which they enter, move and leave.
+//! The items of one partition, and the few ways in which they enter, move and leave.
 //!
 //! Everything that `flush_all` discards is here, so a flush is a swap.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
 
 use slab::Slab;
 
-use super::arena::Arena;
-use super::body::Body;
-use super::calendar::Calendar;
-use super::ghosts::Ghosts;
-use super::index::Index;
+use super::index::{Index, IndexHint};
+use super::log::calendar::Calendar;
+use super::log::record::{
+    self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE, USED_ONCE, USES,
+};
 use super::log::{Address, Log, Place, Queue};
-use super::pool::Pool;
-use super::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE, USED_ONCE, USES};
+use super::memory::arena::Arena;
+use super::memory::body::Body;
+use super::memory::pool::Pool;
 use crate::base::counters::{CLASSES, class_of};
-use crate::base::holdings::Census;
-use crate::base::operation::Item;
+use crate::base::holdings::{Census, Holdings};
+use crate::base::operation::{Item, Key};
+use crate::sys::mapping::prefetch;
 
-/// A live item that was looked up. Good until the contents change.
+/// A live item that was looked up. Good until the items change.
 #[derive(Clone, Copy)]
 pub struct Found {
     pub hash: u64,
@@ -33,26 +36,24 @@ pub struct StoredBody {
     pub born: u64,
 }
 
-pub struct Contents {
-    pub log: Log,
-    pub index: Index,
-    pub ghosts: Ghosts,
-    pub calendar: Calendar,
-    pub bodies: Slab<StoredBody>,
-    pub census: [Census; CLASSES],
+pub struct Items {
+    log: Log,
+    index: Index,
+    calendar: Calendar,
+    bodies: Slab<StoredBody>,
+    census: [Census; CLASSES],
     /// Items by size in steps of 32 bytes, if `track_sizes` is on.
-    pub sizes: Option<BTreeMap<u32, u64>>,
-    pub scratch: Vec<u8>,
+    sizes: Option<BTreeMap<u32, u64>>,
+    scratch: Vec<u8>,
     pool: Arc<Pool>,
     shard: usize,
 }
 
-impl Contents {
-    pub fn new(pool: &Arc<Pool>, shard: usize, track_sizes: bool) -> Self {
+impl Items {
+    pub fn new(pool: &Arc<Pool>, shard: usize, track_sizes: bool, hint: Arc<IndexHint>) -> Self {
         Self {
             log: Log::new(pool),
-            index: Index::new(pool),
-            ghosts: Ghosts::new(pool),
+            index: Index::new(pool, hint),
             calendar: Calendar::new(),
             bodies: Slab::new(),
             census: [Census::default(); CLASSES],
@@ -63,13 +64,132 @@ impl Contents {
         }
     }
 
+    /// Leaves the partition empty. Copies of the items are not revoked.
+    pub fn take_all(&mut self) -> Self {
+        let empty = Self::new(&self.pool, self.shard, self.sizes.is_some(), self.index.hint());
+        mem::replace(self, empty)
+    }
+
+    pub fn len(&self) -> usize {
+        self.index.len()
+    }
+
+    #[inline]
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    #[inline]
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// For reordering segments and adding spare ones. Records change only through `Items`.
+    pub fn log_mut(&mut self) -> &mut Log {
+        &mut self.log
+    }
+
+    #[inline]
+    pub fn index(&self) -> &Index {
+        &self.index
+    }
+
+    #[inline]
+    pub fn calendar(&self) -> &Calendar {
+        &self.calendar
+    }
+
+    pub fn calendar_mut(&mut self) -> &mut Calendar {
+        &mut self.calendar
+    }
+
+    /// Gives a slice of the spare segments beyond `keep` back to the system.
+    pub fn trim_segments(&mut self, keep: usize) {
+        self.log.frames_mut().trim(keep, &mut self.scratch);
+    }
+
+    pub fn trim_index(&mut self) {
+        self.index.trim();
+    }
+
+    pub fn merge_tables(&mut self) {
+        self.index.merge(&self.log);
+    }
+
+    /// Frees the index of items that will only be discarded from now on.
+    pub fn drop_index(&mut self) {
+        self.index = Index::new(&self.pool, Arc::default());
+    }
+
+    /// Also finds an item that has expired.
+    #[inline(always)]
+    pub fn find(&self, key: Key) -> Option<Found> {
+        let (address, header) = self.index.find(key.hash, key.bytes, &self.log)?;
+        Some(Found { hash: key.hash, address, header })
+    }
+
+    /// Starts loading the item that a key probably has. False if it has none.
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u64) -> bool {
+        let Some(address) = self.index.guess(hash) else { return false };
+        let record = self.log.record(address).as_ptr();
+        (0..3).for_each(|line| prefetch(record.wrapping_add(64 * line)));
+        true
+    }
+
+    /// Expiries fall between seconds, so a copy that lasts for the rest of `second` never outlives one.
+    pub fn lend(&mut self, key: Key, value_len_max: usize, second: u32) -> Option<(Item<'_>, u64)> {
+        let is_plain = |found: &Found| found.header.expiry > second && !found.header.is(STALE | CLAIMED);
+        let mut found = self.find(key).filter(is_plain)?;
+        if self.view(&found).0.value_len as usize > value_len_max {
+            return None;
+        }
+        found.header.set(LENT);
+        self.mark(found.address, &found.header);
+        Some((self.view(&found).0, self.pool.stamps(self.shard).read(key.hash)))
+    }
+
+    pub fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
+        let Self { log, index, census, sizes, .. } = self;
+        let oldest = [Queue::Probation, Queue::Protected].into_iter().filter_map(|queue| log.oldest(queue));
+        let born = oldest.map(|segment| log.segments()[segment as usize].born).min();
+        Holdings {
+            census: *census,
+            sizes: sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
+            index_bytes: index.resident() as u64,
+            segment_bytes: log.frames().resident() as u64,
+            garbage_bytes: log.garbage_bytes() as u64,
+            oldest_seconds: born.map_or(0, |born| now_micros.saturating_sub(born) / 1_000_000),
+        }
+    }
+
+    pub fn note_eviction(&mut self, size: u32, idle_seconds: u32) {
+        self.census[class_of(size)].evicted_idle_seconds = idle_seconds;
+    }
+
+    /// Whether a record fits without more memory.
+    pub fn has_place_for(&self, draft: &Draft, has_body: bool) -> bool {
+        self.log.frames().spare_bytes() >= self.log.frames().frame_bytes()
+            || self.log.has_room(Queue::Probation, draft.header(has_body).record_len())
+    }
+
+    #[inline]
+    pub fn key(&self, found: &Found) -> &[u8] {
+        record::key(self.log.record(found.address))
+    }
+
+    #[inline]
+    pub fn body(&self, found: &Found) -> Option<&StoredBody> {
+        self.body_slot(found).map(|slot| &self.bodies[slot])
+    }
+
     #[inline]
     pub fn at(&self, hash: u64, address: Address) -> Found {
         Found { hash, address, header: Header::read(self.log.record(address)) }
     }
 
     #[inline]
-    pub fn body_slot(&self, found: &Found) -> Option<usize> {
+    fn body_slot(&self, found: &Found) -> Option<usize> {
         found.header.body_slot(self.log.record(found.address))
     }
 
@@ -92,7 +212,10 @@ impl Contents {
     #[inline(always)]
     pub fn mark_and_view(&mut self, found: &Found, marked: &Header) -> (Item<'_>, Option<&Arc<Body>>) {
         let record = self.log.record_mut(found.address);
-        marked.write(record);
+        // An item that many threads read stays in all their caches while nothing writes to it.
+        if *marked != found.header {
+            marked.write(record);
+        }
         Self::view_record(&found.header, record, &self.bodies)
     }
 
@@ -278,7 +401,7 @@ impl Contents {
     pub fn addresses_in(&self, number: u32) -> impl Iterator<Item = Address> {
         let segment = self.log.segments()[number as usize];
         let bytes =
-            if segment.end == 0 { &[] } else { &self.log.frames.bytes(number, 0)[..segment.end as usize] };
+            if segment.end == 0 { &[] } else { &self.log.frames().bytes(number, 0)[..segment.end as usize] };
         let mut offset = segment.start as usize;
         std::iter::from_fn(move || {
             while offset < bytes.len() {
@@ -300,14 +423,14 @@ impl Contents {
         self.at(hash, address)
     }
 
-    pub fn into_remains(self) -> Remains {
-        let arenas =
-            vec![self.log.frames.into_arena(), self.index.tables.into_arena(), self.ghosts.into_arena()];
+    /// `other` is more memory to give back with theirs.
+    pub fn into_remains(self, other: Arena) -> Remains {
+        let arenas = vec![self.log.into_arena(), self.index.into_arena(), other];
         Remains { arenas, bodies: self.bodies.into_iter() }
     }
 }
 
-/// The memory of flushed contents, which goes back a slice at a time.
+/// The memory of flushed items, which goes back a slice at a time.
 pub struct Remains {
     arenas: Vec<Arena>,
     bodies: slab::IntoIter<StoredBody>,

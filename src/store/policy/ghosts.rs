@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
-use super::arena::Arena;
-use super::pool::Pool;
+use crate::store::memory::arena::Arena;
+use crate::store::memory::pool::Pool;
 use crate::sys::mapping::prefetch;
 
 const RESIZE_STEP_SLOTS: usize = 32 << 10;

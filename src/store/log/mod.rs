@@ -3,10 +3,15 @@
 //! Items are appended to an open segment and never move within one. A segment is freed the moment
 //! its last item dies.
 
+pub mod calendar;
+mod frames;
+pub mod record;
+
 use std::sync::Arc;
 
-use super::frames::Frames;
-use super::pool::Pool;
+use self::frames::Frames;
+use super::memory::arena::Arena;
+use super::memory::pool::Pool;
 
 /// A segment number above a 16-bit offset. Forty bits in all, so a shard can hold a terabyte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,7 +76,7 @@ struct Ends {
 }
 
 pub struct Log {
-    pub frames: Frames,
+    frames: Frames,
     segments: Vec<Segment>,
     unused_numbers: Vec<u32>,
     queues: [Ends; 2],
@@ -106,8 +111,23 @@ impl Log {
         &self.segments
     }
 
-    pub fn segment_mut(&mut self, segment: u32) -> &mut Segment {
-        &mut self.segments[segment as usize]
+    /// Records that nothing before `start` is live in a segment, and when what follows was stored.
+    pub fn advance_start(&mut self, number: u32, start: u32, born: u64) {
+        let segment = &mut self.segments[number as usize];
+        (segment.start, segment.born) = (start, born);
+    }
+
+    #[inline]
+    pub fn frames(&self) -> &Frames {
+        &self.frames
+    }
+
+    pub fn frames_mut(&mut self) -> &mut Frames {
+        &mut self.frames
+    }
+
+    pub fn into_arena(self) -> Arena {
+        self.frames.into_arena()
     }
 
     pub fn segments_in_use(&self) -> usize {

@@ -72,7 +72,7 @@ impl Body {
     }
 
     /// Drops the store's reference. If a reply still holds one, the body now counts as in transit.
-    pub(super) fn disown(self: Arc<Self>) {
+    pub(in crate::store) fn disown(self: Arc<Self>) {
         if Arc::strong_count(&self) > 1 {
             self.pool.transit.add_orphan(self.len());
             // Relaxed: dropping the `Arc` orders this before the `drop` that reads it.

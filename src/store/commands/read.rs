@@ -1,0 +1,109 @@
+//! The rules for reads, and for the herd protection of the meta protocol.
+
+use super::transaction::{Applied, Transaction};
+use crate::base::counters::Event;
+use crate::base::operation::{Fetch, Item, Key, NEVER, Now, Outcome, Ttl};
+use crate::store::context::Context;
+use crate::store::items::Found;
+use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
+
+#[inline(always)]
+fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
+    let (item, body) = tx.into_context().items.view(found);
+    (Outcome::Found(item), body)
+}
+
+#[inline(always)]
+fn after_use(now: Now, mut header: Header) -> Header {
+    header.add_use();
+    header.set(FETCHED);
+    header.last_access = now.seconds;
+    header
+}
+
+#[inline(always)]
+fn hit<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
+    let Context { items, counters, now } = tx.into_context();
+    let (item, body) = items.mark_and_view(found, &after_use(now, found.header));
+    counters.count_item(Event::GetHit, item.size);
+    (Outcome::Found(item), body)
+}
+
+pub fn inspect<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
+    tx.counters.count(Event::Inspect);
+    tx.find(key).map_or((Outcome::Missing, None), |found| show(tx, &found))
+}
+
+#[inline(always)]
+pub fn get<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
+    match tx.find(key) {
+        Some(found) => hit(tx, &found),
+        None => (tx.miss(Event::GetMiss), None),
+    }
+}
+
+/// A `fetch` with no options.
+#[inline(always)]
+pub fn fetch_unchanged<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
+    match tx.find(key) {
+        Some(found) if found.header.is(STALE) => fetch(tx, &Fetch::default(), key),
+        Some(found) => hit(tx, &found),
+        None => (tx.miss(Event::GetMiss), None),
+    }
+}
+
+pub fn touch<'a>(mut tx: Transaction<'a>, ttl: Ttl, key: Key) -> Applied<'a> {
+    let Some(found) = tx.find(key) else { return (tx.miss(Event::TouchMiss), None) };
+    let mut header = after_use(tx.now, found.header);
+    header.expiry = ttl.expiry(tx.now);
+    tx.items.amend(&found, header);
+    let size = tx.items.size(&found);
+    tx.counters.count_item(Event::TouchHit, size);
+    show(tx, &found)
+}
+
+#[inline(never)]
+pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a> {
+    if fetch.lifetime.create.is_some() {
+        tx.prepare_write();
+    }
+    let Some(found) = tx.find(key) else { return fetch_missing(tx, fetch, key) };
+    let old = found.header;
+    let mut header = if fetch.leave_no_trace { old } else { after_use(tx.now, old) };
+    header.expiry = fetch.lifetime.touch.map_or(old.expiry, |ttl| ttl.expiry(tx.now));
+
+    let judged_expiry = if fetch.recache_after_touch { header.expiry } else { old.expiry };
+    let deadline = fetch.recache.map(|ttl| ttl.expiry(tx.now)).filter(|&deadline| deadline != NEVER);
+    let won =
+        !old.is(CLAIMED) && (old.is(STALE) || deadline.is_some_and(|deadline| judged_expiry < deadline));
+    if won {
+        header.set(CLAIMED);
+    }
+    if won || header.expiry != old.expiry {
+        tx.items.amend(&found, header);
+    } else {
+        tx.items.mark(found.address, &header);
+    }
+
+    let Context { items, counters, .. } = tx.into_context();
+    let (item, body) = items.view(&found);
+    let event = if fetch.lifetime.touch.is_some() { Event::TouchHit } else { Event::GetHit };
+    counters.count_item(event, item.size);
+    (Outcome::Found(Item { won, ..item }), body)
+}
+
+fn fetch_missing<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a> {
+    let Some(ttl) = fetch.lifetime.on_miss() else { return (tx.miss(Event::GetMiss), None) };
+    let state = CLAIMED | if fetch.leave_no_trace { 0 } else { FETCHED };
+    let draft = Draft { state, expiry: ttl.expiry(tx.now), ..tx.draft(key, &[], fetch.new_cas) };
+    if !tx.put(key, None, draft, None) {
+        return (tx.miss(Event::GetMiss), None);
+    }
+    tx.counters.count(Event::ItemStored);
+    let size = draft.header(false).record_len() as u32;
+    // memcached counts the placeholder as a hit, and dashboards are calibrated to that.
+    tx.counters.count_item(Event::GetHit, size);
+    let (cas, last_access) = (draft.cas, tx.now.seconds);
+    let item = Item { cas, expiry: NEVER, last_access, size, won: true, created: true, ..Item::default() };
+    (Outcome::Found(item), None)
+}

@@ -1,0 +1,44 @@
+//! What every piece of work in a partition is given: the items, the time, and where to count.
+
+use super::items::{Found, Items};
+use super::log::Address;
+use super::log::record::FETCHED;
+use crate::base::counters::{Counters, Event};
+use crate::base::operation::{Key, Now};
+
+pub struct Context<'a> {
+    pub items: &'a mut Items,
+    /// Those of the thread that does the work, so that counting writes none of the partition's memory.
+    pub counters: &'a mut Counters,
+    pub now: Now,
+}
+
+impl Context<'_> {
+    /// Removes an item that it finds expired.
+    #[inline(always)]
+    pub fn find(&mut self, key: Key) -> Option<Found> {
+        let found = self.items.find(key)?;
+        if found.header.expiry <= self.now.seconds {
+            Context { items: self.items, counters: self.counters, now: self.now }
+                .expire_on_read(found.hash, found.address);
+            return None;
+        }
+        Some(found)
+    }
+
+    /// Takes a context of its own, so that the caller's can stay in registers.
+    #[cold]
+    fn expire_on_read(mut self, hash: u64, address: Address) {
+        self.counters.count(Event::GetExpired);
+        self.expire(&self.items.at(hash, address));
+    }
+
+    pub fn expire(&mut self, found: &Found) {
+        let size = self.items.size(found);
+        self.counters.count_item(Event::Expired, size);
+        if !found.header.is(FETCHED) {
+            self.counters.count_item(Event::ExpiredUnfetched, size);
+        }
+        self.items.remove(found);
+    }
+}

@@ -1,0 +1,302 @@
+//! Decides when a partition frees memory, and how.
+//!
+//! Waste goes first, in whichever partition it lies. Only then are items evicted, from the partitions
+//! whose next victims are about the oldest of all. With keys spread evenly that is every partition, so
+//! in the usual case each reuses its own segments and no memory changes hands.
+
+mod compaction;
+mod expiry;
+
+use std::sync::Arc;
+
+use self::compaction::Compactor;
+use super::context::Context;
+use super::items::{Found, Items, Remains};
+use super::memory::budget::{HAS_NOTHING, HAS_WASTE, Standing};
+use super::memory::pool::Pool;
+use super::policy::Policy;
+use crate::base::counters::Event;
+use crate::base::operation::Now;
+
+/// One for the next write, and one for the items that freeing a segment moves.
+const SPARE_SEGMENTS_MIN: usize = 2;
+const SPARE_SEGMENTS_MAX: usize = 4;
+/// Spare memory that an arena may keep while the cache is not full: the rest of a huge page, and some.
+const SPARE_BYTES_AT_EASE: usize = 3 << 20;
+
+/// With less garbage than this a full cache evicts rather than compacts.
+const GARBAGE_PERCENT_WHEN_FULL: usize = 10;
+const GARBAGE_PERCENT_WITHOUT_EVICTIONS: usize = 2;
+const GARBAGE_PERCENT_AT_EASE: usize = 50;
+
+/// A step handles at most a segment or a table, in a few tenths of a millisecond at worst.
+const STEPS_PER_SLICE: usize = 2;
+const STEPS_PER_WRITE_MAX: usize = 12;
+
+/// What is left to do after a slice of housekeeping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    None,
+    More,
+    /// Memory is short, and that other partition is the one to free some.
+    Elsewhere(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Waste {
+    Remains,
+    Expired,
+    SpareSegments,
+    SpareIndex,
+    SparseIndex,
+    Garbage { percent: usize },
+}
+
+pub struct Housekeeper {
+    pool: Arc<Pool>,
+    partition: usize,
+    evicts: bool,
+    policy: Policy,
+    compactor: Compactor,
+    remains: Vec<Remains>,
+    /// Scratch for the items of the segment at hand.
+    found: Vec<Found>,
+    published: Standing,
+    /// The garbage and spare bytes at that time.
+    published_unused_bytes: usize,
+    /// What the oldest victim of all was when last looked up. It only gets younger.
+    oldest_seen: Standing,
+    /// The second in which idle pages were last given back.
+    pages_released_at: u32,
+}
+
+#[inline]
+fn unused_bytes(items: &Items) -> usize {
+    items.log().garbage_bytes() + items.log().frames().spare_bytes()
+}
+
+impl Housekeeper {
+    pub fn new(pool: &Arc<Pool>, partition: usize, evicts: bool) -> Self {
+        Self {
+            pool: Arc::clone(pool),
+            partition,
+            evicts,
+            policy: Policy::new(pool),
+            compactor: Compactor::default(),
+            remains: Vec::new(),
+            found: Vec::new(),
+            published: HAS_NOTHING,
+            published_unused_bytes: 0,
+            oldest_seen: 0,
+            pages_released_at: 0,
+        }
+    }
+
+    #[inline]
+    pub fn evicts(&self) -> bool {
+        self.evicts
+    }
+
+    #[inline]
+    pub fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    #[inline]
+    pub fn policy_mut(&mut self) -> &mut Policy {
+        &mut self.policy
+    }
+
+    /// Empties the partition at once. Its memory goes back in slices.
+    pub fn discard_all(&mut self, items: &mut Items, now: Now) {
+        let mut remains = items.take_all().into_remains(self.policy.reset(&self.pool));
+        if remains.release_slice() {
+            self.remains.push(remains);
+        }
+        self.publish(items, now);
+    }
+
+    /// Publishes the standing if it may be far off. That is cheaper than working it out after each write.
+    #[inline]
+    pub fn publish_changes(&mut self, items: &Items, now: Now) {
+        if unused_bytes(items) > self.published_unused_bytes + self.pool.segment_bytes
+            || self.evicts && self.published == HAS_NOTHING
+            || items.len() == 0
+        {
+            self.publish(items, now);
+        }
+    }
+
+    /// Does a bounded slice of whatever is due.
+    #[inline]
+    pub fn run_slice(&mut self, cx: &mut Context) -> Chore {
+        for _ in 0..STEPS_PER_SLICE {
+            let chore = if self.pool.budget.has_room(0) { self.tidy(cx) } else { self.free_memory(cx) };
+            self.publish(cx.items, cx.now);
+            if chore != Chore::More {
+                return chore;
+            }
+        }
+        Chore::More
+    }
+
+    /// Called before a write looks its key up, since this may move items.
+    #[inline]
+    pub fn keep_spare_segments(&mut self, cx: &mut Context) {
+        let frames = cx.items.log().frames();
+        if frames.spare_bytes() < SPARE_SEGMENTS_MIN * frames.frame_bytes() {
+            self.find_spare_segment(cx);
+        }
+    }
+
+    #[cold]
+    fn find_spare_segment(&mut self, cx: &mut Context) {
+        let segment_bytes = cx.items.log().frames().frame_bytes();
+        for step in 0..STEPS_PER_WRITE_MAX {
+            if self.pool.budget.has_room(segment_bytes) || self.free_memory(cx) != Chore::More {
+                break;
+            }
+            cx.counters.add(Event::DirectReclaim, usize::from(step == 0));
+            if cx.items.log().frames().spare_bytes() >= SPARE_SEGMENTS_MIN * segment_bytes {
+                return self.publish(cx.items, cx.now);
+            }
+        }
+        self.publish(cx.items, cx.now);
+        if self.evicts || self.pool.budget.has_room(segment_bytes) || self.pool.budget.has_waste() {
+            cx.items.log_mut().frames_mut().add_spare();
+        }
+    }
+
+    /// Whether a value may grow by `bytes` of pages. It may overdraw the budget, but only once.
+    pub fn can_afford(&mut self, cx: &mut Context, bytes: usize) -> bool {
+        if !self.evicts {
+            let frames = cx.items.log().frames();
+            return frames.spare_bytes() >= frames.frame_bytes()
+                && (bytes == 0 || self.pool.budget.has_room(bytes));
+        }
+        while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == Chore::More {}
+        bytes == 0 || self.pool.budget.used() <= self.pool.budget.limit() + self.pool.transit_share()
+    }
+
+    /// Frees memory until there is room, in this partition alone.
+    pub fn make_room_alone(&mut self, cx: &mut Context) {
+        self.publish(cx.items, cx.now);
+        while !self.pool.budget.has_room(0) && self.free_memory(cx) == Chore::More {
+            self.publish(cx.items, cx.now);
+        }
+    }
+
+    fn free_memory(&mut self, cx: &mut Context) -> Chore {
+        if let Some(waste) = self.waste_when_full(cx.items, cx.now) {
+            self.reclaim(cx, waste);
+            return Chore::More;
+        }
+        self.publish(cx.items, cx.now);
+        let mine = self.published;
+        let is_among_oldest = |oldest: Standing| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
+        let budget = &self.pool.budget;
+        if budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen) {
+            match budget.first_to_give() {
+                (HAS_NOTHING, _) => return Chore::None,
+                (oldest, shard) if oldest == HAS_WASTE || !is_among_oldest(oldest) => {
+                    return Chore::Elsewhere(shard);
+                }
+                (oldest, _) => self.oldest_seen = oldest,
+            }
+        }
+        self.policy.evict(cx, &mut self.found);
+        Chore::More
+    }
+
+    fn tidy(&mut self, cx: &mut Context) -> Chore {
+        // An arena that holds next to nothing needs no huge page, unless `-L` asks for one.
+        let spare_bytes_max = |used: usize| match self.pool.large_pages {
+            true => SPARE_BYTES_AT_EASE,
+            false => SPARE_BYTES_AT_EASE.min(self.spare_bytes_when_full() + 2 * used),
+        };
+        if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_AT_EASE) {
+            self.reclaim(cx, waste);
+            return Chore::More;
+        }
+        // Once a second, so that a steady flow of large values keeps reusing its pages.
+        if self.pages_released_at != cx.now.seconds {
+            if self.pool.idle_bytes() > self.pool.budget.reserve() && self.pool.pages.release(usize::MAX) {
+                return Chore::More;
+            }
+            self.pages_released_at = cx.now.seconds;
+        }
+        Chore::None
+    }
+
+    #[inline]
+    fn waste_when_full(&self, items: &Items, now: Now) -> Option<Waste> {
+        let percent = if self.evicts { GARBAGE_PERCENT_WHEN_FULL } else { GARBAGE_PERCENT_WITHOUT_EVICTIONS };
+        self.waste(items, now, |_| self.spare_bytes_when_full(), percent)
+    }
+
+    #[inline]
+    fn spare_bytes_when_full(&self) -> usize {
+        SPARE_SEGMENTS_MAX * self.pool.segment_bytes
+    }
+
+    /// `spare_bytes_max` is given the bytes that an arena has in use.
+    #[inline]
+    fn waste(
+        &self,
+        items: &Items,
+        now: Now,
+        spare_bytes_max: impl Fn(usize) -> usize,
+        percent: usize,
+    ) -> Option<Waste> {
+        let is_too_spare = |spare: usize, resident: usize| spare > spare_bytes_max(resident - spare);
+        let (log, index) = (items.log(), items.index());
+        let segment_bytes = log.frames().frame_bytes();
+        if !self.remains.is_empty() {
+            Some(Waste::Remains)
+        } else if is_too_spare(log.frames().spare_bytes(), log.frames().resident()) {
+            Some(Waste::SpareSegments)
+        } else if items.calendar().is_due(now.seconds) {
+            Some(Waste::Expired)
+        } else if is_too_spare(index.spare_bytes(), index.resident()) {
+            Some(Waste::SpareIndex)
+        } else if log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
+        {
+            Some(Waste::Garbage { percent })
+        } else if index.is_oversized() || self.policy.is_oversized(index.len()) {
+            Some(Waste::SparseIndex)
+        } else {
+            None
+        }
+    }
+
+    fn reclaim(&mut self, cx: &mut Context, waste: Waste) {
+        match waste {
+            Waste::Remains => _ = self.remains.pop_if(|remains| !remains.release_slice()),
+            Waste::Expired => expiry::sweep(cx, &mut self.found),
+            Waste::SpareSegments => cx.items.trim_segments(SPARE_SEGMENTS_MAX),
+            Waste::SpareIndex => cx.items.trim_index(),
+            Waste::SparseIndex if cx.items.index().is_oversized() => cx.items.merge_tables(),
+            Waste::SparseIndex => self.policy.shrink(cx.items.len()),
+            Waste::Garbage { percent } => self.compactor.compact(cx, &mut self.found, percent),
+        }
+    }
+
+    #[inline]
+    fn standing(&self, items: &Items, now: Now) -> Standing {
+        if self.waste_when_full(items, now).is_some() {
+            return HAS_WASTE;
+        }
+        let victim = self.policy.next_victim(items.log()).filter(|_| self.evicts);
+        victim.map_or(HAS_NOTHING, |segment| items.log().segments()[segment as usize].born + 1)
+    }
+
+    #[inline]
+    fn publish(&mut self, items: &Items, now: Now) {
+        self.published_unused_bytes = unused_bytes(items);
+        let standing = self.standing(items, now);
+        if standing != self.published {
+            self.pool.budget.publish(self.partition, self.published, standing);
+            self.published = standing;
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The memory that `-m` pays for, and the little else that all partitions share.
+
+pub mod arena;
+pub mod body;
+pub mod budget;
+pub mod flushes;
+mod pages;
+pub mod pool;
+pub mod stamps;
+pub mod transit;

@@ -1,0 +1,120 @@
+//! Visiting every item: in slices while serving, or all at once to carry them over a restart.
+
+use std::sync::Arc;
+
+use super::commands::Transaction;
+use super::index::position;
+use super::items::Items;
+use super::log::Queue;
+use super::log::record::{self, CLAIMED, Draft, FETCHED, STALE, USED_ONCE, USES};
+use super::memory::body::Body;
+use super::memory::pool::Pool;
+use crate::base::operation::{Item, Key, Now, PAGE_BYTES};
+
+pub enum Verdict {
+    Keep,
+    Remove,
+    /// Keep it, and end the slice.
+    Enough,
+}
+
+/// An item apart from how it is stored. Its value starts with the pages handed over beside it.
+#[derive(Clone, Copy)]
+pub struct Portable<'a> {
+    pub key: &'a [u8],
+    pub item: Item<'a>,
+    /// It has been used since it last reached the end of a queue.
+    pub used: bool,
+    pub protected: bool,
+}
+
+pub fn walk(
+    items: &mut Items,
+    now: Now,
+    cursor: u64,
+    mut visit: impl FnMut(&[u8], &Item) -> Verdict,
+) -> Option<u64> {
+    let mut listed = Vec::new();
+    let next_table = items.index().list_at(cursor, items.log(), &mut listed);
+    listed.retain(|&(hash, _)| position(hash) >= cursor);
+    listed.sort_unstable_by_key(|&(hash, _)| position(hash));
+    let mut last = None;
+    for (hash, address) in listed {
+        if last.is_some_and(|last| position(hash) > last) {
+            return Some(position(hash));
+        }
+        let found = items.at(hash, address);
+        if found.header.expiry > now.seconds {
+            match visit(items.key(&found), &items.view(&found).0) {
+                Verdict::Keep => {}
+                Verdict::Remove => items.remove(&found),
+                Verdict::Enough => last = Some(position(hash)),
+            }
+        }
+    }
+    next_table
+}
+
+pub fn export<E>(
+    mut items: Items,
+    now: Now,
+    mut take: impl FnMut(Portable, Option<&Body>) -> Result<(), E>,
+) -> Result<(), E> {
+    // Nothing is looked up any more, and the file's records are a little longer than ours.
+    items.drop_index();
+    let (pool, mut listed) = (Arc::clone(items.pool()), Vec::new());
+    for queue in [Queue::Protected, Queue::Probation] {
+        while let Some(segment) = items.log().oldest(queue) {
+            listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
+            for found in listed.drain(..) {
+                let (item, body) = items.view(&found);
+                if item.expiry > now.seconds {
+                    let key = items.key(&found);
+                    let (used, protected) = (found.header.is(USES), queue == Queue::Protected);
+                    take(Portable { key, item, used, protected }, body.map(|body| &**body))?;
+                }
+                items.discard(&found);
+                while pool.idle_bytes() > 1 << 20 && pool.pages.release(usize::MAX) {}
+            }
+            if items.log().frames().spare_bytes() > 1 << 20 {
+                items.trim_segments(0);
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn items_that_fit(pool: &Pool, item_bytes: u64) -> u64 {
+    /// A header, client flags, and a place in the index.
+    const ITEM_OVERHEAD_BYTES: u64 = record::HEADER_BYTES as u64 + 14;
+    // Records do not fill a segment to its end.
+    let usable = pool.budget.limit().saturating_sub(pool.slack_bytes()) as u64 / 16 * 15;
+    usable / (item_bytes + ITEM_OVERHEAD_BYTES)
+}
+
+pub fn import(mut tx: Transaction, hash: u64, Portable { key, item, used, protected }: Portable) -> bool {
+    let pages = item.inline.len() / PAGE_BYTES;
+    tx.prepare_write();
+    // A shard with waste may be waiting for this one, and frees it only afterwards.
+    if !tx.size_limit().admits(key.len(), item.flags, item.inline.len())
+        || !(tx.items.pool().budget.has_waste() || tx.can_afford(pages * PAGE_BYTES))
+        || tx.find(Key { bytes: key, hash }).is_some()
+    {
+        return false;
+    }
+    let mut inline = item.inline;
+    let body = (pages > 0).then(|| {
+        let mut body = Body::new(tx.items.pool(), inline.len());
+        body.grow(pages);
+        inline = body.fill(0, inline);
+        body
+    });
+    let states = [(item.fetched, FETCHED), (item.stale, STALE), (item.claimed, CLAIMED), (used, USED_ONCE)];
+    let state = states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum();
+    let Item { flags, expiry, last_access, cas, .. } = item;
+    let draft = Draft { key, inline, flags, state, expiry, last_access, cas: tx.next_cas(Some(cas)) };
+    let queue = if protected { Queue::Protected } else { Queue::Probation };
+    let now_micros = tx.now.micros;
+    tx.items.insert(hash, queue, &draft, body, now_micros);
+    true
+}
