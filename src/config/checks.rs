@@ -1,6 +1,7 @@
 //! The rules between flags.
 
-use super::{Config, Failure, Protocol, Security};
+use super::failure::Failure;
+use super::settings::{Config, Protocol, Security};
 
 /// Refuses contradictions, and narrows every listener to the protocols on which a client can log in.
 pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), Failure> {

@@ -4,8 +4,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::failure::Failure;
+use super::settings::{Config, Tls};
 use super::values::{INT_MAX, number};
-use super::{Config, Failure, Tls};
 
 pub const NO_SLABS: &str = "items are packed in segments, not slabs";
 

@@ -8,8 +8,10 @@ use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::extended::NO_SLABS;
+use super::failure::Failure;
+use super::settings::{Config, Pinning, SHARDS_MAX};
 use super::values::{self, INT_MAX, number};
-use super::{Config, Failure, Pinning, SHARDS_MAX, checks, extended, listen};
+use super::{checks, extended, listen};
 
 const NETWORK: &str = "Network";
 const MEMORY: &str = "Memory";

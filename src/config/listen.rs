@@ -1,6 +1,7 @@
 //! The grammar of `-l`: `[notls:|btls:|mtls:][proto[NAME]:][tag[NAME]:]HOST[:PORT]`, comma separated.
 
-use super::{Failure, Listen, Protocol, Security};
+use super::failure::Failure;
+use super::settings::{Listen, Protocol, Security};
 
 pub fn parse(lists: &[String], notes: &mut Vec<String>) -> Result<Vec<Listen>, Failure> {
     let mut entries = Vec::new();

@@ -1,4 +1,8 @@
-use super::*;
+use std::time::Duration;
+
+use super::failure::Failure;
+use super::flags::parse;
+use super::settings::*;
 
 /// Splits at spaces, except inside double quotes.
 fn parsed(line: &str) -> Result<Config, Failure> {

@@ -9,7 +9,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::{Failure, Io, Listen, Protocol, SHARDS_MAX};
+use super::failure::Failure;
+use super::settings::{Io, Listen, Protocol, SHARDS_MAX};
 
 /// The most that memcached, which reads its numbers as C integers, accepts.
 pub const INT_MAX: u32 = i32::MAX as u32;

@@ -1,6 +1,6 @@
 //! Listings of keys: `stats cachedump`, and `lru_crawler metadump` and `mgdump`.
 
-use super::escape;
+use super::escape::escape;
 use crate::base::counters::class_of;
 use crate::base::operation::{Item, NEVER, Now};
 use crate::protocol::{DumpFormat, reply};

@@ -3,7 +3,7 @@
 //! It is made from the groups of `stats`, so the two cannot disagree. `memcached_*` are the names and
 //! labels that prometheus/memcached_exporter gives to those stats, and `shardcached_*` are our own.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use prometheus::TextEncoder;
 use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
@@ -11,7 +11,7 @@ use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, Me
 
 use super::latency::{BUCKETS, Kind, Latency, bucket_end_micros};
 use super::report::Report;
-use super::stats::{self, Server, Stats};
+use super::stats::{self, Row, Server};
 use crate::protocol::{Group, VERSION};
 
 pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
@@ -120,31 +120,30 @@ const COMMANDS: &[(&str, &str, &str)] = &[
     ("cmd_flush", "flush", "hit"),
 ];
 
-/// The numeric stats of one size class, of one shard or of the whole server.
-type Numbers = HashMap<String, f64>;
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
 pub fn render(report: &Report, server: &Server) -> String {
-    let rows = |group| by_row(&stats::view(group, report, server));
+    let view = |group| stats::view(group, report, server);
     let mut page = Page::default();
     page.add("memcached_up", "1 whenever every shard answers.", &[], 1.0);
     page.add("memcached_version", "The memcached protocol level.", &[("version", VERSION)], 1.0);
     let build = [("version", env!("CARGO_PKG_VERSION")), ("io_driver", server.process.io_driver)];
     page.add("shardcached_info", "The release, and the I/O driver in use.", &build, 1.0);
 
-    let general = &rows(Group::General)[&None];
+    let general = view(Group::General);
+    let general = general.overall();
     page.add_table(GENERAL, general, &[]);
     page.add_commands("memcached_commands_total", general, &[]);
-    let share = general["forwarded_requests"] / general["requests"].max(1.0);
+    let share = number(general, "forwarded_requests") / number(general, "requests").max(1.0);
     page.add("shardcached_forwarded_ratio", "Share of the requests so far that changed shard.", &[], share);
 
     for (group, table, label) in
         [(Group::Items, ITEMS, "slab"), (Group::Slabs, SLABS, "slab"), (Group::Shards, SHARDS, "shard")]
     {
-        for (row, numbers) in rows(group) {
-            let Some(row) = row.map(|row| row.to_string()) else { continue };
-            page.add_table(table, &numbers, &[(label, &row)]);
-            page.add_commands("memcached_slab_commands_total", &numbers, &[(label, &row)]);
+        for (number, row) in view(group).rows() {
+            let number = number.to_string();
+            page.add_table(table, row, &[(label, &number)]);
+            page.add_commands("memcached_slab_commands_total", row, &[(label, &number)]);
         }
     }
     page.add_latency(&report.latency);
@@ -152,33 +151,24 @@ pub fn render(report: &Report, server: &Server) -> String {
     TextEncoder.encode_to_string(&families).expect("every family has a name and a metric")
 }
 
-/// Sorts `NAME`, `ROW:NAME` and `items:ROW:NAME` by their row.
-fn by_row(stats: &Stats) -> BTreeMap<Option<usize>, Numbers> {
-    let mut rows = BTreeMap::<_, Numbers>::new();
-    for (key, value) in stats.pairs() {
-        let mut parts = key.rsplit(':');
-        if let (Some(name), Ok(value)) = (parts.next(), String::from_utf8_lossy(value).parse()) {
-            let row = parts.next().and_then(|row| row.parse().ok());
-            rows.entry(row).or_default().insert(name.to_owned(), value);
-        }
-    }
-    rows
+fn number(row: &Row, stat: &str) -> f64 {
+    row.number(stat).expect("the tables name only numeric stats of their group")
 }
 
 #[derive(Default)]
 struct Page(BTreeMap<&'static str, MetricFamily>);
 
 impl Page {
-    fn add_table(&mut self, table: Table, numbers: &Numbers, labels: Labels) {
-        table.iter().for_each(|&(stat, name, help)| self.add(name, help, labels, numbers[stat]));
+    fn add_table(&mut self, table: Table, row: &Row, labels: Labels) {
+        table.iter().for_each(|&(stat, name, help)| self.add(name, help, labels, number(row, stat)));
     }
 
-    /// Adds those of the commands that `numbers` counts.
-    fn add_commands(&mut self, name: &'static str, numbers: &Numbers, labels: Labels) {
+    /// Adds those of the commands that `row` counts.
+    fn add_commands(&mut self, name: &'static str, row: &Row, labels: Labels) {
         let compared: f64 =
-            ["cas_hits", "cas_misses", "cas_badval"].iter().filter_map(|&stat| numbers.get(stat)).sum();
+            ["cas_hits", "cas_misses", "cas_badval"].iter().filter_map(|&stat| row.number(stat)).sum();
         for &(stat, command, status) in COMMANDS {
-            let Some(&count) = numbers.get(stat) else { continue };
+            let Some(count) = row.number(stat) else { continue };
             // `cmd_set` includes cas, which has its own label here.
             let count = if command == "set" { count - compared } else { count };
             let labels = [labels, &[("command", command), ("status", status)]].concat();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::escape;
+use super::escape::escape;
 use crate::base::operation::{Op, Outcome};
 
 /// Prefixes beyond these go uncounted, so that clients cannot grow the table without bound.

@@ -177,17 +177,19 @@ impl Answer {
 }
 
 /// Neither a name nor a value may hold a line end, nor a name a space.
-pub fn stats<'a>(dialect: &Dialect, stats: impl IntoIterator<Item = (&'a str, &'a [u8])>) -> Vec<u8> {
+pub fn stats(dialect: &Dialect, stats: impl IntoIterator<Item = (String, String)>) -> Vec<u8> {
     let mut out = Vec::new();
     if let Dialect::Binary { opcode, opaque } = *dialect {
-        for (name, value) in stats.into_iter().chain([("", &[][..])]) {
+        for (name, value) in stats.into_iter().chain([Default::default()]) {
             let header =
                 binary_reply::Header { key_len: name.len(), value_len: value.len(), ..Default::default() };
-            out.extend([&header.bytes(opcode, opaque), name.as_bytes(), value].into_iter().flatten());
+            out.extend(
+                [&header.bytes(opcode, opaque), name.as_bytes(), value.as_bytes()].into_iter().flatten(),
+            );
         }
     } else {
         for (name, value) in stats {
-            out.extend([b"STAT ", name.as_bytes(), b" ", value, b"\r\n"].into_iter().flatten());
+            out.extend([b"STAT ", name.as_bytes(), b" ", value.as_bytes(), b"\r\n"].into_iter().flatten());
         }
         out.extend(b"END\r\n");
     }

@@ -1,5 +1,6 @@
 //! Answers what shards ask of the system.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -9,15 +10,16 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::Pid;
 
-use super::certificates::Certificates;
+use super::tls::{Certificates, Session};
+use crate::config::Security;
 use crate::observe::stats::Process;
 use crate::shard::Host;
 
 pub struct System {
     listeners: Vec<(i32, String)>,
-    pub certificates: Option<Arc<Certificates>>,
-    pub uses_rings: AtomicBool,
-    pub registered_bytes: AtomicUsize,
+    certificates: Option<Arc<Certificates>>,
+    uses_rings: AtomicBool,
+    registered_bytes: AtomicUsize,
 }
 
 impl System {
@@ -28,6 +30,19 @@ impl System {
             uses_rings: AtomicBool::new(false),
             registered_bytes: AtomicUsize::new(0),
         }
+    }
+
+    pub fn set_uses_rings(&self, uses_rings: bool) {
+        self.uses_rings.store(uses_rings, Relaxed);
+    }
+
+    pub fn add_registered_bytes(&self, bytes: usize) {
+        self.registered_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn start_tls(&self, security: Security) -> io::Result<Session> {
+        let certificates = self.certificates.as_ref().expect("TLS listeners need -Z");
+        Session::new(certificates.server_config(security)).map_err(io::Error::other)
     }
 
     pub fn io_driver(&self) -> &'static str {

@@ -20,7 +20,7 @@ use super::format::Damage;
 use crate::config::Failure;
 
 /// How long a server that has just been signalled may take to say that it is stopping.
-const SERVING_PATIENCE: Duration = Duration::from_secs(2);
+const SERVING_TIMEOUT: Duration = Duration::from_secs(2);
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 pub struct MemoryFile {
@@ -62,7 +62,7 @@ impl MemoryFile {
     }
 
     fn take_lock(&self) -> io::Result<()> {
-        let (mut deadline, mut has_logged) = (Instant::now() + SERVING_PATIENCE, false);
+        let (mut deadline, mut has_logged) = (Instant::now() + SERVING_TIMEOUT, false);
         loop {
             match self.lock.try_lock() {
                 Ok(()) => return self.lock.set_len(0),
@@ -70,7 +70,7 @@ impl MemoryFile {
                 Err(TryLockError::WouldBlock) => {}
             }
             if self.lock.metadata()?.len() == 0 {
-                deadline = Instant::now() + SERVING_PATIENCE;
+                deadline = Instant::now() + SERVING_TIMEOUT;
                 if !has_logged {
                     log::info!("waiting for another server to finish with {:?}", self.path);
                     has_logged = true;

@@ -16,8 +16,8 @@ use super::files::{MemoryFile, unusable};
 use super::format::{
     self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header, RECORD_HEAD_BYTES,
 };
-use super::progress::Progress;
-use super::recency::Sieve;
+use super::progress::ProgressLog;
+use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
@@ -48,7 +48,7 @@ pub struct Load {
     damage: OnceLock<Damage>,
     expired_items: AtomicU64,
     held_items: AtomicU64,
-    progress: Progress,
+    progress: ProgressLog,
 }
 
 #[derive(Default)]
@@ -103,7 +103,7 @@ impl Load {
             damage: OnceLock::new(),
             expired_items: AtomicU64::new(0),
             held_items: AtomicU64::new(0),
-            progress: Progress::start("loading", header.items),
+            progress: ProgressLog::start("loading", header.items),
             header,
         }))
     }
@@ -112,7 +112,8 @@ impl Load {
     pub fn fill_shard(&self, number: usize, store: &mut Store, clock: &mut Clock) {
         let header = &self.header;
         let streams = u64::from(header.writers) * self.blocks.len() as u64;
-        let mut sieve = Sieve::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
+        let mut filter =
+            RecencyFilter::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
         // What does not fit is reported in the log, and is no eviction that a client has caused.
         let counters = &mut Counters::default();
@@ -131,7 +132,7 @@ impl Load {
             blocks.sort_unstable_by_key(|block| block.offset);
             for block in blocks {
                 store.set_time(clock.now());
-                self.import(&block, number, store, counters, &mut sieve);
+                self.import(&block, number, store, counters, &mut filter);
             }
             self.step_done.wait();
         }
@@ -233,7 +234,7 @@ impl Load {
         number: usize,
         store: &mut Store,
         counters: &mut Counters,
-        sieve: &mut Sieve,
+        filter: &mut RecencyFilter,
     ) {
         let (now, mut expired_items) = (store.now(), 0);
         let lead = self.lead(now);
@@ -244,7 +245,7 @@ impl Load {
             }
             for &(hash, start) in batch {
                 let mut record = format::decode_record(&block.records[start..]).expect("a listed record");
-                let is_recent = sieve.admits(&record, block.writer);
+                let is_recent = filter.admits(&record, block.writer);
                 record.item.expiry = format::shift(record.item.expiry, lead);
                 record.item.last_access = format::shift(record.item.last_access, lead).min(now.seconds);
                 if record.item.expiry <= now.seconds {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 const SECONDS_PER_LINE: u64 = 2;
 
-pub struct Progress {
+pub struct ProgressLog {
     verb: &'static str,
     started: Instant,
     pub total_items: AtomicU64,
@@ -13,7 +13,7 @@ pub struct Progress {
     lines: AtomicU64,
 }
 
-impl Progress {
+impl ProgressLog {
     pub fn start(verb: &'static str, total_items: u64) -> Self {
         let (items, lines) = Default::default();
         Self { verb, started: Instant::now(), total_items: total_items.into(), items, lines }

@@ -24,7 +24,7 @@ pub fn rank(record: &Portable, saved_at: u32) -> usize {
 }
 
 /// One shard's choice among its own records, which it must be shown in the order of the file.
-pub struct Sieve {
+pub struct RecencyFilter {
     saved_at: u32,
     /// The first rank that does not fit whole.
     last_rank: usize,
@@ -33,18 +33,18 @@ pub struct Sieve {
     passed_bytes: HashMap<u32, u64>,
 }
 
-impl Sieve {
+impl RecencyFilter {
     /// `streams` is the number of writers times that of loading shards: keys spread evenly over both.
     pub fn new(histogram: &Histogram, saved_at: u32, mut room_bytes: u64, streams: u64) -> Self {
-        let mut sieve = Self { saved_at, last_rank: RANKS, excess_bytes: 0, passed_bytes: HashMap::new() };
+        let mut filter = Self { saved_at, last_rank: RANKS, excess_bytes: 0, passed_bytes: HashMap::new() };
         for (rank, &bytes) in histogram.iter().enumerate() {
             if bytes > room_bytes {
-                (sieve.last_rank, sieve.excess_bytes) = (rank, (bytes - room_bytes) / streams);
+                (filter.last_rank, filter.excess_bytes) = (rank, (bytes - room_bytes) / streams);
                 break;
             }
             room_bytes -= bytes;
         }
-        sieve
+        filter
     }
 
     #[inline]
@@ -83,8 +83,8 @@ mod tests {
         let records = [(0, 0), (0, 5), (0, 5), (0, 60), (1, 5), (1, 5), (1, 0)];
         let mut histogram = [0; RANKS];
         records.iter().for_each(|&(_, idle)| histogram[rank(&idle_for(idle), u32::MAX)] += 100);
-        let mut sieve = Sieve::new(&histogram, u32::MAX, 400, 2);
-        let admitted = records.map(|(writer, idle)| sieve.admits(&idle_for(idle), writer));
+        let mut filter = RecencyFilter::new(&histogram, u32::MAX, 400, 2);
+        let admitted = records.map(|(writer, idle)| filter.admits(&idle_for(idle), writer));
         assert_eq!(admitted, [true, false, true, false, false, true, true]);
     }
 }

@@ -9,7 +9,7 @@ use std::{io, mem};
 
 use super::files::MemoryFile;
 use super::format::{self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header};
-use super::progress::Progress;
+use super::progress::ProgressLog;
 use super::recency::{self, Histogram, RANKS};
 use crate::base::operation::NEVER;
 use crate::config::Failure;
@@ -34,7 +34,7 @@ struct Draft {
     header: Mutex<Header>,
     saved_at: u32,
     failure: OnceLock<io::Error>,
-    progress: Progress,
+    progress: ProgressLog,
 }
 
 impl Save {
@@ -90,7 +90,7 @@ impl Save {
             header: Mutex::new(header),
             saved_at,
             failure: OnceLock::new(),
-            progress: Progress::start("saving", 0),
+            progress: ProgressLog::start("saving", 0),
         })
     }
 

@@ -5,19 +5,19 @@ use std::{fs, io, process};
 
 /// Removes the pid file when dropped. The Unix socket stays, as memcached's does: a successor may
 /// have replaced it already.
-pub struct Litter {
-    pid_file: Option<PathBuf>,
+pub struct PidFile {
+    path: Option<PathBuf>,
 }
 
-impl Litter {
+impl PidFile {
     /// As in memcached, a path that cannot be written does not stop the start.
-    pub(super) fn write_pid_file(path: Option<&Path>) -> Self {
+    pub(super) fn write(path: Option<&Path>) -> Self {
         let written = path.filter(|path| {
             write_whole(path)
                 .inspect_err(|error| log::warn!("cannot write the pid file {path:?}: {error}"))
                 .is_ok()
         });
-        Self { pid_file: written.map(Path::to_owned) }
+        Self { path: written.map(Path::to_owned) }
     }
 }
 
@@ -33,9 +33,9 @@ fn write_whole(path: &Path) -> io::Result<()> {
     })
 }
 
-impl Drop for Litter {
+impl Drop for PidFile {
     fn drop(&mut self) {
-        if let Some(path) = &self.pid_file
+        if let Some(path) = &self.path
             && fs::read_to_string(path).is_ok_and(|text| text == contents())
             && let Err(error) = fs::remove_file(path)
         {
@@ -52,14 +52,14 @@ mod tests {
     fn the_file_is_removed_unless_a_successor_took_it_over() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("cache.pid");
-        let litter = Litter::write_pid_file(Some(&path));
+        let pid_file = PidFile::write(Some(&path));
         assert_eq!(fs::read_to_string(&path).unwrap().trim().parse(), Ok(process::id()));
-        drop(litter);
+        drop(pid_file);
         assert_eq!(fs::read_dir(directory.path()).unwrap().count(), 0);
 
-        let litter = Litter::write_pid_file(Some(&path));
+        let pid_file = PidFile::write(Some(&path));
         fs::write(&path, "0\n").unwrap();
-        drop(litter);
+        drop(pid_file);
         assert!(path.exists());
     }
 }

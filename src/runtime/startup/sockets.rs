@@ -13,7 +13,7 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use crate::config::{Config, Failure, Listen, Protocol, Security};
 
 /// A listener in an io_uring outlives a killed server by tens of milliseconds.
-const BUSY_PATIENCE: Duration = Duration::from_secs(1);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 /// The kernel lowers this to `net.core.wmem_max`.
 const DATAGRAM_SEND_BUFFER_BYTES: usize = 256 << 20;
@@ -94,7 +94,7 @@ fn bind_entry(
     let addresses = resolve(entry.host.as_deref(), entry.port.unwrap_or(port_default))?;
     let mut absent = 0;
     for &address in &addresses {
-        let Err(error) = patiently(|| bind(address)) else { continue };
+        let Err(error) = retry_while_busy(|| bind(address)) else { continue };
         absent += 1;
         let is_absent = matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EADDRNOTAVAIL));
         if !is_absent || absent == addresses.len() {
@@ -114,8 +114,8 @@ fn resolve(host: Option<&str>, port: u16) -> Result<Vec<SocketAddr>, Failure> {
         .map_err(|error| Failure::system(format!("cannot listen on {host:?}: {error}")))
 }
 
-fn patiently(mut bind: impl FnMut() -> io::Result<()>) -> io::Result<()> {
-    let deadline = Instant::now() + BUSY_PATIENCE;
+fn retry_while_busy(mut bind: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
     loop {
         match bind() {
             Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < deadline => {

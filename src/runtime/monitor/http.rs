@@ -1,7 +1,9 @@
 //! Just enough HTTP for monitors: one GET to a connection, many connections on one thread.
 //!
-//! No socket blocks, and a newcomer to a full house replaces the oldest visitor, so clients that
-//! stall keep nobody else waiting and hold a bounded amount of memory.
+//! No socket blocks, and at the limit a new connection replaces the oldest, so clients that stall keep
+//! nobody else waiting and hold a bounded amount of memory. Parsing is httparse's, but no small server
+//! crate gives those bounds: tiny_http takes a thread for each connection and has no timeout, and hyper
+//! needs an async runtime and leaves accepting and limits to its caller.
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
@@ -14,14 +16,14 @@ use bytes::{Buf, Bytes};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-const VISITORS_MAX: usize = 32;
-/// Half of the house, so that a visitor is read from before newcomers can replace it.
-const ARRIVALS_PER_TURN_MAX: usize = VISITORS_MAX / 2;
+const CONNECTIONS_MAX: usize = 32;
+/// Half of the limit, so that a connection is read from before newer ones can replace it.
+const ACCEPTS_PER_TURN_MAX: usize = CONNECTIONS_MAX / 2;
 const HEAD_BYTES_MAX: usize = 8 << 10;
 /// Closing over unread input resets the connection, which can lose the response. So this much is read.
 const INPUT_BYTES_MAX: usize = 64 << 10;
 const HEADERS_MAX: usize = 100;
-const VISIT_MAX: Duration = Duration::from_secs(10);
+const LIFETIME_MAX: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(10);
 
 pub struct Response {
@@ -48,44 +50,52 @@ impl Response {
 
 /// `respond` is given a path, and an instant by which that request had arrived.
 pub fn serve(listeners: &[TcpListener], mut respond: impl FnMut(&str, Instant) -> Response) -> ! {
-    let mut visitors = VecDeque::<Visitor>::new();
+    let mut connections = VecDeque::<HttpConnection>::new();
     loop {
-        wait(listeners, &visitors);
-        for listener in listeners.iter().cycle().take(ARRIVALS_PER_TURN_MAX.max(listeners.len())) {
+        wait(listeners, &connections);
+        for listener in listeners.iter().cycle().take(ACCEPTS_PER_TURN_MAX.max(listeners.len())) {
             match listener.accept() {
-                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => visitors.push_back(Visitor {
-                    socket,
-                    deadline: Instant::now() + VISIT_MAX,
-                    input: Vec::new(),
-                    has_input_ended: false,
-                    unsent: None,
-                }),
+                Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
+                    connections.push_back(HttpConnection {
+                        socket,
+                        deadline: Instant::now() + LIFETIME_MAX,
+                        input: Vec::new(),
+                        has_input_ended: false,
+                        unsent: None,
+                    })
+                }
                 // Out of descriptors, or once it is shut down, the listener stays readable.
                 Err(error) if error.kind() != ErrorKind::WouldBlock => thread::sleep(ACCEPT_RETRY),
                 _ => {}
             }
-            if visitors.len() > VISITORS_MAX {
-                visitors.pop_front();
+            if connections.len() > CONNECTIONS_MAX {
+                connections.pop_front();
             }
         }
-        visitors.iter_mut().for_each(Visitor::receive);
+        connections.iter_mut().for_each(HttpConnection::receive);
         let now = Instant::now();
-        visitors.retain_mut(|visitor| now < visitor.deadline && visitor.attend(|path| respond(path, now)));
+        connections.retain_mut(|connection| {
+            now < connection.deadline && connection.advance(|path| respond(path, now))
+        });
     }
 }
 
-fn wait(listeners: &[TcpListener], visitors: &VecDeque<Visitor>) {
+fn wait(listeners: &[TcpListener], connections: &VecDeque<HttpConnection>) {
     let mut sockets: Vec<_> = (listeners.iter())
         .map(|listener| PollFd::new(listener.as_fd(), PollFlags::POLLIN))
-        .chain(visitors.iter().map(|visitor| PollFd::new(visitor.socket.as_fd(), visitor.interest())))
+        .chain(
+            connections
+                .iter()
+                .map(|connection| PollFd::new(connection.socket.as_fd(), connection.interest())),
+        )
         .collect();
-    let timeout = if visitors.is_empty() { PollTimeout::NONE } else { PollTimeout::from(1000u16) };
+    let timeout = if connections.is_empty() { PollTimeout::NONE } else { PollTimeout::from(1000u16) };
     if let Err(error) = poll(&mut sockets, timeout) {
         assert!(matches!(error, Errno::EINTR | Errno::ENOMEM), "poll: {error}");
     }
 }
 
-struct Visitor {
+struct HttpConnection {
     socket: TcpStream,
     deadline: Instant,
     input: Vec<u8>,
@@ -94,7 +104,7 @@ struct Visitor {
     unsent: Option<Bytes>,
 }
 
-impl Visitor {
+impl HttpConnection {
     fn interest(&self) -> PollFlags {
         let is_sending = self.unsent.as_ref().is_some_and(|unsent| !unsent.is_empty());
         if is_sending { PollFlags::POLLOUT } else { PollFlags::POLLIN }
@@ -106,8 +116,8 @@ impl Visitor {
         self.has_input_ended = !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
     }
 
-    /// False once the visit is over.
-    fn attend(&mut self, respond: impl FnOnce(&str) -> Response) -> bool {
+    /// False once the connection is to be closed.
+    fn advance(&mut self, respond: impl FnOnce(&str) -> Response) -> bool {
         if self.unsent.is_none() {
             self.unsent = answer(&self.input, respond);
         }

@@ -3,9 +3,12 @@
 use std::io::ErrorKind;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::startup::Listener;
+use mio::Interest;
+
+use super::poller::{Poller, Source};
 use crate::base::counters::Event;
 use crate::config::Security;
+use crate::runtime::startup::Listener;
 use crate::shard::{Arrival, Shard, Shared};
 
 const ACCEPTS_PER_TURN_MAX: usize = 32;
@@ -21,7 +24,12 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>) -> Self {
+    pub fn new(listeners: Vec<Listener>, poller: &Poller) -> Self {
+        for (number, listener) in listeners.iter().enumerate() {
+            poller
+                .register(&listener.socket, Source::Listener(number), Interest::READABLE)
+                .expect("watching a listener");
+        }
         Self { listeners, ready: Vec::new(), paused_until: None }
     }
 

@@ -1,26 +1,25 @@
-//! `--metrics`: a thread that asks the shards how they are, and tells monitors over HTTP.
+//! A thread that asks the shards how they are, and tells monitors over HTTP.
 //!
 //! A shard's part is to copy its counters into a channel. It never sees a monitor's socket.
 
 use std::net::{Shutdown, TcpListener};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
-use super::clock::Clock;
 use super::http::{self, Response};
-use super::launch::Team;
 use crate::config::Failure;
 use crate::observe::metrics;
 use crate::observe::report::Report;
 use crate::protocol::Group;
+use crate::runtime::clock::Clock;
+use crate::runtime::worker::Context;
 use crate::shard::{Finding, Message, Requester, Task};
 
 /// How long a request waits for the shards before it gets a 503.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Ports(Arc<[TcpListener]>);
 
@@ -31,23 +30,24 @@ impl Ports {
     }
 }
 
-pub fn start(listeners: Vec<TcpListener>, team: &Arc<Team>, clock: Clock) -> Result<Ports, Failure> {
+pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) -> Result<Ports, Failure> {
     let listeners = Arc::<[_]>::from(listeners);
     let ports = Ports(Arc::clone(&listeners));
     if listeners.is_empty() {
         return Ok(ports);
     }
     let (answers, findings) = mpsc::channel();
-    let mut monitor = Monitor { team: Arc::clone(team), clock, answers, findings, awaited: 0 };
-    let serve = move || http::serve(&listeners, |path, arrived| monitor.respond(path, arrived + PATIENCE));
+    let mut endpoint = Endpoint { context: Arc::clone(context), clock, answers, findings, awaited: 0 };
+    let serve =
+        move || http::serve(&listeners, |path, arrived| endpoint.respond(path, arrived + ANSWER_TIMEOUT));
     let thread = thread::Builder::new().name("metrics".into()).spawn(serve);
     thread
         .map(|_| ports)
         .map_err(|error| Failure::system(format!("cannot start the metrics thread: {error}")))
 }
 
-struct Monitor {
-    team: Arc<Team>,
+struct Endpoint {
+    context: Arc<Context>,
     clock: Clock,
     answers: mpsc::Sender<Finding>,
     findings: mpsc::Receiver<Finding>,
@@ -55,14 +55,14 @@ struct Monitor {
     awaited: usize,
 }
 
-impl Monitor {
+impl Endpoint {
     fn respond(&mut self, path: &str, deadline: Instant) -> Response {
         let response = match path {
             "/healthz" => self.ask(Task::CatchUp, deadline).map(|_| Response::text("200 OK", "ok")),
             "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
                 status: "200 OK",
                 content_type: metrics::CONTENT_TYPE,
-                body: metrics::render(&report, &self.team.shared.describe(self.clock.now())),
+                body: metrics::render(&report, &self.context.shared().describe(self.clock.now())),
             }),
             _ => Ok(Response::text("404 Not Found", "there are /metrics and /healthz")),
         };
@@ -70,18 +70,18 @@ impl Monitor {
     }
 
     fn ask(&mut self, task: Task, deadline: Instant) -> Result<Report, String> {
-        if self.team.is_stopping.load(Relaxed) {
+        if self.context.is_stopping() {
             return Err("the server is stopping".into());
         }
         // Late answers first: a shard that is stuck then never has more than one question waiting.
         self.gather(deadline)?;
-        for (shard, bell) in self.team.bells.iter().enumerate() {
+        for (shard, waker) in self.context.wakers().iter().enumerate() {
             let question = Message::Task(Requester::Outside(self.answers.clone()), task.clone());
-            if self.team.shared.post(shard, question) {
-                bell.ring_slowly();
+            if self.context.shared().post(shard, question) {
+                waker.wake();
             }
         }
-        self.awaited = self.team.bells.len();
+        self.awaited = self.context.wakers().len();
         self.gather(deadline)
     }
 
@@ -95,7 +95,7 @@ impl Monitor {
                     return Err(format!(
                         "{} of {} shards do not answer",
                         self.awaited,
-                        self.team.bells.len()
+                        self.context.wakers().len()
                     ));
                 }
             }

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::stats::{Server, Stats};
+use super::server::Server;
+use super::values::Stats;
 use crate::config::Protocol;
 
 /// Monitors split a stat at its spaces.
@@ -25,9 +26,9 @@ pub fn settings(server: &Server) -> Stats {
     stats.add("verbosity", server.verbosity);
     stats.add("evictions", if config.evictions { "on" } else { "off" });
     stats.add("domain_socket", path(config.unix_socket.as_ref()));
-    stats.add("umask", format_args!("{:o}", config.unix_mask));
+    stats.add("umask", format!("{:o}", config.unix_mask));
     stats.add("num_threads", server.shards);
-    stats.add("stat_key_prefix", config.prefix_delimiter.unwrap_or(b':').escape_ascii());
+    stats.add("stat_key_prefix", config.prefix_delimiter.unwrap_or(b':').escape_ascii().to_string());
     stats.add("reqs_per_event", config.requests_per_round.unwrap_or(256));
     stats.add("tcp_backlog", config.backlog);
     let protocol = match config.protocol {
@@ -64,6 +65,6 @@ pub fn settings(server: &Server) -> Stats {
         stats.add("ssl_min_version", if tls.tls13_only { "tlsv1.3" } else { "tlsv1.2" });
     }
     stats.add("io_driver", server.process.io_driver);
-    stats.add("spin_us", config.spin.as_micros());
+    stats.add("spin_us", config.spin.as_micros() as u64);
     stats
 }

@@ -1,75 +1,27 @@
-//! The groups of `stats`, as names and values. `docs/compatibility.md` says what each means.
+//! Makes each group of `stats` from the shards' reports.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
-use std::time::Duration;
 
-use super::escape;
-use super::latency::Kind;
-use super::report::Report;
-pub use super::settings::settings;
+use super::server::Server;
+use super::settings::settings;
+use super::values::{Stats, Value};
 use crate::base::counters::{CLASSES, Event, class_bytes_max};
-use crate::base::operation::Now;
-use crate::config::Config;
+use crate::observe::escape::escape;
+use crate::observe::latency::Kind;
+use crate::observe::report::Report;
 use crate::protocol::{Group, VERSION};
 
 const HOT_KEYS_SHOWN: usize = 20;
-
-/// What only the system can tell.
-#[derive(Clone, Default)]
-pub struct Process {
-    pub pid: u32,
-    pub user_time: Duration,
-    pub system_time: Duration,
-    pub io_driver: &'static str,
-    pub registered_bytes: usize,
-    /// Each listener's descriptor and name.
-    pub listeners: Vec<(i32, String)>,
-}
-
-pub struct Server<'a> {
-    pub config: &'a Config,
-    pub process: Process,
-    pub now: Now,
-    pub shards: usize,
-    pub connections: u32,
-    pub is_accepting: bool,
-    pub records_prefixes: bool,
-    pub verbosity: u8,
-    pub limit_bytes: usize,
-    pub used_bytes: usize,
-    pub transit_bytes: usize,
-}
-
-#[derive(Default)]
-pub struct Stats(Vec<(String, String)>);
-
-impl Stats {
-    pub(super) fn add(&mut self, name: impl Display, value: impl Display) {
-        self.0.push((name.to_string(), value.to_string()));
-    }
-
-    pub fn pairs(&self) -> impl Iterator<Item = (&str, &[u8])> {
-        self.0.iter().map(|(name, value)| (name.as_str(), value.as_bytes()))
-    }
-}
 
 pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
     let mut stats = Stats::default();
     match group {
         Group::General => general(&mut stats, report, server),
         Group::Settings => stats = settings(server),
-        Group::Items => items(&mut stats, report),
+        Group::Items => stats = items(report),
         Group::Slabs => slabs(&mut stats, report, server),
         Group::Sizes if !server.config.track_sizes => stats.add("sizes_status", "disabled"),
-        Group::Sizes => {
-            report
-                .holdings
-                .sizes
-                .iter()
-                .filter(|(_, count)| **count > 0)
-                .for_each(|(size, count)| stats.add(size, count));
-        }
+        Group::Sizes => sizes(&mut stats, report),
         Group::Connections => connections(&mut stats, report, server),
         Group::Prefixes => stats.add("detailed", report.prefixes.dump()),
         Group::Latency => latency(&mut stats, report),
@@ -135,7 +87,6 @@ const COUNTED: &[(&str, &[Event])] = &[
 ];
 
 fn general(stats: &mut Stats, report: &Report, server: &Server) {
-    let seconds = |time: Duration| format!("{}.{:06}", time.as_secs(), time.subsec_micros());
     let (process, holdings) = (&server.process, &report.holdings);
     stats.add("pid", process.pid);
     stats.add("uptime", server.now.micros / 1_000_000);
@@ -143,8 +94,8 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("version", VERSION);
     stats.add("shardcached_version", env!("CARGO_PKG_VERSION"));
     stats.add("pointer_size", usize::BITS);
-    stats.add("rusage_user", seconds(process.user_time));
-    stats.add("rusage_system", seconds(process.system_time));
+    stats.add("rusage_user", Value::Time(process.user_time));
+    stats.add("rusage_system", Value::Time(process.system_time));
     stats.add("threads", server.shards);
     stats.add("max_connections", server.config.connections_max);
     stats.add("curr_connections", server.connections);
@@ -154,7 +105,7 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("bytes", holdings.bytes());
     stats.add("curr_items", holdings.items());
     for (name, events) in COUNTED {
-        stats.add(name, events.iter().map(|&event| report.counters.total(event)).sum::<u64>());
+        stats.add(*name, events.iter().map(|&event| report.counters.total(event)).sum::<u64>());
     }
     stats.add("hash_bytes", holdings.index_bytes);
     stats.add("index_bytes", holdings.index_bytes);
@@ -166,7 +117,14 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("registered_bytes", process.registered_bytes);
 }
 
-fn items(stats: &mut Stats, report: &Report) {
+fn sizes(stats: &mut Stats, report: &Report) {
+    for (size, &count) in report.holdings.sizes.iter().filter(|(_, count)| **count > 0) {
+        stats.add(size.to_string(), count);
+    }
+}
+
+fn items(report: &Report) -> Stats {
+    let mut stats = Stats::with_prefix("items:");
     let events = [
         ("evicted", Event::Evicted),
         ("evicted_nonzero", Event::EvictedWithExpiry),
@@ -177,13 +135,14 @@ fn items(stats: &mut Stats, report: &Report) {
     ];
     for class in (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0) {
         let census = report.holdings.census[class];
-        let mut add = |name: &str, value: u64| stats.add(format_args!("items:{class}:{name}"), value);
-        add("number", census.items);
-        add("age", report.holdings.oldest_seconds);
-        add("mem_requested", census.bytes);
-        add("evicted_time", census.evicted_idle_seconds.into());
-        events.iter().for_each(|&(name, event)| add(name, report.counters.in_class(event, class)));
+        let row = stats.add_row(class);
+        row.add("number", census.items);
+        row.add("age", report.holdings.oldest_seconds);
+        row.add("mem_requested", census.bytes);
+        row.add("evicted_time", census.evicted_idle_seconds);
+        events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
+    stats
 }
 
 fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
@@ -204,17 +163,17 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
         (1..CLASSES).filter(|&class| report.holdings.census[class].items > 0 || has_counted(class)).collect();
     for &class in &classes {
         let census = report.holdings.census[class];
-        let mut add = |name: &str, value: u64| stats.add(format_args!("{class}:{name}"), value);
-        add("chunk_size", class_bytes_max(class));
-        add("chunks_per_page", (PAGE_BYTES / class_bytes_max(class)).max(1));
-        add("total_pages", census.bytes.div_ceil(PAGE_BYTES));
-        add("total_chunks", census.items);
-        add("used_chunks", census.items);
+        let row = stats.add_row(class);
+        row.add("chunk_size", class_bytes_max(class));
+        row.add("chunks_per_page", (PAGE_BYTES / class_bytes_max(class)).max(1));
+        row.add("total_pages", census.bytes.div_ceil(PAGE_BYTES));
+        row.add("total_chunks", census.items);
+        row.add("used_chunks", census.items);
         // Items are packed, so no room is ever set aside for a class.
-        add("free_chunks", 0);
-        add("free_chunks_end", 0);
-        add("mem_requested", census.bytes);
-        events.iter().for_each(|&(name, event)| add(name, report.counters.in_class(event, class)));
+        row.add("free_chunks", 0_u64);
+        row.add("free_chunks_end", 0_u64);
+        row.add("mem_requested", census.bytes);
+        events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
     stats.add("active_slabs", classes.len());
     stats.add("total_malloced", server.used_bytes);
@@ -223,45 +182,42 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
 fn connections(stats: &mut Stats, report: &Report, server: &Server) {
     let listeners = &server.process.listeners;
     for (descriptor, name) in listeners {
-        stats.add(format_args!("{descriptor}:addr"), name.escape_debug());
-        stats.add(format_args!("{descriptor}:state"), "conn_listening");
+        let row = stats.add_row(*descriptor as usize);
+        row.add("addr", name.escape_debug().to_string());
+        row.add("state", "conn_listening");
     }
-    for row in &report.connections {
-        let mut add =
-            |name: &str, value: &dyn Display| stats.add(format_args!("{}:{name}", row.descriptor), value);
-        let listener = listeners[row.listener].1.escape_debug().to_string();
-        let peer = row.peer.map(|peer| format!("{}:{peer}", if peer.is_ipv6() { "tcp6" } else { "tcp" }));
-        add("addr", peer.as_ref().unwrap_or(&listener));
-        add("listen_addr", &listener);
-        add("state", &row.state);
-        add("secs_since_last_cmd", &row.idle_seconds);
+    for connection in &report.connections {
+        let row = stats.add_row(connection.descriptor as usize);
+        let listener = listeners[connection.listener].1.escape_debug().to_string();
+        let peer =
+            connection.peer.map(|peer| format!("{}:{peer}", if peer.is_ipv6() { "tcp6" } else { "tcp" }));
+        row.add("addr", peer.unwrap_or_else(|| listener.clone()));
+        row.add("listen_addr", listener);
+        row.add("state", connection.state);
+        row.add("secs_since_last_cmd", connection.idle_seconds);
     }
 }
 
 fn latency(stats: &mut Stats, report: &Report) {
+    let percentiles = [("p50", 500), ("p90", 900), ("p99", 990), ("p999", 999), ("max", 1000)];
     for (kind, name) in Kind::NAMES.iter().enumerate() {
-        stats.add(format_args!("{name}_count"), report.latency.buckets(kind).sum::<u64>());
-        for (percentile, thousandths) in
-            [("p50", 500), ("p90", 900), ("p99", 990), ("p999", 999), ("max", 1000)]
-        {
-            stats.add(
-                format_args!("{name}_{percentile}_us"),
-                report.latency.percentile_micros(kind, thousandths),
-            );
+        stats.add(format!("{name}_count"), report.latency.buckets(kind).sum::<u64>());
+        for (percentile, thousandths) in percentiles {
+            stats.add(format!("{name}_{percentile}_us"), report.latency.percentile_micros(kind, thousandths));
         }
     }
 }
 
 fn shards(stats: &mut Stats, report: &Report) {
-    for row in &report.shards {
-        let mut add = |name: &str, value: u64| stats.add(format_args!("{}:{name}", row.number), value);
-        add("connections", row.connections as u64);
-        add("items", row.items as u64);
-        add("bytes", row.bytes);
-        add("requests", row.requests);
-        add("forwarded", row.forwarded);
-        add("hot_copy_hits", row.copy_hits);
-        add("operations", row.operations);
+    for shard in &report.shards {
+        let row = stats.add_row(shard.number);
+        row.add("connections", shard.connections);
+        row.add("items", shard.items);
+        row.add("bytes", shard.bytes);
+        row.add("requests", shard.requests);
+        row.add("forwarded", shard.forwarded);
+        row.add("hot_copy_hits", shard.copy_hits);
+        row.add("operations", shard.operations);
     }
 }
 
@@ -271,7 +227,8 @@ fn hot_keys(stats: &mut Stats, report: &Report) {
     let mut ranking: Vec<_> = rates.into_iter().collect();
     ranking.sort_by(|(_, first), (_, second)| second.total_cmp(first));
     for (rank, (key, rate)) in (1..=HOT_KEYS_SHOWN).zip(ranking) {
-        stats.add(format_args!("{rank}:key"), escape(key));
-        stats.add(format_args!("{rank}:rate"), format_args!("{rate:.1}"));
+        let row = stats.add_row(rank);
+        row.add("key", escape(key).to_string());
+        row.add("rate", Value::PerSecond(rate));
     }
 }

@@ -6,36 +6,36 @@ use std::sync::Arc;
 use rustls::{ServerConfig, ServerConnection};
 use socket2::Socket;
 
-pub struct Tls {
-    session: ServerConnection,
+pub struct Session {
+    connection: ServerConnection,
     /// Bytes that are encrypted but not sent. They are reported as sent only when they are, so that
     /// the connection neither closes nor goes on before then.
     unreported: usize,
 }
 
-impl Tls {
+impl Session {
     pub fn new(config: Arc<ServerConfig>) -> Result<Self, rustls::Error> {
-        Ok(Self { session: ServerConnection::new(config)?, unreported: 0 })
+        Ok(Self { connection: ServerConnection::new(config)?, unreported: 0 })
     }
 
     pub fn is_handshaking(&self) -> bool {
-        self.session.is_handshaking()
+        self.connection.is_handshaking()
     }
 
     pub fn wants_write(&self) -> bool {
-        self.session.wants_write()
+        self.connection.wants_write()
     }
 
     /// As a socket's `read`, but a short result does not mean that the socket is drained.
     pub fn read(&mut self, mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
         // Bounded, so that records without data cannot keep the shard here.
         for _ in 0..16 {
-            match self.session.reader().read(buffer) {
+            match self.connection.reader().read(buffer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 result => return result,
             }
-            self.session.read_tls(&mut socket)?;
-            let processed = self.session.process_new_packets();
+            self.connection.read_tls(&mut socket)?;
+            let processed = self.connection.process_new_packets();
             // The next step of the handshake, or an alert. A broken socket shows in the next read.
             _ = self.flush(socket);
             processed.map_err(io::Error::other)?;
@@ -45,8 +45,8 @@ impl Tls {
 
     /// False if the socket is full.
     pub fn flush(&mut self, mut socket: &Socket) -> io::Result<bool> {
-        while self.session.wants_write() {
-            match self.session.write_tls(&mut socket) {
+        while self.connection.wants_write() {
+            match self.connection.write_tls(&mut socket) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
                 result => _ = result?,
             }
@@ -60,7 +60,7 @@ impl Tls {
         while self.flush(socket)? {
             IoSlice::advance_slices(&mut chunks, self.unreported);
             sent += self.unreported;
-            self.unreported = self.session.writer().write_vectored(chunks)?;
+            self.unreported = self.connection.writer().write_vectored(chunks)?;
             if self.unreported == 0 {
                 break;
             }
@@ -68,8 +68,8 @@ impl Tls {
         Ok(sent)
     }
 
-    pub fn say_goodbye(&mut self, socket: &Socket) {
-        self.session.send_close_notify();
+    pub fn close(&mut self, socket: &Socket) {
+        self.connection.send_close_notify();
         _ = self.flush(socket);
     }
 }

@@ -1,0 +1,158 @@
+//! What the operator asked for, checked and in plain units.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub listen: Vec<Listen>,
+    pub tcp_port: u16,
+    pub udp_port: u16,
+    pub unix_socket: Option<PathBuf>,
+    pub unix_mask: u32,
+    pub backlog: u32,
+    pub protocol: Protocol,
+    pub connections_max: u32,
+    /// Refuse clients beyond `connections_max`, rather than leave them in the backlog.
+    pub refuse_when_full: bool,
+    pub idle_timeout: Option<Duration>,
+    /// `-R`: requests that one connection runs before the others get their turn.
+    pub requests_per_round: Option<u32>,
+
+    pub memory_bytes: usize,
+    pub item_bytes_max: usize,
+    pub evictions: bool,
+    pub cas: bool,
+    pub memory_file: Option<PathBuf>,
+    pub lock_memory: bool,
+    /// `-L`: use huge pages from the first byte, not only once a shard is large.
+    pub large_pages: bool,
+
+    /// `None` leaves the count to the host's CPUs and memory.
+    pub shards: Option<usize>,
+    pub pinning: Pinning,
+    pub io: Io,
+    /// How long a shard polls for work before it sleeps.
+    pub spin: Duration,
+    pub hot_copies: bool,
+
+    pub flush_enabled: bool,
+    pub dump_enabled: bool,
+    pub shutdown_enabled: bool,
+    pub track_sizes: bool,
+    /// `-D`, which also turns `stats detail` on.
+    pub prefix_delimiter: Option<u8>,
+    pub metrics: Option<Listen>,
+
+    pub tls: Option<Tls>,
+    pub auth_file: Option<PathBuf>,
+    pub sasl: bool,
+
+    pub user: Option<String>,
+    pub daemon: bool,
+    pub pid_file: Option<PathBuf>,
+    pub core_dumps: bool,
+    pub verbosity: u8,
+    /// One log line each, for options that were accepted but have no effect here.
+    pub notes: Vec<String>,
+}
+
+/// One entry of `-l`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listen {
+    /// An address or a host name; `None` is every interface.
+    pub host: Option<String>,
+    pub port: Option<u16>,
+    pub protocol: Option<Protocol>,
+    pub security: Option<Security>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Auto,
+    Text,
+    Binary,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Security {
+    Plain,
+    /// TLS, checking clients as `ssl_verify_mode` says.
+    Tls,
+    /// `btls:`, which asks for no client certificate.
+    BasicTls,
+    /// `mtls:`, which requires one.
+    MutualTls,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pinning {
+    /// Pin when there is one shard for each allowed CPU.
+    Auto,
+    Cpus(Vec<usize>),
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tls {
+    pub chain_cert: PathBuf,
+    pub key: PathBuf,
+    pub ca_cert: Option<PathBuf>,
+    /// memcached's numbering: 0 none, 1 request, 2 require, 3 once.
+    pub verify_mode: u8,
+    pub tls13_only: bool,
+}
+
+pub const SHARDS_MAX: usize = 1024;
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: Vec::new(),
+            tcp_port: 11211,
+            udp_port: 0,
+            unix_socket: None,
+            unix_mask: 0o700,
+            backlog: 1024,
+            protocol: Protocol::Auto,
+            connections_max: 1024,
+            refuse_when_full: true,
+            idle_timeout: None,
+            requests_per_round: None,
+            memory_bytes: 64 << 20,
+            item_bytes_max: 1 << 20,
+            evictions: true,
+            cas: true,
+            memory_file: None,
+            lock_memory: false,
+            large_pages: false,
+            shards: None,
+            pinning: Pinning::Auto,
+            io: Io::Auto,
+            spin: Duration::ZERO,
+            hot_copies: true,
+            flush_enabled: true,
+            dump_enabled: true,
+            shutdown_enabled: false,
+            track_sizes: false,
+            prefix_delimiter: None,
+            metrics: None,
+            tls: None,
+            auth_file: None,
+            sasl: false,
+            user: None,
+            daemon: false,
+            pid_file: None,
+            core_dumps: false,
+            verbosity: 0,
+            notes: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The groups of `stats`. `docs/compatibility.md` says what each stat means.
+
+mod groups;
+mod server;
+mod settings;
+mod values;
+
+pub use groups::view;
+pub use server::{Process, Server};
+pub use settings::settings;
+pub use values::{Row, Stats};

@@ -1,0 +1,32 @@
+//! What the stats tell of the server as a whole, beside the shards' reports.
+
+use std::time::Duration;
+
+use crate::base::operation::Now;
+use crate::config::Config;
+
+/// What only the system can tell.
+#[derive(Clone, Default)]
+pub struct Process {
+    pub pid: u32,
+    pub user_time: Duration,
+    pub system_time: Duration,
+    pub io_driver: &'static str,
+    pub registered_bytes: usize,
+    /// Each listener's descriptor and name.
+    pub listeners: Vec<(i32, String)>,
+}
+
+pub struct Server<'a> {
+    pub config: &'a Config,
+    pub process: Process,
+    pub now: Now,
+    pub shards: usize,
+    pub connections: u32,
+    pub is_accepting: bool,
+    pub records_prefixes: bool,
+    pub verbosity: u8,
+    pub limit_bytes: usize,
+    pub used_bytes: usize,
+    pub transit_bytes: usize,
+}

@@ -1,0 +1,82 @@
+//! Starts and stops the threads of all shards, on io_uring if every one of them can have it.
+
+use std::net::UdpSocket;
+use std::sync::Arc;
+use std::{io, mem};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::shard_thread::{Restart, ShardThread};
+use crate::config::{Failure, Io};
+use crate::runtime::clock::Clock;
+use crate::runtime::host::System;
+use crate::runtime::startup::Listener;
+use crate::runtime::worker::{Assignment, Context, Waker};
+use crate::shard::Shared;
+
+pub struct ShardThreads {
+    context: Arc<Context>,
+    threads: Vec<ShardThread>,
+}
+
+impl ShardThreads {
+    /// The threads wait for `start`.
+    pub fn spawn(
+        shared: &Arc<Shared>,
+        system: &Arc<System>,
+        cpus: &[Option<usize>],
+        listeners: &[Listener],
+        clock: Clock,
+    ) -> Result<Self, Failure> {
+        let spawn_all = |uses_rings: bool| {
+            system.set_uses_rings(uses_rings);
+            let spawn =
+                |(number, &cpu)| ShardThread::spawn(number, cpu, uses_rings, Arc::clone(shared), clock);
+            cpus.iter().enumerate().map(spawn).collect::<io::Result<(Vec<ShardThread>, Vec<Waker>)>>()
+        };
+        let spawned = match shared.config.io {
+            Io::Epoll => spawn_all(false),
+            Io::Uring => spawn_all(true),
+            Io::Auto => spawn_all(true).or_else(|cause| {
+                log::warn!("using epoll, because io_uring is not available: {cause}");
+                spawn_all(false)
+            }),
+        };
+        let (threads, wakers) = spawned.map_err(|cause| {
+            Failure::system(format!("cannot start the shards on {}: {cause}", system.io_driver()))
+        })?;
+        let context = Context::new(Arc::clone(shared), Arc::clone(system), wakers, listeners);
+        Ok(Self { context: Arc::new(context), threads })
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// The first shard accepts connections for all. Datagram sockets are shared out.
+    ///
+    /// Returns once the saved cache, if there is one, has been loaded.
+    pub fn start(&self, mut listeners: Vec<Listener>, datagram_sockets: Vec<UdpSocket>, restart: Restart) {
+        // The limit is the user's, so registered buffers leave half of it for other programs' rings.
+        if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
+            let half = if soft == libc::RLIM_INFINITY { soft } else { soft / 2 };
+            _ = setrlimit(Resource::RLIMIT_MEMLOCK, half, hard);
+        }
+        let mut by_shard: Vec<Vec<UdpSocket>> = self.threads.iter().map(|_| Vec::new()).collect();
+        for (number, socket) in datagram_sockets.into_iter().enumerate() {
+            by_shard[number % self.threads.len()].push(socket);
+        }
+        for (thread, datagram_sockets) in self.threads.iter().zip(by_shard) {
+            let (context, listeners) = (Arc::clone(&self.context), mem::take(&mut listeners));
+            thread.start(Assignment { context, listeners, datagram_sockets }, restart.clone());
+        }
+        if let Some(load) = restart.load {
+            load.wait();
+        }
+    }
+
+    pub fn stop(self) {
+        self.context.stop();
+        self.threads.into_iter().for_each(ShardThread::join);
+    }
+}

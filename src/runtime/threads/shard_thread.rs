@@ -1,0 +1,83 @@
+//! The life of one shard's thread: get ready, wait for the start, load, serve, save.
+
+use std::io;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+
+use core_affinity::CoreId;
+
+use super::executor::Executor;
+use crate::runtime::clock::Clock;
+use crate::runtime::snapshot::{Load, Save};
+use crate::runtime::worker::{Assignment, Driver, Waker, Worker};
+use crate::shard::{Shard, Shared};
+
+/// What the shards do before and after serving, under `-e`.
+#[derive(Clone, Default)]
+pub struct Restart {
+    pub load: Option<Arc<Load>>,
+    pub save: Option<Arc<Save>>,
+}
+
+/// If it is dropped before `start`, the thread ends quietly.
+pub struct ShardThread {
+    handle: JoinHandle<()>,
+    start: mpsc::Sender<(Assignment, Restart)>,
+}
+
+impl ShardThread {
+    /// Returns once the thread has its driver.
+    pub fn spawn(
+        number: usize,
+        cpu: Option<usize>,
+        uses_ring: bool,
+        shared: Arc<Shared>,
+        mut clock: Clock,
+    ) -> io::Result<(Self, Waker)> {
+        let (report, reported) = mpsc::channel();
+        let (start, started) = mpsc::channel();
+        let handle = thread::Builder::new().name(format!("shard-{number}")).spawn(move || {
+            let (driver, waker, executor) = match prepare(cpu, uses_ring) {
+                Ok(prepared) => prepared,
+                Err(cause) => return drop(report.send(Err(cause))),
+            };
+            _ = report.send(Ok(waker));
+            let Ok((assignment, Restart { load, save })) = started.recv() else { return };
+            let serve = || {
+                let mut shard = Shard::new(number, &shared, clock.now());
+                if let Some(load) = load {
+                    load.fill_shard(number, shard.store(), &mut clock);
+                }
+                let shard = Worker::new(number, shard, driver, clock, assignment).serve();
+                if let Some(save) = save {
+                    save.write_shard(number, shard, clock);
+                }
+            };
+            match executor {
+                Some(executor) => executor.run(serve),
+                None => serve(),
+            }
+        })?;
+        let waker = reported.recv().map_err(|_| io::Error::other("its thread panicked"))??;
+        Ok((Self { handle, start }, waker))
+    }
+
+    pub fn start(&self, assignment: Assignment, restart: Restart) {
+        self.start.send((assignment, restart)).expect("a shard waits for its start");
+    }
+
+    pub fn join(self) {
+        self.handle.join().expect("a panic aborts the process");
+    }
+}
+
+/// Pins the thread first, so that all its memory comes from its own NUMA node.
+fn prepare(cpu: Option<usize>, uses_ring: bool) -> io::Result<(Driver, Waker, Option<Executor>)> {
+    if let Some(id) = cpu
+        && !core_affinity::set_for_current(CoreId { id })
+    {
+        return Err(io::Error::other(format!("cannot pin a thread to CPU {id}")));
+    }
+    let (driver, waker) = Driver::new(uses_ring)?;
+    Ok((driver, waker, uses_ring.then(|| Executor::new(cpu)).transpose()?))
+}

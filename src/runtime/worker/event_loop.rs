@@ -1,0 +1,300 @@
+//! The loop of a shard's thread: send and wait, gather input, run a turn.
+//!
+//! A connection belongs to one of three transports: the ring's streams, epoll's, or datagrams.
+
+use std::mem;
+use std::net::UdpSocket;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+
+use socket2::Socket;
+
+use super::acceptor::Acceptor;
+use super::context::Context;
+use super::datagrams::Datagrams;
+use super::driver::Driver;
+use super::inputs::Inputs;
+use super::polled_streams::PolledStreams;
+use super::poller::{Poller, Source};
+use super::ring_streams::RingStreams;
+use crate::base::operation::Now;
+use crate::config::Security;
+use crate::runtime::clock::Clock;
+use crate::runtime::startup::Listener;
+use crate::shard::{Arrival, ConnectionId, Endpoint, Message, Notice, Shard};
+use crate::sys::ring::CHUNKS_MAX;
+
+/// How long a stopping shard goes on with the requests that have been received.
+const DRAIN_MICROS: u64 = 1_000_000;
+
+/// What one worker is to serve.
+pub struct Assignment {
+    pub context: Arc<Context>,
+    pub listeners: Vec<Listener>,
+    pub datagram_sockets: Vec<UdpSocket>,
+}
+
+pub struct Worker {
+    number: usize,
+    shard: Shard,
+    context: Arc<Context>,
+    clock: Clock,
+    now: Now,
+    /// When input or output last happened, for `--spin`.
+    last_active_micros: u64,
+    /// The server is stopping, so no more input is taken.
+    is_draining: bool,
+
+    ring_streams: Option<RingStreams>,
+    polled_streams: PolledStreams,
+    datagrams: Datagrams,
+    acceptor: Acceptor,
+    poller: Poller,
+
+    inputs: Inputs,
+    /// The numbers of the transmits that have been tried, and how much each one's socket took.
+    sent: Vec<(usize, Option<usize>)>,
+    notices: Vec<Notice>,
+}
+
+impl Worker {
+    pub fn new(
+        number: usize,
+        shard: Shard,
+        driver: Driver,
+        mut clock: Clock,
+        assignment: Assignment,
+    ) -> Self {
+        let (Driver { poller, ring }, Assignment { context, listeners, datagram_sockets }) =
+            (driver, assignment);
+        let ring_streams = ring.map(|ring| {
+            let (streams, registered_bytes) = RingStreams::new(ring, shard.output(), &poller);
+            context.system().add_registered_bytes(registered_bytes);
+            streams
+        });
+        Self {
+            number,
+            shard,
+            now: clock.now(),
+            clock,
+            last_active_micros: 0,
+            is_draining: false,
+            ring_streams,
+            polled_streams: PolledStreams::default(),
+            datagrams: Datagrams::new(datagram_sockets, &context.shared().config, &poller),
+            acceptor: Acceptor::new(listeners, &poller),
+            poller,
+            context,
+            inputs: Inputs::new(),
+            sent: Vec::new(),
+            notices: Vec::new(),
+        }
+    }
+
+    /// Returns the shard once the server is stopping, with every socket closed.
+    pub fn serve(mut self) -> Shard {
+        while !self.context.is_stopping() {
+            self.turn();
+        }
+        (self.acceptor, self.is_draining) = (Acceptor::default(), true);
+        let deadline = self.now.micros + DRAIN_MICROS;
+        while !self.shard.is_drained() && self.now.micros < deadline {
+            self.turn();
+        }
+        // Other shards may still have requests for this one.
+        self.context.note_drained();
+        while !self.context.are_all_drained() && self.now.micros < deadline {
+            self.turn();
+        }
+        self.send_and_wait();
+        self.shard
+    }
+
+    fn turn(&mut self) {
+        self.send_and_wait();
+        if !self.is_draining {
+            self.datagrams.read(&mut self.shard, &mut self.inputs);
+            self.polled_streams.read(&mut self.shard, &mut self.inputs, &self.poller);
+        }
+        self.read_clock();
+        self.report_sends();
+        if self.acceptor.due_in_micros(self.now.micros) == Some(0) {
+            self.accept();
+        }
+
+        let inputs = self.inputs.iter(self.ring_streams.as_ref().map(RingStreams::ring));
+        self.shard.turn(inputs.filter(|_| !self.is_draining));
+        if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
+            self.last_active_micros = self.now.micros;
+        }
+        for data in self.inputs.clear() {
+            self.ring_streams.as_mut().expect("only a ring provides buffers").give_back(data);
+        }
+        self.act_on_notices();
+    }
+
+    fn read_clock(&mut self) {
+        self.now = self.clock.now();
+        self.shard.set_time(self.now);
+    }
+
+    /// Sends the last turn's replies, waits if there is nothing to do, and notes what has happened.
+    fn send_and_wait(&mut self) {
+        let has_ring_sends = self.send_outside_ring();
+        if !has_ring_sends && !self.sent.is_empty() {
+            self.read_clock();
+            self.report_sends();
+            self.act_on_notices();
+        }
+        if let Some(streams) = self.ring_streams.as_mut().filter(|_| !self.is_draining) {
+            streams.start_receives(&mut self.shard);
+        }
+        let wait_micros = if has_ring_sends { None } else { self.wait_micros() };
+        let Some(streams) = &mut self.ring_streams else { return self.poll(wait_micros.unwrap_or(0)) };
+        let output = has_ring_sends.then(|| self.shard.output());
+        if streams.exchange(output, wait_micros, self.context.wakers(), &mut self.inputs, &mut self.sent) {
+            self.poll(0);
+        }
+    }
+
+    /// Returns whether any transmit is left for the ring.
+    fn send_outside_ring(&mut self) -> bool {
+        let output = self.shard.output();
+        if !(self.polled_streams.is_empty() && self.datagrams.is_empty()) {
+            for (number, transmit) in output.transmits().iter().enumerate() {
+                if let Some(stream) = self.polled_streams.get_mut(transmit.connection) {
+                    self.sent.push((number, stream.write(output, transmit)));
+                } else if self.datagrams.serves(transmit.connection) {
+                    self.sent.push((number, self.datagrams.write(output, transmit)));
+                }
+            }
+        }
+        self.sent.len() < output.transmits().len()
+    }
+
+    /// `None` if there is something to do.
+    fn wait_micros(&self) -> Option<u64> {
+        let has_input = self.ring_streams.as_ref().is_some_and(RingStreams::has_receives_to_start)
+            || self.polled_streams.can_read()
+            || self.datagrams.can_read();
+        let spin_micros = self.context.shared().config.spin.as_micros() as u64;
+        let is_spinning = self.now.micros < self.last_active_micros + spin_micros;
+        let until_accept = self.acceptor.due_in_micros(self.now.micros).unwrap_or(u64::MAX);
+        if has_input && !self.is_draining || is_spinning || until_accept == 0 {
+            return None;
+        }
+        let until_tick = if self.is_draining { 1_000 } else { self.clock.micros_to_next_second(self.now) };
+        Some(self.shard.sleep()?.min(until_accept).min(until_tick))
+    }
+
+    fn poll(&mut self, wait_micros: u64) {
+        self.poller.wait(wait_micros);
+        for (source, event) in self.poller.events() {
+            match source {
+                Source::Listener(number) => self.acceptor.note_ready(number),
+                Source::DatagramSocket(number) => self.datagrams.note_ready(number),
+                Source::Connection(id) => {
+                    if let Some(streams) = serving(&mut self.ring_streams, id) {
+                        streams.note_room(id, &self.poller);
+                        self.shard.writable(id);
+                    } else if self.polled_streams.note(id, event, &self.poller) {
+                        self.shard.writable(id);
+                    }
+                }
+            }
+        }
+    }
+
+    fn report_sends(&mut self) {
+        for index in 0..self.sent.len() {
+            let (number, accepted) = self.sent[index];
+            if self.shard.sent(number, accepted) {
+                let (output, transmit) = (self.shard.output(), &self.shard.output().transmits()[number]);
+                let (id, offered) =
+                    (transmit.connection, output.chunks(transmit).take(CHUNKS_MAX).map(<[u8]>::len).sum());
+                // A socket that took all it was offered is not full, and may never say that it has room.
+                if accepted == Some(offered) { self.shard.writable(id) } else { self.await_room(id) }
+            }
+        }
+        self.sent.clear();
+    }
+
+    fn await_room(&mut self, id: ConnectionId) {
+        if let Some(stream) = self.polled_streams.get_mut(id) {
+            stream.await_room(true, &self.poller);
+        } else if let Some(streams) = &mut self.ring_streams
+            && streams.await_room(id, &self.poller).is_err()
+        {
+            self.shard.writable(id);
+        }
+    }
+
+    fn accept(&mut self) {
+        let mut arrivals = Vec::new();
+        self.acceptor.accept(self.context.shared(), &mut self.shard, self.now.micros, &mut arrivals);
+        for (shard, arrival) in arrivals {
+            if shard == self.number {
+                self.adopt(arrival)
+            } else {
+                self.shard.send(shard, Message::Adopt(arrival))
+            }
+        }
+    }
+
+    fn act_on_notices(&mut self) {
+        let mut notices = mem::take(&mut self.notices);
+        self.shard.swap_notices(&mut notices);
+        for notice in notices.drain(..) {
+            match notice {
+                Notice::Wake(shard) => match &mut self.ring_streams {
+                    Some(streams) => streams.wake(shard, self.context.wakers()),
+                    None => self.context.wakers()[shard].wake(),
+                },
+                Notice::Read(id) => match serving(&mut self.ring_streams, id) {
+                    Some(streams) => streams.resume_reading(id),
+                    None => self.polled_streams.resume_reading(id),
+                },
+                Notice::Close(id) => self.close(id),
+                Notice::Adopt(arrival) => self.adopt(arrival),
+            }
+        }
+        self.notices = notices;
+    }
+
+    fn adopt(&mut self, Arrival { socket, listener, peer }: Arrival) {
+        let (socket, (protocol, security)) = (Socket::from(socket), self.context.listener_settings(listener));
+        log::trace!("connection {} opened", socket.as_raw_fd());
+        let id = self
+            .shard
+            .open(Endpoint { descriptor: socket.as_raw_fd(), listener: Some(listener), peer }, protocol);
+        if let Some(streams) = self.ring_streams.as_mut().filter(|_| security == Security::Plain) {
+            return streams.open(id, socket);
+        }
+        let tls = (security != Security::Plain).then(|| self.context.system().start_tls(security));
+        if let Err(error) =
+            tls.transpose().and_then(|tls| self.polled_streams.open(id, socket, tls, &self.poller))
+        {
+            log::warn!("cannot serve a new connection: {error}");
+            self.shard.forget(id);
+            self.context.shared().connection_closed(self.number);
+        }
+    }
+
+    fn close(&mut self, id: ConnectionId) {
+        self.shard.forget(id);
+        if self.datagrams.serves(id) {
+            return self.datagrams.close(id);
+        }
+        // Before the client can see the close, so that its place under `-c` is free by then.
+        self.context.shared().connection_closed(self.number);
+        match serving(&mut self.ring_streams, id) {
+            Some(streams) => streams.close(id, &self.poller),
+            None => self.polled_streams.close(id),
+        }
+    }
+}
+
+/// The ring's streams, if the connection is one of them.
+fn serving(streams: &mut Option<RingStreams>, id: ConnectionId) -> Option<&mut RingStreams> {
+    streams.as_mut().filter(|streams| streams.serves(id))
+}

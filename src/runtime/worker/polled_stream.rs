@@ -1,0 +1,120 @@
+//! A stream that is read and written with system calls, when epoll says that it is ready.
+
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::os::fd::AsRawFd;
+
+use mio::Interest;
+use mio::event::Event;
+use socket2::Socket;
+
+use super::poller::{Poller, Source};
+use crate::runtime::tls::Session;
+use crate::shard::{ConnectionId, Output, Transmit};
+use crate::sys::ring::CHUNKS_MAX;
+
+pub struct PolledStream {
+    id: ConnectionId,
+    socket: Socket,
+    tls: Option<Box<Session>>,
+    /// Events are edge-triggered, so this is remembered until a read shows otherwise.
+    is_readable: bool,
+    /// The end of the stream is waiting behind the data, and will bring no event of its own.
+    peer_has_closed: bool,
+    awaits_room: bool,
+}
+
+pub enum ReadOutcome {
+    Data(usize),
+    Nothing,
+    Ended,
+    HandshakeFailed,
+}
+
+impl PolledStream {
+    pub fn new(id: ConnectionId, socket: Socket, tls: Option<Session>, poller: &Poller) -> io::Result<Self> {
+        poller.register(&socket, Source::Connection(id), Interest::READABLE)?;
+        let tls = tls.map(Box::new);
+        Ok(Self { id, socket, tls, is_readable: false, peer_has_closed: false, awaits_room: false })
+    }
+
+    #[inline]
+    pub fn is_readable(&self) -> bool {
+        self.is_readable
+    }
+
+    /// Returns whether there is room to write again, after a wait for that.
+    #[inline]
+    pub fn note(&mut self, event: &Event, poller: &Poller) -> bool {
+        self.peer_has_closed |= event.is_read_closed() || event.is_error();
+        self.is_readable |= event.is_readable() || self.peer_has_closed;
+        let has_room =
+            self.awaits_room && (event.is_writable() || event.is_write_closed() || event.is_error());
+        if has_room {
+            let is_flushed = self.tls.as_mut().is_none_or(|tls| tls.flush(&self.socket).unwrap_or(true));
+            self.await_room(!is_flushed, poller);
+        }
+        has_room
+    }
+
+    pub fn await_room(&mut self, awaits: bool, poller: &Poller) {
+        if self.awaits_room != awaits {
+            self.awaits_room = awaits;
+            let interest = if awaits { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+            poller.reregister(&self.socket, Source::Connection(self.id), interest);
+        }
+    }
+
+    #[inline]
+    pub fn read(&mut self, buffer: &mut [u8], poller: &Poller) -> ReadOutcome {
+        let result = match &mut self.tls {
+            Some(tls) => {
+                let result = tls.read(&self.socket, buffer);
+                if tls.wants_write() {
+                    self.await_room(true, poller);
+                }
+                result
+            }
+            // A short read has drained the socket, which saves the call that would say so.
+            None => (self.socket.read(buffer))
+                .inspect(|&len| self.is_readable = len == buffer.len() || self.peer_has_closed),
+        };
+        let failure = match result {
+            Ok(len @ 1..) => return ReadOutcome::Data(len),
+            Err(error) if error.kind() == ErrorKind::Interrupted => return ReadOutcome::Nothing,
+            ended => ended.err(),
+        };
+        self.is_readable = false;
+        match failure {
+            Some(error) if error.kind() == ErrorKind::WouldBlock => ReadOutcome::Nothing,
+            Some(error) if error.kind() == ErrorKind::Other => {
+                log::debug!("connection {}: {error}", self.socket.as_raw_fd());
+                let is_handshaking = self.tls.as_ref().is_some_and(|tls| tls.is_handshaking());
+                if is_handshaking { ReadOutcome::HandshakeFailed } else { ReadOutcome::Ended }
+            }
+            _ => ReadOutcome::Ended,
+        }
+    }
+
+    /// How much the socket took, or `None` if it is broken.
+    #[inline]
+    pub fn write(&mut self, output: &Output, transmit: &Transmit) -> Option<usize> {
+        let gather = || output.chunks(transmit).take(CHUNKS_MAX).map(IoSlice::new).collect::<Vec<_>>();
+        let result = match (&mut self.tls, output.contiguous(transmit)) {
+            (None, Some(bytes)) => self.socket.send_with_flags(bytes, libc::MSG_NOSIGNAL),
+            (None, None) => self.socket.send_vectored_with_flags(&gather(), libc::MSG_NOSIGNAL),
+            (Some(tls), Some(bytes)) => tls.write(&self.socket, &mut [IoSlice::new(bytes)]),
+            (Some(tls), None) => tls.write(&self.socket, &mut gather()),
+        };
+        match result {
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Some(0),
+            result => result.ok(),
+        }
+    }
+
+    pub fn close(self) {
+        log::trace!("connection {} closed", self.socket.as_raw_fd());
+        if let Some(mut tls) = self.tls {
+            tls.close(&self.socket);
+        }
+    }
+}

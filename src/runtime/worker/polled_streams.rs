@@ -1,0 +1,98 @@
+//! The connections that epoll watches: all of them on that driver, and those with TLS on both.
+
+use std::collections::VecDeque;
+use std::io;
+
+use socket2::Socket;
+
+use super::inputs::Inputs;
+use super::polled_stream::{PolledStream, ReadOutcome};
+use super::poller::Poller;
+use super::table::Table;
+use crate::base::counters::Event;
+use crate::runtime::tls::Session;
+use crate::shard::{ConnectionId, Shard};
+
+/// With less room than this left for input, the other connections wait for the next turn.
+const READ_ROOM_BYTES_MIN: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct PolledStreams {
+    streams: Table<PolledStream>,
+    /// Connections that may be readable.
+    to_read: VecDeque<ConnectionId>,
+}
+
+impl PolledStreams {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.streams.len() == 0
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: ConnectionId) -> Option<&mut PolledStream> {
+        self.streams.get_mut(id)
+    }
+
+    pub fn open(
+        &mut self,
+        id: ConnectionId,
+        socket: Socket,
+        tls: Option<Session>,
+        poller: &Poller,
+    ) -> io::Result<()> {
+        PolledStream::new(id, socket, tls, poller).map(|stream| self.streams.insert(id, stream))
+    }
+
+    pub fn close(&mut self, id: ConnectionId) {
+        self.streams.remove(id).expect("a connection closes once").close();
+    }
+
+    pub fn resume_reading(&mut self, id: ConnectionId) {
+        if self.streams.get(id).is_some() {
+            self.to_read.push_back(id);
+        }
+    }
+
+    /// Returns whether the connection has room to write again, after a wait for that.
+    #[inline]
+    pub fn note(&mut self, id: ConnectionId, event: &mio::event::Event, poller: &Poller) -> bool {
+        let Some(stream) = self.streams.get_mut(id) else { return false };
+        let was_readable = stream.is_readable();
+        let has_room = stream.note(event, poller);
+        if stream.is_readable() && !was_readable {
+            self.to_read.push_back(id);
+        }
+        has_room
+    }
+
+    #[inline]
+    pub fn can_read(&self) -> bool {
+        !self.to_read.is_empty()
+    }
+
+    /// Reads once from each socket that is ready, for as long as `inputs` has room.
+    #[inline]
+    pub fn read(&mut self, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
+        for _ in 0..self.to_read.len() {
+            let room = inputs.room();
+            let Some(id) = self.to_read.pop_front_if(|_| room.len() >= READ_ROOM_BYTES_MIN) else { return };
+            let Some(stream) = self.streams.get_mut(id).filter(|stream| stream.is_readable()) else {
+                continue;
+            };
+            let bytes_max @ 1.. = shard.appetite(id).min(room.len()) else { continue };
+            match stream.read(&mut room[..bytes_max], poller) {
+                ReadOutcome::Data(len) => inputs.push_read(id, 0..len),
+                ReadOutcome::Nothing => {}
+                ReadOutcome::Ended => inputs.push_end(id),
+                ReadOutcome::HandshakeFailed => {
+                    shard.count(Event::HandshakeFailed);
+                    inputs.push_end(id);
+                }
+            }
+            if stream.is_readable() {
+                self.to_read.push_back(id);
+            }
+        }
+    }
+}
