@@ -15,10 +15,10 @@ pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), 
     authentication(config, protocol)?;
     tls(config)?;
     if config.unix_socket.is_some() {
-        if !config.listen.is_empty() || config.udp_port != 0 {
+        if !config.listen.is_empty() || config.udp_port.is_some() {
             config.notes.push("-l and -U have no effect: -s turns the network off".into());
         }
-    } else if config.tcp_port == 0 && config.udp_port == 0 {
+    } else if config.tcp_port.is_none() && config.udp_port.is_none() {
         return Err(Failure::usage(
             "nothing to listen on: -p 0 turns TCP off, and neither -U nor -s is given",
         ));
@@ -27,7 +27,7 @@ pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), 
 }
 
 fn authentication(config: &mut Config, protocol: Option<Protocol>) -> Result<(), Failure> {
-    if (config.auth_file.is_some() || config.sasl) && config.udp_port != 0 {
+    if (config.auth_file.is_some() || config.sasl) && config.udp_port.is_some() {
         return Err(Failure::usage("UDP clients cannot log in: with -Y or -S, use -U 0"));
     }
     let (only, rule) = match (config.auth_file.is_some(), config.sasl) {
@@ -61,7 +61,7 @@ fn tls(config: &mut Config) -> Result<(), Failure> {
             None => Ok(()),
         };
     };
-    if config.tcp_port == 0 {
+    if config.tcp_port.is_none() {
         return Err(Failure::usage("-Z needs a TCP port"));
     }
     if tls.ca_cert.is_none() {
@@ -74,7 +74,7 @@ fn tls(config: &mut Config) -> Result<(), Failure> {
     }
     if config.unix_socket.is_some() {
         config.notes.push("-Z has no effect on a Unix socket".into());
-    } else if config.udp_port != 0 {
+    } else if config.udp_port.is_some() {
         config.notes.push("-Z has no effect on UDP, which stays unencrypted and open to any client".into());
     }
     Ok(())

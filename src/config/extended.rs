@@ -27,7 +27,7 @@ const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ("each shard bounds its own buffers", "read_buf_mem_limit= resp_obj_mem_limit ssl_wbuf_size="),
     ("it has none in memcached either", "modern inline_ascii_resp no_inline_ascii_resp"),
     ("the server installs no system call filter", "no_drop_privileges relaxed_privileges"),
-    ("TLS sessions can always be resumed", "ssl_session_cache"),
+    ("TLS sessions are resumed from tickets, with or without it", "ssl_session_cache"),
     ("TLS runs in the process", "ssl_kernel_tls"),
     (
         "there is no external storage",

@@ -11,7 +11,7 @@ use super::extended::NO_SLABS;
 use super::failure::Failure;
 use super::settings::{Config, Pinning, SHARDS_MAX};
 use super::values::{self, INT_MAX, number};
-use super::{checks, extended, listen};
+use super::{checks, environment, extended, listen};
 
 const NETWORK: &str = "Network";
 const MEMORY: &str = "Memory";
@@ -44,7 +44,7 @@ memcached's options for tuning slabs, the LRU, the hash table and buffers are ac
 #[command(name = "shardcached", about, after_help = EXTENDED_HELP, max_term_width = 110)]
 #[command(infer_long_args = true, args_override_self = true, disable_help_flag = true)]
 struct Flags {
-    /// TCP port; 0 turns TCP off [default: 11211]
+    /// TCP port; 0 turns TCP off, and -1 takes a free port [default: 11211]
     #[arg(short = 'p', long, value_name = "PORT", help_heading = NETWORK)]
     port: Option<String>,
     #[arg(short = 'l', long, value_name = "ADDR,...", help_heading = NETWORK)]
@@ -226,7 +226,7 @@ impl Flags {
         let mut notes = self.notes();
         let udp_port = given(&self.udp_port, |text| values::port("-U", text))?.unwrap_or(default.udp_port);
         // As in memcached, -U alone moves the TCP port too.
-        let tcp_port_default = if udp_port == 0 { default.tcp_port } else { udp_port };
+        let tcp_port_default = udp_port.or(default.tcp_port);
         let mut config = Config {
             listen: listen::parse(&self.listen, &mut notes)?,
             tcp_port: given(&self.port, |text| values::port("-p", text))?.unwrap_or(tcp_port_default),
@@ -273,7 +273,13 @@ impl Flags {
             ..default
         };
         extended::apply(&self.extended, self.enable_ssl, &mut config)?;
-        checks::reconcile(&mut config, given(&self.protocol, values::protocol)?)?;
+        environment::apply(&mut config)?;
+        checks::reconcile(&mut config, given(&self.protocol, values::protocol)?).map_err(|mut failure| {
+            if config.sasl && !self.enable_sasl {
+                failure.message += " (the password in the environment implies -S)";
+            }
+            failure
+        })?;
         Ok(config)
     }
 

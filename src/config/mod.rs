@@ -1,7 +1,8 @@
-//! Turns the command line into a `Config`, or into the reason why the server cannot start.
+//! Turns the command line and the environment into a `Config`, or into the reason why the server cannot start.
 
 mod checks;
 mod credentials;
+mod environment;
 mod extended;
 mod failure;
 mod flags;
@@ -14,4 +15,4 @@ mod values;
 pub use credentials::Credentials;
 pub use failure::Failure;
 pub use flags::parse;
-pub use settings::{Config, Io, Listen, Pinning, Protocol, SHARDS_MAX, Security, Tls};
+pub use settings::{Config, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls};

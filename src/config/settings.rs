@@ -3,11 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::credentials::Credentials;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub listen: Vec<Listen>,
-    pub tcp_port: u16,
-    pub udp_port: u16,
+    /// `None` is off, and 0 takes any free port.
+    pub tcp_port: Option<u16>,
+    pub udp_port: Option<u16>,
+    /// Where to write the ports that have been bound.
+    pub port_file: Option<PathBuf>,
     pub unix_socket: Option<PathBuf>,
     pub unix_mask: u32,
     pub backlog: u32,
@@ -47,6 +52,7 @@ pub struct Config {
     pub tls: Option<Tls>,
     pub auth_file: Option<PathBuf>,
     pub sasl: bool,
+    pub sasl_accounts: Option<SaslAccounts>,
 
     pub user: Option<String>,
     pub daemon: bool,
@@ -110,14 +116,28 @@ pub struct Tls {
     pub tls13_only: bool,
 }
 
+/// Where the environment says that the accounts of `-S` are.
+#[derive(Clone, Debug)]
+pub enum SaslAccounts {
+    /// A file of `user:password` lines.
+    File(PathBuf),
+    /// One user, and a file that holds nothing but the password.
+    PasswordFile {
+        user: Vec<u8>,
+        path: PathBuf,
+    },
+    Given(Credentials),
+}
+
 pub const SHARDS_MAX: usize = 1024;
 
 impl Default for Config {
     fn default() -> Self {
         Self {
             listen: Vec::new(),
-            tcp_port: 11211,
-            udp_port: 0,
+            tcp_port: Some(11211),
+            udp_port: None,
+            port_file: None,
             unix_socket: None,
             unix_mask: 0o700,
             backlog: 1024,
@@ -147,6 +167,7 @@ impl Default for Config {
             tls: None,
             auth_file: None,
             sasl: false,
+            sasl_accounts: None,
             user: None,
             daemon: false,
             pid_file: None,

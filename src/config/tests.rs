@@ -42,8 +42,8 @@ fn tls(key: &str, ca_cert: Option<&str>, verify_mode: u8, tls13_only: bool) -> O
 #[test]
 fn each_flag_sets_its_field_under_both_names() {
     let cases: &[(&str, &str, Change)] = &[
-        ("-p 1", "--port=1", |c| c.tcp_port = 1),
-        ("-U 2", "--udp-port=2", |c| (c.udp_port, c.tcp_port) = (2, 2)),
+        ("-p 1", "--port=1", |c| c.tcp_port = Some(1)),
+        ("-U 2", "--udp-port=2", |c| (c.udp_port, c.tcp_port) = (Some(2), Some(2))),
         ("-s /s", "--unix-socket=/s", |c| c.unix_socket = Some("/s".into())),
         ("-a 0770", "--unix-mask=770", |c| c.unix_mask = 0o770),
         ("-l h", "--listen=h", |c| c.listen = hosts(&["h"])),
@@ -93,7 +93,8 @@ fn options_and_our_own_flags_set_their_fields() {
         ("-o no_modern -o maxconns_fast", |_| {}),
         ("-Z -o ssl_chain_cert=c.pem,ssl_keyformat=1", |c| c.tls = tls("c.pem", None, 0, false)),
         ("--enable-ssl -o ssl_chain_cert=c.pem,ssl_min_version=3", |c| c.tls = tls("c.pem", None, 0, true)),
-        ("-U 2 -p 0", |c| (c.udp_port, c.tcp_port) = (2, 0)),
+        ("-U 2 -p 0", |c| (c.udp_port, c.tcp_port) = (Some(2), None)),
+        ("-p -1 -U -1", |c| (c.udp_port, c.tcp_port) = (Some(0), Some(0))),
         ("-S -Y f", |c| (c.sasl, c.auth_file) = (true, Some("f".into()))),
         ("-m 2048 -I 1024m", |c| (c.memory_bytes, c.item_bytes_max) = (2 << 30, 1 << 30)),
     ]);
@@ -109,7 +110,7 @@ fn every_form_of_getopt_is_taken() {
         ("--verbose 2", |c| c.verbosity = 1),
         ("--memory-l 16 --thr=2", |c| (c.memory_bytes, c.shards) = (16 << 20, Some(2))),
         ("-m 16 -M -m 32 -M", |c| (c.memory_bytes, c.evictions) = (32 << 20, false)),
-        ("stray -p 1 words -- -p 2", |c| c.tcp_port = 1),
+        ("stray -p 1 words -- -p 2", |c| c.tcp_port = Some(1)),
         ("\"-P /run/a b\" \"-B binary\"", |c| {
             (c.pid_file, c.protocol) = (Some("/run/a b".into()), Protocol::Binary);
         }),

@@ -25,8 +25,11 @@ where
     })
 }
 
-pub fn port(flag: &str, text: &str) -> Result<u16, Failure> {
-    number(flag, text, 0..=u16::MAX).map_err(|failure| Failure::usage(failure.message))
+/// 0 is off, and -1 is any free port, which the system calls 0.
+pub fn port(flag: &str, text: &str) -> Result<Option<u16>, Failure> {
+    let port =
+        number(flag, text, -1..=i32::from(u16::MAX)).map_err(|failure| Failure::usage(failure.message))?;
+    Ok((port != 0).then_some(port.max(0) as u16))
 }
 
 pub fn path(text: OsString) -> Result<PathBuf, &'static str> {

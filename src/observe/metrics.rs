@@ -16,7 +16,7 @@ use crate::protocol::{Group, VERSION};
 
 pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
 
-/// A stat, the name of its metric, and its help. Counters are those whose name ends in `_total`.
+/// A stat, the name of its metric, and its help.
 type Table = &'static [(&'static str, &'static str, &'static str)];
 
 #[rustfmt::skip]
@@ -100,6 +100,9 @@ const SHARDS: Table = &[
     ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a local copy."),
     ("operations", "shardcached_shard_operations_total", "Operations that a shard ran, for any client."),
 ];
+
+/// Counters end in `_total`, but for these, whose type is the exporter's choice.
+const OTHER_COUNTERS: &[&str] = &["memcached_uptime_seconds", "memcached_slab_items_evicted_time_seconds"];
 
 /// A stat, and its `command` and `status`.
 const COMMANDS: &[(&str, &str, &str)] = &[
@@ -205,7 +208,7 @@ impl Page {
 
     fn add(&mut self, name: &'static str, help: &str, labels: Labels, value: f64) {
         let (family, mut metric) = (self.family(name, help), labelled(labels));
-        if name.ends_with("_total") {
+        if name.ends_with("_total") || OTHER_COUNTERS.contains(&name) {
             let mut counter = Counter::default();
             counter.set_value(value);
             metric.set_counter(counter);

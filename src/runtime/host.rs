@@ -65,8 +65,7 @@ impl Host for Arc<System> {
     }
 
     fn refresh_certificates(&self) -> Result<(), String> {
-        let certificates = self.certificates.as_ref().ok_or("TLS not enabled")?;
-        certificates.refresh().inspect_err(|cause| log::warn!("keeping the old certificates: {cause}"))
+        self.certificates.as_ref().ok_or("TLS not enabled")?.refresh()
     }
 
     fn shut_down(&self) {

@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! server      the main thread: start, wait for a signal, stop
-//! startup/    limits, sockets, secrets and the user, before any other thread exists
+//! startup/    limits, sockets and the user, before any other thread exists
 //! threads/    a thread for each shard, which runs a worker
 //! worker/     the event loop between one shard and its sockets
 //! monitor/    the thread behind --metrics
 //! snapshot/   saving and loading the cache
+//! secrets     passwords and certificates, and reloading them
 //! tls/        certificates and sessions
 //! clock, host the time, and the answers to what shards ask of the system
 //! ```
@@ -14,6 +15,7 @@
 mod clock;
 mod host;
 mod monitor;
+mod secrets;
 mod server;
 mod snapshot;
 mod startup;

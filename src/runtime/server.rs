@@ -14,7 +14,7 @@ use super::threads::{Restart, ShardThreads};
 use super::{monitor, startup};
 use crate::config::{Config, Failure};
 use crate::observe::log_level;
-use crate::shard::{Logins, SHARD_BYTES_MIN, Shared};
+use crate::shard::{SHARD_BYTES_MIN, Shared};
 use crate::store::Pool;
 use crate::sys::heap;
 
@@ -35,9 +35,8 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let pool = Pool::new(limit, shards, config.large_pages, RandomState::new().hash_one("seed"));
     let listeners =
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
-    let system = Arc::new(System::new(listeners.collect(), prepared.certificates));
-    let logins = Logins { text: prepared.text_credentials, sasl: prepared.sasl_credentials };
-    let shared = Shared::new(config, pool, logins, Box::new(Arc::clone(&system)));
+    let system = Arc::new(System::new(listeners.collect(), prepared.secrets.certificates()));
+    let shared = Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system)));
 
     let mut addresses: Vec<_> = prepared.listeners.iter().map(|listener| listener.name.clone()).collect();
     let datagram_addresses = prepared.datagram_sockets.iter().filter_map(|socket| socket.local_addr().ok());
@@ -49,6 +48,7 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let threads = ShardThreads::spawn(&shared, &system, &prepared.cpus, &prepared.listeners, clock)?;
     abort_on_panic();
     let metrics_ports = monitor::start(prepared.metrics_listeners, threads.context(), clock)?;
+    let reloader = prepared.secrets.start_reloader()?;
     // The saved cache is taken only now, so that a start that fails leaves it for the next.
     let memory_file = prepared.memory_file.as_ref();
     let load = memory_file.map(|file| Load::begin(file, &shared)).transpose()?.flatten();
@@ -63,12 +63,14 @@ pub fn run(config: Config) -> Result<(), Failure> {
         env!("CARGO_PKG_VERSION"),
         addresses.join(", "),
         if shards == 1 { "" } else { "s" },
-        if prepared.cpus[0].is_some() { "pinned" } else { "not pinned" },
+        if threads.are_pinned() { "pinned" } else { "not pinned" },
         system.io_driver(),
     );
     prepared.ready.announce();
 
-    while signals.wait() == Ok(Signal::SIGHUP) {}
+    while signals.wait() == Ok(Signal::SIGHUP) {
+        reloader.request();
+    }
     log::info!("stopping");
     memory_file.inspect(|file| file.set_serving(false));
     metrics_ports.release();

@@ -24,8 +24,8 @@ fn cache_memlimit_grows_the_cache() {
 }
 
 #[test]
-fn cache_memlimit_shrinks_the_cache() {
-    on_each_server(&["-m", "128"], |server| {
+fn cache_memlimit_shrinks_the_cache_even_where_flushing_is_refused() {
+    on_each_server(&["-m", "128", "-F"], |server| {
         let mut client = server.client();
         write_mebibytes(&mut client, "k", 48);
         assert_eq!(client.line("cache_memlimit 16"), "OK");

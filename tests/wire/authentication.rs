@@ -229,3 +229,100 @@ fn a_password_file_without_users_stops_the_start() {
         }
     }
 }
+
+#[test]
+fn a_hangup_reloads_the_passwords_and_keeps_them_over_an_unusable_file() {
+    for scheme in [Scheme::Text, Scheme::Sasl] {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, USERS).unwrap();
+        let server = Server::start_with(scheme.command(file.path()).args(["-t", "3"]));
+        let mut earlier = scheme.session(&server);
+        // Held open together, so that every shard gets one.
+        let accepted = |password| {
+            [(); 3].map(|()| server.client()).map(|mut client| scheme.log_in(&mut client, "alice", password))
+        };
+        for (content, outcome) in
+            [("alice:renewed\n", "reloaded the password file"), ("alice:x\nbroken\n", "line 2")]
+        {
+            let draft = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&draft, content).unwrap();
+            draft.persist(&file).unwrap();
+            server.signal(Signal::SIGHUP);
+            eventually(PATIENCE, || server.log().contains(outcome));
+            assert_eq!(["renewed", "wonder-1and", "x"].map(accepted), [[true; 3], [false; 3], [false; 3]]);
+        }
+        match scheme {
+            Scheme::Text => earlier.set("k", "v"),
+            Scheme::Sasl => assert_eq!(earlier.call(&Packet::set("k", "v")).status, status::OK),
+        }
+    }
+}
+
+#[test]
+fn a_change_of_the_sasl_file_needs_no_signal() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, USERS).unwrap();
+    let server = Server::start_with(Scheme::Sasl.command(file.path()).args(["-t", "2"]));
+    fs::write(&file, "alice:renewed\n").unwrap();
+    eventually(PATIENCE, || Scheme::Sasl.log_in(&mut server.client(), "alice", "renewed"));
+    assert!(!Scheme::Sasl.log_in(&mut server.client(), "alice", "wonder-1and"));
+}
+
+#[test]
+fn a_password_in_the_environment_requires_a_login() {
+    let [password_file, accounts] = ["from-file\n", USERS].map(|content| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, content).unwrap();
+        file
+    });
+    let password_file = ("MEMCACHED_PASSWORD_FILE", password_file.path().to_str().unwrap());
+    let accounts = ("MEMCACHED_SASL_PWDB", accounts.path().to_str().unwrap());
+    let (user, password) = (("MEMCACHED_USERNAME", "web"), ("MEMCACHED_PASSWORD", "a:b c"));
+    let logins = [("web", "a:b c"), ("root", "a:b c"), ("web", "from-file"), ("alice", "wonder-1and")];
+    // The environment and the flags, and the only one of the logins that then works.
+    let cases = [
+        (vec![user, password], None, 0),
+        (vec![user, password], Some("-S"), 0),
+        (vec![password], None, 1),
+        (vec![user, password, password_file], None, 2),
+        (vec![user, password_file, accounts], Some("-S"), 3),
+    ];
+    for (variables, flag, valid) in cases {
+        let server =
+            Server::start_with(Command::new(program()).envs(variables.clone()).args(["-t", "2"]).args(flag));
+        assert_eq!(server.client().call(&Packet::set("k", "v")).status, status::AUTH_ERROR, "{variables:?}");
+        let mut text_client = server.client();
+        text_client.send("set k 0 0 1\r\nv\r\nmn\r\nmn\r\nquit\r\n");
+        assert!(!text_client.read_until_closed().starts_with(b"STORED"), "{variables:?}");
+        for (number, (user, password)) in logins.into_iter().enumerate() {
+            assert_eq!(
+                Scheme::Sasl.log_in(&mut server.client(), user, password),
+                number == valid,
+                "{variables:?}"
+            );
+        }
+    }
+
+    for (variable, args) in
+        [(("MEMCACHED_PASSWORD_FILE", "/nonexistent"), ["-t", "2"]), (password, ["-B", "ascii"])]
+    {
+        let mut server = Server::spawn_with(Command::new(program()).envs([variable]).args(args));
+        assert!(!server.wait().success() && server.log().contains("password"), "{variable:?}");
+    }
+    let unset = [("MEMCACHED_USERNAME", "root"), ("MEMCACHED_PASSWORD", "")];
+    Server::start_with(Command::new(program()).envs(unset).args(["-t", "2"])).client().set("k", "v");
+}
+
+#[test]
+fn an_invisible_character_is_skipped_or_its_line_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for scheme in [Scheme::Text, Scheme::Sasl] {
+        fs::write(&file, "\u{feff}bob:x\r\n\u{feff}alice:wonder-1and\r\n").unwrap();
+        scheme.store_value(&Server::start_with(scheme.command(file.path()).args(["-t", "2"])));
+        for content in ["bob:x\nalice:y\u{a0}\n".as_bytes(), b"bob:x\nalice:y\xa0\n"] {
+            fs::write(&file, content).unwrap();
+            let mut server = Server::spawn_with(&mut scheme.command(file.path()));
+            assert!(!server.wait().success() && server.log().contains("line 2"));
+        }
+    }
+}

@@ -17,6 +17,7 @@ mod insight;
 mod manual;
 mod metrics;
 mod process;
+mod sandbox;
 mod sockets;
 mod stats;
 mod tls;

@@ -93,6 +93,19 @@ fn the_exporters_names_count_what_clients_did() {
 }
 
 #[test]
+fn metrics_have_the_exporters_types() {
+    with_metrics(|server, port| {
+        server.client().set("k", "v");
+        let page = get(port, "/metrics").1;
+        let types =
+            ["uptime_seconds counter", "slab_items_evicted_time_seconds counter", "time_seconds gauge"];
+        for name_and_type in types {
+            assert!(page.contains(&format!("# TYPE memcached_{name_and_type}\n")), "{name_and_type}");
+        }
+    });
+}
+
+#[test]
 fn shards_and_latencies_add_up() {
     with_metrics(|server, port| {
         let mut client = server.client();

@@ -1,16 +1,17 @@
 //! The server as a process: starting, stopping, and running where little is allowed.
 
-use std::net::TcpListener;
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, Uid, getsid};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
+use crate::sandbox::{refusing, refusing_if};
 use crate::support::{Client, PATIENCE, Port, Server, Signal, drivers, eventually, on_each_driver, program};
 use crate::{noise, numbered, on_each_server};
 
@@ -108,6 +109,43 @@ fn a_daemon_detaches_and_keeps_a_pid_file() {
 }
 
 #[test]
+fn a_daemon_starts_where_there_is_no_dev_null() {
+    // Nothing else is opened for both reading and writing.
+    let flags = (libc::O_RDWR | libc::O_CLOEXEC) as u64;
+    let is_null = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, flags).unwrap();
+    let rules = vec![SeccompRule::new(vec![is_null]).unwrap()];
+    let mut launcher =
+        refusing_if(libc::SYS_openat, rules, libc::ENOENT, || Server::spawn(&["-t", "2", "-d"]));
+    assert_eq!(launcher.wait().code(), Some(0));
+    let daemon = Daemon(Pid::from_raw(launcher.client().stat("pid") as i32));
+    assert!(launcher.log().contains("/dev/null"));
+    kill(daemon.0, Signal::SIGTERM).unwrap();
+}
+
+#[test]
+fn free_ports_are_taken_and_written_to_the_port_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("ports");
+    let mut command = Command::new(program());
+    command
+        .args(["-t", "2", "-l", "127.0.0.1", "-p", "-1", "-U", "-1"])
+        .env("MEMCACHED_PORT_FILENAME", &path);
+    let _server = Server::spawn_exactly(&mut command, Port::reserve());
+    eventually(PATIENCE, || path.exists());
+    let text = fs::read_to_string(&path).unwrap();
+    let port = |line: usize, label: &str| -> u16 {
+        text.lines().nth(line).and_then(|line| line.strip_prefix(label)).expect(&text).parse().unwrap()
+    };
+    let mut client = Client::connect((Ipv4Addr::LOCALHOST, port(0, "TCP INET: ")).into());
+    assert_eq!(client.stats_of("settings").text("tcpport"), "-1");
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket
+        .send_to(b"\0\0\0\0\0\x01\0\0set k 0 0 1\r\nv\r\n", (Ipv4Addr::LOCALHOST, port(1, "UDP INET: ")))
+        .unwrap();
+    eventually(PATIENCE, || client.get("k").is_some());
+}
+
+#[test]
 fn an_unwritable_pid_file_is_only_a_warning() {
     on_each_server(&["-P", "/nonexistent/cache.pid"], |server| {
         assert_serves(server);
@@ -170,20 +208,6 @@ fn it_serves_unprivileged_with_little_lockable_memory() {
     }
 }
 
-/// Runs `start` on a thread whose children get `errno` from a system call, as in a container.
-fn refusing(call: i64, errno: i32, start: impl FnOnce() -> Server + Send) -> Server {
-    let calls = [(call, Vec::new())].into();
-    let refusal = SeccompAction::Errno(errno.cast_unsigned());
-    let filter =
-        SeccompFilter::new(calls, SeccompAction::Allow, refusal, env::consts::ARCH.try_into().unwrap());
-    let filter: BpfProgram = filter.unwrap().try_into().unwrap();
-    let filtered = || {
-        seccompiler::apply_filter(&filter).unwrap();
-        start()
-    };
-    thread::scope(|scope| scope.spawn(filtered).join().unwrap())
-}
-
 #[test]
 fn it_falls_back_to_epoll_where_io_uring_is_refused() {
     for errno in [libc::EPERM, libc::ENOSYS] {
@@ -199,6 +223,37 @@ fn insisting_on_a_refused_io_uring_stops_the_start() {
     let mut server = refusing(libc::SYS_io_uring_setup, libc::EPERM, || Server::spawn(&["--io", "uring"]));
     assert!(server.wait().code().is_some_and(|code| code != 0));
     assert!(server.log().contains("io_uring"));
+}
+
+#[test]
+fn where_pinning_is_refused_only_cpus_stops_the_start() {
+    let cpus = core_affinity::get_core_ids().unwrap();
+    on_each_driver(|io| {
+        let args = ["--io", io, "-t", &cpus.len().to_string()];
+        let server = refusing(libc::SYS_sched_setaffinity, libc::EACCES, || Server::start(&args));
+        assert_serves(&server);
+        eventually(PATIENCE, || server.log().contains("(not pinned)"));
+        assert!(server.log().contains("running unpinned"));
+    });
+    let args = ["--cpus", &cpus[0].id.to_string()];
+    let mut server = refusing(libc::SYS_sched_setaffinity, libc::EACCES, || Server::spawn(&args));
+    assert_eq!(server.wait().code(), Some(71));
+    assert!(server.log().contains("--cpus: the system refuses to pin"));
+}
+
+/// Listing the CPUs in sysfs for each shard would make the start quadratic in their number.
+#[test]
+fn shards_are_pinned_without_reading_the_topology() {
+    let cpu = core_affinity::get_core_ids().unwrap().last().unwrap().id.to_string();
+    on_each_driver(|io| {
+        let args = ["--io", io, "-t", "2", "--cpus", &cpu];
+        let server = refusing(libc::SYS_getdents64, libc::EPERM, || Server::start(&args));
+        let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten();
+        let statuses = threads.map(|thread| fs::read_to_string(thread.path().join("status")).unwrap());
+        let shards: Vec<_> = statuses.filter(|status| status.starts_with("Name:\tshard-")).collect();
+        assert!(shards.len() >= 2);
+        assert!(shards.iter().all(|status| status.contains(&format!("Cpus_allowed_list:\t{cpu}\n"))));
+    });
 }
 
 #[test]

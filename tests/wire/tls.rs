@@ -8,11 +8,14 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, CertifiedKey, DnType, IsCa, KeyPair};
 use rustls::version::{TLS12, TLS13};
-use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion};
+use rustls::{
+    ClientConfig, ClientConnection, HandshakeKind, RootCertStore, StreamOwned, SupportedProtocolVersion,
+};
 use tempfile::TempDir;
 
+use crate::sandbox::refusing;
 use crate::support::binary::{Packet, opcode};
-use crate::support::{Client, Port, Server, in_parallel, on_each_driver};
+use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, in_parallel, on_each_driver};
 use crate::{noise, numbered};
 
 type TlsStream = StreamOwned<ClientConnection, TcpStream>;
@@ -64,6 +67,14 @@ impl Authority {
         version: &'static SupportedProtocolVersion,
         identity: Option<CertifiedKey<KeyPair>>,
     ) -> TlsStream {
+        connect(address, self.client_config(version, identity))
+    }
+
+    fn client_config(
+        &self,
+        version: &'static SupportedProtocolVersion,
+        identity: Option<CertifiedKey<KeyPair>>,
+    ) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
         #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
@@ -75,8 +86,7 @@ impl Authority {
             }
             None => builder.with_no_client_auth(),
         };
-        let connection = ClientConnection::new(Arc::new(config), "localhost".try_into().unwrap()).unwrap();
-        StreamOwned::new(connection, Client::connect(address).into_stream())
+        Arc::new(config)
     }
 
     fn client(&self, server: &Server) -> Client<TlsStream> {
@@ -88,6 +98,11 @@ impl Authority {
         assert_eq!(client.line("mn"), "MN");
         client.stream().conn.peer_certificates().unwrap()[0].to_vec()
     }
+}
+
+fn connect(address: SocketAddr, config: Arc<ClientConfig>) -> TlsStream {
+    let connection = ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap();
+    StreamOwned::new(connection, Client::connect(address).into_stream())
 }
 
 fn with_tls(args: &[&str], test: impl Fn(&Authority, &Server)) {
@@ -206,4 +221,60 @@ fn a_missing_certificate_stops_the_start() {
     let mut server = Server::spawn(&["-Z", "-o", &authority.file_options()]);
     assert!(server.wait().code().is_some_and(|code| code != 0));
     assert!(server.log().contains("cert.pem"));
+}
+
+#[test]
+fn a_hangup_takes_a_good_certificate_and_keeps_it_over_a_bad_one() {
+    with_tls(&[], |authority, server| {
+        let renewed = authority.renew_server();
+        server.signal(Signal::SIGHUP);
+        eventually(PATIENCE, || server.log().contains("reloaded the certificates"));
+        assert_eq!(authority.served_certificate(server), renewed);
+
+        fs::write(authority.path("cert.pem"), authority.issue().cert.pem()).unwrap();
+        server.signal(Signal::SIGHUP);
+        eventually(PATIENCE, || server.log().contains("keeping the old certificates"));
+        assert_eq!(authority.served_certificate(server), renewed);
+    });
+}
+
+#[test]
+fn an_expired_certificate_gets_a_warning_at_the_start_and_on_reload() {
+    let (authority, key) = (Authority::new(), KeyPair::generate().unwrap());
+    let mut params = CertificateParams::default();
+    params.not_after = rcgen::date_time_ymd(2020, 2, 3);
+    fs::write(authority.path("cert.pem"), params.self_signed(&key).unwrap().pem()).unwrap();
+    fs::write(authority.path("key.pem"), key.serialize_pem()).unwrap();
+    let server = Server::start(&["-t", "2", "-Z", "-o", &authority.file_options()]);
+    let warnings = || server.log().matches("expired at 2020-02-03").count();
+    assert_eq!(warnings(), 1);
+    server.signal(Signal::SIGHUP);
+    eventually(PATIENCE, || warnings() == 2);
+}
+
+#[test]
+fn a_session_is_resumed_however_many_have_begun_since() {
+    let authority = Authority::new();
+    let server = Server::start(&["-t", "2", "-Z", "-o", &authority.file_options()]);
+    let handshake = |config: &Arc<ClientConfig>| {
+        let mut stream = connect(server.address(), Arc::clone(config));
+        assert!(is_served(&mut stream));
+        stream.conn.handshake_kind().unwrap()
+    };
+    let early = [&TLS12, &TLS13].map(|version| authority.client_config(version, None));
+    assert_eq!(early.each_ref().map(handshake), [HandshakeKind::Full; 2]);
+    // More than rustls's cache of sessions holds.
+    (0..300).for_each(|_| _ = handshake(&authority.client_config(&TLS13, None)));
+    assert_eq!(early.each_ref().map(handshake), [HandshakeKind::Resumed; 2]);
+}
+
+#[test]
+fn a_failed_send_closes_the_connection_even_in_the_handshake() {
+    on_each_driver(|io| {
+        let authority = Authority::new();
+        let args = ["--io", io, "-t", "2", "-Z", "-o", &authority.file_options()];
+        let server = refusing(libc::SYS_sendmsg, libc::ENOBUFS, || Server::start(&args));
+        let error = authority.client(&server).into_stream().read(&mut [0]).unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
+    });
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::server::Server;
-use super::values::Stats;
+use super::values::{Stats, Value};
 use crate::config::Protocol;
 
 /// Monitors split a stat at its spaces.
@@ -15,13 +15,18 @@ fn path(path: Option<&PathBuf>) -> String {
     path.map_or("NULL".to_owned(), |path| word(&path.to_string_lossy()))
 }
 
+/// As the flags spell it.
+fn port(port: Option<u16>) -> Value {
+    if port == Some(0) { "-1".into() } else { port.unwrap_or(0).into() }
+}
+
 pub fn settings(server: &Server) -> Stats {
     let (config, mut stats) = (server.config, Stats::default());
     let hosts: Vec<_> = config.listen.iter().filter_map(|listen| listen.host.as_deref()).collect();
     stats.add("maxbytes", server.limit_bytes);
     stats.add("maxconns", config.connections_max);
-    stats.add("tcpport", config.tcp_port);
-    stats.add("udpport", config.udp_port);
+    stats.add("tcpport", port(config.tcp_port));
+    stats.add("udpport", port(config.udp_port));
     stats.add("inter", if hosts.is_empty() { "NULL".to_owned() } else { word(&hosts.join(",")) });
     stats.add("verbosity", server.verbosity);
     stats.add("evictions", if config.evictions { "on" } else { "off" });

@@ -41,8 +41,7 @@ impl Ready {
 /// Returns in the child only. The process must not have started a thread.
 pub fn detach(keep_streams: bool) -> Result<Ready, Failure> {
     let detach = || -> io::Result<Ready> {
-        let null =
-            (!keep_streams).then(|| File::options().read(true).write(true).open("/dev/null")).transpose()?;
+        let null = if keep_streams { None } else { open_null() };
         let (reader, writer) = io::pipe()?;
         // SAFETY: start-up runs on the only thread, so the child inherits no lock that another holds.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
@@ -53,6 +52,12 @@ pub fn detach(keep_streams: bool) -> Result<Ready, Failure> {
         Ok(Ready { parent: Some(writer), null })
     };
     detach().map_err(|error| Failure::invalid(format!("-d cannot go to the background: {error}")))
+}
+
+/// A chroot may have none. The streams then stay as they are, as memcached's do.
+fn open_null() -> Option<File> {
+    let null = File::options().read(true).write(true).open("/dev/null");
+    null.inspect_err(|error| log::warn!("-d leaves the standard streams open: /dev/null: {error}")).ok()
 }
 
 /// The parent's exit code.

@@ -3,11 +3,10 @@
 mod cgroup;
 mod daemon;
 mod limits;
-mod pid_file;
-mod secrets;
 mod sequence;
 mod shards;
 mod sockets;
+mod status_files;
 mod user;
 
 pub use sequence::prepare;

@@ -8,12 +8,12 @@ use std::net::{TcpListener, UdpSocket};
 use std::sync::Arc;
 
 use super::daemon::{self, Ready};
-use super::pid_file::PidFile;
 use super::sockets::{self, Listener};
-use super::{limits, secrets, shards, user};
-use crate::config::{Config, Credentials, Failure, Security};
+use super::status_files::{self, PidFile};
+use super::{limits, shards, user};
+use crate::config::{Config, Failure, Security};
+use crate::runtime::secrets::Secrets;
 use crate::runtime::snapshot::MemoryFile;
-use crate::runtime::tls::Certificates;
 
 pub struct Prepared {
     /// One entry for each shard: the CPU to pin it to.
@@ -22,9 +22,7 @@ pub struct Prepared {
     /// Non-blocking, with large send buffers.
     pub datagram_sockets: Vec<UdpSocket>,
     pub metrics_listeners: Vec<TcpListener>,
-    pub text_credentials: Option<Credentials>,
-    pub sasl_credentials: Option<Credentials>,
-    pub certificates: Option<Arc<Certificates>>,
+    pub secrets: Secrets,
     pub memory_file: Option<Arc<MemoryFile>>,
     pub ready: Ready,
     /// Held until the server has stopped.
@@ -40,9 +38,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     let cpus = shards::plan(config, &host)?;
     let identity = user::look_up(config.user.as_deref())?;
 
-    let text_credentials = config.auth_file.as_deref().map(secrets::read_passwords).transpose()?;
-    let sasl_credentials = config.sasl.then(secrets::read_sasl_passwords).transpose()?;
-    let certificates = config.tls.as_ref().map(Certificates::load).transpose().map_err(Failure::usage)?;
+    let secrets = Secrets::load(config)?;
 
     limits::raise(config, cpus.len())?;
     let (mut listeners, datagram_sockets) = sockets::bind_network(config)?;
@@ -58,6 +54,9 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         listeners.push(sockets::bind_unix(path, config)?);
     }
     let pid_file = PidFile::write(config.pid_file.as_deref());
+    if let Some(path) = config.port_file.as_ref().filter(|_| config.unix_socket.is_none()) {
+        status_files::write_port_file(path, &listeners, &datagram_sockets);
+    }
     if config.lock_memory {
         limits::lock_memory();
     }
@@ -77,15 +76,12 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
             limit_bytes >> 20
         );
     }
-    let certificates = certificates.map(Arc::new);
     Ok(Prepared {
         cpus,
         listeners,
         datagram_sockets,
         metrics_listeners,
-        text_credentials,
-        sasl_credentials,
-        certificates,
+        secrets,
         memory_file,
         ready,
         _pid_file: pid_file,

@@ -45,8 +45,8 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
     for entry in entries {
         let protocol = entry.protocol.unwrap_or(config.protocol);
         let security = entry.security.unwrap_or(security_default);
-        if config.tcp_port != 0 {
-            bind_entry(entry, "tcp", config.tcp_port, |address| {
+        if let Some(port) = config.tcp_port {
+            bind_entry(entry, "tcp", port, |address| {
                 if !seen_tcp.contains(&(address, protocol, security)) {
                     let socket = bind_tcp(address, config.backlog)?;
                     let name = name("tcp", socket.local_addr()?.as_socket().unwrap_or(address));
@@ -56,8 +56,8 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
                 Ok(())
             })?;
         }
-        if config.udp_port != 0 {
-            bind_entry(entry, "udp", config.udp_port, |address| {
+        if let Some(port) = config.udp_port {
+            bind_entry(entry, "udp", port, |address| {
                 if !seen_udp.contains(&address) {
                     datagram_sockets.push(bind_udp(address)?);
                     seen_udp.push(address);

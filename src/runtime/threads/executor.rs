@@ -25,14 +25,15 @@ impl Executor {
     /// Rings count against the user's memlock limit, and so do buffers that glommio registers if it
     /// can and that we never use. At the usual 8 MiB those would leave no room beyond 30 shards. So
     /// the limit is raised in small steps, to the first at which the rings fit and the buffers do not.
-    pub fn new(cpu: Option<usize>) -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         static ALLOWED: AtomicU64 = AtomicU64::new(MEMLOCK_BYTES_MIN);
         let (soft, hard) = getrlimit(Resource::RLIMIT_MEMLOCK)?;
         let is_scarce = soft <= 64 << 20;
         let made = loop {
             let allowed = if is_scarce { ALLOWED.load(Relaxed).min(soft) } else { soft };
             setrlimit(Resource::RLIMIT_MEMLOCK, allowed, hard)?;
-            let builder = LocalExecutorBuilder::new(cpu.map_or(Placement::Unbound, Placement::Fixed));
+            // It keeps the thread's own pinning. `Fixed` would read the topology of every CPU, for each shard.
+            let builder = LocalExecutorBuilder::new(Placement::Unbound);
             match builder.io_memory(IO_MEMORY_BYTES).ring_depth(RING_DEPTH).make() {
                 Err(_) if allowed < soft => ALLOWED.store(allowed + MEMLOCK_STEP_BYTES, Relaxed),
                 made => break made,

@@ -7,7 +7,7 @@ use std::{io, mem};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::shard_thread::{Restart, ShardThread};
-use crate::config::{Failure, Io};
+use crate::config::{Failure, Io, Pinning};
 use crate::runtime::clock::Clock;
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
@@ -45,8 +45,21 @@ impl ShardThreads {
         let (threads, wakers) = spawned.map_err(|cause| {
             Failure::system(format!("cannot start the shards on {}: {cause}", system.io_driver()))
         })?;
+        if let Some(cpu) =
+            cpus.iter().zip(&threads).find_map(|(cpu, thread)| cpu.filter(|_| !thread.is_pinned()))
+        {
+            let refusal = format!("the system refuses to pin a thread to CPU {cpu} (sched_setaffinity)");
+            if shared.config.pinning != Pinning::Auto {
+                return Err(Failure::system(format!("--cpus: {refusal}")));
+            }
+            log::warn!("running unpinned: {refusal}");
+        }
         let context = Context::new(Arc::clone(shared), Arc::clone(system), wakers, listeners);
         Ok(Self { context: Arc::new(context), threads })
+    }
+
+    pub fn are_pinned(&self) -> bool {
+        self.threads.iter().all(ShardThread::is_pinned)
     }
 
     pub fn context(&self) -> &Arc<Context> {

@@ -22,6 +22,7 @@ pub struct Restart {
 /// If it is dropped before `start`, the thread ends quietly.
 pub struct ShardThread {
     handle: JoinHandle<()>,
+    is_pinned: bool,
     start: mpsc::Sender<(Assignment, Restart)>,
 }
 
@@ -37,11 +38,13 @@ impl ShardThread {
         let (report, reported) = mpsc::channel();
         let (start, started) = mpsc::channel();
         let handle = thread::Builder::new().name(format!("shard-{number}")).spawn(move || {
-            let (driver, waker, executor) = match prepare(cpu, uses_ring) {
+            // First, so that all the thread's memory comes from its own NUMA node.
+            let is_pinned = cpu.is_some_and(|id| core_affinity::set_for_current(CoreId { id }));
+            let (driver, waker, executor) = match prepare(uses_ring) {
                 Ok(prepared) => prepared,
                 Err(cause) => return drop(report.send(Err(cause))),
             };
-            _ = report.send(Ok(waker));
+            _ = report.send(Ok((waker, is_pinned)));
             let Ok((assignment, Restart { load, save })) = started.recv() else { return };
             let serve = || {
                 let mut shard = Shard::new(number, &shared, clock.now());
@@ -58,8 +61,12 @@ impl ShardThread {
                 None => serve(),
             }
         })?;
-        let waker = reported.recv().map_err(|_| io::Error::other("its thread panicked"))??;
-        Ok((Self { handle, start }, waker))
+        let (waker, is_pinned) = reported.recv().map_err(|_| io::Error::other("its thread panicked"))??;
+        Ok((Self { handle, is_pinned, start }, waker))
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.is_pinned
     }
 
     pub fn start(&self, assignment: Assignment, restart: Restart) {
@@ -71,13 +78,7 @@ impl ShardThread {
     }
 }
 
-/// Pins the thread first, so that all its memory comes from its own NUMA node.
-fn prepare(cpu: Option<usize>, uses_ring: bool) -> io::Result<(Driver, Waker, Option<Executor>)> {
-    if let Some(id) = cpu
-        && !core_affinity::set_for_current(CoreId { id })
-    {
-        return Err(io::Error::other(format!("cannot pin a thread to CPU {id}")));
-    }
+fn prepare(uses_ring: bool) -> io::Result<(Driver, Waker, Option<Executor>)> {
     let (driver, waker) = Driver::new(uses_ring)?;
-    Ok((driver, waker, uses_ring.then(|| Executor::new(cpu)).transpose()?))
+    Ok((driver, waker, uses_ring.then(Executor::new).transpose()?))
 }

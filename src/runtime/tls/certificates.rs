@@ -1,16 +1,14 @@
-//! The TLS configurations in service, which `refresh_certs` replaces all at once or not at all.
+//! The TLS configurations in service, which a reload replaces all at once or not at all.
 
-use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use rustls::crypto::ring;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ResolvesServerCert, ResolvesServerCertUsingSni, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::SingleCertAndKey;
 use rustls::{RootCertStore, ServerConfig};
 
+use super::identity::{self, read_certificates};
 use crate::config::{Security, Tls};
 
 #[derive(Debug)]
@@ -19,7 +17,7 @@ pub struct Certificates {
     current: RwLock<Configs>,
 }
 
-/// Each has a session cache of its own, so a session begun on a lax listener cannot resume on a strict one.
+/// Each has its own session cache and ticket key, so a session begun on a lax listener cannot resume on a strict one.
 #[derive(Debug)]
 struct Configs {
     anonymous: Arc<ServerConfig>,
@@ -34,8 +32,10 @@ impl Certificates {
 
     /// Reads the files again. Open connections keep the certificate they began with.
     pub fn refresh(&self) -> Result<(), String> {
-        let configs = Configs::read(&self.settings)?;
+        let configs = Configs::read(&self.settings)
+            .inspect_err(|cause| log::warn!("keeping the old certificates: {cause}"))?;
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = configs;
+        log::info!("reloaded the certificates from {:?}", self.settings.chain_cert);
         Ok(())
     }
 
@@ -53,16 +53,7 @@ impl Configs {
     fn read(settings: &Tls) -> Result<Self, String> {
         #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
         let provider = Arc::new(ring::default_provider());
-        let chain = read_certificates("ssl_chain_cert", &settings.chain_cert)?;
-        let key = PrivateKeyDer::from_pem_file(&settings.key).map_err(|error| {
-            format!("cannot read an unencrypted PEM key from ssl_key {:?}: {error}", settings.key)
-        })?;
-        let certified = CertifiedKey::from_der(chain, key, &provider).map_err(|error| {
-            format!(
-                "cannot use ssl_key {:?} with ssl_chain_cert {:?}: {error}",
-                settings.key, settings.chain_cert
-            )
-        })?;
+        let certified = identity::read(settings, &provider)?;
         let identity: Arc<dyn ResolvesServerCert> = Arc::new(SingleCertAndKey::from(certified));
 
         let versions = if settings.tls13_only { &[&rustls::version::TLS13] } else { rustls::ALL_VERSIONS };
@@ -70,14 +61,17 @@ impl Configs {
             .with_protocol_versions(versions)
             .map_err(|error| error.to_string())?;
         let config = |verifier: Arc<dyn ClientCertVerifier>, identity: Arc<dyn ResolvesServerCert>| {
-            Arc::new(builder.clone().with_client_cert_verifier(verifier).with_cert_resolver(identity))
+            let mut config = builder.clone().with_client_cert_verifier(verifier).with_cert_resolver(identity);
+            // The client keeps a ticket, so any number of sessions can be resumed at no cost in memory.
+            config.ticketer = ring::Ticketer::new().map_err(|error| error.to_string())?;
+            Ok::<_, String>(Arc::new(config))
         };
-        let anonymous = config(WebPkiClientVerifier::no_client_auth(), identity.clone());
+        let anonymous = config(WebPkiClientVerifier::no_client_auth(), identity.clone())?;
 
         let Some(path) = &settings.ca_cert else {
             // No client can be verified. With no certificate to offer, every strict handshake fails.
             let nobody = Arc::new(ResolvesServerCertUsingSni::new());
-            let requiring = config(WebPkiClientVerifier::no_client_auth(), nobody);
+            let requiring = config(WebPkiClientVerifier::no_client_auth(), nobody)?;
             return Ok(Self { requesting: anonymous.clone(), anonymous, requiring });
         };
         let unusable = |error: &dyn std::error::Error| format!("cannot use ssl_ca_cert {path:?}: {error}");
@@ -88,24 +82,20 @@ impl Configs {
         let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
         let lax = verifier.clone().allow_unauthenticated().build().map_err(|error| unusable(&error))?;
         let strict = verifier.build().map_err(|error| unusable(&error))?;
-        Ok(Self { anonymous, requesting: config(lax, identity.clone()), requiring: config(strict, identity) })
+        Ok(Self {
+            anonymous,
+            requesting: config(lax, identity.clone())?,
+            requiring: config(strict, identity)?,
+        })
     }
-}
-
-fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(|error| format!("cannot read {option} {path:?}: {error}"))?;
-    if certificates.is_empty() {
-        return Err(format!("{option} {path:?} holds no PEM certificate"));
-    }
-    Ok(certificates)
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::path::Path;
 
+    use rustls::pki_types::CertificateDer;
     use rustls::{ClientConfig, ClientConnection, Connection, ServerConnection};
 
     use super::*;

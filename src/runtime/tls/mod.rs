@@ -1,6 +1,9 @@
 //! TLS, by rustls.
 
 mod certificates;
+mod identity;
+mod p521_key;
+mod refusals;
 mod session;
 
 pub use certificates::Certificates;

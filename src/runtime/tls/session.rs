@@ -1,10 +1,13 @@
 //! A TLS session over a non-blocking socket.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::net::Shutdown;
 use std::sync::Arc;
 
 use rustls::{ServerConfig, ServerConnection};
 use socket2::Socket;
+
+use super::refusals;
 
 pub struct Session {
     connection: ServerConnection,
@@ -35,7 +38,8 @@ impl Session {
                 result => return result,
             }
             self.connection.read_tls(&mut socket)?;
-            let processed = self.connection.process_new_packets();
+            let processed =
+                self.connection.process_new_packets().inspect_err(|error| refusals::log(error, socket));
             // The next step of the handshake, or an alert. A broken socket shows in the next read.
             _ = self.flush(socket);
             processed.map_err(io::Error::other)?;
@@ -43,12 +47,14 @@ impl Session {
         Err(ErrorKind::Interrupted.into())
     }
 
-    /// False if the socket is full.
+    /// False if the socket is full. A failure shuts the socket down.
     pub fn flush(&mut self, mut socket: &Socket) -> io::Result<bool> {
         while self.connection.wants_write() {
             match self.connection.write_tls(&mut socket) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
-                result => _ = result?,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                // Also for what no reply is behind, such as the handshake: the client must not wait for it.
+                result => _ = result.inspect_err(|_| _ = socket.shutdown(Shutdown::Both))?,
             }
         }
         Ok(true)

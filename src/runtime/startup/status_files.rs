@@ -1,7 +1,12 @@
-//! The pid file of `-P`.
+//! The files that tell other programs about the server: its process id, and its ports.
+//!
+//! As in memcached, a path that cannot be written does not stop the start.
 
+use std::net::{SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::{fs, io, process};
+
+use super::sockets::Listener;
 
 /// Removes the pid file when dropped. The Unix socket stays, as memcached's does: a successor may
 /// have replaced it already.
@@ -10,10 +15,9 @@ pub struct PidFile {
 }
 
 impl PidFile {
-    /// As in memcached, a path that cannot be written does not stop the start.
     pub(super) fn write(path: Option<&Path>) -> Self {
         let written = path.filter(|path| {
-            write_whole(path)
+            write_whole(path, &contents())
                 .inspect_err(|error| log::warn!("cannot write the pid file {path:?}: {error}"))
                 .is_ok()
         });
@@ -25,10 +29,24 @@ fn contents() -> String {
     format!("{}\n", process::id())
 }
 
+/// Test harnesses start the server with `-p -1`, and read here which ports it took.
+pub fn write_port_file(path: &Path, listeners: &[Listener], datagram_sockets: &[UdpSocket]) {
+    let line = |transport: &str, address: SocketAddr| {
+        format!("{transport} INET{}: {}\n", if address.is_ipv6() { "6" } else { "" }, address.port())
+    };
+    let tcp = listeners
+        .iter()
+        .filter_map(|listener| Some(line("TCP", listener.socket.local_addr().ok()?.as_socket()?)));
+    let udp = datagram_sockets.iter().filter_map(|socket| Some(line("UDP", socket.local_addr().ok()?)));
+    if let Err(error) = write_whole(path, &tcp.chain(udp).collect::<String>()) {
+        log::warn!("cannot write the port file {path:?}: {error}");
+    }
+}
+
 /// A supervisor that polls the file never sees it empty.
-fn write_whole(path: &Path) -> io::Result<()> {
+fn write_whole(path: &Path, text: &str) -> io::Result<()> {
     let draft = path.with_added_extension("tmp");
-    fs::write(&draft, contents()).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
+    fs::write(&draft, text).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
         let _ = fs::remove_file(&draft);
     })
 }

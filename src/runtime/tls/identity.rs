@@ -1,0 +1,68 @@
+//! Reads the server's certificate chain and its key, and checks that they belong together.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SigningKey};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+
+use super::p521_key::P521Key;
+use crate::config::Tls;
+
+const KEY_TYPES: &str = "RSA of 2048 to 4096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519";
+
+pub fn read(settings: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
+    let Tls { chain_cert, key: key_path, .. } = settings;
+    let chain = read_certificates("ssl_chain_cert", chain_cert)?;
+    let key = read_key(key_path, provider)?;
+    // rustls's own comparison refuses X.509 v1, which this way of reading a public key does not.
+    let certified = webpki::anchor_from_trusted_cert(&chain[0])
+        .map_err(|error| format!("cannot use ssl_chain_cert {chain_cert:?}: {error}"))?;
+    if !key.public_key().is_some_and(|public| public.ends_with(&certified.subject_public_key_info)) {
+        return Err(format!(
+            "ssl_key {key_path:?} is not the key of the first certificate in {chain_cert:?}"
+        ));
+    }
+    Ok(CertifiedKey::new(chain, key))
+}
+
+fn read_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, String> {
+    let key = PrivateKeyDer::from_pem_file(path)
+        .map_err(|error| format!("cannot read an unencrypted PEM key from ssl_key {path:?}: {error}"))?;
+    if let Some(key) = P521Key::from_der(&key) {
+        return Ok(Arc::new(key));
+    }
+    (provider.key_provider.load_private_key(key))
+        .map_err(|_| format!("cannot use ssl_key {path:?}: the key must be {KEY_TYPES}"))
+}
+
+pub fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
+        .and_then(Iterator::collect)
+        .map_err(|error| format!("cannot read {option} {path:?}: {error}"))?;
+    if certificates.is_empty() {
+        return Err(format!("{option} {path:?} holds no PEM certificate"));
+    }
+    certificates.iter().for_each(|certificate| warn_if_out_of_date(option, path, certificate));
+    Ok(certificates)
+}
+
+/// Only a warning: clients that verify nothing are still served, as by memcached.
+fn warn_if_out_of_date(option: &str, path: &Path, certificate: &CertificateDer) {
+    let Ok(certificate) = Certificate::from_der(certificate) else { return };
+    let (facts, now) = (certificate.tbs_certificate(), SystemTime::now());
+    let (from, until) = (facts.validity().not_before, facts.validity().not_after);
+    let fault = if until.to_system_time() < now {
+        format!("expired at {until}")
+    } else if from.to_system_time() > now {
+        format!("is not valid before {from}")
+    } else {
+        return;
+    };
+    log::warn!("the certificate of {:?} in {option} {path:?} {fault}", facts.subject().to_string());
+}

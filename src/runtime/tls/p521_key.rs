@@ -1,0 +1,58 @@
+//! Server keys on the curve P-521, which ring does not have.
+
+use p521::SecretKey;
+use p521::ecdsa::signature::Signer as _;
+use p521::ecdsa::{DerSignature, SigningKey};
+use p521::elliptic_curve::sec1::ToSec1Point;
+use p521::pkcs8::DecodePrivateKey;
+use rustls::pki_types::{PrivateKeyDer, SubjectPublicKeyInfoDer, alg_id};
+use rustls::sign::{self, Signer};
+use rustls::{SignatureAlgorithm, SignatureScheme};
+
+const SCHEME: SignatureScheme = SignatureScheme::ECDSA_NISTP521_SHA512;
+
+#[derive(Clone, Debug)]
+pub struct P521Key {
+    key: SigningKey,
+    public_key: SubjectPublicKeyInfoDer<'static>,
+}
+
+impl P521Key {
+    /// `None` for a key of any other type.
+    pub fn from_der(key: &PrivateKeyDer) -> Option<Self> {
+        let secret = match key {
+            PrivateKeyDer::Pkcs8(key) => SecretKey::from_pkcs8_der(key.secret_pkcs8_der()).ok()?,
+            PrivateKeyDer::Sec1(key) => SecretKey::from_sec1_der(key.secret_sec1_der()).ok()?,
+            _ => return None,
+        };
+        let public_key =
+            sign::public_key_to_spki(&alg_id::ECDSA_P521, secret.public_key().to_sec1_point(false));
+        Some(Self { key: secret.into(), public_key })
+    }
+}
+
+impl sign::SigningKey for P521Key {
+    fn choose_scheme(&self, offered: &[SignatureScheme]) -> Option<Box<dyn Signer>> {
+        offered.contains(&SCHEME).then(|| Box::new(self.clone()) as _)
+    }
+
+    fn public_key(&self) -> Option<SubjectPublicKeyInfoDer<'_>> {
+        Some(self.public_key.clone())
+    }
+
+    fn algorithm(&self) -> SignatureAlgorithm {
+        SignatureAlgorithm::ECDSA
+    }
+}
+
+impl Signer for P521Key {
+    fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rustls::Error> {
+        let signature: DerSignature =
+            self.key.try_sign(message).map_err(|error| rustls::Error::General(error.to_string()))?;
+        Ok(signature.as_bytes().to_vec())
+    }
+
+    fn scheme(&self) -> SignatureScheme {
+        SCHEME
+    }
+}
