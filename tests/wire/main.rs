@@ -12,6 +12,7 @@ mod delete_prefix;
 mod deployments;
 mod differential;
 mod dumps;
+mod failed_sends;
 mod hot_copies;
 mod insight;
 mod manual;

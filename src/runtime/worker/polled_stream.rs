@@ -1,6 +1,7 @@
 //! A stream that is read and written with system calls, when epoll says that it is ready.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
 use mio::Interest;
@@ -95,7 +96,8 @@ impl PolledStream {
         }
     }
 
-    /// How much the socket took, or `None` if it is broken.
+    /// How much the socket took, or `None` if the send failed. The socket is then shut down, since
+    /// the client would wait for the lost replies, or take later ones for them.
     #[inline]
     pub fn write(&mut self, output: &Output, transmit: &Transmit) -> Option<usize> {
         let gather = || output.chunks(transmit).take(CHUNKS_MAX).map(IoSlice::new).collect::<Vec<_>>();
@@ -107,7 +109,7 @@ impl PolledStream {
         };
         match result {
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Some(0),
-            result => result.ok(),
+            result => result.inspect_err(|_| _ = self.socket.shutdown(Shutdown::Both)).ok(),
         }
     }
 

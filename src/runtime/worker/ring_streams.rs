@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 
 use mio::Interest;
@@ -154,7 +155,16 @@ impl RingStreams {
         let mut has_events = false;
         for completion in self.completions.drain(..) {
             match completion {
-                Completion::Sent { number, accepted } => sent.push((number, accepted)),
+                Completion::Sent { number, accepted } => {
+                    // The client would wait for the lost replies, or take later ones for them.
+                    if accepted.is_none()
+                        && let Some(output) = output
+                        && let Some(stream) = self.streams.get(output.transmits()[number].connection)
+                    {
+                        _ = stream.socket.shutdown(Shutdown::Both);
+                    }
+                    sent.push((number, accepted));
+                }
                 Completion::Received { tag, data, goes_on } => match find(&mut self.streams, tag) {
                     Some((id, stream)) => {
                         inputs.push_provided(id, data);
