@@ -109,10 +109,8 @@ impl Shard {
             if is_short && self.shared.pool.budget.can_any_free_memory() {
                 self.patrol.note_short_of_memory(id);
                 return Progress::Waiting;
-            } else if is_short && !self.shared.config.evictions {
+            } else if is_short && !self.shared.config.evictions || !body.grow(pages) {
                 upload.refuse();
-            } else {
-                body.grow(pages);
             }
         }
         if !upload.is_refused() && upload.unread_len() > 0 {

@@ -20,7 +20,8 @@ pub use commands::Applied;
 pub use housekeeping::Chore;
 pub use index::IndexHint;
 pub use memory::body::Body;
-pub use memory::pool::{KeyHasher, Pool};
+pub use memory::hasher::KeyHasher;
+pub use memory::pool::Pool;
 pub use scan::{Portable, Verdict};
 
 use self::cas::CasSequence;
@@ -193,7 +194,7 @@ impl Store {
     /// Frees memory until there is room, in this partition alone. For use while not serving.
     pub fn make_room_alone(&mut self, counters: &mut Counters) {
         let Parts { items, housekeeper } = &mut *self.parts;
-        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now });
+        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now }, 0);
     }
 
     /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.
@@ -208,9 +209,20 @@ impl Store {
         scan::export(self.parts.items.take_all(), self.now, take)
     }
 
-    /// Stores an exported item, all of whose value is in `item.inline`. False if it found no room.
-    pub fn import(&mut self, counters: &mut Counters, hash: u64, portable: Portable) -> bool {
-        scan::import(self.begin(counters), hash, portable)
+    /// Makes room for the whole pages of a value that is to be imported, and returns them unfilled.
+    pub fn allocate(&mut self, counters: &mut Counters, value_len: usize) -> Option<Body> {
+        scan::allocate(self.begin(counters), value_len)
+    }
+
+    /// Stores an exported item, whose value is `body` and then `item.inline`. False if it found no room.
+    pub fn import(
+        &mut self,
+        counters: &mut Counters,
+        hash: u64,
+        portable: Portable,
+        body: Option<Body>,
+    ) -> bool {
+        scan::import(self.begin(counters), hash, portable, body)
     }
 
     /// A low estimate of how many items all stores hold together, at `item_bytes` of key and value.

@@ -92,23 +92,32 @@ pub fn items_that_fit(pool: &Pool, item_bytes: u64) -> u64 {
     usable / (item_bytes + ITEM_OVERHEAD_BYTES)
 }
 
-pub fn import(mut tx: Transaction, hash: u64, Portable { key, item, used, protected }: Portable) -> bool {
+pub fn allocate(mut tx: Transaction, value_len: usize) -> Option<Body> {
+    tx.make_room(value_len);
+    let mut body = Body::new(tx.items.pool(), value_len);
+    body.grow(value_len / PAGE_BYTES).then_some(body)
+}
+
+pub fn import(mut tx: Transaction, hash: u64, portable: Portable, mut body: Option<Body>) -> bool {
+    let Portable { key, item, used, protected } = portable;
     let pages = item.inline.len() / PAGE_BYTES;
     tx.prepare_write();
     // A shard with waste may be waiting for this one, and frees it only afterwards.
-    if !tx.size_limit().admits(key.len(), item.flags, item.inline.len())
+    if !tx.size_limit().admits(key.len(), item.flags, item.value_len as usize)
         || !(tx.items.pool().budget.has_waste() || tx.can_afford(pages * PAGE_BYTES))
         || tx.find(Key { bytes: key, hash }).is_some()
     {
         return false;
     }
     let mut inline = item.inline;
-    let body = (pages > 0).then(|| {
-        let mut body = Body::new(tx.items.pool(), inline.len());
-        body.grow(pages);
-        inline = body.fill(0, inline);
-        body
-    });
+    if pages > 0 {
+        let body = body.get_or_insert_with(|| Body::new(tx.items.pool(), inline.len()));
+        let offset = body.len();
+        if !body.grow(pages) {
+            return false;
+        }
+        inline = body.fill(offset, inline);
+    }
     let states = [(item.fetched, FETCHED), (item.stale, STALE), (item.claimed, CLAIMED), (used, USED_ONCE)];
     let state = states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum();
     let Item { flags, expiry, last_access, cas, .. } = item;

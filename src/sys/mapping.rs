@@ -5,41 +5,30 @@
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::slice;
+use std::{fs, slice};
 
-pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-/// Zeroed, aligned to a huge page, and resident only where it has been touched.
+/// Zeroed, resident only where it has been touched, and never in huge pages.
 pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
-    reserved: NonNull<libc::c_void>,
 }
 
 // SAFETY: a mapping is plain bytes with one owner, like a `Box<[u8]>`.
 unsafe impl Send for Mapping {}
-// SAFETY: as above; `&self` methods only read, or give advice that keeps the contents.
+// SAFETY: as above; `&self` methods only read.
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
+    /// For buffers that the server cannot start without.
     pub fn new(len: usize) -> Self {
-        let layout = Layout::array::<u8>(len).expect("a size that fits the address space");
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-        // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing.
-        let reserved =
-            unsafe { libc::mmap(ptr::null_mut(), len + HUGE_PAGE_BYTES, protection, flags, -1, 0) };
-        let Some(reserved) = NonNull::new(reserved).filter(|at| at.as_ptr() != libc::MAP_FAILED) else {
-            handle_alloc_error(layout)
-        };
-        let start = reserved.cast::<u8>();
-        // SAFETY: the extra huge page leaves room to round up. The advice changes no contents; it
-        // keeps a host with THP set to "always" from making 2 MiB resident for one touched byte.
-        let base = unsafe {
-            libc::madvise(reserved.as_ptr(), len + HUGE_PAGE_BYTES, libc::MADV_NOHUGEPAGE);
-            start.add(start.align_offset(HUGE_PAGE_BYTES))
-        };
-        Self { base, len, reserved }
+        Self::try_new(len).unwrap_or_else(|| out_of_memory(len))
+    }
+
+    pub fn try_new(len: usize) -> Option<Self> {
+        // The advice keeps a host with THP set to "always" from making 2 MiB resident for one byte.
+        map(len, libc::PROT_READ | libc::PROT_WRITE, libc::MADV_NOHUGEPAGE).map(|base| Self { base, len })
     }
 
     /// For owners that lend parts of the mapping out, and so never take a slice of the whole.
@@ -59,14 +48,6 @@ impl Mapping {
         unsafe { slice::from_raw_parts_mut(self.base.as_ptr(), self.len) }
     }
 
-    /// Allows or forbids a huge page at `offset`. Kernels without them refuse, which is harmless.
-    pub fn advise_huge(&self, offset: usize, huge: bool) {
-        assert!(offset + HUGE_PAGE_BYTES <= self.len);
-        let advice = if huge { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
-        // SAFETY: the range lies inside the mapping, and this advice keeps its contents.
-        unsafe { libc::madvise(self.base.as_ptr().add(offset).cast(), HUGE_PAGE_BYTES, advice) };
-    }
-
     /// Gives memory back to the system. Its contents are unspecified afterwards.
     pub fn release(&mut self, range: Range<usize>) {
         assert!(range.start <= range.end && range.end <= self.len);
@@ -78,8 +59,41 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and no view of it outlives `self`.
-        unsafe { libc::munmap(self.reserved.as_ptr(), self.len + HUGE_PAGE_BYTES) };
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
+}
+
+/// Ends the process as a failed allocation does.
+pub fn out_of_memory(len: usize) -> ! {
+    handle_alloc_error(Layout::array::<u8>(len).expect("a size that fits the address space"))
+}
+
+/// Kernels without huge pages refuse advice about them, which is harmless.
+pub(super) fn map(len: usize, protection: i32, advice: i32) -> Option<NonNull<u8>> {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: a new anonymous mapping at an address of the kernel's choice aliases nothing, so no
+    // advice about it can change what anybody reads.
+    unsafe {
+        let start = libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0);
+        let start = NonNull::new(start).filter(|at| at.as_ptr() != libc::MAP_FAILED)?;
+        libc::madvise(start.as_ptr(), len, advice);
+        Some(start.cast())
+    }
+}
+
+pub(super) fn system_page_bytes() -> usize {
+    // SAFETY: `sysconf` has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// How much more writable memory `ulimit -d` allows the process, its heap included.
+pub fn writable_bytes_left() -> usize {
+    let left = || {
+        let (limit, _) = getrlimit(Resource::RLIMIT_DATA).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
+        let pages: usize = fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(5)?.parse().ok()?;
+        Some((limit as usize).saturating_sub(pages * system_page_bytes()))
+    };
+    left().unwrap_or(usize::MAX)
 }
 
 /// Gives the system pages that lie wholly inside a range back.
@@ -87,10 +101,10 @@ impl Drop for Mapping {
 /// # Safety
 /// The range must be anonymous memory that nobody else reads or writes.
 pub unsafe fn release(start: NonNull<u8>, len: usize) {
-    // SAFETY: `sysconf` has no preconditions. Rounding inward keeps the advice within the caller's
-    // range where system pages are larger than ours. The second advice serves memory locked by `-k`.
+    let page = system_page_bytes();
+    // SAFETY: rounding inward keeps the advice within the caller's range where system pages are
+    // larger than ours. The second advice serves memory locked by `-k`.
     unsafe {
-        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
         let skipped = start.align_offset(page);
         let whole = len.saturating_sub(skipped) / page * page;
         let first = start.as_ptr().wrapping_add(skipped).cast();

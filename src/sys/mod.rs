@@ -6,4 +6,5 @@ pub mod heap;
 pub mod inbox;
 pub mod mapping;
 mod receive_buffers;
+pub mod region;
 pub mod ring;

@@ -7,6 +7,7 @@ mod damage;
 mod failures;
 mod format;
 mod interruptions;
+mod large_items;
 mod resizing;
 mod survival;
 

@@ -126,7 +126,7 @@ impl Rig {
         let mut inline = &value.0[..];
         let body = (inline.len() >= PAGE_BYTES).then(|| {
             let mut body = Body::new(&self.pool, inline.len());
-            body.grow(inline.len() / PAGE_BYTES);
+            assert!(body.grow(inline.len() / PAGE_BYTES));
             inline = body.fill(0, inline);
             body
         });
@@ -328,7 +328,8 @@ fn an_append_that_may_create_does_so_when_making_room_evicts_its_item() {
     (0..4).for_each(|_| rig.apply(0, Op::Write(Write::default()), &Value(b"old"[..].into())));
     rig.pool.budget.charge(TINY.limit - rig.pool.budget.used());
     let append = Op::Write(Write { mode: Mode::Append, create: true, ..Write::default() });
-    let value = Value([b'x'; 2 * PAGE_BYTES].into());
+    // With the old bytes it fills one more page than it brings.
+    let value = Value([b'x'; 3 * PAGE_BYTES - 1].into());
     rig.apply(0, append, &value);
     assert_eq!(
         (rig.total(Event::Evicted), rig.slots[0].entry.take().map(|entry| entry.value)),

@@ -133,6 +133,15 @@ impl Server {
         self.status_bytes("VmHWM:")
     }
 
+    /// Holds the peak against the formula of `docs/memory.md`.
+    #[track_caller]
+    pub fn assert_peak_within(&self, limit_mib: u64, shards: u64) {
+        let (peak, allowed) =
+            (self.peak_resident_bytes(), (limit_mib << 20) * 102 / 100 + ((8 + 2 * shards) << 20));
+        println!("the peak was {} MiB, of {} allowed", peak >> 20, allowed >> 20);
+        assert!(peak <= allowed);
+    }
+
     fn status_bytes(&self, field: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).expect("a process status");
         let value = status.lines().find_map(|line| line.strip_prefix(field)).expect("a live process");

@@ -1,6 +1,7 @@
 //! The stats groups that memcached does not have: `latency`, `shards` and `hotkeys`.
 
-use crate::support::{PATIENCE, eventually};
+use crate::support::binary::{Packet, status};
+use crate::support::{PATIENCE, Server, eventually};
 use crate::{numbered, on_each_server};
 
 #[test]
@@ -71,4 +72,16 @@ fn hotkeys_is_refused_where_dumps_are() {
         assert!(client.line("stats hotkeys").contains("ERROR"));
         assert_eq!(client.line("mn"), "MN");
     });
+}
+
+#[test]
+fn keys_made_to_cancel_the_hashs_public_constants_spread_like_any_others() {
+    let server = Server::start(&["-t", "4"]);
+    let mut client = server.client();
+    for number in 0..400 {
+        let key = [format!("{number:08}").as_bytes(), &0x3f84_d5b5_b547_0917_u64.to_le_bytes()].concat();
+        assert_eq!(client.call(&Packet { key, ..Packet::set("", "v") }).status, status::OK);
+    }
+    let shards = server.client().stats_of("shards");
+    assert!((0..4).all(|shard| shards.number(&format!("{shard}:items")) > 40), "{shards:?}");
 }

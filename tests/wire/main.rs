@@ -16,6 +16,7 @@ mod failed_sends;
 mod hot_copies;
 mod insight;
 mod manual;
+mod memory;
 mod metrics;
 mod process;
 mod sandbox;

@@ -246,12 +246,17 @@ fn where_pinning_is_refused_only_cpus_stops_the_start() {
 fn shards_are_pinned_without_reading_the_topology() {
     let cpu = core_affinity::get_core_ids().unwrap().last().unwrap().id.to_string();
     on_each_driver(|io| {
-        let args = ["--io", io, "-t", "2", "--cpus", &cpu];
-        let server = refusing(libc::SYS_getdents64, libc::EPERM, || Server::start(&args));
+        let [server, unpinned] =
+            [&format!("--cpus={cpu}"), "--no-pin"].map(|flag| Server::start(&["--io", io, "-t", "8", flag]));
+        let reads = |server: &Server| -> u64 {
+            let counts = fs::read_to_string(format!("/proc/{}/io", server.pid())).unwrap();
+            counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
+        };
+        assert!(reads(&server) < reads(&unpinned) + 8, "{} against {}", reads(&server), reads(&unpinned));
         let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten();
         let statuses = threads.map(|thread| fs::read_to_string(thread.path().join("status")).unwrap());
         let shards: Vec<_> = statuses.filter(|status| status.starts_with("Name:\tshard-")).collect();
-        assert!(shards.len() >= 2);
+        assert!(shards.len() >= 8);
         assert!(shards.iter().all(|status| status.contains(&format!("Cpus_allowed_list:\t{cpu}\n"))));
     });
 }

@@ -166,11 +166,18 @@ pub fn encode_record_head(Portable { key, item, used, protected }: &Portable) ->
 /// The record at the start of `bytes`, with all of its value inline.
 #[inline]
 pub fn decode_record(bytes: &[u8]) -> Option<Portable<'_>> {
+    let mut record = decode_record_start(bytes)?;
+    record.item.inline = bytes.get(RECORD_HEAD_BYTES + record.key.len()..record_bytes(&record))?;
+    Some(record)
+}
+
+/// The same without its value, which `bytes` need not hold.
+#[inline]
+pub fn decode_record_start(bytes: &[u8]) -> Option<Portable<'_>> {
     let (mut head, rest) = bytes.split_at_checked(RECORD_HEAD_BYTES)?;
     let (key_len, state, value_len) = (usize::from(head.get_u8()), head.get_u8(), head.get_u32_le());
-    let (key, rest) = rest.split_at_checked(key_len).filter(|_| (1..=KEY_BYTES_MAX).contains(&key_len))?;
+    let key = rest.get(..key_len).filter(|_| (1..=KEY_BYTES_MAX).contains(&key_len))?;
     let item = Item {
-        inline: rest.get(..value_len as usize)?,
         value_len,
         flags: head.get_u32_le(),
         expiry: head.get_u32_le(),

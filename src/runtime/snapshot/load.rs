@@ -4,18 +4,15 @@
 //! each takes its own from all those blocks. A barrier follows either step, so the locks are never
 //! contended, and every shard sees the same reason to stop.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Barrier, Mutex, OnceLock, RwLock};
+use std::sync::{Arc, Barrier, OnceLock, RwLock};
 
-use nix::fcntl::{FallocateFlags, fallocate};
-
+use super::blocks::{Block, BlockReader};
 use super::files::{MemoryFile, unusable};
-use super::format::{
-    self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header, RECORD_HEAD_BYTES,
-};
+use super::format::{self, Damage, HEADER_BYTES, Header, RECORD_HEAD_BYTES};
 use super::progress::ProgressLog;
 use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
@@ -23,7 +20,7 @@ use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
 use crate::runtime::clock::Clock;
 use crate::shard::Shared;
-use crate::store::Store;
+use crate::store::{Portable, Store};
 use crate::sys::mapping::prefetch;
 
 /// How many records have their place in the index loaded at once.
@@ -33,13 +30,10 @@ const NO_PANIC: &str = "a panic aborts the process";
 pub struct Load {
     files: Arc<MemoryFile>,
     shared: Arc<Shared>,
-    file: File,
+    reader: BlockReader,
     header: Header,
-    /// Not if the file has another name too, as a backup made with `ln` does.
-    frees_blocks: bool,
     /// What the budget's limit goes back to.
     limit_bytes: usize,
-    next_offset: Mutex<u64>,
     /// By the shard that reads them.
     blocks: Vec<RwLock<Block>>,
     step_done: Barrier,
@@ -51,14 +45,15 @@ pub struct Load {
     progress: ProgressLog,
 }
 
-#[derive(Default)]
-struct Block {
-    /// `None` once the file has no more.
-    offset: Option<u64>,
-    writer: u32,
-    records: Vec<u8>,
-    /// For each shard, the hashes of its keys and where their records start.
-    by_owner: Vec<Vec<(u64, usize)>>,
+/// One shard's part of the load.
+struct Importer<'a> {
+    load: &'a Load,
+    number: usize,
+    store: &'a mut Store,
+    /// What does not fit is reported in the log, and is no eviction that a client has caused.
+    counters: Counters,
+    filter: RecencyFilter,
+    expired_items: u64,
 }
 
 impl Load {
@@ -89,15 +84,13 @@ impl Load {
             // Items pack a little differently each time, and under -M a full cache must keep them all.
             budget.set_limit(limit_bytes + shared.pool.slack_bytes());
         }
-        let block = || RwLock::new(Block { by_owner: vec![Vec::new(); shards], ..Block::default() });
         Ok(Some(Self {
             files: Arc::clone(files),
             shared: Arc::clone(shared),
-            file,
-            frees_blocks: metadata.nlink() == 1,
+            // Blocks are not freed if the file has another name too, as a backup made with `ln` does.
+            reader: BlockReader::new(file, &header, metadata.nlink() == 1),
             limit_bytes,
-            next_offset: Mutex::new(HEADER_BYTES as u64),
-            blocks: (0..shards).map(|_| block()).collect(),
+            blocks: (0..shards).map(|_| RwLock::new(Block::new(shards))).collect(),
             step_done: Barrier::new(shards),
             all_done: Barrier::new(shards + 1),
             damage: OnceLock::new(),
@@ -112,30 +105,32 @@ impl Load {
     pub fn fill_shard(&self, number: usize, store: &mut Store, clock: &mut Clock) {
         let header = &self.header;
         let streams = u64::from(header.writers) * self.blocks.len() as u64;
-        let mut filter =
-            RecencyFilter::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
+        let filter = RecencyFilter::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
-        // What does not fit is reported in the log, and is no eviction that a client has caused.
-        let counters = &mut Counters::default();
+        let mut importer =
+            Importer { load: self, number, store, counters: Counters::default(), filter, expired_items: 0 };
+        let (hasher, mut imported) = (self.shared.pool.hasher(), Ok(()));
         loop {
             // Another shard may have run out of memory after this one had finished its round.
-            store.make_room_alone(counters);
-            if let Err(damage) = self.read_block(&mut self.blocks[number].write().expect(NO_PANIC)) {
-                _ = self.damage.set(damage);
+            importer.store.make_room_alone(&mut importer.counters);
+            // Damage is made known only in this step, so that all shards see it in the same round.
+            match imported.and_then(|()| {
+                self.reader.read_next(&mut self.blocks[number].write().expect(NO_PANIC), &hasher)
+            }) {
+                Ok(items) => self.progress.advance(items),
+                Err(damage) => _ = self.damage.set(damage),
             }
             self.step_done.wait();
             let blocks = self.blocks.iter().map(|block| block.read().expect(NO_PANIC));
-            let mut blocks: Vec<_> = blocks.filter(|block| block.offset.is_some()).collect();
+            let mut blocks: Vec<_> = blocks.filter(|block| block.offset().is_some()).collect();
             if blocks.is_empty() || self.damage.get().is_some() {
                 break;
             }
-            blocks.sort_unstable_by_key(|block| block.offset);
-            for block in blocks {
-                store.set_time(clock.now());
-                self.import(&block, number, store, counters, &mut filter);
-            }
+            blocks.sort_unstable_by_key(|block| block.offset());
+            imported = blocks.into_iter().try_for_each(|block| importer.import(&block, clock.now()));
             self.step_done.wait();
         }
+        self.expired_items.fetch_add(importer.expired_items, Relaxed);
 
         let (found, expected) = (self.progress.items(), header.items);
         if found != expected {
@@ -158,11 +153,15 @@ impl Load {
         self.all_done.wait();
     }
 
+    fn fits_whole(&self) -> bool {
+        self.header.file_bytes <= self.limit_bytes as u64
+    }
+
     /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
     /// so a file that is too large is cut down to what surely fits.
     fn room_bytes(&self, store: &Store) -> u64 {
         let Header { file_bytes, items, .. } = self.header;
-        if file_bytes <= self.limit_bytes as u64 {
+        if self.fits_whole() {
             return file_bytes;
         }
         let record_bytes = file_bytes / items.max(1);
@@ -172,91 +171,6 @@ impl Load {
     /// How far the shards' clock is ahead of the file's. A wall clock set back makes no item younger.
     fn lead(&self, now: Now) -> i64 {
         i64::from(now.seconds) - i64::from(now.unix.max(self.header.saved_at))
-    }
-
-    fn next_block(&self) -> Result<Option<(u64, BlockHead)>, Damage> {
-        let mut next_offset = self.next_offset.lock().expect(NO_PANIC);
-        let (offset, mut bytes) = (*next_offset, [0; BLOCK_HEAD_BYTES]);
-        if offset == self.header.file_bytes {
-            return Ok(None);
-        }
-        self.file.read_exact_at(&mut bytes, offset)?;
-        let head = BlockHead::decode(&bytes, self.header.id, offset).ok_or(Damage::Block(offset))?;
-        let end = offset + BLOCK_HEAD_BYTES as u64 + u64::from(head.records_bytes);
-        if end > self.header.file_bytes {
-            return Err(Damage::Block(offset));
-        }
-        *next_offset = end;
-        Ok(Some((offset, head)))
-    }
-
-    fn read_block(&self, block: &mut Block) -> Result<(), Damage> {
-        block.offset = None;
-        block.by_owner.iter_mut().for_each(Vec::clear);
-        let Some((offset, head)) = self.next_block()? else { return Ok(()) };
-        (block.offset, block.writer) = (Some(offset), head.writer);
-        let len = head.records_bytes as usize;
-        if len > BLOCK_BYTES.max(self.shared.config.item_bytes_max) {
-            // A single item, which this server's -I would refuse.
-            self.progress.advance(1);
-        } else {
-            block.records.resize(len, 0);
-            block.records.shrink_to(2 * BLOCK_BYTES);
-            self.file.read_exact_at(&mut block.records, offset + BLOCK_HEAD_BYTES as u64)?;
-            let is_intact = crc32fast::hash(&block.records) == head.checksum;
-            let items = if is_intact { self.list_by_owner(block) } else { None };
-            self.progress.advance(items.ok_or(Damage::Block(offset))?);
-        }
-        if self.frees_blocks {
-            // On tmpfs the file is memory too. Where holes are not supported, it goes at the end.
-            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            _ = fallocate(&self.file, hole, offset.cast_signed(), (BLOCK_HEAD_BYTES + len) as i64);
-        }
-        Ok(())
-    }
-
-    /// Counts the records, unless one is malformed.
-    fn list_by_owner(&self, block: &mut Block) -> Option<u64> {
-        let (hasher, mut start, mut items) = (self.shared.pool.hasher(), 0, 0);
-        while start < block.records.len() {
-            let record = format::decode_record(&block.records[start..])?;
-            let hash = hasher.hash(record.key);
-            block.by_owner[hasher.shard(hash)].push((hash, start));
-            start += format::record_bytes(&record);
-            items += 1;
-        }
-        Some(items)
-    }
-
-    fn import(
-        &self,
-        block: &Block,
-        number: usize,
-        store: &mut Store,
-        counters: &mut Counters,
-        filter: &mut RecencyFilter,
-    ) {
-        let (now, mut expired_items) = (store.now(), 0);
-        let lead = self.lead(now);
-        for batch in block.by_owner[number].chunks(BATCH_RECORDS) {
-            for &(hash, start) in batch {
-                store.prefetch_index(hash);
-                prefetch(&raw const block.records[start]);
-            }
-            for &(hash, start) in batch {
-                let mut record = format::decode_record(&block.records[start..]).expect("a listed record");
-                let is_recent = filter.admits(&record, block.writer);
-                record.item.expiry = format::shift(record.item.expiry, lead);
-                record.item.last_access = format::shift(record.item.last_access, lead).min(now.seconds);
-                if record.item.expiry <= now.seconds {
-                    expired_items += 1;
-                } else if is_recent {
-                    store.import(counters, hash, record);
-                }
-            }
-            store.make_room_alone(counters);
-        }
-        self.expired_items.fetch_add(expired_items, Relaxed);
     }
 
     fn conclude(&self) {
@@ -278,5 +192,57 @@ impl Load {
         if let Err(error) = cleared {
             log::warn!("cannot clear {loading:?} away: {error}");
         }
+    }
+}
+
+impl Importer<'_> {
+    fn import(&mut self, block: &Block, now: Now) -> Result<(), Damage> {
+        self.store.set_time(now);
+        if block.is_oversized() {
+            return self.import_oversized(block);
+        }
+        let records = block.records();
+        for batch in block.records_of(self.number).chunks(BATCH_RECORDS) {
+            for &(hash, start) in batch {
+                self.store.prefetch_index(hash);
+                prefetch(&raw const records[start]);
+            }
+            for &(hash, start) in batch {
+                let mut record = format::decode_record(&records[start..]).expect("a listed record");
+                if self.select(&mut record, block) {
+                    self.store.import(&mut self.counters, hash, record, None);
+                }
+            }
+            self.store.make_room_alone(&mut self.counters);
+        }
+        Ok(())
+    }
+
+    fn import_oversized(&mut self, block: &Block) -> Result<(), Damage> {
+        let &[(hash, _)] = block.records_of(self.number) else { return Ok(()) };
+        let mut record = format::decode_record_start(block.records()).expect("a listed record");
+        let (Load { shared, reader, .. }, value_len) = (self.load, record.item.value_len as usize);
+        let is_wanted = self.select(&mut record, block) && value_len <= shared.config.item_bytes_max;
+        let body = if is_wanted { self.store.allocate(&mut self.counters, value_len) } else { None };
+        // The filter goes by averages, which say little about a few large items.
+        let mut body = body.filter(|_| self.load.fits_whole() || !shared.pool.budget.is_overdrawn());
+        let rest = reader.read_value(block, body.as_mut())?;
+        if body.is_some() {
+            record.item.inline = &rest;
+            self.store.import(&mut self.counters, hash, record, body);
+        }
+        Ok(())
+    }
+
+    /// Moves the record's times to the shards' clock, and returns whether to keep it.
+    #[inline]
+    fn select(&mut self, record: &mut Portable, block: &Block) -> bool {
+        let (is_recent, now) = (self.filter.admits(record, block.writer()), self.store.now());
+        let lead = self.load.lead(now);
+        record.item.expiry = format::shift(record.item.expiry, lead);
+        record.item.last_access = format::shift(record.item.last_access, lead).min(now.seconds);
+        let has_expired = record.item.expiry <= now.seconds;
+        self.expired_items += u64::from(has_expired);
+        is_recent && !has_expired
     }
 }

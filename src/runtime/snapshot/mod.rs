@@ -1,5 +1,6 @@
 //! Carries the cache over a restart, in the file that `-e` names. `docs/restart.md` describes it.
 
+mod blocks;
 mod files;
 mod format;
 mod load;

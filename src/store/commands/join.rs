@@ -9,8 +9,9 @@ use crate::store::items::Found;
 use crate::store::log::Queue;
 use crate::store::log::record::{Draft, HEADER_BYTES, USES};
 use crate::store::memory::body::Body;
+use crate::store::memory::pool::Pool;
 
-/// Appends or prepends. An append to a body that no reply refers to copies only what is new.
+/// Appends or prepends. The parts give their pages to the result, unless a reply still refers to them.
 #[inline(never)]
 pub fn join(
     mut tx: Transaction,
@@ -30,12 +31,15 @@ pub fn join(
     if !tx.size_limit().admits(key.bytes.len(), flags, value_len) {
         return Outcome::NotStored;
     }
-    let kept_len = old_body.filter(|body| write.mode == Mode::Append && Arc::strong_count(body) == 1);
-    let kept_len = kept_len.map_or(0, |body| body.len());
-    let new_pages = (value_len - kept_len) / PAGE_BYTES;
-    if !tx.can_afford(new_pages * PAGE_BYTES) {
+    let reused_len = old_body.filter(|body| Arc::strong_count(body) == 1).map_or(0, |body| body.len())
+        + body.as_ref().map_or(0, Body::len);
+    let new_bytes = (value_len - reused_len) / PAGE_BYTES * PAGE_BYTES;
+    let refuse = |tx: &mut Transaction| {
         tx.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
-        return Outcome::NotStored;
+        Outcome::NotStored
+    };
+    if !tx.can_afford(new_bytes) {
+        return refuse(&mut tx);
     }
     // Making room may have moved the item, or evicted it.
     match tx.find(key) {
@@ -51,28 +55,22 @@ pub fn join(
         None => return Outcome::NotStored,
     }
 
-    // Each is shorter than a page.
-    let (mut old_inline, mut new_inline) = ([0; PAGE_BYTES], [0; PAGE_BYTES]);
+    let mut old_inline = [0; PAGE_BYTES];
     let old_inline = &mut old_inline[..tx.items.view(&old).0.inline.len()];
     old_inline.copy_from_slice(tx.items.view(&old).0.inline);
-    let mut joined = Joined { body: None, filled: kept_len, inline: &mut new_inline, inline_len: 0 };
     let queue = tx.items.queue_of(&old);
-    let mut old_body = tx.items.take(&old);
-    if kept_len > 0 {
-        joined.body = old_body.take().map(|body| Arc::into_inner(body).expect("no reply refers to it"));
+    let old_body = tx.items.take(&old);
+    if new_bytes > tx.items.pool().budget.reserve() {
+        // Only now, when the item itself cannot be the one to go.
+        tx.make_room(new_bytes);
     }
-    if new_pages > 0 {
-        joined.body.get_or_insert_with(|| Body::new(tx.items.pool(), value_len)).grow(new_pages);
-    }
-    let mut parts = [(old_body.as_deref(), &old_inline[..]), (body.as_ref(), inline)];
-    if write.mode == Mode::Prepend {
-        parts.reverse();
-    }
-    for (body, inline) in parts {
-        body.into_iter().flat_map(|body| body.chunks(0)).chain([inline]).for_each(|bytes| joined.push(bytes));
-    }
-    if let Some(body) = old_body {
-        body.disown();
+    let (mut joined, pool) = (Joined { body: None, inline: [0; PAGE_BYTES], inline_len: 0 }, tx.items.pool());
+    let is_whole = match write.mode {
+        Mode::Prepend => joined.push(pool, body, inline) & joined.push_stored(pool, old_body, old_inline),
+        _ => joined.push_stored(pool, old_body, old_inline) & joined.push(pool, body, inline),
+    };
+    if !is_whole {
+        return refuse(&mut tx);
     }
 
     let state = old.header.state(USES);
@@ -83,19 +81,51 @@ pub fn join(
     Outcome::Stored { cas: draft.cas, value_len: value_len as u32 }
 }
 
-/// A value being put together: pages first, and inline what they have no room for.
-struct Joined<'a> {
+/// A value being put together: whole pages first, and the rest inline.
+///
+/// Its methods return false if the system refuses a page.
+struct Joined {
     body: Option<Body>,
-    filled: usize,
-    inline: &'a mut [u8; PAGE_BYTES],
+    inline: [u8; PAGE_BYTES],
     inline_len: usize,
 }
 
-impl Joined<'_> {
-    fn push(&mut self, bytes: &[u8]) {
-        let rest = self.body.as_mut().map_or(bytes, |body| body.fill(self.filled, bytes));
-        self.filled += bytes.len() - rest.len();
-        self.inline[self.inline_len..][..rest.len()].copy_from_slice(rest);
-        self.inline_len += rest.len();
+impl Joined {
+    fn push_stored(&mut self, pool: &Arc<Pool>, body: Option<Arc<Body>>, inline: &[u8]) -> bool {
+        match body.map(Arc::try_unwrap).transpose() {
+            Ok(body) => self.push(pool, body, inline),
+            Err(shared) => {
+                let is_copied = shared.chunks(0).chain([inline]).all(|bytes| self.copy(pool, bytes));
+                shared.disown();
+                is_copied
+            }
+        }
+    }
+
+    fn push(&mut self, pool: &Arc<Pool>, body: Option<Body>, inline: &[u8]) -> bool {
+        if let Some(mut pages) = body {
+            pages.shift_in(&mut self.inline[..self.inline_len]);
+            match &mut self.body {
+                Some(body) => body.append(pages),
+                None => self.body = Some(pages),
+            }
+        }
+        self.copy(pool, inline)
+    }
+
+    fn copy(&mut self, pool: &Arc<Pool>, mut bytes: &[u8]) -> bool {
+        while self.inline_len + bytes.len() >= PAGE_BYTES {
+            let body = self.body.get_or_insert_with(|| Body::new(pool, PAGE_BYTES));
+            let offset = body.len();
+            if !body.grow(1) {
+                return false;
+            }
+            body.fill(offset, &self.inline[..self.inline_len]);
+            bytes = body.fill(offset + self.inline_len, bytes);
+            self.inline_len = 0;
+        }
+        self.inline[self.inline_len..][..bytes.len()].copy_from_slice(bytes);
+        self.inline_len += bytes.len();
+        true
     }
 }

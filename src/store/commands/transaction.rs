@@ -88,6 +88,11 @@ impl<'a> Transaction<'a> {
         self.housekeeper.can_afford(&mut self.context, bytes)
     }
 
+    /// Frees what this partition can toward room for `bytes`. It may move or evict items.
+    pub fn make_room(&mut self, bytes: usize) {
+        self.housekeeper.make_room_alone(&mut self.context, bytes);
+    }
+
     /// False if there is no memory for it, which only happens with evictions turned off.
     #[inline(always)]
     pub fn put(&mut self, key: Key, old: Option<&Found>, draft: Draft, body: Option<Body>) -> bool {

@@ -162,9 +162,23 @@ impl Housekeeper {
             }
         }
         self.publish(cx.items, cx.now);
-        if self.evicts || self.pool.budget.has_room(segment_bytes) || self.pool.budget.has_waste() {
-            cx.items.log_mut().frames_mut().add_spare();
+        let may_grow =
+            self.evicts || self.pool.budget.has_room(segment_bytes) || self.pool.budget.has_waste();
+        if may_grow && !cx.items.log_mut().frames_mut().add_spare() {
+            self.reuse_segments(cx);
         }
+    }
+
+    /// The system gives no more memory, whatever the budget says, so the partition lives on what it has.
+    fn reuse_segments(&mut self, cx: &mut Context) {
+        while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
+            match self.waste_when_full(cx.items, cx.now) {
+                Some(waste) => self.reclaim(cx, waste),
+                None if self.evicts && cx.items.len() > 0 => self.policy.evict(cx, &mut self.found),
+                None => break,
+            }
+        }
+        self.publish(cx.items, cx.now);
     }
 
     /// Whether a value may grow by `bytes` of pages. It may overdraw the budget, but only once.
@@ -175,13 +189,13 @@ impl Housekeeper {
                 && (bytes == 0 || self.pool.budget.has_room(bytes));
         }
         while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == Chore::More {}
-        bytes == 0 || self.pool.budget.used() <= self.pool.budget.limit() + self.pool.transit_share()
+        bytes == 0 || self.pool.budget.used() <= self.pool.budget.ceiling() + self.pool.transit_share()
     }
 
-    /// Frees memory until there is room, in this partition alone.
-    pub fn make_room_alone(&mut self, cx: &mut Context) {
+    /// Frees memory until there is room for `bytes`, in this partition alone.
+    pub fn make_room_alone(&mut self, cx: &mut Context, bytes: usize) {
         self.publish(cx.items, cx.now);
-        while !self.pool.budget.has_room(0) && self.free_memory(cx) == Chore::More {
+        while !self.pool.budget.has_room(bytes) && self.free_memory(cx) == Chore::More {
             self.publish(cx.items, cx.now);
         }
     }

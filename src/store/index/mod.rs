@@ -17,7 +17,8 @@ use self::tables::{BUCKETS, CAPACITY, Entry, Tables};
 use super::log::record::{self, Header};
 use super::log::{Address, Log};
 use super::memory::arena::Arena;
-use super::memory::pool::{KeyHasher, Pool};
+use super::memory::hasher::KeyHasher;
+use super::memory::pool::Pool;
 use crate::base::keys;
 use crate::sys::mapping::prefetch;
 
@@ -134,7 +135,7 @@ impl Index {
 
     #[inline]
     fn place(&mut self, hash: u64, address: Address, log: &Log) {
-        let hasher = self.hasher;
+        let hasher = &self.hasher;
         let rehash = |entry: &Entry| hasher.hash(record::key(log.record(entry.address())));
         self.tables.insert(self.table_of(hash), hash, address.into(), rehash);
     }

@@ -62,8 +62,10 @@ impl Frames {
         self.arena.onward_mut(self.frame_of[segment as usize] as usize * self.frame_bytes + offset)
     }
 
-    pub fn add_spare(&mut self) {
-        self.arena.grow_to(self.arena.resident() + self.frame_bytes);
+    /// False if the system is short of memory.
+    #[must_use]
+    pub fn add_spare(&mut self) -> bool {
+        self.arena.try_grow_to(self.arena.resident() + self.frame_bytes)
     }
 
     fn pop_hole(&mut self) -> Option<u32> {

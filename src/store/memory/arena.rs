@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
-use crate::sys::mapping::{HUGE_PAGE_BYTES, Mapping};
-
+use crate::sys::mapping::out_of_memory;
 /// Address space comes in pieces of this size. Nothing stored may straddle two.
-pub const REGION_BYTES: usize = 32 << 20;
+pub use crate::sys::region::REGION_BYTES;
+use crate::sys::region::{HUGE_PAGE_BYTES, Region};
 
 pub struct Arena {
-    regions: Vec<Mapping>,
+    regions: Vec<Region>,
     resident: usize,
     pool: Arc<Pool>,
 }
@@ -56,10 +56,31 @@ impl Arena {
     }
 
     /// Makes at least the first `needed` bytes usable, whether or not the budget has room.
+    ///
+    /// For small steps that cannot wait. The pool's headroom is there for them.
     pub fn grow_to(&mut self, needed: usize) {
+        if !self.grow(needed) {
+            out_of_memory(needed - self.resident);
+        }
+    }
+
+    /// The same, unless the system is short of memory.
+    #[must_use]
+    pub fn try_grow_to(&mut self, needed: usize) -> bool {
+        let has_grown = self.pool.has_headroom(needed.saturating_sub(self.resident)) && self.grow(needed);
+        if !has_grown {
+            self.pool.warn_of_shortage();
+        }
+        has_grown
+    }
+
+    fn grow(&mut self, needed: usize) -> bool {
         while self.resident < needed {
             if self.resident == self.regions.len() * REGION_BYTES {
-                self.regions.push(Mapping::new(REGION_BYTES));
+                // More at once as it grows, since the kernel allows a process only so many mappings.
+                let more = Region::reserve(1 + self.regions.len() / 2).or_else(|| Region::reserve(1));
+                let Some(more) = more else { return false };
+                self.regions.extend(more);
             }
             let extent = self.resident - self.resident % HUGE_PAGE_BYTES;
             // A huge page at once would inflate a small cache, or take a full one past its limit.
@@ -69,12 +90,13 @@ impl Arena {
             let extent_end = extent + HUGE_PAGE_BYTES;
             let top =
                 if take_whole { extent_end } else { needed.next_multiple_of(PAGE_BYTES).min(extent_end) };
-            if top == extent_end {
-                self.regions[extent / REGION_BYTES].advise_huge(extent % REGION_BYTES, true);
+            if !self.regions[extent / REGION_BYTES].grow(top - (extent - extent % REGION_BYTES)) {
+                return false;
             }
             self.pool.charge(top - self.resident);
             self.resident = top;
         }
+        true
     }
 
     /// Gives back up to one huge page of what lies above `needed`. False if there was nothing.
@@ -85,16 +107,7 @@ impl Arena {
         }
         let extent = (self.resident - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
         let top = needed.max(extent);
-        let region_start = extent - extent % REGION_BYTES;
-        if top == region_start {
-            self.regions.pop();
-        } else {
-            let region = &mut self.regions[extent / REGION_BYTES];
-            if self.resident == extent + HUGE_PAGE_BYTES {
-                region.advise_huge(extent - region_start, false);
-            }
-            region.release(top - region_start..self.resident - region_start);
-        }
+        self.regions[extent / REGION_BYTES].shrink(top - (extent - extent % REGION_BYTES));
         self.pool.budget.refund(self.resident - top);
         self.resident = top;
         true
@@ -104,5 +117,27 @@ impl Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         self.pool.budget.refund(self.resident);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_arena_takes_few_of_the_kernels_mappings() {
+        // Nothing is touched, so this is only address space.
+        let (mut arena, bytes) = (Arena::new(&Pool::new(usize::MAX / 2, 1, false, 0)), 32 << 30);
+        arena.grow_to(bytes);
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let starts: Vec<_> = maps
+            .lines()
+            .map(|line| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap())
+            .collect();
+        let mapping_of =
+            |offset| starts.partition_point(|&start| start <= arena.pointer(offset).addr().get());
+        let mut mappings: Vec<_> = (0..bytes).step_by(HUGE_PAGE_BYTES).map(mapping_of).collect();
+        mappings.dedup();
+        assert!(mappings.len() <= 20, "{}", mappings.len());
     }
 }

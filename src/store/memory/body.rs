@@ -38,18 +38,45 @@ impl Body {
     }
 
     /// Adds pages, whether or not the budget has room. The caller must fill them.
-    pub fn grow(&mut self, pages: usize) {
+    ///
+    /// False if the system refuses the memory.
+    #[must_use]
+    pub fn grow(&mut self, pages: usize) -> bool {
         self.pool.budget.charge(pages * PAGE_COST_BYTES);
-        self.pool.pages.take(pages, &mut self.pages);
+        self.take_charged(pages)
     }
 
     /// The same, unless it would pass the limit.
+    #[must_use]
     pub fn try_grow(&mut self, pages: usize) -> bool {
-        let charged = self.pool.budget.try_charge(pages * PAGE_COST_BYTES);
-        if charged {
-            self.pool.pages.take(pages, &mut self.pages);
+        self.pool.budget.try_charge(pages * PAGE_COST_BYTES) && self.take_charged(pages)
+    }
+
+    fn take_charged(&mut self, pages: usize) -> bool {
+        let is_taken = self.pool.take_pages(pages, &mut self.pages);
+        if !is_taken {
+            self.pool.budget.refund(pages * PAGE_COST_BYTES);
         }
-        charged
+        is_taken
+    }
+
+    /// Takes over the pages of `other`, and their charge.
+    pub fn append(&mut self, mut other: Self) {
+        self.pages.append(&mut other.pages);
+    }
+
+    /// Moves `carry`, which is shorter than a page, in at the front, and as many bytes out of the end into it.
+    pub fn shift_in(&mut self, carry: &mut [u8]) {
+        if carry.is_empty() {
+            return;
+        }
+        let (mut pushed_out, len) = ([0; PAGE_BYTES], carry.len());
+        for page in self.pages.iter_mut().map(Page::bytes_mut) {
+            pushed_out[..len].copy_from_slice(&page[PAGE_BYTES - len..]);
+            page.copy_within(..PAGE_BYTES - len, len);
+            page[..len].copy_from_slice(carry);
+            carry.copy_from_slice(&pushed_out[..len]);
+        }
     }
 
     /// Copies as much of `bytes` to `offset` as there are pages for, and returns the rest.

@@ -78,7 +78,8 @@ impl Budget {
         }
     }
 
-    fn ceiling(&self) -> usize {
+    /// The limit, or more while a lowered one is being reached.
+    pub fn ceiling(&self) -> usize {
         self.ceiling.load(Relaxed).max(self.limit())
     }
 

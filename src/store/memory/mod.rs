@@ -4,6 +4,7 @@ pub mod arena;
 pub mod body;
 pub mod budget;
 pub mod flushes;
+pub mod hasher;
 mod pages;
 pub mod pool;
 pub mod stamps;

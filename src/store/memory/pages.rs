@@ -14,7 +14,8 @@ use crate::base::operation::PAGE_BYTES;
 use crate::sys::mapping::{self, Mapping};
 
 const BUNDLE_PAGES_MAX: usize = 128;
-const MAPPING_BYTES: usize = 32 << 20;
+/// 4 TiB then take a quarter of the default `vm.max_map_count`.
+const MAPPING_BYTES_MAX: usize = 256 << 20;
 
 /// Exclusive ownership of one page. It must not outlive its bank: `Body` holds both.
 pub struct Page(NonNull<[u8; PAGE_BYTES]>);
@@ -44,6 +45,7 @@ pub struct PageBank {
     idle_pages: AtomicUsize,
     released: SegQueue<Vec<Page>>,
     mappings: SegQueue<Mapping>,
+    mapped_bytes: AtomicUsize,
 }
 
 impl PageBank {
@@ -51,17 +53,11 @@ impl PageBank {
         self.idle_pages.load(Relaxed) * PAGE_BYTES
     }
 
-    /// Appends `count` pages with unspecified contents.
+    /// Appends `count` pages with unspecified contents, or as many as it has.
     pub fn take(&self, count: usize, into: &mut Vec<Page>) {
-        let mut missing = count - Self::take_from(&self.idle, count, into);
-        self.idle_pages.fetch_sub(count - missing, Relaxed);
-        loop {
-            missing -= Self::take_from(&self.released, missing, into);
-            if missing == 0 {
-                return;
-            }
-            self.map_more();
-        }
+        let taken = Self::take_from(&self.idle, count, into);
+        self.idle_pages.fetch_sub(taken, Relaxed);
+        Self::take_from(&self.released, count - taken, into);
     }
 
     fn take_from(bundles: &SegQueue<Vec<Page>>, count: usize, into: &mut Vec<Page>) -> usize {
@@ -79,15 +75,25 @@ impl PageBank {
         taken
     }
 
-    fn map_more(&self) {
-        let mapping = Mapping::new(MAPPING_BYTES);
+    /// Little at first, because a mapping counts against limits whether it is used or not, and then
+    /// more, because the kernel allows a process only so many.
+    pub fn next_mapping_bytes(&self) -> usize {
+        (self.mapped_bytes.load(Relaxed) / 16).min(MAPPING_BYTES_MAX)
+    }
+
+    /// Gets at least `bytes` of new pages, and at least a few. False if the system refuses.
+    pub fn map(&self, bytes: usize) -> bool {
+        let bytes = bytes.max(1).next_multiple_of(BUNDLE_PAGES_MAX * PAGE_BYTES);
+        let Some(mapping) = Mapping::try_new(bytes) else { return false };
         let first = mapping.base().cast::<[u8; PAGE_BYTES]>();
         self.mappings.push(mapping);
-        for bundle in (0..MAPPING_BYTES / PAGE_BYTES).step_by(BUNDLE_PAGES_MAX) {
+        self.mapped_bytes.fetch_add(bytes, Relaxed);
+        for bundle in (0..bytes / PAGE_BYTES).step_by(BUNDLE_PAGES_MAX) {
             // SAFETY: every index is that of a page inside the new mapping, and is used once.
             let page = |index| Page(unsafe { first.add(index) });
             self.released.push((bundle..bundle + BUNDLE_PAGES_MAX).map(page).collect());
         }
+        true
     }
 
     pub fn give_back(&self, mut pages: Vec<Page>) {

@@ -1,19 +1,23 @@
 //! All that the shards' stores have in common.
 
-use std::hash::{BuildHasher, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use crossbeam_utils::CachePadded;
-use foldhash::quality::FixedState;
 
 use super::budget::Budget;
 use super::flushes::Flushes;
-use super::pages::PageBank;
+use super::hasher::KeyHasher;
+use super::pages::{Page, PageBank};
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
+use crate::sys::mapping::writable_bytes_left;
 
 /// Transfers may hold one part in this many of the limit.
 const TRANSIT_SHARE: usize = 4;
+
+/// What items leave of a limit on writable memory, for the heap and for growth that cannot wait.
+const HEADROOM_BYTES: usize = 8 << 20;
+const HEADROOM_BYTES_PER_SHARD: usize = 1 << 20;
 
 pub struct Pool {
     pub budget: Budget,
@@ -23,11 +27,12 @@ pub struct Pool {
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     hasher: KeyHasher,
+    shortage_warning: Once,
     stamps: Box<[Stamps]>,
 }
 
 impl Pool {
-    /// `seed` must be secret, or a client could aim its keys at one shard and one table.
+    /// `seed` is that of the hash.
     pub fn new(limit: usize, shards: usize, large_pages: bool, seed: u64) -> Arc<Self> {
         Arc::new(Self {
             budget: Budget::new(limit, shards),
@@ -37,13 +42,15 @@ impl Pool {
             large_pages,
             // A shard keeps up to eight segments open or spare, which must stay a small part of it.
             segment_bytes: (limit / shards / 128).next_power_of_two().clamp(8 << 10, 64 << 10),
-            hasher: KeyHasher { seed, shards: shards as u64 },
+            hasher: KeyHasher::new(seed, shards),
+            shortage_warning: Once::new(),
             stamps: (0..shards).map(|_| Stamps::new(STAMPS_PER_SHARD)).collect(),
         })
     }
 
+    #[inline]
     pub fn hasher(&self) -> KeyHasher {
-        self.hasher
+        self.hasher.clone()
     }
 
     #[inline]
@@ -65,6 +72,51 @@ impl Pool {
         self.pages.idle_bytes()
     }
 
+    /// Whether the system would still give the headroom after `bytes` more.
+    pub(super) fn has_headroom(&self, bytes: usize) -> bool {
+        writable_bytes_left() >= bytes + self.headroom_bytes()
+    }
+
+    fn headroom_bytes(&self) -> usize {
+        HEADROOM_BYTES + self.budget.shards() * HEADROOM_BYTES_PER_SHARD
+    }
+
+    pub(super) fn warn_of_shortage(&self) {
+        self.shortage_warning.call_once(|| {
+            ::log::warn!(
+                "the system refuses more memory, so the cache stays at about {} MiB: \
+                 lower -m, or look at `ulimit -d`, `ulimit -v` and vm.overcommit_memory",
+                self.budget.used() >> 20
+            );
+        });
+    }
+
+    /// Appends `count` pages that have been charged, or else none, if the system refuses them.
+    ///
+    /// When it runs short, the limit comes down to what is in use, so that evicting supplies the next.
+    pub(super) fn take_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
+        let len = into.len();
+        loop {
+            self.pages.take(len + count - into.len(), into);
+            if into.len() == len + count {
+                return true;
+            }
+            let has_mapped_amply = self.has_headroom(self.pages.next_mapping_bytes())
+                && self.pages.map(self.pages.next_mapping_bytes());
+            if has_mapped_amply {
+                continue;
+            }
+            self.warn_of_shortage();
+            let in_use = self.budget.used().max(self.headroom_bytes());
+            self.budget.set_limit(in_use.min(self.budget.limit()));
+            // Half of the headroom stays for the heap.
+            if writable_bytes_left() < self.headroom_bytes() / 2 || !self.pages.map(0) {
+                self.pages.give_back(into.split_off(len));
+                return false;
+            }
+        }
+    }
+
     /// Charges memory that is not made of pages. Idle pages count as free, so some may have to go.
     pub(super) fn charge(&self, bytes: usize) {
         self.budget.charge(bytes);
@@ -73,31 +125,5 @@ impl Pool {
         while excess > 0 && self.pages.release(excess) {
             excess = excess.saturating_sub(512 << 10);
         }
-    }
-}
-
-/// A key is hashed once, and each user takes its own bits:
-///
-/// ```text
-///  63     57 56          36 35          12 11       0
-/// | tag     | shard        | index table  | bucket   |
-/// ```
-#[derive(Clone, Copy)]
-pub struct KeyHasher {
-    seed: u64,
-    shards: u64,
-}
-
-impl KeyHasher {
-    #[inline]
-    pub fn hash(self, key: &[u8]) -> u64 {
-        let mut hasher = FixedState::with_seed(self.seed).build_hasher();
-        hasher.write(key);
-        hasher.finish()
-    }
-
-    #[inline]
-    pub fn shard(self, hash: u64) -> usize {
-        ((((hash >> 36) & 0x1f_ffff) * self.shards) >> 21) as usize
     }
 }

@@ -1,0 +1,95 @@
+//! Address space whose front part is usable memory, and grows and shrinks in place.
+//!
+//! The rest is inaccessible, so no limit on writable memory counts it. A huge page needs all of its
+//! range to be accessible, so the usable length also decides where there can be one. Neighbours that
+//! are full are one mapping to the kernel, which keeps a large cache far from `vm.max_map_count`.
+
+#![allow(unsafe_code)]
+
+use std::ptr::NonNull;
+use std::slice;
+
+use super::mapping::{self, system_page_bytes};
+
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
+pub const REGION_BYTES: usize = 32 << 20;
+
+/// `REGION_BYTES` of address space, aligned to a huge page.
+pub struct Region {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a region is plain bytes with one owner, like a `Box<[u8]>`.
+unsafe impl Send for Region {}
+// SAFETY: as above; `&self` methods only read.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// Empty regions that lie side by side, or `None` if the system refuses.
+    pub fn reserve(count: usize) -> Option<Vec<Self>> {
+        let len = count * REGION_BYTES;
+        let start = mapping::map(len + HUGE_PAGE_BYTES, libc::PROT_NONE, libc::MADV_HUGEPAGE)?;
+        let skipped = start.align_offset(HUGE_PAGE_BYTES);
+        // SAFETY: the extra huge page leaves room to round up. What is left of it on either side is
+        // unmapped, and each region gets its own part of the middle.
+        unsafe {
+            let base = start.add(skipped);
+            libc::munmap(start.as_ptr().cast(), skipped);
+            libc::munmap(base.add(len).as_ptr().cast(), HUGE_PAGE_BYTES - skipped);
+            Some((0..count).map(|number| Self { base: base.add(number * REGION_BYTES), len: 0 }).collect())
+        }
+    }
+
+    /// For owners that lend parts of the region out, and so never take a slice of the whole.
+    pub fn base(&self) -> NonNull<u8> {
+        self.base
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: `len` bytes at `base` are accessible, until `shrink` or `drop` gets `&mut self`.
+        unsafe { slice::from_raw_parts(self.base.as_ptr(), self.len) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and `&mut self` rules out a second view.
+        unsafe { slice::from_raw_parts_mut(self.base.as_ptr(), self.len) }
+    }
+
+    /// False if the system refuses. The new bytes have unspecified contents.
+    #[must_use]
+    pub fn grow(&mut self, len: usize) -> bool {
+        assert!(self.len <= len && len <= REGION_BYTES);
+        let [from, to] = [self.len, len].map(|len| len.next_multiple_of(system_page_bytes()));
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the range lies inside the region, above all that is in use.
+        let is_granted =
+            unsafe { libc::mprotect(self.base.add(from).as_ptr().cast(), to - from, protection) } == 0;
+        if is_granted {
+            self.len = len;
+        }
+        is_granted
+    }
+
+    /// Gives the memory above `len` back to the system.
+    pub fn shrink(&mut self, len: usize) {
+        assert!(len <= self.len);
+        let [from, to] = [len, self.len].map(|len| len.next_multiple_of(system_page_bytes()));
+        self.len = len;
+        // SAFETY: the range lies inside the region, above all that is still in use.
+        unsafe {
+            let start = self.base.add(from);
+            mapping::release(start, to - from);
+            libc::mprotect(start.as_ptr().cast(), to - from, libc::PROT_NONE);
+        }
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the range belongs to this region alone, and no view of it outlives `self`.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), REGION_BYTES) };
+    }
+}
