@@ -1,13 +1,4 @@
-//! The bytes of a saved cache, version 1. Numbers are little-endian, and times are Unix seconds.
-//!
-//! ```text
-//! file:    | header 4096 | block | block | ...
-//! header:  | magic 8 | version 4 | writers 4 | id 8 | file length 8 | items 8 | last CAS 8 |
-//!          | saved at 4 | flush at 4 | bytes by rank 480 x 8 | zeros | checksum 4 |
-//! block:   | length 4 | writer 4 | checksum of records 4 | checksum of this head 4 | records |
-//! record:  | key length 1 | state 1 | value length 4 | flags 4 | expiry 4 | last access 4 | CAS 8 |
-//!          | key | value |
-//! ```
+//! Encodes and decodes a saved cache. `docs/restart.md` specifies the bytes.
 
 use std::io;
 
