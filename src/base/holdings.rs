@@ -13,6 +13,29 @@ pub struct Census {
     pub evicted_idle_seconds: u32,
 }
 
+/// The queues in which items wait to be judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    /// New items.
+    Probation,
+    /// Items that were last used long before they were judged, or that came back long after eviction.
+    SecondChance,
+    /// Items that were in use when they were judged, or that came back soon after eviction.
+    Protected,
+}
+
+impl Queue {
+    pub const ALL: [Self; 3] = [Self::Probation, Self::SecondChance, Self::Protected];
+    pub const NAMES: [&str; 3] = ["probation", "second_chance", "protected"];
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct QueueHoldings {
+    pub bytes: u64,
+    /// How long its oldest item has stood in it.
+    pub age_seconds: u64,
+}
+
 #[derive(Clone, Default)]
 pub struct Holdings {
     pub census: [Census; CLASSES],
@@ -20,8 +43,7 @@ pub struct Holdings {
     pub index_bytes: u64,
     pub segment_bytes: u64,
     pub garbage_bytes: u64,
-    /// How long the oldest segment has stood in its queue.
-    pub oldest_seconds: u64,
+    pub queues: [QueueHoldings; 3],
 }
 
 impl Holdings {
@@ -31,6 +53,12 @@ impl Holdings {
 
     pub fn bytes(&self) -> u64 {
         self.census.iter().map(|class| class.bytes).sum()
+    }
+
+    /// How long a new item stays if nobody uses it.
+    pub fn retention_seconds(&self) -> u64 {
+        let mut queues = self.queues.iter().filter(|queue| queue.bytes > 0);
+        queues.next().map_or(0, |queue| queue.age_seconds)
     }
 
     pub fn merge(&mut self, other: Self) {
@@ -45,6 +73,9 @@ impl Holdings {
         self.index_bytes += other.index_bytes;
         self.segment_bytes += other.segment_bytes;
         self.garbage_bytes += other.garbage_bytes;
-        self.oldest_seconds = self.oldest_seconds.max(other.oldest_seconds);
+        for (sum, queue) in self.queues.iter_mut().zip(other.queues) {
+            sum.bytes += queue.bytes;
+            sum.age_seconds = sum.age_seconds.max(queue.age_seconds);
+        }
     }
 }

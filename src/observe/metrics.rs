@@ -12,6 +12,7 @@ use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, Me
 use super::latency::{BUCKETS, Kind, Latency, bucket_end_micros};
 use super::report::Report;
 use super::stats::{self, Row, Server};
+use crate::base::holdings::Queue;
 use crate::protocol::{Group, VERSION};
 
 pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
@@ -47,8 +48,8 @@ const GENERAL: Table = &[
     ("lru_crawler_starts", "memcached_lru_crawler_starts_total", "Sweeps for expired items."),
     ("crawler_items_checked", "memcached_lru_crawler_items_checked_total", "Items that sweeps looked at."),
     ("crawler_reclaimed", "memcached_lru_crawler_reclaimed_total", "Items that sweeps removed."),
-    ("moves_to_cold", "memcached_lru_crawler_moves_to_cold_total", "Always 0: no item is demoted."),
-    ("moves_to_warm", "memcached_lru_crawler_moves_to_warm_total", "Items promoted to the protected queue."),
+    ("moves_to_cold", "memcached_lru_crawler_moves_to_cold_total", "Protected items demoted."),
+    ("moves_to_warm", "memcached_lru_crawler_moves_to_warm_total", "Items promoted for having been used."),
     ("moves_within_lru", "memcached_lru_crawler_moves_within_lru_total", "Protected items kept another lap."),
     ("index_bytes", "shardcached_index_bytes", "Memory of the hash tables."),
     ("segment_bytes", "shardcached_segment_bytes", "Memory of the segments that hold items."),
@@ -68,7 +69,7 @@ const GENERAL: Table = &[
 #[rustfmt::skip]
 const ITEMS: Table = &[
     ("number", "memcached_slab_current_items", "Items held in a size class."),
-    ("age", "memcached_slab_items_age_seconds", "Age of the oldest segment, the same for every class."),
+    ("age", "memcached_slab_items_age_seconds", "How long an unused item stays, in any class."),
     ("evicted", "memcached_slab_items_evicted_total", "Live items dropped to make room."),
     ("evicted_nonzero", "memcached_slab_items_evicted_nonzero_total", "Evicted items that had an expiry."),
     ("evicted_time", "memcached_slab_items_evicted_time_seconds", "Idle time of the item evicted last."),
@@ -99,6 +100,14 @@ const SHARDS: Table = &[
     ("forwarded", "shardcached_shard_forwarded_requests_total", "Requests sent on to the key's owner."),
     ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a local copy."),
     ("operations", "shardcached_shard_operations_total", "Operations that a shard ran, for any client."),
+];
+
+/// Each stat's name starts with that of a queue.
+#[rustfmt::skip]
+const QUEUES: Table = &[
+    ("bytes", "shardcached_queue_bytes", "Size of the items in an eviction queue."),
+    ("age", "shardcached_queue_age_seconds", "How long the oldest item has stood in the queue."),
+    ("ghost_hits", "shardcached_queue_ghost_hits_total", "Misses on keys that the queue evicted lately."),
 ];
 
 /// Counters end in `_total`, but for these, whose type is the exporter's choice.
@@ -137,6 +146,11 @@ pub fn render(report: &Report, server: &Server) -> String {
     let general = general.overall();
     page.add_table(GENERAL, general, &[]);
     page.add_commands("memcached_commands_total", general, &[]);
+    for queue in Queue::NAMES {
+        for &(stat, name, help) in QUEUES {
+            page.add(name, help, &[("queue", queue)], number(general, &format!("{queue}_{stat}")));
+        }
+    }
     let share = number(general, "forwarded_requests") / number(general, "requests").max(1.0);
     page.add("shardcached_forwarded_ratio", "Share of the requests so far that changed shard.", &[], share);
 

@@ -10,15 +10,14 @@ use slab::Slab;
 
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
-use super::log::record::{
-    self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE, USED_ONCE, USES,
-};
-use super::log::{Address, Log, Place, Queue};
+use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE};
+use super::log::{Address, Arrival, Log, Place};
 use super::memory::arena::Arena;
 use super::memory::body::Body;
 use super::memory::pool::Pool;
+use super::policy::Position;
 use crate::base::counters::{CLASSES, class_of};
-use crate::base::holdings::{Census, Holdings};
+use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, Key};
 use crate::sys::mapping::prefetch;
 
@@ -33,7 +32,7 @@ pub struct Found {
 pub struct StoredBody {
     pub body: Arc<Body>,
     /// One segment holds the headers of very many large items, so each keeps its own age.
-    pub born: u64,
+    pub arrival: Arrival,
 }
 
 pub struct Items {
@@ -151,20 +150,24 @@ impl Items {
 
     pub fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
         let Self { log, index, census, sizes, .. } = self;
-        let oldest = [Queue::Probation, Queue::Protected].into_iter().filter_map(|queue| log.oldest(queue));
-        let born = oldest.map(|segment| log.segments()[segment as usize].born).min();
+        let seconds_since = |arrival: Arrival| now_micros.saturating_sub(arrival.micros) / 1_000_000;
+        let queue = |queue| QueueHoldings {
+            bytes: log.bytes_in(queue) as u64,
+            age_seconds: log.first_arrival(queue).map_or(0, seconds_since),
+        };
         Holdings {
             census: *census,
             sizes: sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
             index_bytes: index.resident() as u64,
             segment_bytes: log.frames().resident() as u64,
             garbage_bytes: log.garbage_bytes() as u64,
-            oldest_seconds: born.map_or(0, |born| now_micros.saturating_sub(born) / 1_000_000),
+            queues: Queue::ALL.map(queue),
         }
     }
 
     pub fn note_eviction(&mut self, size: u32, idle_seconds: u32) {
         self.census[class_of(size)].evicted_idle_seconds = idle_seconds;
+        self.log.note_eviction(size);
     }
 
     /// Whether a record fits without more memory.
@@ -252,7 +255,7 @@ impl Items {
         }
     }
 
-    /// Writes a header that differs only in what a copy need not know: uses and access time.
+    /// Writes a header that differs only in what a copy need not know: its mark and access time.
     #[inline]
     pub fn mark(&mut self, address: Address, header: &Header) {
         header.write(self.log.record_mut(address));
@@ -287,16 +290,14 @@ impl Items {
         body: Option<Body>,
         now_micros: u64,
     ) -> Address {
-        let address = self.append(queue, draft, body, now_micros);
+        let address = self.append(queue, draft, body, 0, now_micros);
         self.index.insert(hash, address, &self.log);
         address
     }
 
     /// Stores an item without a body where `old` lies. False if it does not fit there.
     #[inline(always)]
-    pub fn overwrite(&mut self, old: &Found, mut draft: Draft) -> bool {
-        // It keeps its place in the queue, so a use keeps it from being the very next victim.
-        draft.state |= old.header.state(USES).max(USED_ONCE);
+    pub fn overwrite(&mut self, old: &Found, draft: Draft) -> bool {
         let header = draft.header(false);
         let (len, old_len) = (header.record_len(), old.header.record_len());
         if !record::fits_over(len, old_len) || old.header.is(HAS_BODY) {
@@ -317,10 +318,9 @@ impl Items {
 
     /// Stores an item in the stead of `old`, at the young end of its queue.
     #[inline]
-    pub fn replace(&mut self, old: &Found, mut draft: Draft, body: Option<Body>, now_micros: u64) {
+    pub fn replace(&mut self, old: &Found, draft: Draft, body: Option<Body>, now_micros: u64) {
         self.revoke_copies(old);
-        draft.state |= old.header.state(USES);
-        let address = self.append(self.queue_of(old), &draft, body, now_micros);
+        let address = self.append(self.queue_of(old), &draft, body, self.size(old) as usize, now_micros);
         self.index.repoint(old.hash, old.address, address);
         self.discard(old);
     }
@@ -330,12 +330,25 @@ impl Items {
         self.log.segments()[found.address.segment() as usize].queue
     }
 
+    #[inline(always)]
+    pub fn position(&self, found: &Found) -> Position {
+        self.log.position(found.address.segment(), self.body(found).map(|stored| stored.arrival))
+    }
+
     #[inline]
-    fn append(&mut self, queue: Queue, draft: &Draft, body: Option<Body>, now_micros: u64) -> Address {
+    fn append(
+        &mut self,
+        queue: Queue,
+        draft: &Draft,
+        body: Option<Body>,
+        replaced_bytes: usize,
+        now_micros: u64,
+    ) -> Address {
         let header = draft.header(body.is_some());
         let (len, body_len) = (header.record_len(), body.as_ref().map_or(0, Body::len));
-        let slot = body.map(|body| self.bodies.insert(StoredBody { body: Arc::new(body), born: now_micros }));
-        let address = self.log.append(Place::Newest(queue), len, body_len, now_micros);
+        let arrival = self.log.arrive((len + body_len).saturating_sub(replaced_bytes), now_micros);
+        let slot = body.map(|body| self.bodies.insert(StoredBody { body: Arc::new(body), arrival }));
+        let address = self.log.append(Place::Newest(queue), len, body_len, arrival);
         draft.write(&header, slot, self.log.record_mut(address));
         self.calendar.note(address.segment(), draft.expiry);
         self.enrol(len + body_len, 1);
@@ -384,13 +397,14 @@ impl Items {
     /// Moves an item, with the header that `found` now has. Copies of it stay good.
     pub fn relocate(&mut self, found: &Found, place: Place, now_micros: u64) {
         let (len, body_len) = (found.header.record_len(), self.body_len(found));
+        let arrival = self.log.arrive(0, now_micros);
         if let (Place::Newest(_), Some(slot)) = (place, self.body_slot(found)) {
-            self.bodies[slot].born = now_micros;
+            self.bodies[slot].arrival = arrival;
         }
         self.scratch.clear();
         self.scratch.extend_from_slice(&self.log.record(found.address)[..len]);
         found.header.write(&mut self.scratch);
-        let address = self.log.append(place, len, body_len, now_micros);
+        let address = self.log.append(place, len, body_len, arrival);
         self.log.record_mut(address)[..len].copy_from_slice(&self.scratch);
         self.calendar.note(address.segment(), found.header.expiry);
         self.index.repoint(found.hash, found.address, address);

@@ -158,7 +158,7 @@ impl Store {
     #[inline(always)]
     pub fn prefetch_item(&self, hash: u64) {
         if !self.parts.items.prefetch(hash) {
-            self.parts.housekeeper.policy().prefetch(hash);
+            self.parts.housekeeper.evictor().prefetch(hash);
         }
     }
 
@@ -173,7 +173,7 @@ impl Store {
 
     pub fn holdings(&self, with_sizes: bool) -> Holdings {
         let mut holdings = self.parts.items.holdings(with_sizes, self.now.micros);
-        holdings.index_bytes += self.parts.housekeeper.policy().resident() as u64;
+        holdings.index_bytes += self.parts.housekeeper.evictor().resident() as u64;
         holdings
     }
 

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::commands::Transaction;
 use super::index::position;
 use super::items::Items;
-use super::log::Queue;
-use super::log::record::{self, CLAIMED, Draft, FETCHED, STALE, USED_ONCE, USES};
+use super::log::record::{self, CLAIMED, Draft, FETCHED, STALE};
 use super::memory::body::Body;
 use super::memory::pool::Pool;
+use super::policy::Use;
+use crate::base::holdings::Queue;
 use crate::base::operation::{Item, Key, Now, PAGE_BYTES};
 
 pub enum Verdict {
@@ -25,6 +26,7 @@ pub struct Portable<'a> {
     pub item: Item<'a>,
     /// It has been used since it last reached the end of a queue.
     pub used: bool,
+    /// It has left probation.
     pub protected: bool,
 }
 
@@ -63,14 +65,14 @@ pub fn export<E>(
     // Nothing is looked up any more, and the file's records are a little longer than ours.
     items.drop_index();
     let (pool, mut listed) = (Arc::clone(items.pool()), Vec::new());
-    for queue in [Queue::Protected, Queue::Probation] {
+    for queue in [Queue::Protected, Queue::SecondChance, Queue::Probation] {
         while let Some(segment) = items.log().oldest(queue) {
             listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
             for found in listed.drain(..) {
                 let (item, body) = items.view(&found);
                 if item.expiry > now.seconds {
                     let key = items.key(&found);
-                    let (used, protected) = (found.header.is(USES), queue == Queue::Protected);
+                    let (used, protected) = (found.header.mark() != Use::Never, queue != Queue::Probation);
                     take(Portable { key, item, used, protected }, body.map(|body| &**body))?;
                 }
                 items.discard(&found);
@@ -118,7 +120,12 @@ pub fn import(mut tx: Transaction, hash: u64, portable: Portable, mut body: Opti
         }
         inline = body.fill(offset, inline);
     }
-    let states = [(item.fetched, FETCHED), (item.stale, STALE), (item.claimed, CLAIMED), (used, USED_ONCE)];
+    let states = [
+        (item.fetched, FETCHED),
+        (item.stale, STALE),
+        (item.claimed, CLAIMED),
+        (used, record::mark_state(Use::Late)),
+    ];
     let state = states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum();
     let Item { flags, expiry, last_access, cas, .. } = item;
     let draft = Draft { key, inline, flags, state, expiry, last_access, cas: tx.next_cas(Some(cas)) };

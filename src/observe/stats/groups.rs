@@ -6,6 +6,7 @@ use super::server::Server;
 use super::settings::settings;
 use super::values::{Stats, Value};
 use crate::base::counters::{CLASSES, Event, class_bytes_max};
+use crate::base::holdings::Queue;
 use crate::observe::escape::escape;
 use crate::observe::latency::Kind;
 use crate::observe::report::Report;
@@ -75,8 +76,10 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("crawler_reclaimed", &[Event::SweepReclaimed]),
     ("moves_to_warm", &[Event::Promoted]),
     ("moves_within_lru", &[Event::Requeued]),
-    // Nothing is ever demoted: an unused protected item is evicted.
-    ("moves_to_cold", &[]),
+    ("moves_to_cold", &[Event::Demoted]),
+    ("probation_ghost_hits", &[Event::ProbationGhostHit]),
+    ("second_chance_ghost_hits", &[Event::SecondChanceGhostHit]),
+    ("protected_ghost_hits", &[Event::ProtectedGhostHit]),
     ("compacted_items", &[Event::Compacted]),
     ("stalled_drops", &[Event::StalledDrop]),
     ("requests", &[Event::Request]),
@@ -106,6 +109,10 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("curr_items", holdings.items());
     for (name, events) in COUNTED {
         stats.add(*name, events.iter().map(|&event| report.counters.total(event)).sum::<u64>());
+    }
+    for (name, queue) in Queue::NAMES.iter().zip(holdings.queues) {
+        stats.add(format!("{name}_bytes"), queue.bytes);
+        stats.add(format!("{name}_age"), queue.age_seconds);
     }
     stats.add("hash_bytes", holdings.index_bytes);
     stats.add("index_bytes", holdings.index_bytes);
@@ -137,7 +144,7 @@ fn items(report: &Report) -> Stats {
         let census = report.holdings.census[class];
         let row = stats.add_row(class);
         row.add("number", census.items);
-        row.add("age", report.holdings.oldest_seconds);
+        row.add("age", report.holdings.retention_seconds());
         row.add("mem_requested", census.bytes);
         row.add("evicted_time", census.evicted_idle_seconds);
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));

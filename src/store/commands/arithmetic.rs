@@ -36,6 +36,7 @@ pub fn count(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'static> {
 }
 
 fn count_missing(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'static> {
+    tx.note_miss(key);
     let Some(ttl) = count.lifetime.on_miss() else {
         return tx.miss(if count.down { Event::DecrMiss } else { Event::IncrMiss });
     };

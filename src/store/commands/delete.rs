@@ -9,7 +9,10 @@ pub fn delete(mut tx: Transaction, delete: &Delete, key: Key) -> Outcome<'static
     if delete.empty.is_some() {
         tx.prepare_write();
     }
-    let Some(found) = tx.find(key) else { return tx.miss(Event::DeleteMiss) };
+    let Some(found) = tx.find(key) else {
+        tx.forget(key);
+        return tx.miss(Event::DeleteMiss);
+    };
     if delete.compare.is_some_and(|cas| cas != found.header.cas) {
         tx.counters.count(Event::DeleteMiss);
         return Outcome::Exists;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::transaction::Transaction;
 use crate::base::counters::Event;
+use crate::base::holdings::Queue;
 use crate::base::operation::{Key, Mode, Outcome, PAGE_BYTES, Write};
 use crate::store::items::Found;
-use crate::store::log::Queue;
-use crate::store::log::record::{Draft, HEADER_BYTES, USES};
+use crate::store::log::record::{Draft, HEADER_BYTES};
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
 
@@ -58,7 +58,7 @@ pub fn join(
     let mut old_inline = [0; PAGE_BYTES];
     let old_inline = &mut old_inline[..tx.items.view(&old).0.inline.len()];
     old_inline.copy_from_slice(tx.items.view(&old).0.inline);
-    let queue = tx.items.queue_of(&old);
+    let (queue, state) = (tx.items.queue_of(&old), tx.state_when_moved(&old));
     let old_body = tx.items.take(&old);
     if new_bytes > tx.items.pool().budget.reserve() {
         // Only now, when the item itself cannot be the one to go.
@@ -73,7 +73,6 @@ pub fn join(
         return refuse(&mut tx);
     }
 
-    let state = old.header.state(USES);
     let draft =
         Draft { flags, state, expiry, ..tx.draft(key, &joined.inline[..joined.inline_len], write.new_cas) };
     tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);

@@ -2,7 +2,7 @@
 
 use super::transaction::{Applied, Transaction};
 use crate::base::counters::Event;
-use crate::base::operation::{Fetch, Item, Key, NEVER, Now, Outcome, Ttl};
+use crate::base::operation::{Fetch, Item, Key, NEVER, Outcome, Ttl};
 use crate::store::context::Context;
 use crate::store::items::Found;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
@@ -14,17 +14,25 @@ fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
 }
 
 #[inline(always)]
-fn after_use(now: Now, mut header: Header) -> Header {
-    header.add_use();
+fn after_use(tx: &mut Transaction, found: &Found) -> Header {
+    let mut header = found.header;
+    header.set_mark(tx.note_use(found));
     header.set(FETCHED);
-    header.last_access = now.seconds;
+    header.last_access = tx.now.seconds;
     header
 }
 
 #[inline(always)]
-fn hit<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
-    let Context { items, counters, now } = tx.into_context();
-    let (item, body) = items.mark_and_view(found, &after_use(now, found.header));
+fn miss<'a>(mut tx: Transaction<'a>, key: Key, event: Event) -> Applied<'a> {
+    tx.note_miss(key);
+    (tx.miss(event), None)
+}
+
+#[inline(always)]
+fn hit<'a>(mut tx: Transaction<'a>, found: &Found) -> Applied<'a> {
+    let marked = after_use(&mut tx, found);
+    let Context { items, counters, .. } = tx.into_context();
+    let (item, body) = items.mark_and_view(found, &marked);
     counters.count_item(Event::GetHit, item.size);
     (Outcome::Found(item), body)
 }
@@ -38,7 +46,7 @@ pub fn inspect<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
 pub fn get<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
     match tx.find(key) {
         Some(found) => hit(tx, &found),
-        None => (tx.miss(Event::GetMiss), None),
+        None => miss(tx, key, Event::GetMiss),
     }
 }
 
@@ -48,13 +56,13 @@ pub fn fetch_unchanged<'a>(mut tx: Transaction<'a>, key: Key) -> Applied<'a> {
     match tx.find(key) {
         Some(found) if found.header.is(STALE) => fetch(tx, &Fetch::default(), key),
         Some(found) => hit(tx, &found),
-        None => (tx.miss(Event::GetMiss), None),
+        None => miss(tx, key, Event::GetMiss),
     }
 }
 
 pub fn touch<'a>(mut tx: Transaction<'a>, ttl: Ttl, key: Key) -> Applied<'a> {
-    let Some(found) = tx.find(key) else { return (tx.miss(Event::TouchMiss), None) };
-    let mut header = after_use(tx.now, found.header);
+    let Some(found) = tx.find(key) else { return miss(tx, key, Event::TouchMiss) };
+    let mut header = after_use(&mut tx, &found);
     header.expiry = ttl.expiry(tx.now);
     tx.items.amend(&found, header);
     let size = tx.items.size(&found);
@@ -69,7 +77,7 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
     }
     let Some(found) = tx.find(key) else { return fetch_missing(tx, fetch, key) };
     let old = found.header;
-    let mut header = if fetch.leave_no_trace { old } else { after_use(tx.now, old) };
+    let mut header = if fetch.leave_no_trace { old } else { after_use(&mut tx, &found) };
     header.expiry = fetch.lifetime.touch.map_or(old.expiry, |ttl| ttl.expiry(tx.now));
 
     let judged_expiry = if fetch.recache_after_touch { header.expiry } else { old.expiry };
@@ -93,6 +101,7 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
 }
 
 fn fetch_missing<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a> {
+    tx.note_miss(key);
     let Some(ttl) = fetch.lifetime.on_miss() else { return (tx.miss(Event::GetMiss), None) };
     let state = CLAIMED | if fetch.leave_no_trace { 0 } else { FETCHED };
     let draft = Draft { state, expiry: ttl.expiry(tx.now), ..tx.draft(key, &[], fetch.new_cas) };

@@ -4,13 +4,15 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use crate::base::counters::Event;
+use crate::base::holdings::Queue;
 use crate::base::operation::{Key, NEVER, Outcome, SizeLimit};
 use crate::store::cas::CasSequence;
 use crate::store::context::Context;
 use crate::store::housekeeping::Housekeeper;
 use crate::store::items::Found;
-use crate::store::log::record::Draft;
+use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
+use crate::store::policy::Use;
 
 /// An outcome, and the start of its item's value if that is large.
 pub type Applied<'a> = (Outcome<'a>, Option<&'a Arc<Body>>);
@@ -93,27 +95,52 @@ impl<'a> Transaction<'a> {
         self.housekeeper.make_room_alone(&mut self.context, bytes);
     }
 
+    /// The mark of an item that is being used.
+    #[inline(always)]
+    pub fn note_use(&mut self, found: &Found) -> Use {
+        self.housekeeper.evictor_mut().note_use(self.context.items, found, self.context.now.seconds)
+    }
+
+    /// The state bits for a new value at the young end of the queue in which `old` stands.
+    #[inline]
+    pub fn state_when_moved(&self, old: &Found) -> u32 {
+        let is_brief = self.items.queue_of(old) == Queue::SecondChance;
+        mark_state(if is_brief { Use::Late } else { old.header.mark().min(Use::Early) })
+    }
+
+    /// A key that was wanted is not there.
+    #[inline(always)]
+    pub fn note_miss(&mut self, key: Key) {
+        self.housekeeper.evictor_mut().note_miss(self.context.counters, key.hash);
+    }
+
+    /// A key that is not there is no longer wanted.
+    pub fn forget(&mut self, key: Key) {
+        self.housekeeper.evictor_mut().forget(key.hash);
+    }
+
     /// False if there is no memory for it, which only happens with evictions turned off.
     #[inline(always)]
     pub fn put(&mut self, key: Key, old: Option<&Found>, draft: Draft, body: Option<Body>) -> bool {
-        let Context { items, now, .. } = &mut self.context;
-        if body.is_none()
-            && old.is_some_and(
-                #[inline(always)]
-                |old| items.overwrite(old, draft),
-            )
-        {
-            return true;
+        if let (Some(old), None) = (old, &body) {
+            // It keeps its place in the queue, so the write counts as a use.
+            let state = draft.state | mark_state(self.note_use(old));
+            if self.items.overwrite(old, Draft { state, ..draft }) {
+                return true;
+            }
         }
-        if !self.housekeeper.evicts() && !items.has_place_for(&draft, body.is_some()) {
+        if !self.housekeeper.evicts() && !self.items.has_place_for(&draft, body.is_some()) {
             return false;
         }
-        match old {
-            Some(old) => items.replace(old, draft, body, now.micros),
-            None => {
-                let queue = self.housekeeper.policy_mut().admit(key.hash);
-                items.insert(key.hash, queue, &draft, body, now.micros);
-            }
+        let now_micros = self.now.micros;
+        if let Some(old) = old {
+            let state = draft.state | self.state_when_moved(old);
+            self.items.replace(old, Draft { state, ..draft }, body, now_micros);
+        } else {
+            let size =
+                HEADER_BYTES + key.bytes.len() + draft.inline.len() + body.as_ref().map_or(0, Body::len);
+            let queue = self.housekeeper.evictor_mut().admit(self.context.items.log(), key.hash, size as u32);
+            self.items.insert(key.hash, queue, &draft, body, now_micros);
         }
         true
     }

@@ -59,7 +59,7 @@ fn write_inlined(
         (Mode::Replace, None, _) => return Outcome::NotStored,
         (Mode::Add, Some(old), _) => {
             let mut header = old.header;
-            header.add_use();
+            header.set_mark(tx.note_use(old));
             tx.items.mark(old.address, &header);
             return Outcome::NotStored;
         }

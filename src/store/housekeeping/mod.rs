@@ -1,20 +1,22 @@
 //! Decides when a partition frees memory, and how.
 //!
 //! Waste goes first, in whichever partition it lies. Only then are items evicted, from the partitions
-//! whose next victims are about the oldest of all. With keys spread evenly that is every partition, so
+//! whose items on probation are about the oldest of all. With keys spread evenly that is every partition, so
 //! in the usual case each reuses its own segments and no memory changes hands.
 
 mod compaction;
+mod eviction;
 mod expiry;
+mod ghosts;
 
 use std::sync::Arc;
 
 use self::compaction::Compactor;
+use self::eviction::Evictor;
 use super::context::Context;
 use super::items::{Found, Items, Remains};
 use super::memory::budget::{HAS_NOTHING, HAS_WASTE, Standing};
 use super::memory::pool::Pool;
-use super::policy::Policy;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 
@@ -56,7 +58,7 @@ pub struct Housekeeper {
     pool: Arc<Pool>,
     partition: usize,
     evicts: bool,
-    policy: Policy,
+    evictor: Evictor,
     compactor: Compactor,
     remains: Vec<Remains>,
     /// Scratch for the items of the segment at hand.
@@ -81,7 +83,7 @@ impl Housekeeper {
             pool: Arc::clone(pool),
             partition,
             evicts,
-            policy: Policy::new(pool),
+            evictor: Evictor::new(pool),
             compactor: Compactor::default(),
             remains: Vec::new(),
             found: Vec::new(),
@@ -98,18 +100,18 @@ impl Housekeeper {
     }
 
     #[inline]
-    pub fn policy(&self) -> &Policy {
-        &self.policy
+    pub fn evictor(&self) -> &Evictor {
+        &self.evictor
     }
 
     #[inline]
-    pub fn policy_mut(&mut self) -> &mut Policy {
-        &mut self.policy
+    pub fn evictor_mut(&mut self) -> &mut Evictor {
+        &mut self.evictor
     }
 
     /// Empties the partition at once. Its memory goes back in slices.
     pub fn discard_all(&mut self, items: &mut Items, now: Now) {
-        let mut remains = items.take_all().into_remains(self.policy.reset(&self.pool));
+        let mut remains = items.take_all().into_remains(self.evictor.reset(&self.pool));
         if remains.release_slice() {
             self.remains.push(remains);
         }
@@ -174,7 +176,7 @@ impl Housekeeper {
         while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) => self.reclaim(cx, waste),
-                None if self.evicts && cx.items.len() > 0 => self.policy.evict(cx, &mut self.found),
+                None if self.evicts && cx.items.len() > 0 => self.evictor.evict(cx, &mut self.found),
                 None => break,
             }
         }
@@ -218,7 +220,7 @@ impl Housekeeper {
                 (oldest, _) => self.oldest_seen = oldest,
             }
         }
-        self.policy.evict(cx, &mut self.found);
+        self.evictor.evict(cx, &mut self.found);
         Chore::More
     }
 
@@ -276,7 +278,7 @@ impl Housekeeper {
         } else if log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
         {
             Some(Waste::Garbage { percent })
-        } else if index.is_oversized() || self.policy.is_oversized(index.len()) {
+        } else if index.is_oversized() || self.evictor.is_oversized(index.len()) {
             Some(Waste::SparseIndex)
         } else {
             None
@@ -290,7 +292,7 @@ impl Housekeeper {
             Waste::SpareSegments => cx.items.trim_segments(SPARE_SEGMENTS_MAX),
             Waste::SpareIndex => cx.items.trim_index(),
             Waste::SparseIndex if cx.items.index().is_oversized() => cx.items.merge_tables(),
-            Waste::SparseIndex => self.policy.shrink(cx.items.len()),
+            Waste::SparseIndex => self.evictor.fit_ghosts(cx.items),
             Waste::Garbage { percent } => self.compactor.compact(cx, &mut self.found, percent),
         }
     }
@@ -300,8 +302,8 @@ impl Housekeeper {
         if self.waste_when_full(items, now).is_some() {
             return HAS_WASTE;
         }
-        let victim = self.policy.next_victim(items.log()).filter(|_| self.evicts);
-        victim.map_or(HAS_NOTHING, |segment| items.log().segments()[segment as usize].born + 1)
+        let seniority = self.evictor.seniority_micros(items.log(), now.micros).filter(|_| self.evicts);
+        seniority.map_or(HAS_NOTHING, |micros| micros + 1)
     }
 
     #[inline]

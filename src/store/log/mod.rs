@@ -1,4 +1,4 @@
-//! The segments that items are packed into, and the two queues they stand in.
+//! The segments that items are packed into, and the queues they stand in.
 //!
 //! Items are appended to an open segment and never move within one. A segment is freed the moment
 //! its last item dies.
@@ -12,6 +12,8 @@ use std::sync::Arc;
 use self::frames::Frames;
 use super::memory::arena::Arena;
 use super::memory::pool::Pool;
+use super::policy::Position;
+use crate::base::holdings::Queue;
 
 /// A segment number above a 16-bit offset. Forty bits in all, so a shard can hold a terabyte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +36,12 @@ impl Address {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Queue {
-    /// New items.
-    Probation,
-    /// Items that were used on probation, or that came back soon after being evicted.
-    Protected,
+/// When an item joined its queue.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Arrival {
+    pub micros: u64,
+    /// By the log's own clock.
+    clock: u64,
 }
 
 /// Where an appended item goes.
@@ -59,8 +61,8 @@ pub struct Segment {
     pub end: u32,
     pub live_bytes: u32,
     pub queue: Queue,
-    /// When its oldest item joined the queue, in microseconds.
-    pub born: u64,
+    /// That of its oldest item.
+    pub arrival: Arrival,
     older: u32,
     newer: u32,
 }
@@ -79,7 +81,11 @@ pub struct Log {
     frames: Frames,
     segments: Vec<Segment>,
     unused_numbers: Vec<u32>,
-    queues: [Ends; 2],
+    queues: [Ends; 3],
+    /// Counts the bytes that were added. Those that replace deleted, overwritten or expired ones do
+    /// not count, so that a key which is rewritten all the time does not age the others.
+    clock: u64,
+    evicted_bytes: u64,
     /// Dead records in segments that are not free yet.
     garbage_bytes: usize,
 }
@@ -90,7 +96,9 @@ impl Log {
             frames: Frames::new(pool),
             segments: Vec::new(),
             unused_numbers: Vec::new(),
-            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], bytes: 0 }; 2],
+            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], bytes: 0 }; 3],
+            clock: 0,
+            evicted_bytes: 0,
             garbage_bytes: 0,
         }
     }
@@ -112,9 +120,9 @@ impl Log {
     }
 
     /// Records that nothing before `start` is live in a segment, and when what follows was stored.
-    pub fn advance_start(&mut self, number: u32, start: u32, born: u64) {
+    pub fn advance_start(&mut self, number: u32, start: u32, arrival: Arrival) {
         let segment = &mut self.segments[number as usize];
-        (segment.start, segment.born) = (start, born);
+        (segment.start, segment.arrival) = (start, arrival);
     }
 
     #[inline]
@@ -146,6 +154,41 @@ impl Log {
         Some(self.queues[queue as usize].oldest).filter(|&segment| segment != NONE)
     }
 
+    #[inline]
+    pub fn live_bytes(&self) -> usize {
+        self.queues.iter().map(|ends| ends.bytes).sum()
+    }
+
+    #[inline]
+    pub fn first_arrival(&self, queue: Queue) -> Option<Arrival> {
+        self.segments.get(self.queues[queue as usize].oldest as usize).map(|segment| segment.arrival)
+    }
+
+    /// The bytes that were added since the oldest item of a queue joined it.
+    #[inline]
+    pub fn age(&self, queue: Queue) -> Option<u64> {
+        self.first_arrival(queue).map(|arrival| self.clock - arrival.clock)
+    }
+
+    /// Where an item of `segment` stands, which may know its own arrival.
+    #[inline(always)]
+    pub fn position(&self, segment: u32, own: Option<Arrival>) -> Position {
+        let Segment { queue, arrival, .. } = self.segments[segment as usize];
+        let clock = arrival.clock.max(own.map_or(0, |own| own.clock));
+        Position { queue, age: self.clock - clock, queue_age: self.age(queue).unwrap_or(0) }
+    }
+
+    /// The arrival of an item that is about to be appended with `added_bytes` that are new to the log.
+    #[inline]
+    pub fn arrive(&mut self, added_bytes: usize, micros: u64) -> Arrival {
+        self.clock = self.clock.max(self.evicted_bytes + (self.live_bytes() + added_bytes) as u64);
+        Arrival { micros, clock: self.clock }
+    }
+
+    pub fn note_eviction(&mut self, size: u32) {
+        self.evicted_bytes += u64::from(size);
+    }
+
     /// Whether appending `len` bytes would take no new segment.
     pub fn has_room(&self, queue: Queue, len: usize) -> bool {
         self.fits(self.queues[queue as usize].open[0], len)
@@ -160,14 +203,14 @@ impl Log {
 
     /// Makes room for a record of `len` bytes whose item has `body_len` more elsewhere.
     #[inline]
-    pub fn append(&mut self, place: Place, len: usize, body_len: usize, now_micros: u64) -> Address {
+    pub fn append(&mut self, place: Place, len: usize, body_len: usize, arrival: Arrival) -> Address {
         let (queue, lane) = match place {
             Place::Newest(queue) => (queue, 0),
             Place::Beside(segment) => (self.segments[segment as usize].queue, 1),
         };
         let mut number = self.queues[queue as usize].open[lane];
         if !self.fits(number, len) {
-            number = self.open(queue, place, now_micros);
+            number = self.open(queue, place, arrival);
             self.queues[queue as usize].open[lane] = number;
         }
         let segment = &mut self.segments[number as usize];
@@ -179,12 +222,12 @@ impl Log {
     }
 
     #[cold]
-    fn open(&mut self, queue: Queue, place: Place, now_micros: u64) -> u32 {
-        let (older, born) = match place {
-            Place::Newest(_) => (self.queues[queue as usize].newest, now_micros),
-            Place::Beside(segment) => (segment, self.segments[segment as usize].born),
+    fn open(&mut self, queue: Queue, place: Place, now: Arrival) -> u32 {
+        let (older, arrival) = match place {
+            Place::Newest(_) => (self.queues[queue as usize].newest, now),
+            Place::Beside(segment) => (segment, self.segments[segment as usize].arrival),
         };
-        let segment = Segment { start: 0, end: 0, live_bytes: 0, queue, born, older: NONE, newer: NONE };
+        let segment = Segment { start: 0, end: 0, live_bytes: 0, queue, arrival, older: NONE, newer: NONE };
         let number = self.unused_numbers.pop().unwrap_or_else(|| {
             self.segments.push(segment);
             self.segments.len() as u32 - 1
@@ -224,16 +267,16 @@ impl Log {
         }
     }
 
-    /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest protected one.
-    pub fn protect(&mut self, number: u32, body_len: usize, now_micros: u64) {
+    /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest of `queue`.
+    pub fn requeue(&mut self, number: u32, queue: Queue, body_len: usize, micros: u64) {
         self.close(number);
         self.unlink(number);
         let segment = &mut self.segments[number as usize];
         let bytes = segment.live_bytes as usize + body_len;
         self.queues[segment.queue as usize].bytes -= bytes;
-        self.queues[Queue::Protected as usize].bytes += bytes;
-        (segment.queue, segment.born) = (Queue::Protected, now_micros);
-        self.link_after(self.queues[Queue::Protected as usize].newest, number);
+        self.queues[queue as usize].bytes += bytes;
+        (segment.queue, segment.arrival) = (queue, Arrival { micros, clock: self.clock });
+        self.link_after(self.queues[queue as usize].newest, number);
     }
 
     fn link_after(&mut self, older: u32, number: u32) {

@@ -11,6 +11,7 @@
 
 use crate::base::keys;
 use crate::base::operation::PAGE_BYTES;
+use crate::store::policy::Use;
 
 pub const HEADER_BYTES: usize = 20;
 const GAP_BYTES_MIN: usize = 4;
@@ -25,10 +26,14 @@ pub const CLAIMED: u32 = 1 << 23;
 pub const LENT: u32 = 1 << 24;
 const HAS_FLAGS: u32 = 1 << 25;
 pub const HAS_BODY: u32 = 1 << 26;
-/// Hits since it last reached the end of a queue, up to three.
-const USES_SHIFT: u32 = 27;
-pub const USES: u32 = 3 << USES_SHIFT;
-pub const USED_ONCE: u32 = 1 << USES_SHIFT;
+/// Two bits for its [`Use`].
+const MARK_SHIFT: u32 = 27;
+
+/// The state bits for `mark`.
+#[inline]
+pub fn mark_state(mark: Use) -> u32 {
+    (mark as u32) << MARK_SHIFT
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Header {
@@ -86,12 +91,17 @@ impl Header {
     }
 
     #[inline]
-    pub fn add_use(&mut self) {
-        self.shape += if self.state(USES) == USES { 0 } else { USED_ONCE };
+    pub fn mark(&self) -> Use {
+        match self.shape >> MARK_SHIFT & 3 {
+            0 => Use::Never,
+            1 => Use::Early,
+            _ => Use::Late,
+        }
     }
 
-    pub fn spend_use(&mut self) {
-        self.shape -= if self.is(USES) { USED_ONCE } else { 0 };
+    #[inline]
+    pub fn set_mark(&mut self, mark: Use) {
+        self.shape = self.shape & !(3 << MARK_SHIFT) | mark_state(mark);
     }
 
     #[inline]

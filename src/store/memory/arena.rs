@@ -29,16 +29,6 @@ impl Arena {
         self.resident
     }
 
-    #[inline]
-    pub fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        &self.onward(offset)[..len]
-    }
-
-    #[inline]
-    pub fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
-        &mut self.onward_mut(offset)[..len]
-    }
-
     /// From `offset` to the end of its region, for callers that learn the length from the bytes.
     #[inline(always)]
     pub fn onward(&self, offset: usize) -> &[u8] {

@@ -13,7 +13,7 @@ use crossbeam_utils::CachePadded;
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// What a shard has to offer. Lower goes first; between the two ends it is the time at which the
-/// shard's next victim was stored.
+/// shard's oldest item on probation was stored.
 pub type Standing = u64;
 /// It can free memory without evicting: garbage, expired items or slack.
 pub const HAS_WASTE: Standing = 0;

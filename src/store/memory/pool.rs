@@ -1,6 +1,6 @@
 //! All that the shards' stores have in common.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once};
 
 use crossbeam_utils::CachePadded;
 
@@ -10,6 +10,7 @@ use super::hasher::KeyHasher;
 use super::pages::{Page, PageBank};
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
+use crate::store::policy::Balance;
 use crate::sys::mapping::writable_bytes_left;
 
 /// Transfers may hold one part in this many of the limit.
@@ -23,6 +24,8 @@ pub struct Pool {
     pub budget: Budget,
     pub transit: Transit,
     pub flushes: CachePadded<Flushes>,
+    /// Only ever tried: a partition that finds it taken brings its evidence the next time.
+    pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
@@ -38,9 +41,10 @@ impl Pool {
             budget: Budget::new(limit, shards),
             transit: Transit::default(),
             flushes: CachePadded::default(),
+            balance: CachePadded::default(),
             pages: PageBank::default(),
             large_pages,
-            // A shard keeps up to eight segments open or spare, which must stay a small part of it.
+            // A shard keeps up to ten segments open or spare, which must stay a small part of it.
             segment_bytes: (limit / shards / 128).next_power_of_two().clamp(8 << 10, 64 << 10),
             hasher: KeyHasher::new(seed, shards),
             shortage_warning: Once::new(),
@@ -64,7 +68,7 @@ impl Pool {
 
     /// The most that a full cache keeps empty: the reserve, and segments that are open or spare.
     pub fn slack_bytes(&self) -> usize {
-        self.budget.reserve() + self.budget.shards() * 8 * self.segment_bytes
+        self.budget.reserve() + self.budget.shards() * 10 * self.segment_bytes
     }
 
     /// Pages that no value uses and that the system has not been given back yet.

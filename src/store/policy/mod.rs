@@ -1,150 +1,163 @@
-//! Chooses the items to evict: a segmented LRU with lazy promotion and a ghost table.
+//! The eviction policy: a segmented LRU with lazy promotion, whose queues size themselves.
+//!
+//! It holds no items, so that the partitions and the small caches behind `stats mrc` follow the same
+//! rules. Ages are in bytes that have been added to the cache, so a pause in traffic changes nothing.
+//!
+//! ```text
+//!  new key --> probation --+--> used late ---> protected ----> judged in the same way
+//!                          +--> used early --> second chance -> protected if used again
+//!                          +--> unused ------> evicted, and a ghost remembers it
+//! ```
 
-mod ghosts;
+mod balance;
+mod ghost;
 
 use std::mem;
-use std::sync::Arc;
 
-use self::ghosts::Ghosts;
-use super::context::Context;
-use super::items::Found;
-use super::log::record::{FETCHED, USES};
-use super::log::{Log, Place, Queue};
-use super::memory::arena::Arena;
-use super::memory::pool::Pool;
-use crate::base::counters::Event;
-use crate::base::operation::NEVER;
+pub use self::balance::Balance;
+use self::balance::{Evidence, Shares};
+pub use self::ghost::Ghost;
+use self::ghost::TICKS_PER_TURNOVER;
+use crate::base::holdings::Queue;
 
-/// Probation is evicted from while it holds more than this. S3-FIFO's 10% forgets new items too
-/// soon when the popular keys keep moving.
-const PROBATION_PERCENT: usize = 55;
+/// An item is new until one part in this many of the cache has been added after it.
+const NEW_PART: u64 = 64;
+/// No item stands in a queue for longer. It takes two passes to evict one that was in use.
+const AGE_MAX_TURNOVERS: f32 = 2.75;
 
-/// After this many segments in a row of nothing but used items, one is evicted regardless, so that
-/// a write never waits for a pass over the whole cache.
-const REPRIEVES_MAX: u32 = 256;
+/// When an item was last used since it joined its queue. LRU would keep it for that much longer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Use {
+    Never,
+    /// While it stood in the younger half of the queue.
+    Early,
+    Late,
+}
 
+/// Where an item stands.
+#[derive(Clone, Copy)]
+pub struct Position {
+    pub queue: Queue,
+    pub age: u64,
+    /// That of the oldest item in its queue.
+    pub queue_age: u64,
+}
+
+/// A queue that is not empty.
+#[derive(Clone, Copy)]
+pub struct QueueState {
+    pub bytes: u64,
+    pub age: u64,
+    /// Its oldest item has had too little time to be used, so another queue should give first.
+    pub is_recent: bool,
+}
+
+/// The policy's state for one partition.
+#[derive(Default)]
 pub struct Policy {
-    ghosts: Ghosts,
-    reprieves: u32,
+    /// The bytes of items that fit. Zero until the cache is full.
+    capacity: u64,
+    shares: Shares,
+    /// All evictions so far, in units of `capacity`.
+    turnovers: f64,
+    evidence: Evidence,
 }
 
 impl Policy {
-    pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { ghosts: Ghosts::new(pool), reprieves: 0 }
+    /// Call it before evicting.
+    pub fn set_capacity(&mut self, bytes: u64) {
+        self.capacity = bytes.max(1);
     }
 
-    /// The queue for an item whose key has none.
+    /// Tells `balance`, which `partitions` have in common, what has happened, and adopts its shares.
+    pub fn consult(&mut self, balance: &mut Balance, partitions: usize) {
+        self.shares = balance.weigh(mem::take(&mut self.evidence), self.capacity * partitions as u64);
+    }
+
+    fn target_bytes(&self, queue: Queue) -> u64 {
+        (self.shares.of(queue) * self.capacity as f32) as u64
+    }
+
+    /// What an item's mark becomes when it is used. `is_burst` says that it was used a moment ago.
+    #[inline(always)]
+    pub fn note_use(&mut self, mark: Use, is_burst: bool, position: impl FnOnce() -> Position) -> Use {
+        // A queue that is still growing has no halves, so uses are counted instead.
+        if mark == Use::Late || self.capacity == 0 {
+            return if mark == Use::Never { Use::Early } else { Use::Late };
+        }
+        let Position { queue, age, queue_age } = position();
+        if mark == Use::Never {
+            // The reads that follow a write at once say nothing about later ones.
+            if is_burst && queue == Queue::Probation && age < self.capacity / NEW_PART {
+                return mark;
+            }
+            self.evidence.first_uses[queue as usize] += 1;
+        }
+        if queue == Queue::SecondChance || 2 * age >= queue_age { Use::Late } else { Use::Early }
+    }
+
+    /// Where an item goes from the end of its queue. `None` is out of the cache.
     #[inline]
-    pub fn admit(&mut self, hash: u64) -> Queue {
-        if self.ghosts.take(hash) { Queue::Protected } else { Queue::Probation }
+    pub fn destination(mark: Use) -> Option<Queue> {
+        match mark {
+            Use::Never => None,
+            Use::Early => Some(Queue::SecondChance),
+            Use::Late => Some(Queue::Protected),
+        }
     }
 
-    /// Starts loading what `admit` will need.
+    /// The queue whose oldest items are judged next. Probation has whatever the others leave unused.
     #[inline]
-    pub fn prefetch(&self, hash: u64) {
-        self.ghosts.prefetch(hash);
+    pub fn next_queue(&self, state: impl Fn(Queue) -> Option<QueueState>) -> Option<Queue> {
+        let age_max = (AGE_MAX_TURNOVERS * self.capacity as f32) as u64;
+        let is_due = |queue| {
+            state(queue).is_some_and(|state| match queue {
+                Queue::Probation => state.age >= self.capacity / NEW_PART,
+                // One whose share is small is meant to be passed quickly.
+                _ if state.is_recent && self.shares.of(queue) > 0.125 => false,
+                _ => state.bytes > self.target_bytes(queue) || state.age > age_max,
+            })
+        };
+        let order = [Queue::Protected, Queue::SecondChance, Queue::Probation];
+        let any = || order.into_iter().find(|&queue| state(queue).is_some());
+        order.into_iter().find(|&queue| is_due(queue)).or_else(any)
     }
 
-    pub fn resident(&self) -> usize {
-        self.ghosts.resident()
-    }
-
-    pub fn is_oversized(&self, items: usize) -> bool {
-        self.ghosts.is_oversized(items)
-    }
-
-    pub fn shrink(&mut self, items: usize) {
-        self.ghosts.adapt(items);
-    }
-
-    /// Forgets every key, and returns the memory that this frees.
-    pub fn reset(&mut self, pool: &Arc<Pool>) -> Arena {
-        mem::replace(self, Self::new(pool)).ghosts.into_arena()
-    }
-
-    pub fn next_victim(&self, log: &Log) -> Option<u32> {
-        let (probation, protected) = (log.bytes_in(Queue::Probation), log.bytes_in(Queue::Protected));
-        let is_long = probation * 100 > (probation + protected) * PROBATION_PERCENT;
-        log.oldest(if is_long { Queue::Probation } else { Queue::Protected })
-    }
-
-    /// Evicts the unused items of the oldest segment, and gives the used ones another round.
-    pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>) {
-        let Some(victim) = self.next_victim(cx.items.log()) else { return };
-        self.ghosts.adapt(cx.items.len());
-        let is_whole = self.gather_oldest(cx, victim, items);
-        let queue = cx.items.log().segments()[victim as usize].queue;
-        let spares_used = self.reprieves < REPRIEVES_MAX;
-        let earns_round = |found: &Found| spares_used && found.header.is(USES);
-        let used = items.iter().filter(|found| earns_round(found)).count();
-        let is_mostly_used = used * 8 > items.len() * 7;
-        self.reprieves = if is_mostly_used { self.reprieves + 1 } else { 0 };
-        cx.counters.add(if queue == Queue::Probation { Event::Promoted } else { Event::Requeued }, used);
-
-        let moves_whole = is_mostly_used && is_whole;
-        let mut body_len = 0;
-        for mut found in items.drain(..) {
-            if !moves_whole && !earns_round(&found) {
-                self.evict_item(cx, &found, queue);
-                continue;
-            }
-            match queue {
-                Queue::Probation => found.header.clear(USES),
-                Queue::Protected => found.header.spend_use(),
-            }
-            if moves_whole {
-                body_len += cx.items.body_len(&found);
-                cx.items.mark(found.address, &found.header);
-            } else {
-                cx.items.relocate(&found, Place::Newest(Queue::Protected), cx.now.micros);
-            }
-        }
-        if moves_whole {
-            cx.items.log_mut().protect(victim, body_len, cx.now.micros);
-        }
-    }
-
-    /// Lists the items to judge, and says whether they are the whole segment. Large items end the
-    /// list early: once they weigh a segment, or where one is much younger than the rest.
-    fn gather_oldest(&self, cx: &mut Context, victim: u32, items: &mut Vec<Found>) -> bool {
-        let born = cx.items.log().segments()[victim as usize].born;
-        let peers_born_by = born + cx.now.micros.saturating_sub(born) / 16;
-        let (mut body_len, mut stop) = (0, None);
-        for address in cx.items.addresses_in(victim) {
-            let found = cx.items.rediscover(address);
-            if let Some(stored) = cx.items.body(&found) {
-                if body_len >= cx.items.log().frames().frame_bytes() || stored.born > peers_born_by {
-                    stop = Some((address.offset() as u32, stored.born));
-                    break;
-                }
-                body_len += stored.body.len();
-            }
-            self.ghosts.prefetch(found.hash);
-            items.push(found);
-        }
-        if let Some((start, next_born)) = stop {
-            cx.items.log_mut().advance_start(victim, start, next_born.max(born));
-        }
-        stop.is_none()
+    /// Returns the ghost of an item that was evicted.
+    #[inline]
+    pub fn note_eviction(&mut self, queue: Queue, bytes: u32) -> Ghost {
+        self.evidence.evicted_bytes[queue as usize] += u64::from(bytes);
+        self.turnovers += f64::from(bytes) / self.capacity as f64;
+        Ghost::new(queue, self.tick())
     }
 
     #[inline]
-    fn evict_item(&mut self, cx: &mut Context, found: &Found, queue: Queue) {
-        let (header, size) = (&found.header, cx.items.size(found));
-        if header.expiry <= cx.now.seconds {
-            return cx.expire(found);
-        }
-        cx.counters.count_item(Event::Evicted, size);
-        if header.expiry != NEVER {
-            cx.counters.count_item(Event::EvictedWithExpiry, size);
-        }
-        if !header.is(FETCHED) {
-            cx.counters.count_item(Event::EvictedUnfetched, size);
-        }
-        cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
-        if queue == Queue::Probation {
-            self.ghosts.remember(found.hash);
-        }
-        cx.items.remove(found);
+    fn tick(&self) -> u64 {
+        (self.turnovers * f64::from(TICKS_PER_TURNOVER)) as u64
+    }
+
+    /// A read has missed a key that has a ghost. Only the first such read of a ghost counts.
+    pub fn note_ghost_hit(&mut self, ghost: &mut Ghost) -> bool {
+        let Some(turnovers) = ghost.turnovers(self.tick()).filter(|_| ghost.count_once()) else {
+            return false;
+        };
+        self.evidence.add_ghost_hit(ghost.queue(), turnovers, &self.shares);
+        true
+    }
+
+    /// The queue for an item whose key has none. `protected_age` is that of the oldest protected item.
+    #[inline]
+    pub fn admit(&mut self, ghost: Option<Ghost>, bytes: u32, protected_age: impl FnOnce() -> u64) -> Queue {
+        self.evidence.added_items += 1;
+        self.evidence.added_bytes += u64::from(bytes);
+        let Some((turnovers, ghost)) = ghost.and_then(|ghost| ghost.turnovers(self.tick()).zip(Some(ghost)))
+        else {
+            return Queue::Probation;
+        };
+        // As in LIRS, a key is protected if it came back sooner than the protected ones have to.
+        let is_soon = turnovers < 1.0 && (turnovers * self.capacity as f32) as u64 <= protected_age();
+        let queue =
+            if is_soon && ghost.queue() != Queue::Protected { Queue::Protected } else { Queue::SecondChance };
+        if 2 * u64::from(bytes) <= self.target_bytes(queue) { queue } else { Queue::Probation }
     }
 }

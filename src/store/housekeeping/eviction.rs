@@ -1,0 +1,220 @@
+//! Carries out the eviction policy in a partition, a segment at a time.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::ghosts::Ghosts;
+use crate::base::counters::{Counters, Event};
+use crate::base::holdings::Queue;
+use crate::base::operation::NEVER;
+use crate::store::context::Context;
+use crate::store::items::{Found, Items};
+use crate::store::log::record::FETCHED;
+use crate::store::log::{Log, Place};
+use crate::store::memory::arena::Arena;
+use crate::store::memory::pool::Pool;
+use crate::store::policy::{Policy, QueueState, Use};
+
+/// After this many segments in a row of nothing but used items, one is evicted regardless, so that
+/// a write never waits for a pass over the whole cache.
+const REPRIEVES_MAX: u32 = 256;
+
+pub struct Evictor {
+    policy: Policy,
+    ghosts: Ghosts,
+    reprieves: u32,
+    /// When the items that left probation last had joined it.
+    judged_micros: Option<u64>,
+}
+
+impl Evictor {
+    pub fn new(pool: &Arc<Pool>) -> Self {
+        Self { policy: Policy::default(), ghosts: Ghosts::new(pool), reprieves: 0, judged_micros: None }
+    }
+
+    /// The queue for an item whose key has none.
+    #[inline]
+    pub fn admit(&mut self, log: &Log, hash: u64, size: u32) -> Queue {
+        self.policy.admit(self.ghosts.take(hash), size, || log.age(Queue::Protected).unwrap_or(u64::MAX))
+    }
+
+    /// The mark of an item that is being used in the second `now`.
+    #[inline(always)]
+    pub fn note_use(&mut self, items: &Items, found: &Found, now: u32) -> Use {
+        self.policy.note_use(
+            found.header.mark(),
+            found.header.last_access == now,
+            #[inline(always)]
+            || items.position(found),
+        )
+    }
+
+    #[inline]
+    pub fn note_miss(&mut self, counters: &mut Counters, hash: u64) {
+        const EVENTS: [Event; 3] =
+            [Event::ProbationGhostHit, Event::SecondChanceGhostHit, Event::ProtectedGhostHit];
+        self.ghosts.update(hash, |ghost| {
+            if self.policy.note_ghost_hit(ghost) {
+                counters.count(EVENTS[ghost.queue() as usize]);
+            }
+        });
+    }
+
+    /// A key that is not there was deleted, so no amount of memory would have kept it.
+    pub fn forget(&mut self, hash: u64) {
+        self.ghosts.take(hash);
+    }
+
+    /// Starts loading what `admit` and `note_miss` will need.
+    #[inline]
+    pub fn prefetch(&self, hash: u64) {
+        self.ghosts.prefetch(hash);
+    }
+
+    pub fn resident(&self) -> usize {
+        self.ghosts.resident()
+    }
+
+    pub fn is_oversized(&self, items: usize) -> bool {
+        self.ghosts.is_oversized(items)
+    }
+
+    pub fn fit_ghosts(&mut self, items: &Items) {
+        self.ghosts.adapt(items.len(), items.log().live_bytes());
+    }
+
+    /// Forgets every key, and returns the memory that this frees.
+    pub fn reset(&mut self, pool: &Arc<Pool>) -> Arena {
+        mem::replace(self, Self::new(pool)).ghosts.into_arena()
+    }
+
+    fn next_queue(&self, log: &Log, now_micros: u64) -> Option<Queue> {
+        let waited =
+            |queue| log.first_arrival(queue).map(|arrival| now_micros.saturating_sub(arrival.micros));
+        self.policy.next_queue(|queue| {
+            // A partition may hold an item that is larger than its part of a queue.
+            let is_recent = waited(queue)? < waited(Queue::Probation).unwrap_or(0) / 16;
+            Some(QueueState { bytes: log.bytes_in(queue) as u64, age: log.age(queue)?, is_recent })
+        })
+    }
+
+    /// The time by which partitions take turns to evict. The other queues have their shares in each
+    /// partition, so it is probation whose length differs, and its age that is kept equal.
+    #[inline]
+    pub fn seniority_micros(&self, log: &Log, now_micros: u64) -> Option<u64> {
+        let queue = self.next_queue(log, now_micros)?;
+        let first = |queue| log.first_arrival(queue).map(|arrival| arrival.micros);
+        // A promotion frees nothing, so the turn lasts until room has been made for it.
+        let is_unfinished = queue != Queue::Probation && self.reprieves > 0;
+        self.judged_micros.filter(|_| is_unfinished).or(first(Queue::Probation)).or(first(queue))
+    }
+
+    /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.
+    pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>) {
+        self.fit_ghosts(cx.items);
+        self.policy.set_capacity(self.capacity(cx.items));
+        let pool = cx.items.pool();
+        if let Ok(mut balance) = pool.balance.try_lock() {
+            self.policy.consult(&mut balance, pool.budget.shards());
+        }
+        let Some(queue) = self.next_queue(cx.items.log(), cx.now.micros) else { return };
+        let victim = cx.items.log().oldest(queue).expect("the queue is not empty");
+        if queue == Queue::Probation {
+            self.judged_micros = Some(cx.items.log().segments()[victim as usize].arrival.micros);
+        }
+        let is_whole = self.gather_oldest(cx, victim, items);
+
+        let spares_used = self.reprieves < REPRIEVES_MAX;
+        let destination = |found: &Found| Policy::destination(found.header.mark()).filter(|_| spares_used);
+        let mut bound_for = [0; 3];
+        items.iter().filter_map(destination).for_each(|to| bound_for[to as usize] += 1);
+        let is_most = |count: usize| count * 8 > items.len() * 7;
+        self.reprieves = if is_most(bound_for.iter().sum()) { self.reprieves + 1 } else { 0 };
+        count_moves(cx.counters, queue, bound_for);
+
+        // Relinking the segment saves copying nearly all of it.
+        let common = Queue::ALL.into_iter().find(|&to| is_whole && is_most(bound_for[to as usize]));
+        let mut body_len = 0;
+        for mut found in items.drain(..) {
+            let Some(to) = common.or(destination(&found)) else {
+                self.evict_item(cx, &found, queue);
+                continue;
+            };
+            // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
+            if to == Queue::Protected || found.header.mark() != Use::Late {
+                found.header.set_mark(Use::Never);
+            }
+            if common.is_some() {
+                body_len += cx.items.body_len(&found);
+                cx.items.mark(found.address, &found.header);
+            } else {
+                cx.items.relocate(&found, Place::Newest(to), cx.now.micros);
+            }
+        }
+        if let Some(to) = common {
+            cx.items.log_mut().requeue(victim, to, body_len, cx.now.micros);
+        }
+    }
+
+    /// The bytes of items like these that an even part of the memory holds.
+    fn capacity(&self, items: &Items) -> u64 {
+        let (pool, live) = (items.pool(), items.log().live_bytes());
+        // The system may give less than the limit.
+        let memory = pool.budget.limit().min(pool.budget.used() + pool.budget.reserve());
+        let part = memory.saturating_sub(pool.slack_bytes()) / pool.budget.shards();
+        let taken = live + items.log().garbage_bytes() + items.index().resident() + self.resident();
+        (part as f64 * (live as f64 / taken as f64).max(0.5)) as u64
+    }
+
+    /// Lists the items to judge, and says whether they are the whole segment. Large items end the
+    /// list early: once they weigh a segment, or where one is much younger than the rest.
+    fn gather_oldest(&self, cx: &mut Context, victim: u32, items: &mut Vec<Found>) -> bool {
+        let arrival = cx.items.log().segments()[victim as usize].arrival;
+        let peers_until = arrival.micros + cx.now.micros.saturating_sub(arrival.micros) / 16;
+        let (mut body_len, mut stop) = (0, None);
+        for address in cx.items.addresses_in(victim) {
+            let found = cx.items.rediscover(address);
+            if let Some(stored) = cx.items.body(&found) {
+                if body_len >= cx.items.log().frames().frame_bytes() || stored.arrival.micros > peers_until {
+                    stop = Some((address.offset() as u32, stored.arrival));
+                    break;
+                }
+                body_len += stored.body.len();
+            }
+            self.ghosts.prefetch(found.hash);
+            items.push(found);
+        }
+        if let Some((start, next)) = stop {
+            cx.items.log_mut().advance_start(victim, start, next.max(arrival));
+        }
+        stop.is_none()
+    }
+
+    #[inline]
+    fn evict_item(&mut self, cx: &mut Context, found: &Found, queue: Queue) {
+        let (header, size) = (&found.header, cx.items.size(found));
+        if header.expiry <= cx.now.seconds {
+            return cx.expire(found);
+        }
+        cx.counters.count_item(Event::Evicted, size);
+        if header.expiry != NEVER {
+            cx.counters.count_item(Event::EvictedWithExpiry, size);
+        }
+        if !header.is(FETCHED) {
+            cx.counters.count_item(Event::EvictedUnfetched, size);
+        }
+        self.ghosts.remember(found.hash, self.policy.note_eviction(queue, size));
+        cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
+        cx.items.remove(found);
+    }
+}
+
+fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 3]) {
+    let [_, second_chance, protected] = bound_for;
+    if from == Queue::Protected {
+        counters.add(Event::Demoted, second_chance);
+        counters.add(Event::Requeued, protected);
+    } else {
+        counters.add(Event::Promoted, second_chance + protected);
+    }
+}

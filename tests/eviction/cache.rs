@@ -1,0 +1,99 @@
+//! The real stores of a server, driven by one thread and a clock that each request advances.
+
+use std::sync::Arc;
+
+use shardcached::base::counters::{Counters, Event};
+use shardcached::base::holdings::Holdings;
+use shardcached::base::operation::{Delete, Key, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Ttl, Write};
+use shardcached::store::{Body, Chore, Pool, Rules, Store};
+
+pub const MIB: usize = 1 << 20;
+/// What the stores count for an item beside its value: the header and the key.
+pub const ITEM_OVERHEAD_BYTES: usize = 20 + 16;
+
+const MICROS_PER_REQUEST: u64 = 10;
+const REQUESTS_PER_TURN: u64 = 16;
+static ZEROS: [u8; PAGE_BYTES] = [0; PAGE_BYTES];
+
+pub trait Cache {
+    fn get(&mut self, id: u64) -> bool;
+    fn set(&mut self, id: u64, size: usize);
+    fn delete(&mut self, id: u64);
+}
+
+pub struct Stores {
+    pub pool: Arc<Pool>,
+    /// Of what is set from now on.
+    pub ttl_seconds: u32,
+    stores: Vec<Store>,
+    counters: Counters,
+    requests: u64,
+}
+
+fn time(requests: u64) -> Now {
+    let micros = requests * MICROS_PER_REQUEST;
+    Now { micros, seconds: 1 + (micros / 1_000_000) as u32, unix: 1 << 30 }
+}
+
+impl Stores {
+    pub fn new(limit: usize, shards: usize, seed: u64) -> Self {
+        let pool = Pool::new(limit, shards, false, seed);
+        let size_limit = SizeLimit::new(2 * MIB, true);
+        let rules = Rules { size_limit, evictions: true, cas: true, track_sizes: false };
+        let stores = (0..shards).map(|number| Store::new(&pool, number, rules, time(0))).collect();
+        Self { pool, ttl_seconds: 0, stores, counters: Counters::default(), requests: 0 }
+    }
+
+    pub fn total(&self, event: Event) -> u64 {
+        self.counters.total(event)
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        let mut sum = Holdings::default();
+        self.stores.iter().for_each(|store| sum.merge(store.holdings(false)));
+        sum
+    }
+
+    /// True if it found an item.
+    fn apply(&mut self, op: &Op, id: u64, size: usize) -> bool {
+        let bytes = &u128::from(id).to_le_bytes();
+        let hash = self.pool.hasher().hash(bytes);
+        let body = (size >= PAGE_BYTES).then(|| {
+            let mut body = Body::new(&self.pool, size);
+            assert!(body.grow(size / PAGE_BYTES));
+            body
+        });
+        let (store, inline) = (&mut self.stores[self.pool.hasher().shard(hash)], &ZEROS[..size % PAGE_BYTES]);
+        store.set_time(time(self.requests));
+        let (outcome, _) = store.apply(&mut self.counters, op, Key { bytes, hash }, inline, body);
+        let is_found = matches!(outcome, Outcome::Found(_));
+        self.requests += 1;
+        if size >= PAGE_BYTES || self.requests.is_multiple_of(REQUESTS_PER_TURN) {
+            while self.keep_house() {}
+        }
+        is_found
+    }
+
+    fn keep_house(&mut self) -> bool {
+        let mut is_unfinished = false;
+        for store in &mut self.stores {
+            store.set_time(time(self.requests));
+            is_unfinished |= store.keep_house(&mut self.counters) != Chore::None;
+        }
+        is_unfinished
+    }
+}
+
+impl Cache for Stores {
+    fn get(&mut self, id: u64) -> bool {
+        self.apply(&Op::Get, id, 0)
+    }
+
+    fn set(&mut self, id: u64, size: usize) {
+        self.apply(&Op::Write(Write { ttl: Ttl(self.ttl_seconds), ..Write::default() }), id, size);
+    }
+
+    fn delete(&mut self, id: u64) {
+        self.apply(&Op::Delete(Delete::default()), id, 0);
+    }
+}

@@ -1,0 +1,7 @@
+//! Hit ratios of the real stores, without sockets or a real clock. See `docs/memory.md`.
+
+mod cache;
+mod lru;
+mod retention;
+mod search;
+mod workload;
