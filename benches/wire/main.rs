@@ -22,6 +22,7 @@ mod soak;
 mod speed;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod trace;
 mod workloads;
 mod writes;
 
@@ -54,6 +55,8 @@ struct Arguments {
 enum Benchmark {
     /// Items held per MiB, and misses at the same -m.
     Memory(memory::Options),
+    /// Misses at the same -m, on traces of your own.
+    Trace(trace::Options),
     /// The cost of sets that evict, and of repeated appends.
     Writes(writes::Options),
     /// Server CPU per key, throughput and p99.
@@ -83,6 +86,7 @@ fn main() -> Result<()> {
     };
     match benchmark {
         Benchmark::Memory(options) => memory::run(&programs, &options),
+        Benchmark::Trace(options) => trace::run(&programs, &options),
         Benchmark::Writes(options) => writes::run(&programs, &options),
         Benchmark::Speed(options) => speed::run(&programs, &options),
         Benchmark::Soak(options) => soak::run(&programs.ours, &options),

@@ -126,7 +126,7 @@ fn miss_shares(program: &Program, mut workload: Workload) -> Result<Vec<f64>> {
 }
 
 /// Reads a batch, stores what missed and counts it.
-fn read_through(client: &mut Client, batch: &[(u64, usize)]) -> Result<usize> {
+pub fn read_through(client: &mut Client, batch: &[(u64, usize)]) -> Result<usize> {
     let mut hits = client.get(batch.iter().map(|&(id, _)| id))?.into_iter().peekable();
     // A key that misses twice in a batch would have hit the second time, had we asked one by one.
     let mut missed = HashSet::new();

@@ -1,0 +1,140 @@
+//! Replays a file of keys against both servers, as a client that stores what it missed.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::items::VALUE_BYTES_MAX;
+use crate::memory::read_through;
+use crate::report::{Table, progress};
+use crate::server::{Program, Programs};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// A key on each line, and after it, optionally, the size of its value.
+    Text,
+    /// Binary keys of 4 bytes, in either byte order.
+    U32,
+    /// Binary keys of 8 bytes.
+    U64,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Uncompressed traces.
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    #[arg(long, value_enum, default_value = "text")]
+    format: Format,
+    /// The values of -m to try.
+    #[arg(long, value_name = "MIB", value_delimiter = ',', default_value = "64")]
+    memory: Vec<usize>,
+    /// The size of a value for which the trace gives none.
+    #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(..=VALUE_BYTES_MAX as i64))]
+    value_bytes: u32,
+    /// Play only the first so many.
+    #[arg(long)]
+    requests: Option<usize>,
+    /// Keys in each `get`.
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
+    batch: u16,
+}
+
+/// A key's number and the size of its value.
+type Request = (u64, usize);
+
+/// Numbers the keys in order of appearance. A key keeps the size that it had first.
+#[derive(Default)]
+struct Keys(HashMap<Vec<u8>, Request>);
+
+impl Keys {
+    fn request(&mut self, key: &[u8], size: usize) -> Request {
+        let next = (self.0.len() as u64, size);
+        *self.0.entry(key.to_vec()).or_insert(next)
+    }
+}
+
+fn read_text(file: impl BufRead, count: usize, usual_size: usize) -> Result<Vec<Request>> {
+    let (mut keys, mut requests) = (Keys::default(), Vec::new());
+    for (number, line) in (1..).zip(file.split(b'\n')) {
+        if requests.len() == count {
+            break;
+        }
+        let line = line?;
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
+        let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+        let Some(key) = words.next() else { continue };
+        let size = words.next().map_or(Some(usual_size), |word| str::from_utf8(word).ok()?.parse().ok());
+        let size =
+            size.filter(|&size| size <= VALUE_BYTES_MAX && words.next().is_none()).with_context(|| {
+                format!("line {number} is not a key and an optional size of up to {VALUE_BYTES_MAX}")
+            })?;
+        requests.push(keys.request(key, size));
+    }
+    Ok(requests)
+}
+
+fn read_binary<const BYTES: usize>(
+    mut file: impl BufRead,
+    count: usize,
+    size: usize,
+) -> Result<Vec<Request>> {
+    let (mut keys, mut requests, mut key) = (Keys::default(), Vec::new(), [0; BYTES]);
+    while requests.len() < count && !file.fill_buf()?.is_empty() {
+        file.read_exact(&mut key).context("the last key is cut short")?;
+        requests.push(keys.request(&key, size));
+    }
+    Ok(requests)
+}
+
+fn read(path: &Path, options: &Options) -> Result<Vec<Request>> {
+    let file = BufReader::new(File::open(path)?);
+    let (count, size) = (options.requests.unwrap_or(usize::MAX), options.value_bytes as usize);
+    let requests = match options.format {
+        Format::Text => read_text(file, count, size),
+        Format::U32 => read_binary::<4>(file, count, size),
+        Format::U64 => read_binary::<8>(file, count, size),
+    }?;
+    ensure!(!requests.is_empty(), "it has no keys");
+    Ok(requests)
+}
+
+fn miss_ratio(program: &Program, mib: usize, requests: &[Request], batch: u16) -> Result<f64> {
+    let server = program.start(&format!("-t 2 -m {mib}"))?;
+    let mut client = server.connect()?;
+    let batches = requests.chunks(batch.into());
+    let misses = batches.map(|batch| read_through(&mut client, batch)).sum::<Result<usize>>()?;
+    Ok(misses as f64 / requests.len() as f64)
+}
+
+pub fn run(programs: &Programs, options: &Options) -> Result<()> {
+    let mut table = Table::new(
+        "Misses of a client that stores what it missed (`-t 2`, from an empty cache)",
+        &["Trace", "-m", "memcached", "shardcached", "Ratio"],
+    );
+    let mut log_ratios = Vec::new();
+    for path in &options.files {
+        let requests = read(path, options).with_context(|| format!("cannot use {}", path.display()))?;
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        for &mib in &options.memory {
+            progress(format!("{name} at -m {mib}"));
+            let theirs = miss_ratio(&programs.memcached, mib, &requests, options.batch)?;
+            let ours = miss_ratio(&programs.ours, mib, &requests, options.batch)?;
+            log_ratios.push((ours / theirs).ln());
+            table.row([
+                name.to_string(),
+                mib.to_string(),
+                format!("{:.1}%", theirs * 100.0),
+                format!("{:.1}%", ours * 100.0),
+                format!("{:.3}", ours / theirs),
+            ]);
+        }
+    }
+    table.print();
+    let mean = log_ratios.iter().sum::<f64>() / log_ratios.len() as f64;
+    println!("Geometric mean of the ratios: {:.3}", mean.exp());
+    Ok(())
+}
