@@ -88,12 +88,19 @@ pub(super) fn system_page_bytes() -> usize {
 
 /// How much more writable memory `ulimit -d` allows the process, its heap included.
 pub fn writable_bytes_left() -> usize {
-    let left = || {
-        let (limit, _) = getrlimit(Resource::RLIMIT_DATA).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
-        let pages: usize = fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(5)?.parse().ok()?;
-        Some((limit as usize).saturating_sub(pages * system_page_bytes()))
-    };
-    left().unwrap_or(usize::MAX)
+    bytes_left(Resource::RLIMIT_DATA, 5).unwrap_or(usize::MAX)
+}
+
+/// The same for address space and `ulimit -v`.
+pub fn address_bytes_left() -> usize {
+    bytes_left(Resource::RLIMIT_AS, 0).unwrap_or(usize::MAX)
+}
+
+fn bytes_left(resource: Resource, statm_column: usize) -> Option<usize> {
+    let (limit, _) = getrlimit(resource).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
+    let pages: usize =
+        fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(statm_column)?.parse().ok()?;
+    Some((limit as usize).saturating_sub(pages * system_page_bytes()))
 }
 
 /// Gives the system pages that lie wholly inside a range back.

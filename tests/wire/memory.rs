@@ -76,3 +76,18 @@ fn a_limit_on_writable_memory_is_a_shortage_like_any_other() {
         }
     });
 }
+
+#[test]
+fn so_is_a_limit_on_address_space_even_across_a_flush() {
+    let mut command = Command::new("sh");
+    // Otherwise glibc reserves 64 MiB for each thread that allocates.
+    command.env("MALLOC_ARENA_MAX", "1").args(["-c", r#"ulimit -v 307200 && exec "$0" "$@""#]).arg(program());
+    let server = Server::start_with(command.args(["-t", "1", "-m", "1024"]));
+    let mut client = server.client();
+    for size in [3000, 50_000, 3000] {
+        let keys = fill(&mut client, "k", 150, size);
+        assert!(client.get(keys.last().unwrap()) == Some(noise(size)), "{size}");
+        assert_eq!(client.line("flush_all"), "OK");
+    }
+    assert!(server.log().contains("refuses more memory"));
+}

@@ -57,7 +57,10 @@ impl Arena {
     /// The same, unless the system is short of memory.
     #[must_use]
     pub fn try_grow_to(&mut self, needed: usize) -> bool {
-        let has_grown = self.pool.has_headroom(needed.saturating_sub(self.resident)) && self.grow(needed);
+        let is_reserved = needed <= self.regions.len().max(1) * REGION_BYTES;
+        let has_grown = self.pool.has_headroom(needed.saturating_sub(self.resident))
+            && (is_reserved || self.pool.has_address_space(REGION_BYTES))
+            && self.grow(needed);
         if !has_grown {
             self.pool.warn_of_shortage();
         }
@@ -68,8 +71,9 @@ impl Arena {
         while self.resident < needed {
             if self.resident == self.regions.len() * REGION_BYTES {
                 // More at once as it grows, since the kernel allows a process only so many mappings.
-                let more = Region::reserve(1 + self.regions.len() / 2).or_else(|| Region::reserve(1));
-                let Some(more) = more else { return false };
+                let count = 1 + self.regions.len() / 2;
+                let count = if self.pool.has_address_space(count * REGION_BYTES) { count } else { 1 };
+                let Some(more) = Region::reserve(count) else { return false };
                 self.regions.extend(more);
             }
             let extent = self.resident - self.resident % HUGE_PAGE_BYTES;

@@ -11,7 +11,8 @@ use super::pages::{Page, PageBank};
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
 use crate::store::policy::Balance;
-use crate::sys::mapping::writable_bytes_left;
+use crate::sys::mapping::{address_bytes_left, writable_bytes_left};
+use crate::sys::region::REGION_BYTES;
 
 /// Transfers may hold one part in this many of the limit.
 const TRANSIT_SHARE: usize = 4;
@@ -19,6 +20,8 @@ const TRANSIT_SHARE: usize = 4;
 /// What items leave of a limit on writable memory, for the heap and for growth that cannot wait.
 const HEADROOM_BYTES: usize = 8 << 20;
 const HEADROOM_BYTES_PER_SHARD: usize = 1 << 20;
+/// The same of a limit on address space: a flush gives a partition new arenas before the old have gone.
+const SPARE_REGIONS_PER_SHARD: usize = 4;
 
 pub struct Pool {
     pub budget: Budget,
@@ -81,6 +84,10 @@ impl Pool {
         writable_bytes_left() >= bytes + self.headroom_bytes()
     }
 
+    pub(super) fn has_address_space(&self, bytes: usize) -> bool {
+        address_bytes_left() >= bytes + self.budget.shards() * SPARE_REGIONS_PER_SHARD * REGION_BYTES
+    }
+
     fn headroom_bytes(&self) -> usize {
         HEADROOM_BYTES + self.budget.shards() * HEADROOM_BYTES_PER_SHARD
     }
@@ -88,7 +95,7 @@ impl Pool {
     pub(super) fn warn_of_shortage(&self) {
         self.shortage_warning.call_once(|| {
             ::log::warn!(
-                "the system refuses more memory, so the cache stays at about {} MiB: \
+                "the system refuses more memory with {} MiB in the cache, which will stay below -m: \
                  lower -m, or look at `ulimit -d`, `ulimit -v` and vm.overcommit_memory",
                 self.budget.used() >> 20
             );
@@ -105,9 +112,8 @@ impl Pool {
             if into.len() == len + count {
                 return true;
             }
-            let has_mapped_amply = self.has_headroom(self.pages.next_mapping_bytes())
-                && self.pages.map(self.pages.next_mapping_bytes());
-            if has_mapped_amply {
+            let bytes = self.pages.next_mapping_bytes();
+            if self.has_headroom(bytes) && self.has_address_space(bytes) && self.pages.map(bytes) {
                 continue;
             }
             self.warn_of_shortage();
