@@ -50,7 +50,9 @@ def check_losing_a_server(cache: Cache, servers: list[Server]) -> None:
 
 
 def test_twemproxy(servers: list[Server], tmp_path: Path) -> None:
-    documented = re.search(r"```yaml\n(.*?)```", (HERE / "../../docs/multiple-servers.md").read_text(), re.DOTALL)
+    documented = re.search(
+        r"```yaml\n(.*?)```", (HERE / "../../docs/multiple-servers.md").read_text(), re.DOTALL
+    )
     assert documented
     with reserved_port() as port, reserved_port() as stats_port:
         config = documented[1].replace("127.0.0.1:22121", f"{HOST}:{port}")
