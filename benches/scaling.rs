@@ -137,7 +137,7 @@ fn uniform(shards: usize, connections: usize, depth: usize) -> Vec<u64> {
 
 /// One client of shard 0 uses keys of shards 0 and 1, and all others are idle. Returns the turns.
 fn among_idle(shards: usize) -> Vec<u64> {
-    let hasher = shardcached::store::Pool::new(1 << 20, shards, false, 1).hasher();
+    let hasher = &shardcached::store::Pool::new(1 << 20, shards, false, 1).hasher();
     let owned_by =
         |shard| (0..).filter(move |&key| hasher.shard(hasher.hash(&key_name(key))) == shard).take(100);
     let keys: Vec<_> = owned_by(0).chain(owned_by(1)).collect();

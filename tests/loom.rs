@@ -178,19 +178,17 @@ fn stamps() -> Arc<Stamps> {
 /// The acknowledgement travels by a relaxed flag: the network orders nothing in the memory model.
 #[test]
 fn no_copy_is_served_after_a_change_has_been_acknowledged() {
-    for revoke in [|stamps: &Stamps| stamps.revoke(HASH)] {
-        model(move || {
-            let (stamps, network) = (stamps(), Arc::new(AtomicBool::new(false)));
-            let (lent_under, acknowledgement) = (stamps.read(HASH), Arc::clone(&network));
-            let borrower = beside(&stamps, move |stamps| {
-                let is_acknowledged = acknowledgement.load(Relaxed);
-                assert!(!is_acknowledged || stamps.read(HASH) != lent_under, "a stale copy was served");
-            });
-            revoke(&stamps);
-            network.store(true, Relaxed);
-            borrower.join().unwrap();
+    model(move || {
+        let (stamps, network) = (stamps(), Arc::new(AtomicBool::new(false)));
+        let (lent_under, acknowledgement) = (stamps.read(HASH), Arc::clone(&network));
+        let borrower = beside(&stamps, move |stamps| {
+            let is_acknowledged = acknowledgement.load(Relaxed);
+            assert!(!is_acknowledged || stamps.read(HASH) != lent_under, "a stale copy was served");
         });
-    }
+        stamps.revoke(HASH);
+        network.store(true, Relaxed);
+        borrower.join().unwrap();
+    });
 }
 
 #[test]
