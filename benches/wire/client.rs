@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -95,17 +96,20 @@ impl Client {
     }
 
     pub fn stat(&mut self, name: &str) -> Result<u64> {
-        self.queued.extend_from_slice(b"stats\r\n");
+        self.stat_of("", name)?.with_context(|| format!("stats has no {name}"))
+    }
+
+    pub fn stat_of<T: FromStr>(&mut self, group: &str, name: &str) -> Result<Option<T>> {
+        write!(self.queued, "stats {group}\r\n")?;
         let prefix = format!("STAT {name} ");
         let mut value = None;
         loop {
             let line = self.line()?;
             if line == "END" {
-                return value.with_context(|| format!("stats has no {name}"));
+                return Ok(value);
             }
-            if let Some(number) = line.strip_prefix(&prefix) {
-                value = Some(number.parse()?);
-            }
+            ensure!(line.starts_with("STAT "), "stats {group} was answered {line:?}");
+            value = value.or(line.strip_prefix(&prefix).and_then(|number| number.parse().ok()));
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Replays a file of keys against both servers, as a client that stores what it missed.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -41,6 +43,9 @@ pub struct Options {
     /// Keys in each `get`.
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
+    /// Check `stats mrc` against shardcached at each size that it names, and leave memcached out.
+    #[arg(long)]
+    curve: bool,
 }
 
 /// A key's number and the size of its value.
@@ -90,7 +95,13 @@ fn read_binary<const BYTES: usize>(
     Ok(requests)
 }
 
-fn read(path: &Path, options: &Options) -> Result<Vec<Request>> {
+/// Also returns the trace's name.
+fn read(path: &Path, options: &Options) -> Result<(String, Vec<Request>)> {
+    let requests = read_requests(path, options).with_context(|| format!("cannot use {}", path.display()))?;
+    Ok((path.file_stem().unwrap_or_default().to_string_lossy().into(), requests))
+}
+
+fn read_requests(path: &Path, options: &Options) -> Result<Vec<Request>> {
     let file = BufReader::new(File::open(path)?);
     let (count, size) = (options.requests.unwrap_or(usize::MAX), options.value_bytes as usize);
     let requests = match options.format {
@@ -110,22 +121,78 @@ fn miss_ratio(program: &Program, mib: usize, requests: &[Request], batch: u16) -
     Ok(misses as f64 / requests.len() as f64)
 }
 
+fn curve_limits(mib: usize) -> [usize; 6] {
+    [mib / 4, mib / 2, mib, 2 * mib, 4 * mib, 8 * mib]
+}
+
+/// The server's own miss ratio, with old reads fading as they do in `stats mrc`, and its curve.
+fn recent_misses(
+    program: &Program,
+    mib: usize,
+    requests: &[Request],
+    batch: u16,
+) -> Result<(f64, Vec<Option<f64>>)> {
+    const HALF_LIFE_READS: f64 = 500_000.0;
+    let server = program.start(&format!("-t 2 -m {mib}"))?;
+    let mut client = server.connect()?;
+    let (mut reads, mut misses, mut counted) = (0.0, 0.0, 0);
+    for slice in requests.chunks(200 * usize::from(batch)) {
+        slice.chunks(batch.into()).try_for_each(|batch| read_through(&mut client, batch).map(drop))?;
+        let (fade, total) = ((-(slice.len() as f64) / HALF_LIFE_READS).exp2(), client.stat("get_misses")?);
+        (reads, misses) = (reads * fade + slice.len() as f64, misses * fade + (total - counted) as f64);
+        counted = total;
+    }
+    // Each shard hands its last samples over within a second.
+    sleep(Duration::from_millis(1_100));
+    let curve =
+        curve_limits(mib).into_iter().map(|limit| client.stat_of("mrc", &format!("{limit}:miss_ratio")));
+    Ok((misses / reads, curve.collect::<Result<_>>()?))
+}
+
+fn check_curves(program: &Program, options: &Options) -> Result<()> {
+    let mut table = Table::new(
+        "`stats mrc`, and in brackets what a server of that size missed (`-t 2`)",
+        &["Trace", "-m", "× 1/4", "× 1/2", "× 1", "× 2", "× 4", "× 8"],
+    );
+    let limits: BTreeSet<_> = options.memory.iter().flat_map(|&mib| curve_limits(mib)).collect();
+    ensure!(!limits.contains(&0), "--curve needs a --memory of at least 4");
+    for path in &options.files {
+        let (name, requests) = read(path, options)?;
+        let mut runs = HashMap::new();
+        for &mib in &limits {
+            progress(format!("{name} at -m {mib}"));
+            runs.insert(mib, recent_misses(program, mib, &requests, options.batch)?);
+        }
+        for mib in &options.memory {
+            let cells = curve_limits(*mib).into_iter().zip(&runs[mib].1).map(|(limit, estimate)| {
+                let estimate = estimate.map_or("none".into(), |ratio| format!("{ratio:.3}"));
+                format!("{estimate} ({:.3})", runs[&limit].0)
+            });
+            table.row([name.clone(), mib.to_string()].into_iter().chain(cells).collect::<Vec<_>>());
+        }
+    }
+    table.print();
+    Ok(())
+}
+
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
+    if options.curve {
+        return check_curves(&programs.ours, options);
+    }
     let mut table = Table::new(
         "Misses of a client that stores what it missed (`-t 2`, from an empty cache)",
         &["Trace", "-m", "memcached", "shardcached", "Ratio"],
     );
     let mut log_ratios = Vec::new();
     for path in &options.files {
-        let requests = read(path, options).with_context(|| format!("cannot use {}", path.display()))?;
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let (name, requests) = read(path, options)?;
         for &mib in &options.memory {
             progress(format!("{name} at -m {mib}"));
             let theirs = miss_ratio(&programs.memcached, mib, &requests, options.batch)?;
             let ours = miss_ratio(&programs.ours, mib, &requests, options.batch)?;
             log_ratios.push((ours / theirs).ln());
             table.row([
-                name.to_string(),
+                name.clone(),
                 mib.to_string(),
                 format!("{:.1}%", theirs * 100.0),
                 format!("{:.1}%", ours * 100.0),

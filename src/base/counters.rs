@@ -28,6 +28,8 @@ pub enum Event {
     BatchSent,
     WakeSent,
     GetExpired,
+    /// A read that created its item, which also counts as a hit.
+    GetCreated,
     TouchHit,
     TouchMiss,
     DeleteHit,
@@ -73,11 +75,15 @@ pub enum Event {
 const EVENTS: usize = Event::HandshakeFailed as usize + 1;
 
 #[derive(Clone)]
-pub struct Counters(Box<[[u64; EVENTS]; CLASSES]>);
+pub struct Counters {
+    counts: Box<[[u64; EVENTS]; CLASSES]>,
+    /// The reads and misses that `take_reads` has returned.
+    taken: (u64, u64),
+}
 
 impl Default for Counters {
     fn default() -> Self {
-        Self(Box::new([[0; EVENTS]; CLASSES]))
+        Self { counts: Box::new([[0; EVENTS]; CLASSES]), taken: (0, 0) }
     }
 }
 
@@ -89,20 +95,30 @@ impl Counters {
 
     #[inline]
     pub fn add(&mut self, event: Event, amount: usize) {
-        self.0[0][event as usize] += amount as u64;
+        self.counts[0][event as usize] += amount as u64;
     }
 
     #[inline]
     pub fn count_item(&mut self, event: Event, item_size: u32) {
-        self.0[class_of(item_size)][event as usize] += 1;
+        self.counts[class_of(item_size)][event as usize] += 1;
     }
 
     pub fn in_class(&self, event: Event, class: usize) -> u64 {
-        self.0[class][event as usize]
+        self.counts[class][event as usize]
     }
 
     pub fn total(&self, event: Event) -> u64 {
-        self.0.iter().map(|class| class[event as usize]).sum()
+        self.counts.iter().map(|class| class[event as usize]).sum()
+    }
+
+    /// The reads since the last call, and how many of them missed.
+    pub fn take_reads(&mut self) -> (u64, u64) {
+        use Event::*;
+        let absent = self.in_class(GetMiss, 0) + self.in_class(TouchMiss, 0);
+        let totals =
+            (absent + self.total(GetHit) + self.total(TouchHit), absent + self.in_class(GetCreated, 0));
+        let (reads, misses) = std::mem::replace(&mut self.taken, totals);
+        (totals.0 - reads, totals.1 - misses)
     }
 
     /// The operations that this shard's store, or a copy on this shard, has answered.
@@ -118,7 +134,7 @@ impl Counters {
 
 impl AddAssign<&Self> for Counters {
     fn add_assign(&mut self, other: &Self) {
-        for (sum, count) in self.0.as_flattened_mut().iter_mut().zip(other.0.as_flattened()) {
+        for (sum, count) in self.counts.as_flattened_mut().iter_mut().zip(other.counts.as_flattened()) {
             *sum += count;
         }
     }

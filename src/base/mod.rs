@@ -1,6 +1,7 @@
 //! The vocabulary that the other modules share. It imports none of them.
 
 pub mod counters;
+pub mod curve;
 pub mod holdings;
 pub mod keys;
 pub mod operation;

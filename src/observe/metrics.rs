@@ -163,6 +163,15 @@ pub fn render(report: &Report, server: &Server) -> String {
             page.add_commands("memcached_slab_commands_total", row, &[(label, &number)]);
         }
     }
+    for (mib, row) in view(Group::Mrc).rows() {
+        let help = "The share of recent reads that would have missed with this -m.";
+        page.add(
+            "shardcached_mrc_miss_ratio",
+            help,
+            &[("limit_mib", &mib.to_string())],
+            number(row, "miss_ratio"),
+        );
+    }
     page.add_latency(&report.latency);
     let families: Vec<_> = page.0.into_values().collect();
     TextEncoder.encode_to_string(&families).expect("every family has a name and a metric")

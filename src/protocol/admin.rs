@@ -46,6 +46,7 @@ pub enum Group {
     Latency,
     Shards,
     HotKeys,
+    Mrc,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,6 +114,7 @@ pub fn stats(arguments: &[&[u8]]) -> Reading<'static> {
         [b"sizes", ..] => Group::Sizes,
         [b"conns", ..] => Group::Connections,
         [b"latency", ..] => Group::Latency,
+        [b"mrc", ..] => Group::Mrc,
         [b"shards", ..] => Group::Shards,
         [b"hotkeys", ..] => Group::HotKeys,
         [b"detail", b"dump", ..] => Group::Prefixes,

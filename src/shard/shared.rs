@@ -138,6 +138,7 @@ impl Shared {
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),
             transit_bytes: self.pool.transit.bytes(),
+            curve: self.pool.curve(),
         }
     }
 }

@@ -11,7 +11,9 @@ mod index;
 mod items;
 mod log;
 mod memory;
+mod mrc;
 mod policy;
+mod sampler;
 mod scan;
 
 use std::sync::Arc;
@@ -30,6 +32,8 @@ use self::context::Context;
 use self::housekeeping::Housekeeper;
 use self::items::Items;
 use self::memory::flushes::FlushState;
+use self::mrc::Access;
+use self::sampler::Sampler;
 use crate::base::counters::Counters;
 use crate::base::holdings::Holdings;
 use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
@@ -56,24 +60,31 @@ pub struct Store {
 struct Parts {
     items: Items,
     housekeeper: Housekeeper,
+    sampler: Sampler,
 }
 
 impl Store {
     pub fn new(pool: &Arc<Pool>, number: usize, rules: Rules, now: Now) -> Self {
         let items = Items::new(pool, number, rules.track_sizes, Arc::default());
+        let (housekeeper, flushes) =
+            (Housekeeper::new(pool, number, rules.evictions), pool.flushes.read(now.seconds));
         Self {
             now,
-            flushes: pool.flushes.read(now.seconds),
+            flushes,
             pool: Arc::clone(pool),
             cas: CasSequence::new(number, pool.budget.shards(), rules.cas),
             size_limit: rules.size_limit,
-            parts: Box::new(Parts { items, housekeeper: Housekeeper::new(pool, number, rules.evictions) }),
+            parts: Box::new(Parts {
+                items,
+                housekeeper,
+                sampler: Sampler::new(number, flushes.generation()),
+            }),
         }
     }
 
     #[inline(always)]
     fn begin<'a>(&'a mut self, counters: &'a mut Counters) -> Transaction<'a> {
-        let Parts { items, housekeeper } = &mut *self.parts;
+        let Parts { items, housekeeper, .. } = &mut *self.parts;
         Transaction::new(
             Context { items, counters, now: self.now },
             housekeeper,
@@ -99,9 +110,12 @@ impl Store {
 
     #[cold]
     fn catch_up(&mut self, flushes: FlushState) {
-        let Parts { items, housekeeper } = &mut *self.parts;
-        if flushes.generation() != self.flushes.generation() && items.len() > 0 {
-            housekeeper.discard_all(items, self.now);
+        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        if flushes.generation() != self.flushes.generation() {
+            sampler.flush(flushes.generation());
+            if items.len() > 0 {
+                housekeeper.discard_all(items, self.now);
+            }
         }
         self.flushes = flushes;
     }
@@ -140,7 +154,31 @@ impl Store {
         inline: &[u8],
         body: Option<Body>,
     ) -> Applied<'a> {
+        if self.parts.sampler.wants(key.hash) {
+            return self.apply_sampled(counters, op, key, inline, body);
+        }
         commands::apply(self.begin(counters), op, key, inline, body)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn apply_sampled<'a>(
+        &'a mut self,
+        counters: &'a mut Counters,
+        op: &Op,
+        key: Key,
+        inline: &[u8],
+        body: Option<Body>,
+    ) -> Applied<'a> {
+        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        if sampler.has_batch() {
+            sampler.hand_over(items, counters, self.now);
+        }
+        let context = Context { items, counters, now: self.now };
+        let tx = Transaction::new(context, housekeeper, &mut self.cas, &self.size_limit);
+        let applied = commands::apply(tx, op, key, inline, body);
+        sampler.record_outcome(op, key, &applied.0, self.now);
+        applied
     }
 
     /// The first of two hints before `apply`, for threads that do not have the store yet.
@@ -180,20 +218,21 @@ impl Store {
     /// Does a bounded slice of whatever housekeeping is due.
     #[inline]
     pub fn keep_house(&mut self, counters: &mut Counters) -> Chore {
-        let Parts { items, housekeeper } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        sampler.tick(items, counters, self.now);
         housekeeper.run_slice(&mut Context { items, counters, now: self.now })
     }
 
     /// Call it after writes. If they changed much, other threads learn what this partition can now free.
     #[inline]
     pub fn publish_changes(&mut self) {
-        let Parts { items, housekeeper } = &mut *self.parts;
+        let Parts { items, housekeeper, .. } = &mut *self.parts;
         housekeeper.publish_changes(items, self.now);
     }
 
     /// Frees memory until there is room, in this partition alone. For use while not serving.
     pub fn make_room_alone(&mut self, counters: &mut Counters) {
-        let Parts { items, housekeeper } = &mut *self.parts;
+        let Parts { items, housekeeper, .. } = &mut *self.parts;
         housekeeper.make_room_alone(&mut Context { items, counters, now: self.now }, 0);
     }
 
@@ -201,7 +240,8 @@ impl Store {
     ///
     /// An item that exists throughout a walk is visited exactly once, whatever happens in between.
     pub fn walk(&mut self, cursor: u64, visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
-        scan::walk(&mut self.parts.items, self.now, cursor, visit)
+        let Parts { items, sampler, .. } = &mut *self.parts;
+        scan::walk(items, self.now, cursor, visit, |hash| sampler.record(hash, Access::Delete, self.now))
     }
 
     /// Hands over every item, each queue oldest first, giving memory back along the way.

@@ -35,6 +35,7 @@ pub fn walk(
     now: Now,
     cursor: u64,
     mut visit: impl FnMut(&[u8], &Item) -> Verdict,
+    mut on_removal: impl FnMut(u64),
 ) -> Option<u64> {
     let mut listed = Vec::new();
     let next_table = items.index().list_at(cursor, items.log(), &mut listed);
@@ -49,7 +50,10 @@ pub fn walk(
         if found.header.expiry > now.seconds {
             match visit(items.key(&found), &items.view(&found).0) {
                 Verdict::Keep => {}
-                Verdict::Remove => items.remove(&found),
+                Verdict::Remove => {
+                    on_removal(hash);
+                    items.remove(&found);
+                }
                 Verdict::Enough => last = Some(position(hash)),
             }
         }

@@ -28,10 +28,10 @@ pub struct Stores {
     stores: Vec<Store>,
     counters: Counters,
     requests: u64,
+    micros: u64,
 }
 
-fn time(requests: u64) -> Now {
-    let micros = requests * MICROS_PER_REQUEST;
+fn time(micros: u64) -> Now {
     Now { micros, seconds: 1 + (micros / 1_000_000) as u32, unix: 1 << 30 }
 }
 
@@ -41,7 +41,7 @@ impl Stores {
         let size_limit = SizeLimit::new(2 * MIB, true);
         let rules = Rules { size_limit, evictions: true, cas: true, track_sizes: false };
         let stores = (0..shards).map(|number| Store::new(&pool, number, rules, time(0))).collect();
-        Self { pool, ttl_seconds: 0, stores, counters: Counters::default(), requests: 0 }
+        Self { pool, ttl_seconds: 0, stores, counters: Counters::default(), requests: 0, micros: 0 }
     }
 
     pub fn total(&self, event: Event) -> u64 {
@@ -54,6 +54,27 @@ impl Stores {
         sum
     }
 
+    pub fn wait(&mut self, micros: u64) {
+        self.micros += micros;
+    }
+
+    /// One `get` of many keys, which all run at the same time. Returns those that missed.
+    pub fn get_many(&mut self, ids: impl IntoIterator<Item = u64>) -> Vec<u64> {
+        let (start, requests) = (self.micros, self.requests);
+        let misses = |&id: &u64| {
+            self.micros = start;
+            !self.get(id)
+        };
+        let missed = ids.into_iter().filter(misses).collect();
+        self.micros = start + (self.requests - requests) * MICROS_PER_REQUEST;
+        missed
+    }
+
+    /// Reads that another shard answered from its copies, and that no store saw.
+    pub fn count_copy_hits(&mut self, hits: usize) {
+        self.counters.add(Event::GetHit, hits);
+    }
+
     /// True if it found an item.
     fn apply(&mut self, op: &Op, id: u64, size: usize) -> bool {
         let bytes = &u128::from(id).to_le_bytes();
@@ -64,10 +85,11 @@ impl Stores {
             body
         });
         let (store, inline) = (&mut self.stores[self.pool.hasher().shard(hash)], &ZEROS[..size % PAGE_BYTES]);
-        store.set_time(time(self.requests));
+        store.set_time(time(self.micros));
         let (outcome, _) = store.apply(&mut self.counters, op, Key { bytes, hash }, inline, body);
         let is_found = matches!(outcome, Outcome::Found(_));
         self.requests += 1;
+        self.micros += MICROS_PER_REQUEST;
         if size >= PAGE_BYTES || self.requests.is_multiple_of(REQUESTS_PER_TURN) {
             while self.keep_house() {}
         }
@@ -77,7 +99,7 @@ impl Stores {
     fn keep_house(&mut self) -> bool {
         let mut is_unfinished = false;
         for store in &mut self.stores {
-            store.set_time(time(self.requests));
+            store.set_time(time(self.micros));
             is_unfinished |= store.keep_house(&mut self.counters) != Chore::None;
         }
         is_unfinished

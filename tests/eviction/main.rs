@@ -1,6 +1,7 @@
 //! Hit ratios of the real stores, without sockets or a real clock. See `docs/memory.md`.
 
 mod cache;
+mod curve;
 mod lru;
 mod retention;
 mod search;

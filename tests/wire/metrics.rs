@@ -211,3 +211,27 @@ fn a_busy_metrics_port_stops_the_start() {
     assert_eq!(server.wait().code(), Some(71));
     assert!(server.log().contains(&taken));
 }
+
+#[test]
+fn the_miss_ratio_curve_is_in_stats_and_metrics_once_it_has_samples() {
+    let port = Port::reserve();
+    let server = Server::start(&["-t", "2", "-m", "4", "--metrics", &port.address().to_string()]);
+    let mut client = server.client();
+    assert_eq!(client.lines("stats mrc"), ["STAT samples 0", "STAT status too_few_samples"]);
+    assert!(!get(&port, "/metrics").1.contains("mrc"));
+
+    // A loop over 6 MB that starts with a write of each key, and of which -m 4 keeps only a part.
+    let keys = numbered("k", 6_000);
+    client.set_all(keys.iter().map(|key| (key.clone(), [0; 1_000])));
+    (0..4).flat_map(|_| keys.chunks(100)).for_each(|keys| _ = client.get_many(keys));
+    let real = client.stat("get_misses") as f64 / client.stat("cmd_get") as f64;
+    eventually(PATIENCE, || {
+        let stats = client.stats_of("mrc");
+        let ratio = |mib: u32| stats.text(&format!("{mib}:miss_ratio")).parse::<f64>().unwrap();
+        stats.text("status") == "ok"
+            && (ratio(4) - real).abs() < 0.01
+            && ratio(1) > real
+            && ratio(32) < real / 2.0
+    });
+    assert!(get(&port, "/metrics").1.contains("\nshardcached_mrc_miss_ratio{limit_mib=\"32\"} 0"));
+}

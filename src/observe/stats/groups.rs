@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::mrc::mrc;
 use super::server::Server;
 use super::settings::settings;
 use super::values::{Stats, Value};
@@ -27,6 +28,7 @@ pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
         Group::Prefixes => stats.add("detailed", report.prefixes.dump()),
         Group::Latency => latency(&mut stats, report),
         Group::Shards => shards(&mut stats, report),
+        Group::Mrc => stats = mrc(&server.curve),
         Group::HotKeys => hot_keys(&mut stats, report),
     }
     stats

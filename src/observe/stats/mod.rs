@@ -1,6 +1,7 @@
 //! The groups of `stats`. `docs/compatibility.md` says what each stat means.
 
 mod groups;
+mod mrc;
 mod server;
 mod settings;
 mod values;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::base::curve::Curve;
 use crate::base::operation::Now;
 use crate::config::Config;
 
@@ -29,4 +30,5 @@ pub struct Server<'a> {
     pub limit_bytes: usize,
     pub used_bytes: usize,
     pub transit_bytes: usize,
+    pub curve: Curve,
 }

@@ -10,6 +10,7 @@ pub enum Value {
     Count(u64),
     Time(Duration),
     PerSecond(f64),
+    Ratio(f64),
     Text(String),
 }
 
@@ -42,6 +43,7 @@ impl Display for Value {
             Self::Count(count) => write!(formatter, "{count}"),
             Self::Time(time) => write!(formatter, "{}.{:06}", time.as_secs(), time.subsec_micros()),
             Self::PerSecond(rate) => write!(formatter, "{rate:.1}"),
+            Self::Ratio(ratio) => write!(formatter, "{ratio:.3}"),
             Self::Text(text) => formatter.write_str(text),
         }
     }
@@ -61,7 +63,7 @@ impl Row {
         match self.0.iter().find(|(own, _)| own == name)?.1 {
             Value::Count(count) => Some(count as f64),
             Value::Time(time) => Some(time.as_secs_f64()),
-            Value::PerSecond(rate) => Some(rate),
+            Value::PerSecond(number) | Value::Ratio(number) => Some(number),
             Value::Text(_) => None,
         }
     }

@@ -109,6 +109,7 @@ fn fetch_missing<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applie
         return (tx.miss(Event::GetMiss), None);
     }
     tx.counters.count(Event::ItemStored);
+    tx.counters.count(Event::GetCreated);
     let size = draft.header(false).record_len() as u32;
     // memcached counts the placeholder as a hit, and dashboards are calibrated to that.
     tx.counters.count_item(Event::GetHit, size);

@@ -102,11 +102,12 @@ impl Evictor {
     /// partition, so it is probation whose length differs, and its age that is kept equal.
     #[inline]
     pub fn seniority_micros(&self, log: &Log, now_micros: u64) -> Option<u64> {
-        let queue = self.next_queue(log, now_micros)?;
         let first = |queue| log.first_arrival(queue).map(|arrival| arrival.micros);
+        let next_queue = || self.next_queue(log, now_micros);
         // A promotion frees nothing, so the turn lasts until room has been made for it.
-        let is_unfinished = queue != Queue::Probation && self.reprieves > 0;
-        self.judged_micros.filter(|_| is_unfinished).or(first(Queue::Probation)).or(first(queue))
+        let is_unfinished = self.reprieves > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
+        let judged = self.judged_micros.filter(|_| is_unfinished);
+        judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?))
     }
 
     /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.

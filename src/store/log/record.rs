@@ -92,11 +92,7 @@ impl Header {
 
     #[inline]
     pub fn mark(&self) -> Use {
-        match self.shape >> MARK_SHIFT & 3 {
-            0 => Use::Never,
-            1 => Use::Early,
-            _ => Use::Late,
-        }
+        Use::from_bits(self.shape >> MARK_SHIFT)
     }
 
     #[inline]

@@ -85,7 +85,11 @@ impl Budget {
 
     /// Kept free, so that writes need not wait while another shard frees memory.
     pub fn reserve(&self) -> usize {
-        (self.limit() / 64).min(self.shards() * RESERVE_BYTES_PER_SHARD)
+        self.reserve_of(self.limit())
+    }
+
+    pub fn reserve_of(&self, limit: usize) -> usize {
+        (limit / 64).min(self.shards() * RESERVE_BYTES_PER_SHARD)
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {

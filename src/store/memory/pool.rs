@@ -10,6 +10,9 @@ use super::hasher::KeyHasher;
 use super::pages::{Page, PageBank};
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
+use crate::base::curve::Curve;
+use crate::base::operation::PAGE_BYTES;
+use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
 use crate::sys::mapping::{address_bytes_left, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
@@ -29,12 +32,18 @@ pub struct Pool {
     pub flushes: CachePadded<Flushes>,
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
+    pub(in crate::store) estimator: CachePadded<Estimator>,
     pub(in crate::store) pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     hasher: KeyHasher,
     shortage_warning: Once,
     stamps: Box<[Stamps]>,
+}
+
+/// A shard keeps up to ten segments open or spare, which must stay a small part of its memory.
+fn segment_bytes(shard_bytes: usize) -> usize {
+    (shard_bytes / 128).next_power_of_two().clamp(8 << 10, 64 << 10)
 }
 
 impl Pool {
@@ -45,10 +54,10 @@ impl Pool {
             transit: Transit::default(),
             flushes: CachePadded::default(),
             balance: CachePadded::default(),
+            estimator: CachePadded::new(Estimator::new(limit, shards)),
             pages: PageBank::default(),
             large_pages,
-            // A shard keeps up to ten segments open or spare, which must stay a small part of it.
-            segment_bytes: (limit / shards / 128).next_power_of_two().clamp(8 << 10, 64 << 10),
+            segment_bytes: segment_bytes(limit / shards),
             hasher: KeyHasher::new(seed, shards),
             shortage_warning: Once::new(),
             stamps: (0..shards).map(|_| Stamps::new(STAMPS_PER_SHARD)).collect(),
@@ -72,6 +81,24 @@ impl Pool {
     /// The most that a full cache keeps empty: the reserve, and segments that are open or spare.
     pub fn slack_bytes(&self) -> usize {
         self.budget.reserve() + self.budget.shards() * 10 * self.segment_bytes
+    }
+
+    /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.
+    pub(in crate::store) fn capacity(&self, limit: usize, item_bytes: usize) -> usize {
+        /// A place in the index, and a ghost.
+        const ITEM_OVERHEAD_BYTES: f64 = 13.0;
+        let (shards, item_bytes) = (self.budget.shards(), item_bytes as f64);
+        let segment_bytes = segment_bytes(limit / shards);
+        // Spare and open segments, and the part of the index that even an empty shard has.
+        let slack = self.budget.reserve_of(limit) + shards * (4 * segment_bytes + (16 << 10));
+        // Half a record is lost at the end of each segment.
+        let inline = item_bytes.min(PAGE_BYTES as f64);
+        let cost = item_bytes + ITEM_OVERHEAD_BYTES + inline * inline / (2 * segment_bytes) as f64;
+        (limit.saturating_sub(slack) as f64 * item_bytes / cost) as usize
+    }
+
+    pub fn curve(&self) -> Curve {
+        self.estimator.curve(self.budget.limit())
     }
 
     /// Pages that no value uses and that the system has not been given back yet.

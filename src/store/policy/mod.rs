@@ -34,6 +34,18 @@ pub enum Use {
     Late,
 }
 
+impl Use {
+    /// From the two lowest bits.
+    #[inline]
+    pub fn from_bits(bits: u32) -> Self {
+        match bits & 3 {
+            0 => Self::Never,
+            1 => Self::Early,
+            _ => Self::Late,
+        }
+    }
+}
+
 /// Where an item stands.
 #[derive(Clone, Copy)]
 pub struct Position {

@@ -1,0 +1,124 @@
+//! Picks out a partition's requests for the miss-ratio curve, and hands them over in batches.
+
+use super::items::Items;
+use super::log::record::HEADER_BYTES;
+use super::mrc::{Access, Sample, Update};
+use crate::base::counters::Counters;
+use crate::base::operation::{Delete, Key, Mode, Now, Op, Outcome, Ttl};
+
+const BATCH_SAMPLES: usize = 32;
+/// Samples are lost if other threads keep the estimator until there are this many.
+const SAMPLES_MAX: usize = 8 * BATCH_SAMPLES;
+/// With few samples, the counts of reads are handed over after this many turns, and each second.
+const TURNS_MAX: u32 = 256;
+
+pub struct Sampler {
+    rank_limit: u64,
+    samples: Vec<Sample>,
+    partition: usize,
+    generation: u32,
+    /// The rate depends on the size of the items, so the first ones are reported at once.
+    was_empty: bool,
+    turns: u32,
+    second: u32,
+}
+
+/// Led by bits that do not choose the partition.
+#[inline(always)]
+fn rank(hash: u64) -> u64 {
+    hash.rotate_left(28)
+}
+
+impl Sampler {
+    pub fn new(partition: usize, generation: u32) -> Self {
+        let samples = Vec::with_capacity(SAMPLES_MAX);
+        Self { rank_limit: u64::MAX, samples, partition, generation, was_empty: true, turns: 0, second: 0 }
+    }
+
+    #[inline(always)]
+    pub fn wants(&self, hash: u64) -> bool {
+        rank(hash) < self.rank_limit
+    }
+
+    pub fn record(&mut self, hash: u64, access: Access, now: Now) {
+        if self.wants(hash) && self.samples.len() < SAMPLES_MAX {
+            self.samples.push(Sample { rank: rank(hash), micros: now.micros as u32, access });
+        }
+    }
+
+    pub fn record_outcome(&mut self, op: &Op, key: Key, outcome: &Outcome, now: Now) {
+        let mut record = |access| self.record(key.hash, access, now);
+        let store = |value_len: u32, ttl: Option<Ttl>| Access::Store {
+            size: (HEADER_BYTES + key.bytes.len()) as u32 + value_len,
+            expiry: ttl.map(|ttl| ttl.expiry(now)),
+        };
+        let new_ttl = match op {
+            Op::Touch(ttl) => Some(*ttl),
+            Op::Fetch(fetch) => fetch.lifetime.touch,
+            Op::Count(count) => count.lifetime.touch,
+            Op::Write(write) if !matches!(write.mode, Mode::Append | Mode::Prepend) => Some(write.ttl),
+            _ => None,
+        };
+        match (op, outcome) {
+            (Op::Get | Op::Fetch(_) | Op::Touch(_), Outcome::Found(item)) if !item.created => {
+                record(Access::Hit { size: item.size, expiry: item.expiry });
+                new_ttl.inspect(|ttl| record(Access::Touch { expiry: ttl.expiry(now) }));
+            }
+            (Op::Get | Op::Fetch(_) | Op::Touch(_), _) => record(Access::Miss),
+            (Op::Write(_), Outcome::Stored { value_len, .. }) => record(store(*value_len, new_ttl)),
+            (Op::Count(count), Outcome::Counted { number, created, .. }) => {
+                let ttl = if *created { count.lifetime.on_miss() } else { new_ttl };
+                record(store(number.checked_ilog10().unwrap_or(0) + 1, ttl));
+            }
+            (
+                Op::Delete(Delete { invalidate: false, empty: None, .. }),
+                Outcome::Deleted | Outcome::Missing,
+            ) => {
+                record(Access::Delete);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn flush(&mut self, generation: u32) {
+        self.samples.clear();
+        self.generation = generation;
+    }
+
+    pub fn has_batch(&self) -> bool {
+        self.samples.len() >= BATCH_SAMPLES
+    }
+
+    /// Call it once a turn.
+    #[inline]
+    pub fn tick(&mut self, items: &Items, counters: &mut Counters, now: Now) {
+        self.turns += 1;
+        if self.turns >= TURNS_MAX || self.second != now.seconds || self.was_empty && items.len() > 0 {
+            self.hand_over(items, counters, now);
+        }
+    }
+
+    #[cold]
+    pub fn hand_over(&mut self, items: &Items, counters: &mut Counters, now: Now) {
+        let pool = items.pool();
+        let update = || {
+            let (reads, misses) = counters.take_reads();
+            Update {
+                partition: self.partition,
+                items: items.len(),
+                item_bytes: items.log().live_bytes(),
+                generation: self.generation,
+                now_seconds: now.seconds,
+                samples: &self.samples,
+                reads,
+                misses,
+            }
+        };
+        let capacity = |limit, item_bytes| pool.capacity(limit, item_bytes);
+        if let Some(rank_limit) = pool.estimator.update(pool.budget.limit(), capacity, update) {
+            self.samples.clear();
+            self.was_empty = items.len() == 0;
+            (self.rank_limit, self.turns, self.second) = (rank_limit, 0, now.seconds);
+        }
+    }
+}
