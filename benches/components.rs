@@ -63,8 +63,8 @@ fn parser(criterion: &mut Criterion) {
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
                 let mut rest = black_box(&input[..]);
-                while let Some((Command::Keyed(request), taken)) = parser.parse(rest) {
-                    black_box(request);
+                while let Some((Command::Keyed(request, options), taken)) = parser.parse(rest) {
+                    black_box((request, options));
                     rest = &rest[taken..];
                 }
                 assert!(rest.is_empty());
@@ -129,8 +129,8 @@ fn exchange(shards: &mut [Shard], input: &[u8]) -> usize {
     }
 }
 
-/// Whole shards on one thread. One shard routes nothing, so what the others add is the router's
-/// instructions, without the wake-ups and cache misses of real threads.
+/// Whole shards on one thread. One shard routes nothing, so what the others add is the cost of
+/// visits, without the contention and cache misses of real threads.
 fn router(criterion: &mut Criterion) {
     let pipelines = |request: fn(&str) -> Vec<u8>| -> Vec<_> {
         (0..KEYS / 10).step_by(KEYS_PER_PIPELINE).map(|first| pipeline(first, request)).collect()

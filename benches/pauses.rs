@@ -85,7 +85,7 @@ impl Rig {
 
     fn report(&mut self, phase: &str) {
         self.turns.sort_unstable();
-        let (turns, items) = (self.turns.len(), self.shard.store().items());
+        let (turns, items) = (self.turns.len(), self.shard.with_store(|store| store.items()));
         let [median, rare, longest] =
             [turns / 2, turns * 999 / 1000, turns - 1].map(|at| self.turns[at].as_micros());
         let over = turns - self.turns.partition_point(|&turn| turn <= Duration::from_millis(2));

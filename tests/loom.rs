@@ -6,8 +6,12 @@
 
 #[path = "../src/store/memory/budget.rs"]
 mod budget;
+#[path = "../src/store/memory/flushes.rs"]
+mod flushes;
 #[path = "../src/sys/inbox.rs"]
 mod inbox;
+#[path = "../src/sys/latch.rs"]
+mod latch;
 #[path = "../src/store/memory/stamps.rs"]
 mod stamps;
 #[path = "../src/store/memory/transit.rs"]
@@ -21,9 +25,11 @@ use loom::sync::{self, mpsc};
 use loom::{model, thread};
 
 use budget::{Budget, HAS_NOTHING, HAS_WASTE};
+use flushes::Flushes;
 use inbox::{Inbox, Letter};
+use latch::Latch;
 use stamps::Stamps;
-use transit::Transit;
+use transit::{Pass, Transit};
 
 /// Runs `work` on another thread while this one goes on.
 fn beside<S: 'static, T: 'static>(
@@ -98,6 +104,96 @@ fn an_owner_that_woke_by_itself_misses_no_letter_when_it_sleeps_again() {
 }
 
 #[test]
+fn a_nudge_is_not_lost_and_publishes_what_came_before_it() {
+    model(|| {
+        let (inboxes, (bell, sleep)) = (Arc::new([Inbox::default(), Inbox::default()]), mpsc::channel());
+        let sender = beside(&inboxes, move |[inbox, returns]| {
+            _ = returns.post(letter(1));
+            inbox.nudge().then(|| bell.send(()).unwrap());
+        });
+        let [inbox, returns] = &*inboxes;
+        while read(inbox).chain(std::iter::once_with(|| read(returns).sum())).sum::<u32>() == 0 {
+            if inbox.try_sleep() {
+                sleep.recv().unwrap();
+            }
+        }
+        sender.join().unwrap();
+    });
+}
+
+/// A latch over a sum, and its channel, used as `shard/route` uses them.
+struct Partition {
+    latch: Latch<Cell<u32>>,
+    channel: Inbox<Cell<u32>>,
+}
+
+impl Partition {
+    fn new() -> Arc<Self> {
+        Arc::new(Self { latch: Latch::new(Cell::new(0)), channel: Inbox::default() })
+    }
+
+    /// Adds `number` if the latch is free. Then it does the duties of leaving, but for waking the owner.
+    fn visit(&self, mut number: u32) -> Option<bool> {
+        let mut wakes_owner = None;
+        while let Some(mut sum) = self.latch.try_enter() {
+            let mail = if sum.take_mail() { read(&self.channel).sum() } else { 0 };
+            sum.set(sum.get() + std::mem::take(&mut number) + mail);
+            let duties = sum.release();
+            wakes_owner = Some(duties.wakes_owner);
+            if !duties.has_mail {
+                break;
+            }
+        }
+        wakes_owner
+    }
+
+    fn add(&self, number: u32) {
+        if self.visit(number).is_none() {
+            _ = self.channel.post(letter(number));
+            self.latch.announce_mail();
+            self.visit(0);
+        }
+    }
+}
+
+#[test]
+fn each_request_runs_once_by_visit_or_by_channel_with_no_help_from_the_owner() {
+    let mut bounded = model::Builder::new();
+    bounded.preemption_bound.get_or_insert(3);
+    bounded.check(|| {
+        let partition = Partition::new();
+        let others = [1, 10].map(|number| beside(&partition, move |partition| partition.add(number)));
+        partition.add(100);
+        others.into_iter().for_each(|other| other.join().unwrap());
+        assert_eq!(partition.latch.try_enter().unwrap().get(), 111);
+    });
+}
+
+/// A lost wake-up shows as a deadlock.
+#[test]
+fn an_owner_that_reserves_its_partition_is_woken_and_goes_before_every_visitor() {
+    model(|| {
+        let (partition, inbox) = (Partition::new(), Arc::new(Inbox::<Cell<u32>>::default()));
+        let ((bell, sleep), owners_inbox) = (mpsc::channel(), Arc::clone(&inbox));
+        let visitor = beside(&partition, move |partition| {
+            for _ in 0..2 {
+                if partition.visit(1) == Some(true) && owners_inbox.nudge() {
+                    bell.send(()).unwrap();
+                }
+            }
+        });
+        if partition.latch.try_enter_first(true).is_none() {
+            if inbox.try_sleep() {
+                sleep.recv().unwrap();
+            }
+            read(&inbox).count();
+            assert!(partition.latch.try_enter_first(true).is_some(), "the owner is kept out a second time");
+        }
+        visitor.join().unwrap();
+    });
+}
+
+#[test]
 fn two_shards_cannot_both_take_the_last_of_the_budget() {
     model(|| {
         let budget = Arc::new(Budget::new(100, 2));
@@ -137,13 +233,14 @@ fn waste_is_known_for_as_long_as_a_shard_has_some() {
 }
 
 #[test]
-fn exactly_one_of_two_transfers_is_admitted_where_both_do_not_fit() {
-    for bytes in [60, 500] {
+fn exactly_one_of_two_transfers_gets_the_last_room_or_a_pass() {
+    for take in
+        [|transit: &Transit| transit.try_take(60, 100), |transit: &Transit| transit.try_take_pass(Pass::Any)]
+    {
         model(move || {
             let transit = Arc::new(Transit::default());
-            let other = beside(&transit, move |transit| transit.try_admit(bytes, 100));
-            assert_ne!(transit.try_admit(bytes, 100), other.join().unwrap());
-            assert_eq!(transit.bytes(), bytes);
+            let other = beside(&transit, take);
+            assert_ne!(take(&transit), other.join().unwrap());
         });
     }
 }
@@ -153,8 +250,8 @@ fn transfers_that_have_ended_leave_nothing_charged() {
     model(|| {
         let transfer = |transit: &Transit| {
             transit.add_orphan(30);
-            if transit.try_admit(40, 100) {
-                transit.leave(40);
+            if transit.try_take(40, 100) {
+                transit.give_back(40);
             }
             transit.remove_orphan(30);
         };
@@ -178,7 +275,7 @@ fn stamps() -> Arc<Stamps> {
 /// The acknowledgement travels by a relaxed flag: the network orders nothing in the memory model.
 #[test]
 fn no_copy_is_served_after_a_change_has_been_acknowledged() {
-    model(move || {
+    model(|| {
         let (stamps, network) = (stamps(), Arc::new(AtomicBool::new(false)));
         let (lent_under, acknowledgement) = (stamps.read(HASH), Arc::clone(&network));
         let borrower = beside(&stamps, move |stamps| {
@@ -188,6 +285,20 @@ fn no_copy_is_served_after_a_change_has_been_acknowledged() {
         stamps.revoke(HASH);
         network.store(true, Relaxed);
         borrower.join().unwrap();
+    });
+}
+
+#[test]
+fn a_flush_is_not_lost_when_a_later_clock_finds_the_pending_one_due() {
+    model(|| {
+        let flushes = Arc::new(Flushes::default());
+        flushes.request(11, 5);
+        let ahead = beside(&flushes, |flushes| flushes.read(11).generation());
+        // This thread's clock is a second behind. It replaces the pending flush, and then flushes at once.
+        flushes.request(20, 10);
+        let seen_ahead = ahead.join().unwrap();
+        flushes.request(0, 10);
+        assert_eq!(flushes.read(10).generation(), seen_ahead + 1);
     });
 }
 

@@ -125,17 +125,20 @@ pub struct Write {
     pub accept_stale: bool,
     /// An append or prepend creates a missing item.
     pub create: bool,
+    /// A refusal removes the old value, as it does anyway for a `set` that compares nothing.
+    pub removes_if_refused: bool,
     pub new_cas: Option<u64>,
 }
 
 impl Write {
     #[inline(always)]
     pub fn is_plain_set(&self) -> bool {
-        *self == Self { flags: self.flags, ttl: self.ttl, ..Self::default() }
+        let Self { flags, ttl, removes_if_refused, .. } = *self;
+        *self == Self { flags, ttl, removes_if_refused, ..Self::default() }
     }
 
     pub fn refused(&self, why: Refusal, value_len: usize) -> Refused {
-        let removes = self.mode == Mode::Set && self.compare.is_none();
+        let removes = self.removes_if_refused || self.mode == Mode::Set && self.compare.is_none();
         Refused { why, removes, value_len: value_len as u32 }
     }
 }

@@ -110,9 +110,12 @@ struct Flags {
     /// Poll for work this long before sleeping [default: 0]
     #[arg(long, value_name = "MICROSECONDS", help_heading = SHARDS)]
     spin: Option<String>,
-    /// Read even the hottest keys only from the shard that owns them
+    /// Read even the hottest keys from their partition, and keep no copies
     #[arg(long, help_heading = SHARDS)]
     no_hot_copies: bool,
+    /// Send every request for another shard's key to that shard, rather than run it on the spot
+    #[arg(long, help_heading = SHARDS)]
+    always_forward: bool,
 
     /// Require a login on the text protocols, from this file of user:password lines
     #[arg(short = 'Y', long, value_name = "FILE", value_parser = path(), help_heading = SECURITY)]
@@ -255,6 +258,7 @@ impl Flags {
             spin: given(&self.spin, |text| number("--spin", text, 0..=1_000_000))?
                 .map_or(default.spin, Duration::from_micros),
             hot_copies: !self.no_hot_copies,
+            always_forward: self.always_forward,
             flush_enabled: !self.disable_flush_all,
             dump_enabled: !self.disable_dumping,
             shutdown_enabled: self.enable_shutdown,

@@ -40,6 +40,8 @@ pub struct Config {
     /// How long a shard polls for work before it sleeps.
     pub spin: Duration,
     pub hot_copies: bool,
+    /// Send every request for another partition through its channel, rather than visit.
+    pub always_forward: bool,
 
     pub flush_enabled: bool,
     pub dump_enabled: bool,
@@ -158,6 +160,7 @@ impl Default for Config {
             io: Io::Auto,
             spin: Duration::ZERO,
             hot_copies: true,
+            always_forward: false,
             flush_enabled: true,
             dump_enabled: true,
             shutdown_enabled: false,

@@ -63,6 +63,8 @@ const GENERAL: Table = &[
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
     ("batches_sent", "shardcached_batches_total", "Batches of requests sent between shards."),
+    ("partitions_found_taken", "shardcached_partitions_found_taken_total", "Rounds that had to wait."),
+    ("delete_prefix_items", "shardcached_delete_prefix_items_total", "Items that delete_prefix removed."),
     ("wakeups_sent", "shardcached_wakeups_total", "Times one shard had to wake another."),
 ];
 
@@ -97,7 +99,8 @@ const SHARDS: Table = &[
     ("items", "shardcached_shard_items", "Items that a shard owns."),
     ("bytes", "shardcached_shard_bytes", "Size of the items that a shard owns."),
     ("requests", "shardcached_shard_requests_total", "Requests from a shard's own connections."),
-    ("forwarded", "shardcached_shard_forwarded_requests_total", "Requests sent on to the key's owner."),
+    ("forwarded", "shardcached_shard_forwarded_requests_total", "Requests for another shard's partition."),
+    ("visits", "shardcached_shard_visits_total", "Forwarded requests that the shard ran there itself."),
     ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a local copy."),
     ("operations", "shardcached_shard_operations_total", "Operations that a shard ran, for any client."),
 ];

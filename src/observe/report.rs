@@ -14,10 +14,11 @@ pub struct ShardRow {
     pub bytes: u64,
     /// Received from its own clients, each key of a `get` counting as one.
     pub requests: u64,
-    /// Those of them that it sent to another shard.
+    /// Those of them that ran in another shard's partition, and those of these that it ran there itself.
     pub forwarded: u64,
+    pub visits: u64,
     pub copy_hits: u64,
-    /// Answered from its store or its copies, for any shard's clients.
+    /// Run by its thread, in any partition or from its copies.
     pub operations: u64,
 }
 

@@ -1,4 +1,4 @@
-//! One shard: its connections, its partition of the cache, and the routing between shards.
+//! One shard: a thread's connections, the route of their requests, and the care of one partition.
 //!
 //! It is fed bytes and the time, and touches no socket or clock, so one thread can simulate any
 //! number of shards and every driver runs the same code. A driver repeats these steps:
@@ -6,290 +6,247 @@
 //! 1. [`Shard::set_time`], then [`Shard::sent`] for each transmit of the last turn;
 //! 2. [`Shard::turn`] with what has been received;
 //! 3. act on the notices, send the transmits, and wait no longer than [`Shard::sleep`] allows.
+//!
+//! [`Shard`] only wires its parts together.
 
-mod admin;
-mod batch;
-mod connection;
-mod copies;
-mod errand;
+mod client;
+mod context;
+mod control;
+mod message;
 mod output;
-mod patrol;
-mod round;
-mod router;
+mod route;
 mod shared;
-mod upload;
 
-use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::BytesMut;
-use slab::Slab;
-
-pub use admin::SHARD_BYTES_MIN;
-pub use connection::Endpoint;
-pub use errand::{Finding, Requester, Task};
+pub use client::Endpoint;
+pub use context::{Arrival, ConnectionId, Notice};
+pub use message::{Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
-pub use shared::{Arrival, Host, Logins, Message, Shared};
+pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
 
-use self::batch::Batch;
-use self::connection::{Connection, Phase};
-use self::copies::Copies;
-use self::errand::Purge;
-use self::patrol::{MEMORY_RETRY_MICROS, Patrol};
-use self::round::{Staged, recycle};
-use self::router::Router;
+use self::client::{Clients, Work};
+use self::context::Context;
+use self::control::{Broadcasts, Tasks};
+use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
-use crate::base::operation::Now;
-use crate::observe::hot_keys::HotKeys;
-use crate::observe::latency::Latency;
-use crate::observe::prefixes::Prefixes;
-use crate::store::{Chore, KeyHasher, Store};
-use crate::sys::inbox::Letter;
+use crate::base::operation::{Now, SizeLimit};
+use crate::config::Protocol;
+use crate::observe::report::Report;
+use crate::protocol::{Group, Parser};
+use crate::store::Store;
 
-pub type ConnectionId = usize;
-
-const STAGING_BYTES: usize = 16 << 10;
-const SPARE_LETTERS_MAX: usize = 256;
-/// A shard that has been asked to free memory is not asked again for this long.
-const NUDGE_INTERVAL_MICROS: u64 = 200;
-
-/// Something for the driver to do.
-pub enum Notice {
-    /// The connection has an appetite again.
-    Read(ConnectionId),
-    /// Close the socket, then call [`Shard::forget`].
-    Close(ConnectionId),
-    Wake(usize),
-    Adopt(Arrival),
-}
+/// How soon to look again while requests wait for memory to be freed.
+const STARVED_RETRY_MICROS: u64 = 100;
 
 pub struct Shard {
     number: usize,
     shared: Arc<Shared>,
-    store: Store,
-    counters: Counters,
-    hasher: KeyHasher,
-    now: Now,
-    last_tick: u32,
-    round_commands_max: usize,
-    uses_copies: bool,
-
-    connections: Slab<Connection>,
-    /// Connections whose input waits for a round.
-    queue: VecDeque<ConnectionId>,
-    /// Connections whose round ended in this turn with nothing to send.
-    silent: Vec<ConnectionId>,
-    unblocked: Vec<ConnectionId>,
-    /// The input and the unsent replies that all connections hold.
-    buffered_bytes: usize,
-    output: Output,
-    notices: Vec<Notice>,
-    patrol: Patrol,
-
+    cx: Context,
+    clients: Clients,
     router: Router,
-    copies: Copies,
-    /// Batches to run, in the order they came.
-    work: VecDeque<Batch>,
-    purges: VecDeque<Purge>,
-    reports_under_way: usize,
-    postponed_reports: VecDeque<ConnectionId>,
-    chore: Chore,
-    next_nudge_at: u64,
-
-    latency: Latency,
-    hot_keys: HotKeys,
-    prefixes: Prefixes,
-
-    staged: Vec<Staged<'static>>,
-    staging: Vec<u8>,
-    spare_buffers: Vec<BytesMut>,
-    spare_letters: Vec<Letter<Message>>,
+    staged: Staged<'static>,
+    output: Output,
+    housekeeping: Housekeeping,
+    broadcasts: Broadcasts,
+    tasks: Tasks,
+    last_tick: u32,
 }
 
 impl Shard {
     pub fn new(number: usize, shared: &Arc<Shared>, now: Now) -> Self {
-        let config = &shared.config;
+        let Shared { config, pool, partitions, .. } = &**shared;
         Self {
             number,
             shared: Arc::clone(shared),
-            store: Store::new(&shared.pool, number, shared.rules(), now),
-            counters: Counters::default(),
-            hasher: shared.pool.hasher(),
-            now,
-            last_tick: now.seconds,
-            round_commands_max: config.requests_per_round.map_or(usize::MAX, |commands| commands as usize),
-            uses_copies: false,
-            connections: Slab::new(),
-            queue: VecDeque::new(),
-            silent: Vec::new(),
-            unblocked: Vec::new(),
-            buffered_bytes: 0,
+            cx: Context::new(number, now, config.prefix_delimiter.unwrap_or(b':')),
+            clients: Clients::new(config, pool),
+            router: Router::new(number, partitions, pool, config),
+            staged: Staged::default(),
             output: Output::new(),
-            notices: Vec::new(),
-            patrol: Patrol::default(),
-            router: Router::new(shared.shards()),
-            copies: Copies::new(),
-            work: VecDeque::new(),
-            purges: VecDeque::new(),
-            reports_under_way: 0,
-            postponed_reports: VecDeque::new(),
-            chore: Chore::None,
-            next_nudge_at: 0,
-            latency: Latency::default(),
-            hot_keys: HotKeys::new(now.micros, number as u64),
-            prefixes: Prefixes::new(config.prefix_delimiter.unwrap_or(b':')),
-            staged: Vec::new(),
-            staging: vec![0; STAGING_BYTES],
-            spare_buffers: Vec::new(),
-            spare_letters: Vec::new(),
+            housekeeping: Housekeeping::new(number, pool),
+            broadcasts: Broadcasts::new(number, shared.shards()),
+            tasks: Tasks::new(number),
+            last_tick: now.seconds,
         }
     }
 
-    pub fn counters(&self) -> &Counters {
-        &self.counters
+    pub fn open(&mut self, endpoint: Endpoint, protocol: Protocol) -> ConnectionId {
+        let Shared { config, logins, .. } = &*self.shared;
+        let size_limit = SizeLimit::new(config.item_bytes_max, config.cas);
+        let parser = Parser::new(protocol, size_limit, logins.text.is_some() || logins.sasl.is_some());
+        self.clients.open(endpoint, parser, &mut self.cx)
     }
 
-    pub fn store(&mut self) -> &mut Store {
-        &mut self.store
+    /// Frees the id of a connection, once the driver has acted on its [`Notice::Close`].
+    pub fn forget(&mut self, id: ConnectionId) {
+        self.clients.forget(id);
+        self.broadcasts.forget(id);
     }
 
-    /// Call it once every shard has stopped. A `flush_all` or `delete_prefix` that has begun is
-    /// finished first, so that it holds for all of the cache.
-    pub fn into_store(mut self) -> Store {
+    /// How many bytes the driver may read next. After a zero it waits for [`Notice::Read`].
+    #[inline]
+    pub fn read_limit(&mut self, id: ConnectionId) -> usize {
+        self.clients.read_limit(id)
+    }
+
+    /// The time must have been read after the input of the coming turn arrived.
+    #[inline]
+    pub fn set_time(&mut self, now: Now) {
+        self.cx.now = self.cx.now.later(now);
+    }
+
+    /// Runs what can be run. An empty input is the end of its connection's stream.
+    pub fn turn<'a>(&mut self, inputs: impl Iterator<Item = (ConnectionId, &'a [u8])>) {
         self.output.clear();
-        self.read_mail();
-        while !self.purges.is_empty() {
-            self.purge_a_slice();
+        if self.last_tick != self.cx.now.seconds {
+            self.tick();
         }
-        self.store
+        self.clients.resend_backlogs(&mut self.output);
+        self.read_mail();
+        // Read after the mail, so that the answer to a ping shows that the switch has been seen.
+        self.cx.prefixes.is_on = self.shared.records_prefixes.load(Relaxed);
+        self.router.run_parked(&mut self.output, &mut self.cx);
+        self.run_queue();
+
+        let mut staged = mem::take(&mut self.staged).recycle();
+        for (id, input) in inputs {
+            let is_ready = !input.is_empty() && self.clients.is_ready(id) && self.can_start_round();
+            let taken = is_ready.then(|| self.start_round(id, input, &mut staged));
+            self.clients.receive(id, input, taken, &mut self.cx);
+        }
+        self.router.run(&mut staged, &mut self.output, &mut self.cx);
+        self.staged = staged.recycle();
+        self.run_queue();
+
+        self.router.run_parked(&mut self.output, &mut self.cx);
+        self.clients.end_silent_rounds(&mut self.output, &mut self.cx);
+        self.keep_house();
+        self.clients.manage_transfers(&mut self.cx);
+        self.shared.send_nudges(&mut self.cx);
+    }
+
+    #[inline]
+    fn can_start_round(&self) -> bool {
+        !self.output.is_full() && !self.router.is_full() && !self.shared.pool.budget.is_starved()
+    }
+
+    /// Returns how much of `input` it took.
+    #[inline]
+    fn start_round<'a>(&mut self, id: ConnectionId, input: &'a [u8], staged: &mut Staged<'a>) -> usize {
+        let (work, taken) = self.clients.read_round(id, input, &mut self.router, &mut self.cx);
+        match work {
+            Work::Nothing => {}
+            Work::Requests { reply_len } => {
+                if self.router.end_round(staged, id, input, reply_len) {
+                    self.router.run(staged, &mut self.output, &mut self.cx);
+                }
+            }
+            Work::Admin(command, dialect) => {
+                let reply = control::administer(
+                    id,
+                    command,
+                    dialect,
+                    &mut self.broadcasts,
+                    &self.shared,
+                    &mut self.cx,
+                );
+                self.clients.reply(id, reply, &mut self.output, &self.cx);
+            }
+        }
+        taken
+    }
+
+    /// Starts rounds for the connections whose input had to wait, oldest first.
+    #[inline]
+    fn run_queue(&mut self) {
+        for _ in 0..self.clients.queued() {
+            if !self.can_start_round() {
+                return;
+            }
+            match self.clients.dequeue().expect("counted above") {
+                (id, None) => self.broadcasts.resume(id, &self.shared, &mut self.cx),
+                (id, Some(input)) => {
+                    let mut staged = mem::take(&mut self.staged).recycle();
+                    let taken = self.start_round(id, &input, &mut staged);
+                    self.router.run(&mut staged, &mut self.output, &mut self.cx);
+                    self.staged = staged.recycle();
+                    self.clients.put_back(id, input, taken, &mut self.cx);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn read_mail(&mut self) {
+        for letter in self.shared.inbox(self.number).collect() {
+            match letter.open() {
+                Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
+                Message::Task(requester, task) => self.tasks.add(requester, task),
+                Message::Result(number, result) => {
+                    let is_broken = |id| self.clients.is_broken(id);
+                    let reply =
+                        self.broadcasts.take_result(number, result, is_broken, &self.shared, &mut self.cx);
+                    if let Some((id, reply)) = reply {
+                        self.clients.reply(id, reply, &mut self.output, &self.cx);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn keep_house(&mut self) {
+        let Self { shared, cx, clients, router, housekeeping, tasks, .. } = self;
+        if !tasks.is_empty() || housekeeping.is_due(cx.now.micros) {
+            housekeeping.run(router, cx, |store, cx| tasks.run(store, clients, shared, cx));
+        }
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        self.last_tick = self.cx.now.seconds;
+        self.cx.hot_keys.age(self.cx.now.micros);
+        self.router.shrink(self.cx.now.seconds);
+        self.output.shrink();
+        self.housekeeping.make_due();
+        if let Some(timeout) = self.shared.config.idle_timeout {
+            self.clients.close_idle(timeout, &mut self.cx);
+        }
     }
 
     pub fn output(&self) -> &Output {
         &self.output
     }
 
-    pub fn count(&mut self, event: Event) {
-        self.counters.count(event);
-    }
-
     /// Swaps the notices so far, oldest first, for an empty vector.
     pub fn swap_notices(&mut self, empty: &mut Vec<Notice>) {
-        mem::swap(&mut self.notices, empty);
+        mem::swap(&mut self.cx.notices, empty);
     }
 
-    /// The time must have been read after the input of the coming turn arrived.
+    /// Reports how much of a transmit the socket took, or `None` if it is broken. Returns whether
+    /// there is a rest, for which the driver calls `writable` when the socket can take more.
     #[inline]
-    pub fn set_time(&mut self, now: Now) {
-        self.now = now;
-        self.store.set_time(now);
+    pub fn sent(&mut self, transmit: usize, accepted: Option<usize>) -> bool {
+        self.clients.sent(&self.output, transmit, accepted, &mut self.cx)
     }
 
-    /// Runs what can be run. An empty input is the end of its connection's stream.
-    pub fn turn<'a>(&mut self, inputs: impl Iterator<Item = (ConnectionId, &'a [u8])>) {
-        self.output.clear();
-        self.read_switches();
-        if self.last_tick != self.now.seconds {
-            self.tick();
-        }
-        self.resend_backlogs();
-        // Other shards wait for these, so they come first.
-        self.read_mail();
-        self.run_queue();
-
-        let mut staged = recycle(mem::take(&mut self.staged));
-        inputs.for_each(|(id, input)| self.receive(id, input, &mut staged));
-        self.run_staged(&mut staged);
-        self.staged = recycle(staged);
-        self.run_queue();
-
-        self.dispatch();
-        self.read_mail();
-        while let Some(id) = self.silent.pop() {
-            self.end_busy(id);
-        }
-        self.keep_house();
-    }
-
-    #[inline]
-    fn read_switches(&mut self) {
-        self.prefixes.is_on = self.shared.records_prefixes.load(Relaxed);
-        // Prefixes are counted by the owner, which never hears of a read that a copy answers.
-        self.uses_copies = self.shared.config.hot_copies && !self.prefixes.is_on;
-    }
-
-    fn read_mail(&mut self) {
-        for mut letter in self.shared.inbox(self.number).collect() {
-            let message = mem::take(&mut *letter);
-            if self.spare_letters.len() < SPARE_LETTERS_MAX {
-                self.spare_letters.push(letter);
-            }
-            match message {
-                Message::Nudge => {}
-                Message::Work(batch) => self.work.push_back(batch),
-                Message::Done(batch) => self.batch_returned(batch),
-                Message::Task(requester, task) => self.perform(requester, task),
-                Message::Finding(id, finding) => self.take_finding(id, finding),
-                Message::Adopt(arrival) => self.notices.push(Notice::Adopt(arrival)),
-            }
-        }
-        self.run_batches();
-        self.write_complete_rounds();
-    }
-
-    pub fn send(&mut self, shard: usize, message: Message) {
-        let mut letter = self.spare_letters.pop().unwrap_or_else(|| Letter::new(Message::Nudge));
-        *letter = message;
-        if self.shared.inbox(shard).post(letter) {
-            self.counters.count(Event::WakeSent);
-            self.notices.push(Notice::Wake(shard));
-        }
-    }
-
-    fn keep_house(&mut self) {
-        self.purge_a_slice();
-        self.chore = self.store.keep_house(&mut self.counters);
-        if let Chore::Elsewhere(shard) = self.chore
-            && self.now.micros >= self.next_nudge_at
-        {
-            (self.chore, self.next_nudge_at) = (Chore::None, self.now.micros + NUDGE_INTERVAL_MICROS);
-            self.send(shard, Message::Nudge);
-        }
-        if !self.patrol.is_idle() {
-            self.run_patrol();
-        }
-    }
-
-    #[cold]
-    fn tick(&mut self) {
-        self.last_tick = self.now.seconds;
-        self.hot_keys.age(self.now.micros);
-        self.copies.drop_cold(self.now.seconds);
-        self.router.shrink(4);
-        self.output.shrink();
-        self.close_idle_connections();
+    pub fn writable(&mut self, id: ConnectionId) {
+        self.clients.note_writable(id);
     }
 
     /// Whether another turn would get something done at once.
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.chore == Chore::More
-            || self.has_rounds_to_start()
-            || self.router.has_replies_to_write()
-            || !self.unblocked.is_empty()
-            || !self.purges.is_empty()
-            || !self.notices.is_empty()
-            || !self.work.is_empty() && !self.shared.pool.budget.is_starved()
+        self.clients.queued() > 0 && self.can_start_round()
+            || self.clients.has_backlogs_to_resend()
+            || self.router.has_work()
+            || self.housekeeping.has_work()
+            || !self.tasks.is_empty() && !self.housekeeping.is_kept_out()
+            || !self.cx.notices.is_empty()
             || self.shared.inbox(self.number).has_mail()
-    }
-
-    /// Whether nothing that has been received is still to be run or answered.
-    pub fn is_drained(&self) -> bool {
-        let is_active = |connection: &Connection| matches!(connection.phase, Phase::Queued | Phase::Busy);
-        self.work.is_empty()
-            && self.router.is_idle()
-            && !self.connections.iter().any(|(_, connection)| is_active(connection))
     }
 
     /// Goes to sleep if there is nothing to do, and says for how many microseconds at most. From
@@ -299,9 +256,52 @@ impl Shard {
         if self.has_work() || !self.shared.inbox(self.number).try_sleep() {
             return None;
         }
-        let awaits_memory = self.chore != Chore::None
-            || !self.work.is_empty()
-            || !self.queue.is_empty() && !self.router.is_full();
-        Some(if awaits_memory { MEMORY_RETRY_MICROS } else { self.patrol.sleep_micros_max() })
+        let is_starved = self.clients.queued() > 0 && !self.router.is_full();
+        let limits = [
+            self.clients.sleep_micros_max(),
+            self.router.sleep_micros_max(),
+            self.housekeeping.sleep_micros_max(),
+        ];
+        Some(limits.into_iter().fold(if is_starved { STARVED_RETRY_MICROS } else { u64::MAX }, u64::min))
+    }
+
+    /// Whether nothing that has been received is still to be run or answered.
+    pub fn is_drained(&self) -> bool {
+        self.router.is_idle() && self.broadcasts.is_idle() && self.clients.is_drained()
+    }
+
+    pub fn send(&mut self, shard: usize, message: Message) {
+        self.shared.send(shard, message, &mut self.cx);
+    }
+
+    pub fn count(&mut self, event: Event) {
+        self.cx.counters.count(event);
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.cx.counters
+    }
+
+    /// Lends the shard's partition, waiting for it if need be. For use while not serving.
+    pub fn with_store<T>(&mut self, work: impl FnOnce(&mut Store) -> T) -> T {
+        let result = self.housekeeping.run_patiently(&mut self.router, &mut self.cx, |store, _| work(store));
+        self.shared.send_nudges(&mut self.cx);
+        result
+    }
+
+    /// Call it once every shard has stopped, so that a `delete_prefix` that has begun holds for all of the cache.
+    pub fn finish_removals(&mut self) {
+        self.output.clear();
+        self.read_mail();
+        self.housekeeping
+            .run_patiently(&mut self.router, &mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
+    }
+
+    /// As `stats` would get it, waiting for the partition if need be. For use while not serving.
+    pub fn report(&mut self, group: Group) -> Report {
+        let report = |store: &mut Store, cx: &mut Context| {
+            control::report(self.number, group, store, &self.clients, cx)
+        };
+        self.housekeeping.run_patiently(&mut self.router, &mut self.cx, report)
     }
 }

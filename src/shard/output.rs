@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
-use super::ConnectionId;
+use super::context::ConnectionId;
 use crate::protocol::reply::Room;
 use crate::store::Body;
 use crate::sys::mapping::Mapping;
@@ -18,8 +18,9 @@ use crate::sys::mapping::Mapping;
 const REGISTERED_BYTES: usize = 256 << 10;
 /// Beyond this no more rounds start in a turn.
 const FULL_BYTES: usize = 192 << 10;
+const MAPPED_BYTES: usize = 2 << 20;
 /// Rounds that have started finish, whatever their replies turn out to weigh.
-const MAPPED_BYTES: usize = 8 << 20;
+pub const OVERRUN_BYTES: usize = MAPPED_BYTES - FULL_BYTES;
 
 #[derive(Clone)]
 pub enum Piece {
@@ -51,7 +52,37 @@ impl Piece {
 pub struct Transmit {
     pub connection: ConnectionId,
     pub len: usize,
+    /// How much of that is sent by reference.
+    pub referenced_len: usize,
     pieces: Range<usize>,
+}
+
+/// Replies that wait outside the output for the rest of their round.
+#[derive(Default)]
+pub struct Replies {
+    bytes: Vec<u8>,
+    /// Each large value, and where among the bytes it belongs.
+    bodies: Vec<(usize, Arc<Body>)>,
+}
+
+impl Replies {
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
+    }
+
+    pub fn push(&mut self, reply: &[u8], body: Option<(usize, &Arc<Body>)>) {
+        self.bodies.extend(body.map(|(at, body)| (self.bytes.len() + at, Arc::clone(body))));
+        self.bytes.extend_from_slice(reply);
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.bodies.clear();
+    }
 }
 
 pub struct Output {
@@ -61,13 +92,18 @@ pub struct Output {
     loose_from: usize,
     touched: usize,
     pieces: Vec<Piece>,
+    /// How many of the pieces, and of the bytes, are addressed to a connection.
+    sealed: (usize, usize),
     transmits: Vec<Transmit>,
+    /// Connections whose round ended with nothing to send.
+    silent: Vec<ConnectionId>,
 }
 
 impl Output {
     pub(super) fn new() -> Self {
         let buffer = Mapping::new(MAPPED_BYTES);
-        Self { buffer, len: 0, loose_from: 0, touched: 0, pieces: Vec::new(), transmits: Vec::new() }
+        let (pieces, transmits, silent) = Default::default();
+        Self { buffer, len: 0, loose_from: 0, touched: 0, pieces, sealed: (0, 0), transmits, silent }
     }
 
     /// The memory, and how much of it keeps its pages for as long as the shard lives.
@@ -135,21 +171,52 @@ impl Output {
         }
     }
 
-    /// Addresses all that was added since the last call. Returns its length, and how much of that
-    /// is sent by reference.
+    /// Addresses all that was added since the last call.
     #[inline]
-    pub(super) fn seal(&mut self, connection: ConnectionId) -> (usize, usize) {
+    pub(super) fn seal(&mut self, connection: ConnectionId) {
         self.bundle_loose(self.len);
-        let pieces = self.transmits.last().map_or(0, |last| last.pieces.end)..self.pieces.len();
-        let (mut len, mut referenced) = (0, 0);
+        let pieces = self.sealed.0..self.pieces.len();
+        self.sealed = (self.pieces.len(), self.len);
+        let (mut len, mut referenced_len) = (0, 0);
         for piece in &self.pieces[pieces.clone()] {
             len += piece.len();
-            referenced += if matches!(piece, Piece::Body(..)) { piece.len() } else { 0 };
+            referenced_len += if matches!(piece, Piece::Body(..)) { piece.len() } else { 0 };
         }
-        if len > 0 {
-            self.transmits.push(Transmit { connection, len, pieces });
+        match len {
+            0 => self.silent.push(connection),
+            _ => self.transmits.push(Transmit { connection, len, referenced_len, pieces }),
         }
-        (len, referenced)
+    }
+
+    /// Moves the replies that were committed since the last `seal` out of the output.
+    pub(super) fn take_unsealed(&mut self, replies: &mut Replies) {
+        self.bundle_loose(self.len);
+        for piece in self.pieces.drain(self.sealed.0..) {
+            match piece {
+                Piece::Buffered(range) => replies.push(&self.buffer.bytes()[range], None),
+                Piece::Owned(bytes) => replies.push(&bytes, None),
+                Piece::Body(body, _) => replies.push(&[], Some((0, &body))),
+            }
+        }
+        self.touched = self.touched.max(self.len);
+        (self.len, self.loose_from) = (self.sealed.1, self.sealed.1);
+    }
+
+    pub(super) fn append(&mut self, replies: &Replies) {
+        self.buffer.bytes_mut()[self.len..][..replies.len()].copy_from_slice(&replies.bytes);
+        replies.bodies.iter().for_each(|(at, body)| self.commit(0, Some((*at, body))));
+        self.len += replies.len();
+    }
+
+    /// Treats the rounds of these connections as having nothing to send.
+    pub(super) fn silence(&mut self, is_silenced: impl Fn(ConnectionId) -> bool) {
+        let silenced = self.transmits.extract_if(.., |transmit| is_silenced(transmit.connection));
+        self.silent.extend(silenced.map(|transmit| transmit.connection));
+    }
+
+    #[inline]
+    pub(super) fn pop_silent(&mut self) -> Option<ConnectionId> {
+        self.silent.pop()
     }
 
     /// Copies what follows the first `sent` bytes of a transmit out of the turn's memory.
@@ -173,7 +240,7 @@ impl Output {
     #[inline]
     pub(super) fn clear(&mut self) {
         self.touched = self.touched.max(self.len);
-        (self.len, self.loose_from) = (0, 0);
+        (self.len, self.loose_from, self.sealed) = (0, 0, (0, 0));
         self.pieces.clear();
         self.transmits.clear();
     }

@@ -1,15 +1,14 @@
-//! What all shards of a server share, and the messages that pass between them.
+//! What all shards of a server share.
 
-use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
-use super::ConnectionId;
-use super::batch::Batch;
-use super::errand::{Finding, Requester, Task};
+use super::context::{Context, Notice};
+use super::message::Message;
+use super::route::Partitions;
+use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
 use crate::observe::stats::{Process, Server};
@@ -36,25 +35,6 @@ impl Host for Process {
     fn shut_down(&self) {}
 }
 
-/// A connection on its way from the shard that accepted it to the one that will serve it.
-pub struct Arrival {
-    pub socket: OwnedFd,
-    pub listener: usize,
-    pub peer: Option<SocketAddr>,
-}
-
-#[derive(Default)]
-pub enum Message {
-    /// Only to wake the shard, which then sees for itself what is to do.
-    #[default]
-    Nudge,
-    Work(Batch),
-    Done(Batch),
-    Task(Requester, Task),
-    Finding(ConnectionId, Finding),
-    Adopt(Arrival),
-}
-
 #[derive(Default)]
 pub struct Logins {
     pub text: Option<Credentials>,
@@ -64,6 +44,7 @@ pub struct Logins {
 pub struct Shared {
     pub config: Config,
     pub pool: Arc<Pool>,
+    pub partitions: Arc<Partitions>,
     pub logins: Logins,
     pub host: Box<dyn Host>,
     pub records_prefixes: AtomicBool,
@@ -74,10 +55,24 @@ pub struct Shared {
     inboxes: Box<[CachePadded<Inbox<Message>>]>,
 }
 
+/// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
+pub const SHARD_BYTES_MIN: usize = 256 << 10;
+
+fn rules(config: &Config) -> Rules {
+    let Config { item_bytes_max, cas, evictions, track_sizes, .. } = *config;
+    Rules { size_limit: SizeLimit::new(item_bytes_max, cas), evictions, cas, track_sizes }
+}
+
+fn wake(shard: usize, cx: &mut Context) {
+    cx.counters.count(Event::WakeSent);
+    cx.notices.push(Notice::Wake(shard));
+}
+
 impl Shared {
     pub fn new(config: Config, pool: Arc<Pool>, logins: Logins, host: Box<dyn Host>) -> Arc<Self> {
         let shards = pool.budget.shards();
         Arc::new(Self {
+            partitions: Arc::new(Partitions::new(&pool, rules(&config))),
             records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
@@ -94,11 +89,6 @@ impl Shared {
         self.inboxes.len()
     }
 
-    pub fn rules(&self) -> Rules {
-        let Config { item_bytes_max, cas, evictions, track_sizes, .. } = self.config;
-        Rules { size_limit: SizeLimit::new(item_bytes_max, cas), evictions, cas, track_sizes }
-    }
-
     pub fn inbox(&self, shard: usize) -> &Inbox<Message> {
         &self.inboxes[shard]
     }
@@ -107,6 +97,22 @@ impl Shared {
     #[must_use]
     pub fn post(&self, shard: usize, message: Message) -> bool {
         self.inbox(shard).post(Letter::new(message))
+    }
+
+    /// The same for a shard, whose driver does the waking.
+    pub(super) fn send(&self, shard: usize, message: Message, cx: &mut Context) {
+        if self.post(shard, message) {
+            wake(shard, cx);
+        }
+    }
+
+    /// Makes sure that each shard in `cx.to_nudge` starts another turn.
+    pub(super) fn send_nudges(&self, cx: &mut Context) {
+        while let Some(shard) = cx.to_nudge.pop() {
+            if self.inbox(shard).nudge() {
+                wake(shard, cx);
+            }
+        }
     }
 
     pub fn connections(&self) -> u32 {
@@ -137,7 +143,7 @@ impl Shared {
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),
-            transit_bytes: self.pool.transit.bytes(),
+            transit_bytes: self.pool.transit.bytes() + self.pool.long_lines.bytes(),
             curve: self.pool.curve(),
         }
     }

@@ -24,6 +24,7 @@ pub use index::IndexHint;
 pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
 pub use memory::pool::Pool;
+pub use memory::transit::{Pass, Transit};
 pub use scan::{Portable, Verdict};
 
 use self::cas::CasSequence;

@@ -1,4 +1,4 @@
-//! A shard's one inbox, and the handshake by which it sleeps.
+//! A queue with many senders and one reader at a time, and the handshake by which that reader sleeps.
 //!
 //! Senders push onto a stack, and the owner takes the whole stack at once. The same word says that
 //! the owner is asleep, so a send is one atomic operation that also tells whether to wake it, and no
@@ -26,6 +26,10 @@ impl<T> Letter<T> {
     pub fn new(content: T) -> Self {
         Self(Box::new(Node { next: ptr::null_mut(), content }))
     }
+
+    pub fn open(self) -> T {
+        self.0.content
+    }
 }
 
 impl<T> Deref for Letter<T> {
@@ -43,17 +47,21 @@ impl<T> DerefMut for Letter<T> {
 }
 
 pub struct Inbox<T: Send> {
-    /// The newest letter, null, or `asleep()`.
+    /// The newest letter, null, `asleep()` or `nudged()`.
     newest: AtomicPtr<Node<T>>,
 }
 
-/// No node lies here, because nodes are aligned.
+/// No node lies at these two addresses, because nodes are aligned.
 fn asleep<T>() -> *mut Node<T> {
     ptr::without_provenance_mut(1)
 }
 
+fn nudged<T>() -> *mut Node<T> {
+    ptr::without_provenance_mut(2)
+}
+
 fn letters<T>(newest: *mut Node<T>) -> *mut Node<T> {
-    if newest == asleep() { ptr::null_mut() } else { newest }
+    if newest == asleep() || newest == nudged() { ptr::null_mut() } else { newest }
 }
 
 impl<T: Send> Default for Inbox<T> {
@@ -80,6 +88,14 @@ impl<T: Send> Inbox<T> {
         }
     }
 
+    /// Has the effect of a letter with nothing in it: the owner does not sleep before it has collected,
+    /// and then sees what was written before this call. Returns true if the owner must be woken.
+    #[must_use]
+    pub fn nudge(&self) -> bool {
+        let mark = |newest| Some(if letters(newest).is_null() { nudged() } else { newest });
+        self.newest.fetch_update(Ordering::Release, Ordering::Relaxed, mark) == Ok(asleep())
+    }
+
     /// Takes every letter, in the order posted, and marks the owner as awake.
     pub fn collect(&self) -> Delivery<T> {
         let mut oldest = ptr::null_mut();
@@ -96,7 +112,8 @@ impl<T: Send> Inbox<T> {
     }
 
     pub fn has_mail(&self) -> bool {
-        !letters(self.newest.load(Ordering::Relaxed)).is_null()
+        let newest = self.newest.load(Ordering::Relaxed);
+        !newest.is_null() && newest != asleep()
     }
 
     /// Asks to be woken by the next letter. False if there is mail already.

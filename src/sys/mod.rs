@@ -4,7 +4,9 @@
 
 pub mod heap;
 pub mod inbox;
+pub mod latch;
 pub mod mapping;
+pub mod preemption;
 mod receive_buffers;
 pub mod region;
 pub mod ring;

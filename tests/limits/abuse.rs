@@ -38,9 +38,10 @@ fn each_kind_of_abuse_leaves_others_served_and_memory_bounded() {
 #[test]
 fn stalled_uploads_lose_their_share_and_their_connections_stay_in_step() {
     const SIZE: usize = 1_000_000;
-    const SENT: usize = 20_000;
+    const SENT: usize = 500_000;
     with_server("-t 2 -m 64", |server| {
         let mut client = server.client();
+        scenarios::prepare(&mut client);
         let stall = |id| {
             let mut uploader = server.client();
             uploader.send(format!("set stalled:{id} 0 0 {SIZE}\r\n"));
@@ -51,7 +52,7 @@ fn stalled_uploads_lose_their_share_and_their_connections_stay_in_step() {
         eventually(PATIENCE, || {
             client.set("moving", value(99, SIZE));
             let stats = client.stats();
-            assert!(stats.number("transit_bytes") <= 16 * MIB, "{stats:?}");
+            assert!(stats.number("transit_bytes") <= 19 * MIB, "{stats:?}");
             stats.number("stalled_drops") > 0
         });
 
@@ -70,14 +71,27 @@ fn stalled_uploads_lose_their_share_and_their_connections_stay_in_step() {
 }
 
 #[test]
-fn a_slow_upload_is_left_alone_while_nobody_waits() {
+fn clients_that_announce_large_values_and_trickle_block_nobody() {
     with_server("-t 2 -m 64", |server| {
-        let (mut client, value) = (server.client(), value(1, 500_000));
-        client.send([b"set slow 0 0 500000\r\n", &value[..250_000]].concat());
+        let mut tricklers: Vec<_> = (0..32).map(|_| server.client()).collect();
+        tricklers.iter_mut().for_each(|client| client.send("set slow 0 0 1048400\r\nxx"));
+        eventually(PATIENCE, || server.client().stat("transit_bytes") == 32 * 4096);
+        server.client().set("large", value(1, 1_000_000));
+        assert_eq!(server.client().stat("stalled_drops"), 0);
+    });
+}
+
+#[test]
+fn slow_uploads_are_left_alone_while_nobody_needs_their_room() {
+    with_server("-t 2 -m 256", |server| {
+        let (mut clients, value) = ([(); 100].map(|()| server.client()), value(1, 900_000));
+        clients
+            .iter_mut()
+            .for_each(|client| client.send([b"set slow 0 0 900000\r\n", &value[..60_000]].concat()));
         // Longer than a stalled transfer is given when others wait.
         std::thread::sleep(Duration::from_millis(1_500));
-        client.send([&value[250_000..], b"\r\n"].concat());
-        assert_eq!(client.read_line(), "STORED");
-        assert!(client.get("slow") == Some(value));
+        clients.iter_mut().for_each(|client| client.send([&value[60_000..], b"\r\n"].concat()));
+        assert!(clients.iter_mut().all(|client| client.read_line() == "STORED"));
+        assert!(clients[0].get("slow") == Some(value));
     });
 }

@@ -6,19 +6,19 @@ use crate::support::Server;
 use crate::support::binary::{Packet, status};
 use crate::{MIB, key, store, value, with_server};
 
-const GET_LINE_BYTES_MAX: usize = 4 << 20;
+const GET_LINE_BYTES_MAX: usize = 8 << 20;
 const LINE_BYTES_MAX: usize = 2 << 10;
 
 #[test]
 fn multi_gets_up_to_the_line_limit_are_answered_in_order() {
     with_server("-t 2 -m 64", |server| {
         let mut client = server.client();
-        store(&mut client, 0..18_000, 10);
-        for line_bytes in [300_000, GET_LINE_BYTES_MAX - 100] {
-            // Misses first, so that no reply piles up while the line is still being sent.
-            let ids = (0..line_bytes as u64 / 17).rev();
+        store(&mut client, 0..18_000, 1_000);
+        for line_bytes in [300_000, 6_200_000, GET_LINE_BYTES_MAX - 100] {
+            // The hits come first, and their replies outgrow a socket while the line is still being sent.
+            let ids = 0..line_bytes as u64 / 17;
             let keys: Vec<_> = ids.clone().map(key).collect();
-            let expected = ids.filter(|&id| id < 18_000).map(|id| (key(id), value(id, 10)));
+            let expected = ids.filter(|&id| id < 18_000).map(|id| (key(id), value(id, 1_000)));
             assert!(client.get_many(&keys).into_iter().eq(expected), "a line of {line_bytes} bytes");
         }
     });
@@ -34,9 +34,14 @@ fn assert_closes(server: &Server, unfinished_line: &str) {
 }
 
 #[test]
-fn a_get_line_past_its_limit_closes_the_connection() {
-    let line = format!("get{}", " key:12345".repeat(GET_LINE_BYTES_MAX / 10 + 10));
-    with_server("-t 2 -m 64", |server| assert_closes(server, &line));
+fn a_get_line_past_its_limit_gets_an_error_and_the_connection_goes_on() {
+    let line = format!("get{}", " key:12345".repeat(GET_LINE_BYTES_MAX / 5));
+    with_server("-t 2 -m 64", |server| {
+        let mut client = server.client();
+        assert_eq!(client.line(&line), "SERVER_ERROR out of memory reading request");
+        assert_eq!(client.get("key"), None);
+        assert_eq!(client.stat("transit_bytes"), 0);
+    });
 }
 
 #[test]

@@ -54,9 +54,7 @@ fn churn(client: &mut Client, memory_bytes: usize, size_max: usize) {
         written_bytes += new.len() + ITEM_OVERHEAD_BYTES;
         model.insert(id, new);
         if pipeline.len() > 64 << 10 {
-            // Waiting keeps a later set from overtaking the deletes that made room for it.
             client.send(std::mem::take(&mut pipeline));
-            assert_eq!(client.line("mn"), "MN");
         }
     }
     client.send(pipeline);

@@ -7,7 +7,7 @@
 //! Each stream is one connection or datagram. Within it, `0xfe '*' len count` repeats the last `len`
 //! bytes `count` times, so that a short input reaches large values, long lines and a full cache.
 
-#[path = "cluster.rs"]
+#[path = "../support/cluster.rs"]
 mod cluster;
 
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use shardcached::config::{Config, Credentials, Protocol};
 use shardcached::protocol::udp;
 use shardcached::shard::{Logins, SHARD_BYTES_MIN};
 
-use self::cluster::{Cluster, Pace};
+use self::cluster::{Client, Cluster, SECOND_MICROS};
 
 const ESCAPE: u8 = 0xfe;
 const STREAMS_MAX: usize = 6;
@@ -24,6 +24,10 @@ const INPUT_BYTES_MAX: usize = 160 << 10;
 const ITEM_BYTES_MAX: usize = 32 << 10;
 /// Long streams are not cut finer than this many reads.
 const READS_MAX: usize = 128;
+
+const TURN_MICROS: u64 = 50;
+/// Turns in which no byte moves before the shards count as stuck.
+const STILL_TURNS_MAX: usize = 100_000;
 
 const BYSTANDER_ASKS: &[u8] = b"set bystander 7 0 5\r\nhello\r\nget bystander\r\n";
 const BYSTANDER_HEARS: &[u8] = b"STORED\r\nVALUE bystander 7 5\r\nhello\r\nEND\r\n";
@@ -45,6 +49,7 @@ struct Options {
     evictions: bool,
     cas: bool,
     is_rationed: bool,
+    always_forward: bool,
 }
 
 impl Options {
@@ -57,6 +62,7 @@ impl Options {
             evictions: !bit(4),
             cas: !bit(5),
             is_rationed: bit(6),
+            always_forward: bit(7),
         }
     }
 
@@ -67,13 +73,54 @@ impl Options {
             evictions: self.evictions,
             cas: self.cas,
             requests_per_round: self.is_rationed.then_some(2),
+            always_forward: self.always_forward,
             track_sizes: true,
             shutdown_enabled: true,
             ..Config::default()
         };
         let account = self.needs_login.then(|| Credentials::parse(b"u:p").expect("one account"));
-        Cluster::new(config, self.shards, Logins { text: account.clone(), sasl: account })
+        Cluster::with_logins(config, self.shards, 1, Logins { text: account.clone(), sasl: account })
     }
+}
+
+/// The most that a socket delivers, and takes, in one turn.
+#[derive(Clone, Copy)]
+struct Pace {
+    read_bytes: usize,
+    write_bytes: usize,
+}
+
+impl Pace {
+    const WHOLE: Self = Self { read_bytes: usize::MAX, write_bytes: usize::MAX };
+}
+
+/// Lets each client send its stream and end it, and returns the replies once all have been closed.
+fn serve(cluster: &mut Cluster, mut clients: Vec<(Client, &[u8])>, pace: Pace) -> Vec<Vec<u8>> {
+    let (mut replies, mut still_turns) = (vec![Vec::new(); clients.len()], 0);
+    while clients.iter().any(|&(client, _)| !cluster.is_closed(client)) {
+        still_turns += 1;
+        for ((client, unsent), replies) in clients.iter_mut().zip(&replies) {
+            // The socket's buffer grows with use, so that long replies do not take a turn a byte.
+            cluster.narrow(*client, pace.write_bytes.max(replies.len() / 8), usize::MAX);
+            if let piece @ [_, ..] = unsent.split_off(..unsent.len().min(pace.read_bytes)).unwrap_or_default()
+            {
+                cluster.send(*client, piece);
+                still_turns = 0;
+            }
+            if unsent.is_empty() {
+                cluster.shut(*client);
+            }
+        }
+        (0..cluster.shards()).for_each(|shard| _ = cluster.turn(shard));
+        for (&(client, _), replies) in clients.iter().zip(&mut replies) {
+            still_turns *= usize::from(cluster.replies(client).is_empty());
+            replies.extend(cluster.take_replies(client));
+        }
+        assert!(still_turns < STILL_TURNS_MAX, "a connection is neither served nor closed");
+        // A clock that stands still while bytes move keeps the pace from showing in expiries.
+        cluster.advance(if still_turns > 16 { TURN_MICROS } else { 0 });
+    }
+    replies
 }
 
 /// Panics if the shards do wrong by `input`. Returns the replies to each of its streams.
@@ -100,15 +147,15 @@ fn run(target: Target, options: Options, streams: &[Vec<u8>], pace: Pace) -> Vec
     let (mut cluster, mut replies) = (options.start(), Vec::new());
     let protocol = if target == Target::Binary { Protocol::Binary } else { Protocol::Text };
     for group in streams.chunks(if options.is_crowded { STREAMS_MAX } else { 1 }) {
-        let open = |(stream, shard): (_, usize)| match target {
-            Target::Udp => udp::open(stream).map(|(_, payload)| cluster.deliver(shard, payload)),
-            _ => Some(cluster.connect(shard, protocol, stream, pace)),
+        let open = |(stream, number): (_, usize)| match (target, number % options.shards) {
+            (Target::Udp, shard) => {
+                udp::open(stream).map(|(_, payload)| (cluster.send_datagram(shard, payload), &[][..]))
+            }
+            (_, shard) => Some((cluster.open_with(shard, protocol), stream)),
         };
-        let mut clients: Vec<_> =
-            group.iter().map(Vec::as_slice).zip(replies.len()..).filter_map(open).collect();
-        cluster.serve(&mut clients);
-        replies.extend(clients.into_iter().map(|client| client.replies));
-        cluster.pass_seconds(1);
+        let clients = group.iter().map(Vec::as_slice).zip(replies.len()..).filter_map(open).collect();
+        replies.extend(serve(&mut cluster, clients, if target == Target::Udp { Pace::WHOLE } else { pace }));
+        cluster.advance(SECOND_MICROS);
     }
     for reply in &replies {
         match target {
@@ -127,12 +174,12 @@ fn check_afterwards(mut cluster: Cluster, options: Options) {
     if !options.needs_login && (options.evictions || !options.is_crowded) {
         // The flush replaces a delayed one, which could be due just now.
         let asks = [b"flush_all noreply\r\n", BYSTANDER_ASKS].concat();
-        let mut bystander = [cluster.connect(0, Protocol::Auto, &asks, Pace::WHOLE)];
-        cluster.serve(&mut bystander);
-        assert!(bystander[0].replies == BYSTANDER_HEARS, "{}", bystander[0].replies.escape_ascii());
+        let bystander = cluster.open_with(0, Protocol::Auto);
+        let replies = serve(&mut cluster, vec![(bystander, &asks)], Pace::WHOLE).concat();
+        assert!(replies == BYSTANDER_HEARS, "{}", replies.escape_ascii());
     }
     drop(cluster);
-    assert_eq!(pool.transit.bytes(), 0, "a transfer is still charged");
+    assert_eq!(pool.transit.bytes() + pool.long_lines.bytes(), 0, "a transfer is still charged");
 }
 
 fn check_binary_frames(mut replies: &[u8]) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardcached::base::counters::Event;
 use shardcached::protocol::Group;
-use shardcached::store::Verdict;
+use shardcached::store::{Pass, Verdict};
 
 use crate::cluster::{Cluster, SECOND_MICROS};
 use crate::ledger::Ledger;
@@ -28,6 +28,9 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
         GetHit,
         GetMiss,
         Forwarded,
+        Visit,
+        PartitionTaken,
+        BatchSent,
         CopyHit,
         CasHit,
         CasBadValue,
@@ -69,9 +72,11 @@ pub fn memory(mut cluster: Cluster) {
     // Beyond the short expiries and any delayed flush.
     cluster.advance(5 * SECOND_MICROS);
     rest(&mut cluster);
-    let (pool, now) = (Arc::clone(&cluster.shared.pool), cluster.now());
-    assert_eq!(pool.transit.bytes(), 0, "bytes in transit");
-    assert_eq!(pool.transit.patience_micros(now.micros), None, "a transfer is said to wait");
+    let pool = Arc::clone(&cluster.shared.pool);
+    for transit in [&pool.transit, &pool.long_lines] {
+        assert_eq!((transit.bytes(), transit.waiting()), (0, 0), "bytes in transit, and transfers that wait");
+        assert!(transit.try_take_pass(Pass::Any) && transit.try_take_pass(Pass::Known), "a pass is lost");
+    }
     assert!(!pool.budget.has_waste() || pool.budget.has_room(0), "memory is short, and waste is left");
     if cluster.shared.config.evictions {
         assert!(pool.budget.used() <= pool.budget.limit(), "{} bytes are in use", pool.budget.used());
@@ -84,20 +89,22 @@ pub fn memory(mut cluster: Cluster) {
         assert!(shard.is_drained(), "shard {number} holds a round or a batch");
         assert_eq!((report.shards[0].connections, report.buffered_bytes), (0, 0), "connections and buffers");
 
-        let (store, mut cursor, mut found) = (shard.store(), Some(0), (0, 0));
-        while let Some(at) = cursor {
-            cursor = store.walk(at, |_, item| {
-                found = (found.0 + 1, found.1 + u64::from(item.size));
-                Verdict::Remove
-            });
-        }
+        let (mut cursor, mut found) = (Some(0), (0, 0));
+        let (items, left) = shard.with_store(|store| {
+            while let Some(at) = cursor {
+                cursor = store.walk(at, |_, item| {
+                    found = (found.0 + 1, found.1 + u64::from(item.size));
+                    Verdict::Remove
+                });
+            }
+            (store.items(), store.holdings(false))
+        });
         assert_eq!(
             (report.holdings.items(), report.holdings.bytes()),
             found,
             "items and bytes of shard {number}"
         );
-        let left = store.holdings(false);
-        assert_eq!((store.items(), left.bytes(), left.garbage_bytes), (0, 0, 0), "left in shard {number}");
+        assert_eq!((items, left.bytes(), left.garbage_bytes), (0, 0, 0), "left in shard {number}");
         arena_bytes += left.index_bytes + left.segment_bytes;
     }
     assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");

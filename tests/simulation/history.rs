@@ -162,9 +162,7 @@ fn describe(history: &[Operation], state: &State, stuck: &[usize]) -> String {
 
 #[test]
 fn the_checker_tells_possible_histories_from_impossible_ones() {
-    use crate::model::{Action, Digest, Mode, Moment, Reply, Sight};
-
-    // A row is a connection, a call, a return, and what happened. Ten ticks make a second.
+    // Each row is for `Operation::parse`.
     let cases = [
         (
             "a read during a write sees either",
@@ -185,23 +183,7 @@ fn the_checker_tells_possible_histories_from_impossible_ones() {
         ("a late expiry", false, true, "1 0 1 ttl=a, 2 20 21 get=a"),
     ];
     for (name, is_possible, may_evict, rows) in cases {
-        let operation = |row: &str| {
-            let words: Vec<_> = row.split([' ', '=']).collect();
-            let [connection, called, returned] = [0, 1, 2].map(|at| words[at].parse::<u32>().unwrap());
-            let [called, returned] = [called, returned].map(|tick| Moment::new(tick / 10, tick.into()));
-            let value = Digest::of(words[words.len() - 1].as_bytes());
-            let read = Action::Read { is_meta: false, touch: None, create: None };
-            let write =
-                |ttl| Action::Write { mode: Mode::Set, value, number: None, flags: 0, ttl, compare: None };
-            let (action, reply) = match words[3] {
-                "set" => (write(0), Reply::Yes(Sight::default())),
-                "ttl" => (write(2), Reply::Yes(Sight::default())),
-                "get" => (read, Reply::Yes(Sight { value: Some(value), ..Sight::default() })),
-                _ => (read, Reply::Missing),
-            };
-            Operation { connection, called, returned, action, reply }
-        };
-        let mut history: Vec<_> = rows.split(", ").map(operation).collect();
+        let mut history: Vec<_> = rows.split(", ").map(Operation::parse).collect();
         let rules = Rules { may_evict, may_refuse: false, has_unheard_winner: false, value_len_max: 100 };
         assert_eq!(Checker::default().check(&mut history, &rules).is_ok(), is_possible, "{name}");
     }

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use crate::history::Checker;
 use crate::model::{Action, Mode, Moment, Operation, Reply, Rules};
+use crate::order;
 use crate::requests::Form;
 use crate::scenario::{Dice, PREFIXES, Scenario};
 
@@ -62,6 +63,8 @@ pub struct Ledger {
     pub hits: Tally,
     pub misses: Tally,
     pub unasked_closes: u64,
+    /// All operations on keys, if the scenario is ordered.
+    journal: Option<Vec<(u32, Operation)>>,
 }
 
 impl Ledger {
@@ -82,6 +85,7 @@ impl Ledger {
         Self {
             keys: (0..scenario.keys).map(key).collect(),
             recently_written: vec![0; RECENT_KEYS],
+            journal: scenario.is_ordered.then(Vec::new),
             ..Self::default()
         }
     }
@@ -128,7 +132,16 @@ impl Ledger {
         }
     }
 
+    /// For a `delete_prefix` that may still be running after its connection has closed.
+    pub fn close_detached(&mut self, connection: u32, open: &Open) {
+        self.close(connection, open, Reply::Unheard);
+        self.wipes.last_mut().expect("it was just noted").1.returned = Moment::new(1 << 20, 0);
+    }
+
     fn note(&mut self, key: u32, operation: Operation) {
+        if let Some(journal) = &mut self.journal {
+            journal.push((key, operation));
+        }
         let key = &mut self.keys[key as usize];
         key.open_changes -= u32::from(!operation.action.is_plain_read());
         if let Reply::Yes(sight) = operation.reply {
@@ -166,6 +179,9 @@ impl Ledger {
     }
 
     pub fn assert_linearizable(&mut self, scenario: &Scenario, may_evict: bool, may_refuse: bool) {
+        if let Some(Err(cycle)) = self.journal.as_deref().map(order::check) {
+            panic!("no one order holds for all keys, since each of these must come before the next:{cycle}");
+        }
         let mut checker = Checker::default();
         for key in self.keys.iter_mut().filter(|key| !key.history.is_empty()) {
             let wipes =

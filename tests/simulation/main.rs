@@ -2,16 +2,20 @@
 
 mod audit;
 mod cases;
+#[path = "../support/cluster.rs"]
 mod cluster;
 mod history;
 mod ledger;
 mod model;
+mod order;
+mod preemption;
 mod replies;
 mod requests;
 mod scenario;
 mod schedule;
 mod session;
 mod traffic;
+mod transfers;
 
 use audit::Totals;
 

@@ -74,6 +74,8 @@ pub enum Action {
         flags: u32,
         ttl: u32,
         compare: Option<u64>,
+        /// If it is refused, the old value goes.
+        removes: bool,
     },
     Delete {
         compare: Option<u64>,
@@ -162,21 +164,52 @@ pub enum Course {
     VanishAndRun,
     Refuse,
     VanishAndRefuse,
+    /// An append or prepend finds no memory for the whole value.
+    FailToJoin,
     Skip,
 }
 
 impl Course {
-    pub const ALL: [Self; 5] =
-        [Self::Run, Self::VanishAndRun, Self::Refuse, Self::VanishAndRefuse, Self::Skip];
+    pub const ALL: [Self; 6] =
+        [Self::Run, Self::VanishAndRun, Self::Refuse, Self::VanishAndRefuse, Self::FailToJoin, Self::Skip];
 }
 
 impl Action {
+    fn is_join(&self) -> bool {
+        matches!(self, Self::Write { mode: Mode::Append | Mode::Prepend, .. })
+    }
+
     pub fn is_plain_read(&self) -> bool {
         matches!(self, Self::Read { touch: None, create: None, .. })
     }
 }
 
 impl Operation {
+    /// For tests of the checkers: a connection, a call, a return, and what happened. Ten ticks make a second.
+    pub fn parse(row: &str) -> Self {
+        let words: Vec<_> = row.split([' ', '=']).collect();
+        let [connection, called, returned] = [0, 1, 2].map(|at| words[at].parse::<u32>().unwrap());
+        let [called, returned] = [called, returned].map(|tick| Moment::new(tick / 10, tick.into()));
+        let value = Digest::of(words[words.len() - 1].as_bytes());
+        let read = Action::Read { is_meta: false, touch: None, create: None };
+        let write = |ttl| Action::Write {
+            mode: Mode::Set,
+            value,
+            number: None,
+            flags: 0,
+            ttl,
+            compare: None,
+            removes: true,
+        };
+        let (action, reply) = match words[3] {
+            "set" => (write(0), Reply::Yes(Sight::default())),
+            "ttl" => (write(2), Reply::Yes(Sight::default())),
+            "get" => (read, Reply::Yes(Sight { value: Some(value), ..Sight::default() })),
+            _ => (read, Reply::Missing),
+        };
+        Self { connection, called, returned, action, reply }
+    }
+
     /// Whether its reply shows that it changed nothing, wherever it belongs in the order.
     pub fn only_looked(&self) -> bool {
         match self.reply {
@@ -196,6 +229,9 @@ impl Operation {
             Course::VanishAndRun if can_vanish() => self.run(None, rules),
             Course::Refuse if rules.may_refuse => self.refuse(*state),
             Course::VanishAndRefuse if rules.may_refuse && can_vanish() => self.refuse(None),
+            Course::FailToJoin if rules.may_refuse && self.action.is_join() => {
+                self.answers(Reply::NotStored, *state)
+            }
             Course::Skip if self.reply == Reply::InDoubt => Some(*state),
             _ => None,
         }
@@ -207,11 +243,8 @@ impl Operation {
 
     fn refuse(&self, state: State) -> Option<State> {
         match self.action {
-            Action::Write { mode: Mode::Set, compare: None, .. } => self.answers(Reply::NoMemory, None),
-            Action::Write { mode: Mode::Append | Mode::Prepend, .. } => {
-                self.answers(Reply::NoMemory, state).or(self.answers(Reply::NotStored, state))
-            }
-            Action::Write { .. } | Action::Count { .. } => self.answers(Reply::NoMemory, state),
+            Action::Write { removes, .. } => self.answers(Reply::NoMemory, state.filter(|_| !removes)),
+            Action::Count { .. } => self.answers(Reply::NoMemory, state),
             Action::Read { create: Some(_), .. } if state.is_none() => self.answers(Reply::Missing, None),
             _ => None,
         }
@@ -277,10 +310,10 @@ impl Operation {
                 let expiry = touch.map_or(old.expiry, |ttl| self.expiry(ttl));
                 Some(Some(Item { expiry, is_claimed: old.is_claimed || wins, ..item }))
             }
-            (Action::Write { mode, value, flags, compare, .. }, _) if !fits(value, flags) => {
-                self.answers(Reply::TooLarge, state.filter(|_| mode != Mode::Set || compare.is_some()))
+            (Action::Write { value, flags, removes, .. }, _) if !fits(value, flags) => {
+                self.answers(Reply::TooLarge, state.filter(|_| !removes))
             }
-            (Action::Write { mode, value, number, flags, ttl, compare }, _) => match (mode, state) {
+            (Action::Write { mode, value, number, flags, ttl, compare, .. }, _) => match (mode, state) {
                 (Mode::Set, None) if compare.is_some() => self.answers(Reply::Missing, None),
                 (Mode::Set, Some(old)) if differs(old, compare) => self.answers(Reply::Exists, state),
                 (Mode::Set, _) | (Mode::Add, None) | (Mode::Replace, Some(_)) => {

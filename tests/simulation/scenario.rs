@@ -17,9 +17,12 @@ pub struct Scenario {
     pub item_bytes_max: usize,
     pub evictions: bool,
     pub hot_copies: bool,
+    pub always_forward: bool,
     pub requests_per_round: Option<u32>,
     pub defers_sends: bool,
 
+    /// The traffic is such that its order across keys can be checked: see `order`.
+    pub is_ordered: bool,
     pub keys: u32,
     pub hot_keys: u32,
     pub hot_percent: u32,
@@ -34,6 +37,8 @@ pub struct Scenario {
     pub step_micros_max: u64,
     pub time_jump_rate: u32,
     pub shard_stall_rate: u32,
+    /// Of stalls in the middle of a turn, by preemption point.
+    pub preemption_rate: u32,
     pub client_stall_rate: u32,
     pub narrow_socket_rate: u32,
     pub reset_rate: u32,
@@ -75,6 +80,9 @@ impl Scenario {
             item_bytes_max: random.among([16 << 10, 64 << 10, 64 << 10, 512 << 10]),
             evictions: !random.one_in(8),
             hot_copies: !random.one_in(10),
+            always_forward: random.one_in(6),
+            is_ordered: false,
+            preemption_rate: random.among([0, 1_000, 100, 100, 10]),
             requests_per_round: random.among([None, None, None, Some(1), Some(20)]),
             defers_sends: random.bool(),
             keys: random.among([40, 2_000, 2_000, 8_000, 8_000]),
@@ -95,7 +103,7 @@ impl Scenario {
             reset_rate: random.among([0, 500, 50]),
             resize_rate: random.among([0, 0, 3_000]),
         };
-        match random.u32(..8) {
+        match random.u32(..11) {
             // Large values and stalling clients fight over the share of memory for transfers.
             0 => Self {
                 connections: mixed.connections.max(30),
@@ -117,6 +125,23 @@ impl Scenario {
                 wipe_rate: random.among([0, 10_000]),
                 ..mixed
             },
+            // A few keys that everybody reads, and that nothing removes.
+            3..6 => Self {
+                is_ordered: true,
+                shards: shards.max(2),
+                connections: random.among([3, 5, 12]),
+                memory_bytes: 256 << 20,
+                evictions: true,
+                keys: random.among([12, 24, 60]),
+                hot_keys: 12,
+                hot_change_percent: random.among([4, 15, 40]),
+                expiry_rate: 0,
+                wipe_rate: 0,
+                resize_rate: 0,
+                pipeline_max: random.among([4, 8, 32]),
+                preemption_rate: random.among([100, 30, 10]),
+                ..mixed
+            },
             _ => mixed,
         }
     }
@@ -128,6 +153,7 @@ impl Scenario {
             item_bytes_max,
             evictions,
             hot_copies,
+            always_forward: self.always_forward,
             requests_per_round,
             ..Config::default()
         }

@@ -4,12 +4,14 @@ use fastrand::Rng;
 use shardcached::base::counters::Event;
 
 use crate::audit::{self, Totals};
-use crate::cluster::{Cluster, SECOND_MICROS};
+use crate::cluster::{Cluster, SECOND_MICROS, Turn};
 use crate::ledger::Ledger;
+use crate::preemption::{self, Schedule};
 use crate::scenario::{Dice, Scenario};
 use crate::session::Session;
 
 const STALL_STEPS_MAX: usize = 4_000;
+const PREEMPTION_STEPS_MAX: usize = 400;
 /// A run that takes this many steps without a new request is stuck.
 const BARREN_STEPS_MAX: u64 = 3_000_000;
 
@@ -21,7 +23,10 @@ struct World {
     sessions: Vec<Session>,
     sessions_opened: u32,
     first_second: u32,
+    operations: u64,
     step: u64,
+    /// How many operations had been issued when that last grew, and the step at which it did.
+    last_request: (u64, u64),
     /// The step until which each stands still: the shards, and then the sessions.
     stalled_until: Vec<u64>,
 }
@@ -52,11 +57,13 @@ pub fn run(seed: u64, operations: u64) -> Totals {
         cluster,
         sessions: Vec::new(),
         sessions_opened: 0,
+        operations,
         step: 0,
+        last_request: (0, 0),
         stalled_until: vec![0; scenario.shards + scenario.connections],
     };
-    world.sessions = (0..scenario.connections).map(|_| world.connect_anyhow()).collect();
-    world.make_trouble(operations);
+    world.sessions = (0..scenario.connections).map(|seat| world.connect_anyhow(seat)).collect();
+    let mut world = preemption::run(world);
     world.calm_down();
     world.read_every_key();
 
@@ -70,17 +77,68 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     totals
 }
 
-impl World {
-    fn connect(&mut self, is_binary: bool, is_narrow: bool) -> Session {
-        self.sessions_opened += 1;
-        let client = self.cluster.open(self.random.usize(..self.scenario.shards));
-        Session::new(self.sessions_opened, client, is_binary, is_narrow)
+impl Schedule for World {
+    fn next_move(&mut self) -> Option<Turn> {
+        let Scenario { shards, connections, step_micros_max, memory_bytes, .. } = self.scenario;
+        self.step += 1;
+        if self.last_request.0 < self.ledger.issued {
+            self.last_request = (self.ledger.issued, self.step);
+        }
+        assert!(
+            self.step - self.last_request.1 < BARREN_STEPS_MAX,
+            "no progress: {}",
+            self.describe_waiting()
+        );
+        let jumps = self.random.one_in(self.scenario.time_jump_rate);
+        let micros = self.random.u64(..=if jumps { 3 * SECOND_MICROS / 2 } else { step_micros_max });
+        self.advance(micros);
+        if self.random.one_in(self.scenario.resize_rate) {
+            self.cluster.shared.pool.budget.set_limit(memory_bytes * self.random.usize(1..=2));
+        }
+        let (actor, stall_rate) = if self.random.bool() {
+            (self.random.usize(..shards), self.scenario.shard_stall_rate)
+        } else {
+            (shards + self.random.usize(..connections), self.scenario.client_stall_rate)
+        };
+        if self.stalled_until[actor] > self.step {
+            return None;
+        }
+        if self.random.one_in(stall_rate) {
+            self.stalled_until[actor] = self.step + self.random.up_to(STALL_STEPS_MAX) as u64;
+        }
+        let Some(session) = actor.checked_sub(shards) else { return self.cluster.begin_turn(actor) };
+        self.move_session(session);
+        None
     }
 
-    fn connect_anyhow(&mut self) -> Session {
+    fn end_turn(&mut self, turn: Turn) {
+        self.cluster.end_turn(turn);
+    }
+
+    fn stall_moves(&mut self) -> u64 {
+        if self.random.one_in(self.scenario.preemption_rate) {
+            self.random.up_to(PREEMPTION_STEPS_MAX) as u64
+        } else {
+            0
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.ledger.issued >= self.operations
+    }
+}
+
+impl World {
+    fn connect(&mut self, seat: usize, is_binary: bool, is_narrow: bool) -> Session {
+        self.sessions_opened += 1;
+        let client = self.cluster.open(self.random.usize(..self.scenario.shards));
+        Session::new(self.sessions_opened, seat as u32, client, is_binary, is_narrow)
+    }
+
+    fn connect_anyhow(&mut self, seat: usize) -> Session {
         let (is_binary, is_narrow) =
             (self.random.one_in(3), self.random.one_in(self.scenario.narrow_socket_rate));
-        self.connect(is_binary, is_narrow)
+        self.connect(seat, is_binary, is_narrow)
     }
 
     fn advance(&mut self, micros: u64) {
@@ -88,49 +146,12 @@ impl World {
         self.ledger.second = self.cluster.now().seconds - self.first_second;
     }
 
-    fn make_trouble(&mut self, operations: u64) {
-        let Scenario { shards, connections, step_micros_max, memory_bytes, .. } = self.scenario;
-        let mut last_request = (0, 0);
-        while self.ledger.issued < operations {
-            self.step += 1;
-            let jumps = self.random.one_in(self.scenario.time_jump_rate);
-            let micros = self.random.u64(..=if jumps { 3 * SECOND_MICROS / 2 } else { step_micros_max });
-            self.advance(micros);
-            if self.random.one_in(self.scenario.resize_rate) {
-                self.cluster.shared.pool.budget.set_limit(memory_bytes * self.random.usize(1..=2));
-            }
-            let (actor, stall_rate) = if self.random.bool() {
-                (self.random.usize(..shards), self.scenario.shard_stall_rate)
-            } else {
-                (shards + self.random.usize(..connections), self.scenario.client_stall_rate)
-            };
-            if self.stalled_until[actor] > self.step {
-                continue;
-            }
-            match actor.checked_sub(shards) {
-                None => _ = self.cluster.turn(actor),
-                Some(session) => self.move_session(session),
-            }
-            if self.random.one_in(stall_rate) {
-                self.stalled_until[actor] = self.step + self.random.up_to(STALL_STEPS_MAX) as u64;
-            }
-            if last_request.0 < self.ledger.issued {
-                last_request = (self.ledger.issued, self.step);
-            }
-            assert!(
-                self.step - last_request.1 < BARREN_STEPS_MAX,
-                "no progress: {}",
-                self.describe_waiting()
-            );
-        }
-    }
-
     fn move_session(&mut self, number: usize) {
         let Self { scenario, random, cluster, ledger, sessions, .. } = self;
         let session = &mut sessions[number];
         session.receive(cluster, ledger);
         if session.wind_up(cluster, ledger) {
-            self.sessions[number] = self.connect_anyhow();
+            self.sessions[number] = self.connect_anyhow(number);
             return;
         }
         if session.is_ready_to_ask(random) {
@@ -171,7 +192,7 @@ impl World {
     /// So that no write goes unchecked for want of a later read.
     fn read_every_key(&mut self) {
         let keys: Vec<_> = (0..self.scenario.keys).filter(|&key| self.ledger.has_history(key)).collect();
-        let mut reader = self.connect(false, false);
+        let mut reader = self.connect(0, false, false);
         reader.composer(&self.scenario, &mut self.random, &mut self.ledger).retrieve(&keys, None);
         self.sessions.push(reader);
         self.calm_down();

@@ -27,6 +27,7 @@ enum Stage {
 
 pub struct Session {
     number: u32,
+    seat: u32,
     client: Client,
     is_binary: bool,
     is_narrow: bool,
@@ -40,10 +41,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(number: u32, client: Client, is_binary: bool, is_narrow: bool) -> Self {
+    pub fn new(number: u32, seat: u32, client: Client, is_binary: bool, is_narrow: bool) -> Self {
         let (requests, open, received) = Default::default();
         Self {
             number,
+            seat,
             client,
             is_binary,
             is_narrow,
@@ -62,8 +64,17 @@ impl Session {
         random: &'a mut Rng,
         ledger: &'a mut Ledger,
     ) -> Composer<'a> {
-        let Self { is_binary, requests, offset, open, .. } = self;
-        Composer { scenario, random, ledger, is_binary: *is_binary, requests, offset: *offset, open }
+        let Self { seat, is_binary, requests, offset, open, .. } = self;
+        Composer {
+            scenario,
+            random,
+            ledger,
+            seat: *seat,
+            is_binary: *is_binary,
+            requests,
+            offset: *offset,
+            open,
+        }
     }
 
     /// Now and then a pipeline starts before the last has been answered.
@@ -165,7 +176,12 @@ impl Session {
             }
         };
         // What the server had read in full must have run, though nobody heard the reply.
+        let last_delivered = self.open.iter().rfind(|open| open.end <= delivered).map(|open| open.end);
         for open in self.open.drain(..) {
+            if matches!(open.subject, Subject::Prefix(_)) && Some(open.end) == last_delivered {
+                ledger.close_detached(self.number, &open);
+                continue;
+            }
             ledger.close(
                 self.number,
                 &open,

@@ -37,6 +37,8 @@ pub struct Composer<'a> {
     pub scenario: &'a Scenario,
     pub random: &'a mut Rng,
     pub ledger: &'a mut Ledger,
+    /// Which of the scenario's clients it is. A new connection takes over the seat of one that has closed.
+    pub seat: u32,
     pub is_binary: bool,
     pub requests: &'a mut Requests,
     /// How much of the stream came before `requests`.
@@ -185,18 +187,24 @@ impl Composer<'_> {
     }
 
     fn keyed(&mut self) {
-        let key = self.pick_key();
+        let mut key = self.pick_key();
         let protocol = if self.is_binary {
             Protocol::Binary
         } else {
             self.random.among([Protocol::Classic, Protocol::Meta])
         };
         let Scenario { hot_keys, hot_change_percent, change_percent, evictions, .. } = *self.scenario;
-        let changes = self.random.u32(..100)
-            < if key < hot_keys { hot_change_percent } else { change_percent }
-            && self.ledger.keys[key as usize].open_changes < OPEN_CHANGES_MAX;
+        let changes =
+            self.random.u32(..100) < if key < hot_keys { hot_change_percent } else { change_percent };
+        if changes && self.scenario.is_ordered {
+            // Each key is written from one seat only.
+            let seats = self.scenario.connections as u32;
+            key = self.seat + seats * self.random.u32(..self.scenario.keys / seats);
+        }
+        let changes = changes && self.ledger.keys[key as usize].open_changes < OPEN_CHANGES_MAX;
         let mut digits = itoa::Buffer::new();
         let (action, value) = match protocol {
+            _ if changes && self.scenario.is_ordered => self.new_value(),
             _ if changes => self.pick_change(key, protocol, &mut digits),
             Protocol::Classic => return self.multi_get(key),
             Protocol::Meta => (Action::Read { is_meta: true, touch: None, create: None }, &[][..]),
@@ -219,6 +227,25 @@ impl Composer<'_> {
             (Protocol::Binary, _) => self.requests.binary(name, &action, value, is_quiet, self.random),
         };
         self.expect(Subject::Key(key), action, form);
+    }
+
+    /// A `set` of a value that has not been written before.
+    fn new_value(&mut self) -> (Action, &'static [u8]) {
+        let len = if self.random.one_in(self.scenario.large_value_rate) { 2 * PAGE_BYTES } else { 24 };
+        let bytes = &TAPE[8 * self.ledger.issued as usize..][..len];
+        let value = Digest::of(bytes);
+        (
+            Action::Write {
+                mode: Mode::Set,
+                value,
+                number: None,
+                flags: 0,
+                ttl: 0,
+                compare: None,
+                removes: true,
+            },
+            bytes,
+        )
     }
 
     fn pick_change<'v>(
@@ -258,6 +285,8 @@ impl Composer<'_> {
         let is_join = matches!(mode, Mode::Append | Mode::Prepend);
         let flags = if is_join || self.random.bool() { 0 } else { self.random.u32(..) };
         let (value, number, ttl) = (Digest::of(bytes), is_counter.then_some(number), self.pick_ttl());
-        (Action::Write { mode, value, number, flags, ttl, compare }, bytes)
+        let removes =
+            if is_meta { mode != Mode::Add } else { mode == Mode::Set && (!is_classic || compare.is_none()) };
+        (Action::Write { mode, value, number, flags, ttl, compare, removes }, bytes)
     }
 }

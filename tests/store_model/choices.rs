@@ -99,7 +99,8 @@ impl Choices {
                 let mode = modes.get(choice as usize - 14).copied().unwrap_or(Mode::Set);
                 let (flags, ttl, accept_stale, create) =
                     (self.flags(), self.ttl(), self.one_in(3), self.one_in(3));
-                let write = Write { mode, flags, ttl, compare, accept_stale, create, new_cas };
+                let write =
+                    Write { mode, flags, ttl, compare, accept_stale, create, new_cas, ..Write::default() };
                 return (Op::Write(write), self.value(old));
             }
         };

@@ -18,7 +18,9 @@ mod insight;
 mod manual;
 mod memory;
 mod metrics;
+mod order;
 mod process;
+mod refusals;
 mod sandbox;
 mod sockets;
 mod stats;
@@ -26,11 +28,16 @@ mod tls;
 mod transcripts;
 mod transports;
 
-use support::{Server, on_each_driver};
+use support::{Server, drivers};
 
-/// Runs `test` on a fresh server for each driver, with enough shards that most keys are remote.
+/// Runs `test` on a fresh server for each driver and each route, with enough shards that most keys are remote.
 fn on_each_server(args: &[&str], mut test: impl FnMut(&mut Server)) {
-    on_each_driver(|io| test(&mut Server::start(&[&["--io", io, "-t", "3"], args].concat())));
+    for route in [&[][..], &["--always-forward"]] {
+        for io in drivers() {
+            println!("with --io {io} {route:?}");
+            test(&mut Server::start(&[&["--io", io, "-t", "3"], route, args].concat()));
+        }
+    }
 }
 
 /// `PREFIX0`, `PREFIX1` and so on.

@@ -24,7 +24,7 @@ const FLAGS: &str = "-m 4096 -c 6000";
 pub struct Options {
     /// The rows to measure [default: all]
     rows: Vec<Row>,
-    /// Shard counts, separated by commas [default: 1, 2 or both, by row]
+    /// Shard counts, separated by commas [default: some of 1, 2 and 16, by row]
     #[arg(long, value_delimiter = ',')]
     shards: Vec<NonZeroUsize>,
     /// Length of one run.
@@ -45,7 +45,7 @@ fn seconds(text: &str) -> Result<Duration> {
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
     let mut tables = Tables::new();
     let named: Vec<usize> = options.shards.iter().map(|count| count.get()).collect();
-    for shards in if named.is_empty() { vec![1, 2] } else { named } {
+    for shards in if named.is_empty() { vec![1, 2, 16] } else { named } {
         let placement = Placement::new(shards)?;
         let outcome = Bench { programs, options, placement }.measure(&mut tables);
         // What was measured before a failure is still worth having.

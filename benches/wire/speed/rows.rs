@@ -14,6 +14,14 @@ pub enum Row {
     Multiget,
     /// 16 sets in flight.
     Sets,
+    /// One connection with one request in flight.
+    Lone,
+    /// Four such connections.
+    Few,
+    /// One connection with gets of 32 keys.
+    LoneMultiget,
+    /// One connection with 16 sets in flight.
+    LoneSets,
     /// 32 KiB values.
     Large,
     /// Zipf 1.2 with 1% writes.
@@ -51,7 +59,19 @@ pub const PIPELINE: Workload = Workload {
 
 /// The rows that set one server against the other. `Large` overwrites keys that the others read,
 /// so it comes last.
-pub const HEAD_TO_HEAD: [Workload; 7] = [
+pub const HEAD_TO_HEAD: [Workload; 11] = [
+    Workload { row: Row::Lone, description: "1 connection", load: Load { connections: 1, ..Load::STANDARD } },
+    Workload { row: Row::Few, description: "4 connections", load: Load { connections: 4, ..Load::STANDARD } },
+    Workload {
+        row: Row::LoneMultiget,
+        description: "1 connection, get of 32 keys",
+        load: Load { connections: 1, keys_per_get: 32, ..Load::STANDARD },
+    },
+    Workload {
+        row: Row::LoneSets,
+        description: "1 connection, 16 sets in flight",
+        load: Load { connections: 1, in_flight: 16, set_percent: 100, ..Load::STANDARD },
+    },
     SINGLE,
     PIPELINE,
     Workload {
@@ -81,7 +101,9 @@ impl Row {
     /// The shard counts to measure at, unless the command line names some.
     pub fn shard_counts(self) -> &'static [usize] {
         match self {
-            Self::Single | Self::Pipeline | Self::Multiget | Self::Sets | Self::Connect => &[1, 2],
+            Self::Single | Self::Pipeline | Self::Multiget | Self::Sets => &[1, 2, 16],
+            Self::Lone | Self::Few | Self::LoneMultiget | Self::LoneSets => &[2, 16],
+            Self::Connect => &[1, 2],
             Self::Zipf | Self::Idle => &[2],
             Self::Large | Self::Meta | Self::Binary => &[1],
             Self::Keys | Self::Connections | Self::Epoll => &[1],

@@ -86,6 +86,9 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("stalled_drops", &[Event::StalledDrop]),
     ("requests", &[Event::Request]),
     ("forwarded_requests", &[Event::Forwarded]),
+    ("visits", &[Event::Visit]),
+    ("partitions_found_taken", &[Event::PartitionTaken]),
+    ("delete_prefix_items", &[Event::PrefixDeleted]),
     ("hot_copy_hits", &[Event::CopyHit]),
     ("batches_sent", &[Event::BatchSent]),
     ("wakeups_sent", &[Event::WakeSent]),
@@ -225,6 +228,7 @@ fn shards(stats: &mut Stats, report: &Report) {
         row.add("bytes", shard.bytes);
         row.add("requests", shard.requests);
         row.add("forwarded", shard.forwarded);
+        row.add("visits", shard.visits);
         row.add("hot_copy_hits", shard.copy_hits);
         row.add("operations", shard.operations);
     }

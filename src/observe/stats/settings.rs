@@ -60,6 +60,7 @@ pub fn settings(server: &Server) -> Stats {
         ("lru_segmented", true),
         ("ssl_enabled", config.tls.is_some()),
         ("hot_copies", config.hot_copies),
+        ("always_forward", config.always_forward),
     ];
     switches.iter().for_each(|&(name, is_on)| stats.add(name, if is_on { "yes" } else { "no" }));
     if let Some(tls) = &config.tls {

@@ -16,7 +16,7 @@ use crate::observe::report::Report;
 use crate::protocol::Group;
 use crate::runtime::clock::Clock;
 use crate::runtime::worker::Context;
-use crate::shard::{Finding, Message, Requester, Task};
+use crate::shard::{Message, Requester, Task, TaskResult};
 
 /// How long a request waits for the shards before it gets a 503.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,8 +36,8 @@ pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) 
     if listeners.is_empty() {
         return Ok(ports);
     }
-    let (answers, findings) = mpsc::channel();
-    let mut endpoint = Endpoint { context: Arc::clone(context), clock, answers, findings, awaited: 0 };
+    let (answers, results) = mpsc::channel();
+    let mut endpoint = Endpoint { context: Arc::clone(context), clock, answers, results, awaited: 0 };
     let serve =
         move || http::serve(&listeners, |path, arrived| endpoint.respond(path, arrived + ANSWER_TIMEOUT));
     let thread = thread::Builder::new().name("metrics".into()).spawn(serve);
@@ -49,8 +49,8 @@ pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) 
 struct Endpoint {
     context: Arc<Context>,
     clock: Clock,
-    answers: mpsc::Sender<Finding>,
-    findings: mpsc::Receiver<Finding>,
+    answers: mpsc::Sender<TaskResult>,
+    results: mpsc::Receiver<TaskResult>,
     /// Shards that have yet to answer the last question.
     awaited: usize,
 }
@@ -58,7 +58,7 @@ struct Endpoint {
 impl Endpoint {
     fn respond(&mut self, path: &str, deadline: Instant) -> Response {
         let response = match path {
-            "/healthz" => self.ask(Task::CatchUp, deadline).map(|_| Response::text("200 OK", "ok")),
+            "/healthz" => self.ask(Task::Ping, deadline).map(|_| Response::text("200 OK", "ok")),
             "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
                 status: "200 OK",
                 content_type: metrics::CONTENT_TYPE,
@@ -88,8 +88,8 @@ impl Endpoint {
     fn gather(&mut self, deadline: Instant) -> Result<Report, String> {
         let mut sum = Report::default();
         while self.awaited > 0 {
-            match self.findings.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(Finding::Report(report)) => sum.merge(*report),
+            match self.results.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(TaskResult::Report(report)) => sum.merge(*report),
                 Ok(_) => {}
                 Err(_) => {
                     return Err(format!(

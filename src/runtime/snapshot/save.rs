@@ -11,11 +11,11 @@ use super::files::MemoryFile;
 use super::format::{self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header};
 use super::progress::ProgressLog;
 use super::recency::{self, Histogram, RANKS};
-use crate::base::operation::NEVER;
+use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
 use crate::runtime::clock::Clock;
 use crate::shard::Shard;
-use crate::store::{Body, Portable};
+use crate::store::{Body, Portable, Store};
 
 pub struct Save {
     files: Arc<MemoryFile>,
@@ -44,10 +44,14 @@ impl Save {
     }
 
     /// Every shard calls this once it has stopped serving.
-    pub fn write_shard(&self, number: usize, shard: Shard, mut clock: Clock) {
+    pub fn write_shard(&self, number: usize, mut shard: Shard, mut clock: Clock) {
         // No client may still be answered, from a copy say, about an item that is being taken apart.
         self.all_stopped.wait();
-        let (mut store, now) = (shard.into_store(), clock.now());
+        shard.finish_removals();
+        shard.with_store(|store| self.write_store(number, store, clock.now()));
+    }
+
+    fn write_store(&self, number: usize, store: &mut Store, now: Now) {
         store.set_time(now);
         let Ok(draft) = self.draft.get_or_init(|| self.begin(now.unix)) else { return };
         draft.progress.total_items.fetch_add(store.items() as u64, Relaxed);

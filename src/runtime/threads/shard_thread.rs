@@ -49,7 +49,7 @@ impl ShardThread {
             let serve = || {
                 let mut shard = Shard::new(number, &shared, clock.now());
                 if let Some(load) = load {
-                    load.fill_shard(number, shard.store(), &mut clock);
+                    shard.with_store(|store| load.fill_shard(number, store, &mut clock));
                 }
                 let shard = Worker::new(number, shard, driver, clock, assignment).serve();
                 if let Some(save) = save {

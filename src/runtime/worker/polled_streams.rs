@@ -80,7 +80,7 @@ impl PolledStreams {
             let Some(stream) = self.streams.get_mut(id).filter(|stream| stream.is_readable()) else {
                 continue;
             };
-            let bytes_max @ 1.. = shard.appetite(id).min(room.len()) else { continue };
+            let bytes_max @ 1.. = shard.read_limit(id).min(room.len()) else { continue };
             match stream.read(&mut room[..bytes_max], poller) {
                 ReadOutcome::Data(len) => inputs.push_read(id, 0..len),
                 ReadOutcome::Nothing => {}

@@ -85,7 +85,7 @@ impl RingStreams {
     pub fn start_receives(&mut self, shard: &mut Shard) {
         for id in self.to_arm.drain(..self.to_arm.len().min(BUFFERS / 2)) {
             if let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving)
-                && let bytes_max @ 1.. = shard.appetite(id)
+                && let bytes_max @ 1.. = shard.read_limit(id)
             {
                 stream.is_receiving = true;
                 self.ring.receive(stream.socket.as_raw_fd(), stream.tag, bytes_max);

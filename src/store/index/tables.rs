@@ -51,6 +51,9 @@ pub struct Slot {
     taken: Cell<bool>,
 }
 
+// SAFETY: the memory at `start` belongs to this slot alone, and to no thread in particular.
+unsafe impl Send for Slot {}
+
 // SAFETY: the slot is `SLOT_BYTES` of mapped memory, aligned to `SLOT_ALIGN`, that `Tables` gives to
 // this allocator alone and keeps until the table is dropped. `taken` hands it out at most once.
 unsafe impl Allocator for Slot {

@@ -28,7 +28,10 @@ const SPARE_REGIONS_PER_SHARD: usize = 4;
 
 pub struct Pool {
     pub budget: Budget,
+    /// Uploads and orphaned values, which are also charged to the budget.
     pub transit: Transit,
+    /// Long lines of keys, which lie on the heap.
+    pub long_lines: Transit,
     pub flushes: CachePadded<Flushes>,
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
@@ -52,6 +55,7 @@ impl Pool {
         Arc::new(Self {
             budget: Budget::new(limit, shards),
             transit: Transit::default(),
+            long_lines: Transit::default(),
             flushes: CachePadded::default(),
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),

@@ -36,16 +36,17 @@ fn play_everything(delivery: Delivery) {
     // Runs are taken from the back, so the slowest start first.
     transcripts.sort_by_key(Transcript::time_asleep);
 
+    let shards = ["-t1", "-t2", "-t7", "-t3 --always-forward"];
     let setups: Vec<_> =
-        drivers().into_iter().flat_map(|io| ["1", "2", "7"].map(|shards| (io, shards))).collect();
+        drivers().into_iter().flat_map(|io| shards.map(|shards| format!("--io {io} {shards}"))).collect();
     let runs: Vec<_> =
         transcripts.iter().flat_map(|file| setups.iter().map(move |setup| (file, setup))).collect();
     let runs = Mutex::new(runs);
     let next_run = || runs.lock().unwrap().pop();
     let failures = in_parallel(SERVERS_AT_ONCE, |_| {
         let mut failures = Vec::new();
-        while let Some((transcript, &(io, shards))) = next_run() {
-            failures.extend(play_file(transcript, &["--io", io, "-t", shards], delivery));
+        while let Some((transcript, setup)) = next_run() {
+            failures.extend(play_file(transcript, setup, delivery));
         }
         failures
     });
@@ -53,8 +54,8 @@ fn play_everything(delivery: Delivery) {
     assert!(failures.is_empty(), "{} cases failed:\n{}", failures.len(), failures.join("\n"));
 }
 
-fn play_file(transcript: &Transcript, setup: &[&str], delivery: Delivery) -> Vec<String> {
-    let args: Vec<_> = setup.iter().copied().chain(transcript.flags.split_whitespace()).collect();
+fn play_file(transcript: &Transcript, setup: &str, delivery: Delivery) -> Vec<String> {
+    let args: Vec<_> = setup.split(' ').chain(transcript.flags.split_whitespace()).collect();
     let server = Server::start(&args);
     let failures = transcript.cases.iter().filter_map(|case| {
         let error = player::play(case, server.address(), delivery).err()?;

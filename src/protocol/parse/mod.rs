@@ -1,0 +1,180 @@
+//! Finds the commands in a connection's input, which may end at any byte.
+
+mod admin;
+mod binary;
+mod data;
+mod fast;
+mod meta;
+mod state;
+mod text;
+mod words;
+
+use self::state::State;
+use super::command::{Command, Parsed};
+use super::packet::REQUEST_MAGIC;
+use crate::base::operation::SizeLimit;
+use crate::config::Protocol;
+
+/// The protocol state of one connection.
+#[derive(Clone, Copy)]
+pub struct Parser {
+    state: State,
+    protocol: Protocol,
+    size_limit: SizeLimit,
+    /// Only logging in is allowed.
+    locked: bool,
+}
+
+impl Parser {
+    pub fn new(protocol: Protocol, size_limit: SizeLimit, locked: bool) -> Self {
+        Self { state: State::START, protocol, size_limit, locked }
+    }
+
+    pub fn unlock(&mut self) {
+        self.locked = false;
+    }
+
+    pub fn skip(&mut self, bytes: usize) {
+        self.state = State::skipping(bytes);
+    }
+
+    /// Gives up the unfinished line. The caller drops the part of it that it holds.
+    pub fn skip_line(&mut self) {
+        self.state = State::SkipLine;
+    }
+
+    /// How much has come of a line that has not ended. Only the caller limits a line of keys, to under 4 GiB.
+    #[inline]
+    pub fn unfinished_line_len(&self) -> usize {
+        if let State::Command { searched } = self.state { searched } else { 0 }
+    }
+
+    #[inline]
+    pub fn is_between_keys(&self) -> bool {
+        matches!(self.state, State::Keys(_))
+    }
+
+    /// Does what `parse` would if the next request is one of the usual ones, and nothing otherwise.
+    #[inline(always)]
+    pub fn parse_fast<'a>(&mut self, input: &'a [u8]) -> fast::Taken<'a> {
+        match (self.state, self.protocol) {
+            (State::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
+                fast::listed_key(&mut self.state, keys, input)
+            }
+            _ if self.locked => None,
+            (State::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
+            (State::Command { searched: 0 }, Protocol::Text) => {
+                fast::text(&mut self.state, self.size_limit, input)
+            }
+            _ => None,
+        }
+    }
+
+    /// `input` must start with all that earlier calls did not take.
+    #[inline]
+    pub fn parse<'a>(&mut self, input: &'a [u8]) -> Parsed<'a> {
+        let first = *input.first()?;
+        let Self { state, protocol, size_limit, locked } = self;
+        match *state {
+            State::Keys(keys) => Some(text::next_key(state, keys, input)),
+            State::Command { searched } => {
+                if *protocol == Protocol::Auto {
+                    *protocol = if first == REQUEST_MAGIC { Protocol::Binary } else { Protocol::Text };
+                }
+                if *protocol == Protocol::Binary {
+                    binary::parse(state, *size_limit, *locked, input)
+                } else {
+                    text::parse(state, *size_limit, *locked, input, searched)
+                }
+            }
+            State::Skip(bytes) => {
+                let taken = bytes.min(input.len());
+                *state = State::skipping(bytes - taken);
+                Some((Command::Skipped, taken))
+            }
+            State::SkipLine => {
+                let end = memchr::memchr(b'\n', input).inspect(|_| *state = State::START);
+                Some((Command::Skipped, end.map_or(input.len(), |end| end + 1)))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::operation::KEY_BYTES_MAX;
+    use crate::protocol::request::OPAQUE_BYTES_MAX;
+
+    fn samples() -> Vec<(Protocol, Vec<u8>)> {
+        let (longest, token) = ("k".repeat(KEY_BYTES_MAX), "7".repeat(OPAQUE_BYTES_MAX));
+        let text = [
+            "get key\r\n".into(),
+            format!("get {longest}\r\n"),
+            format!("get a {longest} key:0000000001 b\r\n"),
+            "mg key\r\n".into(),
+            format!("mg key:0000000001 t s l v h f q c O{token} k\r\n"),
+            "set key 0 0 2\r\nhi\r\n".into(),
+            "set key 4294967295 4294967295 0 noreply\r\n\r\n".into(),
+            format!("set key 0 9 962\r\n{}\r\n", "v".repeat(962)),
+        ];
+        let binary = [0x00, 0x09, 0x0c, 0x0d].map(|opcode| {
+            [&[0x80, opcode, 0, 3, 0, 0, 0, 0, 0, 0, 0, 3, 1, 2, 3, 4][..], &[0; 8], b"key"].concat()
+        });
+        let text = text.into_iter().map(|request: String| (Protocol::Text, request.into_bytes()));
+        text.chain(binary.map(|request| (Protocol::Binary, request))).collect()
+    }
+
+    /// Follows the fast path as far as it goes, checking each step, and returns what is left.
+    fn rest_after_fast_path(protocol: Protocol, mut input: &[u8]) -> &[u8] {
+        let mut fast = Parser::new(protocol, SizeLimit::new(1024, true), false);
+        let (mut full, shown) = (fast, input.escape_ascii());
+        while let Some((request, rest)) = fast.parse_fast(input) {
+            let Some((Command::Keyed(expected, options), taken)) = full.parse(input) else {
+                panic!("only the fast path accepts {shown}");
+            };
+            let found = request.expand(|options, value| (request.key, value, *options));
+            assert_eq!(found, (expected.key, expected.data, options), "{shown}");
+            assert_eq!(rest, &input[taken..], "{shown}");
+            input = rest;
+        }
+        assert_eq!(format!("{:?}", fast.parse(input)), format!("{:?}", full.parse(input)), "{shown}");
+        input
+    }
+
+    #[test]
+    fn usual_requests_take_the_fast_path() {
+        for (protocol, request) in samples() {
+            assert_eq!(rest_after_fast_path(protocol, &request.repeat(2)), b"", "{}", request.escape_ascii());
+        }
+    }
+
+    #[test]
+    fn the_fast_path_agrees_with_the_full_parser_on_damaged_requests() {
+        let (samples, mut random) = (samples(), fastrand::Rng::with_seed(1));
+        for _ in 0..100_000 {
+            let (protocol, mut input) = samples[random.usize(..samples.len())].clone();
+            input.extend(&samples[random.usize(..samples.len())].1);
+            for _ in 0..random.usize(1..4) {
+                let reach = if random.bool() { 40 } else { input.len() };
+                let at = random.usize(..=reach.min(input.len()));
+                let byte = random.choice(*b"  \r\n\t\0\x01\xff-+019vqkOTb").filter(|_| random.u8(..4) > 0);
+                let byte = byte.unwrap_or_else(|| random.u8(..));
+                match random.u8(..8) {
+                    0 => input.truncate(at),
+                    1 | 2 if at < input.len() => _ = input.remove(at),
+                    3 | 4 if at < input.len() => input[at] = byte,
+                    _ => input.insert(at, byte),
+                }
+            }
+            rest_after_fast_path(protocol, &input);
+        }
+    }
+
+    #[test]
+    fn a_locked_connection_has_no_fast_path() {
+        for (protocol, request) in samples() {
+            assert!(Parser::new(protocol, SizeLimit::new(1024, true), true).parse_fast(&request).is_none());
+        }
+    }
+}

@@ -1,0 +1,503 @@
+//! One connection's state machine. Only this module changes it.
+//!
+//! ```text
+//!            +-------> Waiting --------+
+//!            |                         v
+//! Closed <- Idle <------------------> Queued
+//!            | ^
+//!            v |
+//!          Running <---> Blocked
+//! ```
+//!
+//! A connection starts a round only when the socket has taken all replies to the last one. So a
+//! client that does not read holds one round of replies and a little input, and stalls only itself.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use bytes::{Buf, BytesMut};
+
+use super::hold::{Allowance, Hold, Shortage};
+use super::input::InputBuffers;
+use super::pace::Pace;
+use super::reader::{Limits, Reader, Stop, Work};
+use super::transfer::Transfer;
+use crate::observe::latency::Kind;
+use crate::observe::report::ConnectionRow;
+use crate::protocol::Parser;
+use crate::shard::context::Context;
+use crate::shard::output::{Output, Piece};
+use crate::shard::route::Router;
+use crate::store::Pass;
+
+/// How much a connection may read at a time, and how much in the middle of a large transfer.
+const READ_BYTES: usize = 16 << 10;
+const READ_BYTES_MAX: usize = 64 << 10;
+/// With this much input waiting for its turn, a connection stops reading.
+const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
+
+/// A guess that lets a new connection's first round have 128 requests.
+const FIRST_REPLY_LEN: u16 = 512;
+/// A value sent by reference costs no buffer, but may keep its memory from being reused.
+const REFERENCE_DISCOUNT: usize = 16;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Endpoint {
+    pub descriptor: i32,
+    /// `None` for a datagram, which is a connection for as long as it takes to answer.
+    pub listener: Option<usize>,
+    pub peer: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Idle,
+    /// It has input to run, or more of a reply to ask for, and waits for its turn.
+    Queued,
+    /// A round is under way, or its replies are being sent.
+    Running,
+    /// The same for a command that will send nothing, and that goes on if the connection closes.
+    RunningDetached,
+    /// The socket has not taken all of the last round's replies.
+    Blocked,
+    /// Its transfer needs memory.
+    Waiting,
+    Closed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stream {
+    Open,
+    /// No more input will come.
+    Ended,
+    /// No more input will be run.
+    Quit,
+}
+
+/// What the shard is to do about a connection that has changed.
+pub enum Next {
+    Nothing,
+    Enqueue,
+    Wait(Shortage),
+    Close,
+}
+
+/// How an administrative command goes on.
+pub enum Reply {
+    Whole(Vec<u8>),
+    /// The connection is queued for the next part once the socket has taken this one.
+    Part(Vec<u8>),
+    LoggedIn(Vec<u8>),
+    Close,
+    Later,
+    /// Nothing will be sent, and the command goes on if the connection closes.
+    Never,
+}
+
+pub struct Connection {
+    state: State,
+    stream: Stream,
+    /// A send has failed. Nothing more is sent, but the writes that it has delivered still run.
+    is_broken: bool,
+    /// `unparsed` holds nothing that can run.
+    needs_input: bool,
+    /// The driver was told not to read, and must be told when to go on.
+    is_paused: bool,
+    has_more_reply: bool,
+    was_answered: bool,
+    /// The length of a reply lately, which sizes the next round.
+    reply_len: u16,
+    /// The requests and commands of the round under way.
+    requests: u16,
+    kinds: [u16; Kind::COUNT],
+    round_started: u64,
+    last_active: u64,
+    pace: Pace,
+    /// As last reported by `recount`.
+    buffered_bytes: usize,
+    parser: Parser,
+    /// Unallocated when empty.
+    unparsed: BytesMut,
+    transfer: Option<Box<Transfer>>,
+    backlog: VecDeque<Piece>,
+    endpoint: Endpoint,
+}
+
+impl Connection {
+    pub fn new(endpoint: Endpoint, parser: Parser, now_micros: u64) -> Self {
+        Self {
+            state: State::Idle,
+            stream: Stream::Open,
+            is_broken: false,
+            needs_input: true,
+            is_paused: false,
+            has_more_reply: false,
+            was_answered: false,
+            reply_len: FIRST_REPLY_LEN,
+            requests: 0,
+            kinds: [0; Kind::COUNT],
+            round_started: now_micros,
+            last_active: now_micros,
+            pace: Pace::default(),
+            buffered_bytes: 0,
+            parser,
+            unparsed: BytesMut::new(),
+            transfer: None,
+            backlog: VecDeque::new(),
+            endpoint,
+        }
+    }
+
+    // Reading
+
+    fn read_len_max(&self) -> usize {
+        if self.stream != Stream::Open || self.shortage().is_some() {
+            0
+        } else if !self.needs_input {
+            if self.unparsed.len() < UNPARSED_BYTES_ENOUGH { READ_BYTES } else { 0 }
+        } else {
+            self.transfer
+                .as_ref()
+                .map_or(0, |transfer| transfer.useful_read_len())
+                .clamp(READ_BYTES, READ_BYTES_MAX)
+        }
+    }
+
+    /// How many bytes the driver may read next. A zero pauses it.
+    #[inline]
+    pub fn read_limit(&mut self) -> usize {
+        let limit = self.read_len_max();
+        self.is_paused = limit == 0;
+        limit
+    }
+
+    /// True, once, when a paused connection may read again.
+    pub fn unpause(&mut self) -> bool {
+        self.is_paused && self.read_len_max() > 0 && mem::take(&mut self.is_paused)
+    }
+
+    /// Whether new input could run from where it lies, without being copied.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.state == State::Idle && self.stream == Stream::Open && self.unparsed.is_empty()
+    }
+
+    /// Keeps what a round has not `taken` of new input. No input at all is the end of the stream.
+    #[inline]
+    pub fn receive(
+        &mut self,
+        input: &[u8],
+        taken: Option<usize>,
+        buffers: &mut InputBuffers,
+        now_micros: u64,
+    ) {
+        if self.stream == Stream::Quit {
+            return;
+        } else if input.is_empty() {
+            self.stream = Stream::Ended;
+            return;
+        }
+        if self.transfer.is_some() {
+            self.pace.advance(input.len(), now_micros);
+            self.last_active = now_micros;
+        }
+        self.needs_input &= taken.is_some();
+        if let rest @ [_, ..] = &input[taken.unwrap_or(0)..] {
+            buffers.append(&mut self.unparsed, rest);
+        }
+    }
+
+    // Rounds
+
+    /// Leaves the queue. Returns the input that has waited, for `put_back`, or `None` if the connection
+    /// is in the middle of a reply instead.
+    pub fn dequeue(&mut self) -> Option<BytesMut> {
+        self.state = if self.has_more_reply { State::Running } else { State::Idle };
+        (!self.has_more_reply).then(|| mem::take(&mut self.unparsed))
+    }
+
+    pub fn put_back(&mut self, mut unparsed: BytesMut, taken: usize) {
+        unparsed.advance(taken);
+        // What follows a long line must not keep that line's buffer.
+        let is_oversized = taken + unparsed.capacity() > 4 * READ_BYTES_MAX && !self.holds_line();
+        self.unparsed = if is_oversized { unparsed[..].into() } else { unparsed };
+    }
+
+    #[inline]
+    pub fn reply_len(&self) -> u16 {
+        self.reply_len
+    }
+
+    /// Starts a round from `input`, if that holds one. Also returns how much of `input` it took.
+    #[inline]
+    pub fn read_round<'a>(
+        &mut self,
+        input: &'a [u8],
+        (requests_max, commands_max): (usize, usize),
+        allowance: &Arc<Allowance>,
+        router: &mut Router,
+        cx: &mut Context,
+    ) -> (Work<'a>, usize) {
+        let (had_transfer, now_micros) = (self.transfer.is_some(), cx.now.micros);
+        let limits = Limits { requests_max, commands_max, skips_reads: self.is_broken };
+        let round;
+        (round, self.parser) =
+            Reader::new(self.parser, input, limits, router, cx).read(&mut self.transfer, allowance);
+        self.needs_input = round.stop != Stop::Enough;
+        if round.stop == Stop::Quit {
+            self.stream = Stream::Quit;
+        }
+        if round.requests > 0 || !had_transfer {
+            self.pace.restart(now_micros);
+        }
+        if round.requests == 0 {
+            return (Work::Nothing, round.taken);
+        }
+        (self.state, self.requests, self.kinds) = (State::Running, round.requests as u16, round.kinds);
+        self.round_started = now_micros;
+        match round.admin {
+            Some((command, dialect)) => {
+                // Its reply says nothing of those of requests.
+                self.requests = 0;
+                (Work::Admin(command, dialect), round.taken)
+            }
+            None => (Work::Requests { reply_len: self.reply_len }, round.taken),
+        }
+    }
+
+    /// Returns the bytes to send now, if the command has come that far.
+    pub fn reply(&mut self, reply: Reply, now_micros: u64) -> Option<Vec<u8>> {
+        if self.state == State::Closed {
+            return None;
+        }
+        (self.state, self.has_more_reply) = (State::Running, matches!(reply, Reply::Part(_)));
+        self.pace.restart(now_micros);
+        match reply {
+            Reply::Whole(bytes) | Reply::Part(bytes) => return Some(bytes),
+            Reply::LoggedIn(bytes) => {
+                self.parser.unlock();
+                return Some(bytes);
+            }
+            Reply::Close => {
+                self.stream = Stream::Quit;
+                return Some(Vec::new());
+            }
+            Reply::Later => {}
+            Reply::Never => self.state = State::RunningDetached,
+        }
+        None
+    }
+
+    // Sending
+
+    /// Learns how much of a transmit the socket took, or `None` if it is broken. True if there is a rest.
+    #[inline]
+    pub fn sent(
+        &mut self,
+        output: &Output,
+        transmit: usize,
+        accepted: Option<usize>,
+        cx: &mut Context,
+    ) -> bool {
+        let (len, referenced) =
+            (output.transmits()[transmit].len, output.transmits()[transmit].referenced_len);
+        self.learn_reply_len(len - referenced + referenced / REFERENCE_DISCOUNT);
+        self.is_broken |= accepted.is_none();
+        let Some(accepted) = accepted.filter(|&accepted| accepted < len) else {
+            self.end_round(cx);
+            return false;
+        };
+        output.keep_rest(transmit, accepted, &mut self.backlog);
+        self.state = State::Blocked;
+        self.pace.advance(accepted, cx.now.micros);
+        true
+    }
+
+    #[inline]
+    fn learn_reply_len(&mut self, weight: usize) {
+        if let Some(each) = (weight as u32).checked_div(mem::take(&mut self.requests).into()) {
+            let each = each.min(u16::MAX.into()) as u16;
+            // Quick to rise and slow to fall, because too large a round is what costs memory.
+            (self.reply_len, self.was_answered) = (each.max(self.reply_len.midpoint(each)), true);
+        }
+    }
+
+    /// For a round whose replies have all been sent, or that had none.
+    #[inline]
+    pub fn end_round(&mut self, cx: &mut Context) {
+        self.learn_reply_len(0);
+        (self.state, self.last_active) = (State::Idle, cx.now.micros);
+        if !self.has_more_reply {
+            cx.latency.record(mem::take(&mut self.kinds), cx.now.micros - self.round_started);
+        }
+    }
+
+    /// The replies to offer the socket again, if it is blocked.
+    pub fn take_backlog(&mut self) -> Option<VecDeque<Piece>> {
+        (self.state == State::Blocked).then(|| {
+            self.state = State::Running;
+            mem::take(&mut self.backlog)
+        })
+    }
+
+    // Transfers
+
+    pub fn hold(&self) -> Option<&Hold> {
+        self.transfer.as_ref().map(|transfer| &transfer.hold)
+    }
+
+    /// The length of the value that it is uploading, or zero.
+    pub fn upload_len(&self) -> usize {
+        self.transfer.as_ref().and_then(|transfer| transfer.upload()).map_or(0, |upload| upload.value_len())
+    }
+
+    fn holds_line(&self) -> bool {
+        self.transfer.as_ref().is_some_and(|transfer| transfer.is_line())
+    }
+
+    fn shortage(&self) -> Option<Shortage> {
+        self.hold().and_then(Hold::shortage)
+    }
+
+    /// Ends a wait for memory. The time that it took does not count against the client.
+    pub fn resume(&mut self, pass: Option<Pass>, now_micros: u64) {
+        assert_eq!(self.state, State::Waiting, "only a waiting connection is in a queue for memory");
+        self.transfer.as_mut().expect("it waits for its transfer").hold.resume(pass);
+        (self.state, self.needs_input, self.last_active) = (State::Idle, false, now_micros);
+        self.pace.restart(now_micros);
+    }
+
+    /// Whether it is the client that keeps a transfer or a reply from moving at the minimum rate.
+    pub fn is_slow(&self, now_micros: u64, is_crowded: bool) -> bool {
+        match self.state {
+            State::Idle => self.pace.is_behind(now_micros, is_crowded),
+            // A socket takes replies in bursts, for which a crowd's patience is too short.
+            State::Blocked => self.pace.is_behind(now_micros, false),
+            _ => false,
+        }
+    }
+
+    /// The bytes of values that have left the cache, and that its unsent replies keep in memory.
+    pub fn orphaned_bytes(&self) -> usize {
+        let orphaned = |piece: &Piece| match piece {
+            Piece::Body(body, _) if body.is_orphan() => body.len(),
+            _ => 0,
+        };
+        self.backlog.iter().map(orphaned).sum()
+    }
+
+    /// Frees its transfer's memory. False if that takes closing the connection.
+    pub fn refuse_transfer(&mut self) -> bool {
+        let is_blocked_in_line = self.state == State::Blocked && self.holds_line();
+        let Some(transfer) = self.transfer.as_mut().filter(|_| !is_blocked_in_line) else { return false };
+        transfer.refuse();
+        self.needs_input = false;
+        true
+    }
+
+    // After any change
+
+    /// Whether `settle` would find nothing to do, as it does for nearly every round.
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        self.needs_input
+            && self.stream == Stream::Open
+            && !(self.is_paused || self.has_more_reply || self.holds_memory())
+            && self.buffered_bytes == 0
+            && self.unparsed.capacity() == 0
+    }
+
+    /// Frees what is no longer needed, and works out what the connection does next.
+    pub fn settle(&mut self, buffers: &mut InputBuffers) -> Next {
+        if self.stream == Stream::Quit {
+            self.unparsed.clear();
+            (self.transfer, self.needs_input) = (None, true);
+        }
+        buffers.reclaim(&mut self.unparsed);
+        let is_over = self.stream != Stream::Open && self.needs_input;
+        match (self.state, self.shortage()) {
+            (State::Idle, _) if self.has_more_reply => self.state = State::Queued,
+            (State::Idle | State::RunningDetached, _) if is_over => return Next::Close,
+            (State::Idle, Some(shortage)) => {
+                self.state = State::Waiting;
+                return Next::Wait(shortage);
+            }
+            (State::Idle, None) if !self.needs_input => self.state = State::Queued,
+            _ => return Next::Nothing,
+        }
+        Next::Enqueue
+    }
+
+    /// Returns the bytes of input and replies that it held at the last call, and that it holds now.
+    pub fn recount(&mut self) -> (usize, usize) {
+        let owned = |piece: &Piece| if matches!(piece, Piece::Owned(_)) { piece.len() } else { 0 };
+        let input_len = if self.holds_line() { 0 } else { self.unparsed.len() };
+        let bytes = input_len + self.backlog.iter().map(owned).sum::<usize>();
+        (mem::replace(&mut self.buffered_bytes, bytes), bytes)
+    }
+
+    /// No round and no queue may refer to it.
+    pub fn close(&mut self) {
+        assert!(matches!(self.state, State::Idle | State::Blocked | State::RunningDetached), "it is in use");
+        (self.state, self.stream, self.needs_input) = (State::Closed, Stream::Quit, true);
+        (self.transfer, self.unparsed, self.backlog) = Default::default();
+    }
+
+    // What others may know
+
+    #[inline]
+    pub fn holds_memory(&self) -> bool {
+        self.transfer.is_some() || self.state == State::Blocked
+    }
+
+    pub fn buffered_bytes(&self) -> usize {
+        self.buffered_bytes
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.state == State::Blocked
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
+    pub fn was_answered(&self) -> bool {
+        self.was_answered
+    }
+
+    pub fn has_work(&self) -> bool {
+        matches!(self.state, State::Queued | State::Running | State::RunningDetached)
+    }
+
+    pub fn is_idle_since(&self, micros: u64) -> bool {
+        self.state == State::Idle && self.last_active < micros
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.endpoint
+    }
+
+    /// `None` for a datagram.
+    pub fn row(&self, now_micros: u64) -> Option<ConnectionRow> {
+        let state = match self.state {
+            State::Blocked => "conn_mwrite",
+            State::Closed => "conn_closing",
+            _ if self.has_work() => "conn_parse_cmd",
+            _ if self.transfer.is_some() && !self.holds_line() => "conn_nread",
+            _ => "conn_waiting",
+        };
+        let (Endpoint { descriptor, listener, peer }, idle_micros) =
+            (self.endpoint, now_micros - self.round_started);
+        Some(ConnectionRow {
+            descriptor,
+            listener: listener?,
+            peer,
+            state,
+            idle_seconds: idle_micros / 1_000_000,
+        })
+    }
+}

@@ -1,0 +1,171 @@
+//! The memory that one transfer holds, and the rules for taking more.
+//!
+//! A transfer is charged for the bytes that have arrived. Transfers together may use a share of `-m`,
+//! and uploads also what is free. Beyond that they wait, and finish one by one with a [`Pass`].
+
+use std::sync::Arc;
+
+use crate::store::{Pass, Pool, Transit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A large value on its way in. Values that only a reply still holds count among these.
+    Upload,
+    /// A long line of keys.
+    Line,
+}
+
+/// What a transfer waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// Room among the transfers of its kind.
+    Room(Kind),
+    /// Pages, which housekeeping is freeing.
+    Memory,
+}
+
+/// The limits on transfers, as they follow from `-m` and `-I`.
+pub struct Allowance {
+    pool: Arc<Pool>,
+    item_bytes_max: usize,
+    evictions: bool,
+}
+
+impl Allowance {
+    pub fn new(pool: &Arc<Pool>, item_bytes_max: usize, evictions: bool) -> Arc<Self> {
+        Arc::new(Self { pool: Arc::clone(pool), item_bytes_max, evictions })
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn evictions(&self) -> bool {
+        self.evictions
+    }
+
+    pub fn transit(&self, kind: Kind) -> &Transit {
+        match kind {
+            Kind::Upload => &self.pool.transit,
+            Kind::Line => &self.pool.long_lines,
+        }
+    }
+
+    /// What transfers may hold even in a full cache.
+    pub fn share(&self, kind: Kind) -> usize {
+        self.pool.transit_share() / if kind == Kind::Upload { 1 } else { 2 }
+    }
+
+    pub fn line_bytes_max(&self) -> usize {
+        self.share(Kind::Line).clamp(8 << 20, 1 << 30)
+    }
+
+    /// More than the little that each eviction leaves over.
+    fn has_free_memory(&self) -> bool {
+        self.pool.budget.has_room(self.share(Kind::Upload) / 8)
+    }
+
+    /// What transfers may hold now.
+    pub fn limit(&self, kind: Kind) -> usize {
+        // The rest is for those with a pass, which must be able to finish.
+        let when_free = (self.pool.budget.limit() / 4 * 3).saturating_sub(self.item_bytes_max);
+        self.share(kind).max(if kind == Kind::Upload && self.has_free_memory() { when_free } else { 0 })
+    }
+
+    /// Whether others need the room that transfers hold: transfers that wait, or the cache's items.
+    pub fn is_contested(&self, kind: Kind) -> bool {
+        self.transit(kind).waiting() > 0
+            || kind == Kind::Upload && self.pool.transit.bytes() > self.share(kind) && !self.has_free_memory()
+    }
+
+    /// Whether pages are short and some are going to be freed, so that waiting for them helps.
+    pub fn is_freeing_memory(&self) -> bool {
+        let Pool { budget, transit, .. } = &*self.pool;
+        !budget.has_room(0)
+            && (budget.can_any_free_memory()
+                || self.evictions && transit.orphaned() > self.share(Kind::Upload))
+    }
+}
+
+pub struct Hold {
+    allowance: Arc<Allowance>,
+    kind: Kind,
+    bytes: usize,
+    pass: Option<Pass>,
+    /// It has taken something or has had its turn in the queue, and so is no newcomer.
+    has_started: bool,
+    shortage: Option<Shortage>,
+}
+
+impl Hold {
+    pub fn new(allowance: &Arc<Allowance>, kind: Kind) -> Self {
+        Self {
+            allowance: Arc::clone(allowance),
+            kind,
+            bytes: 0,
+            pass: None,
+            has_started: false,
+            shortage: None,
+        }
+    }
+
+    pub fn allowance(&self) -> &Allowance {
+        &self.allowance
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn has_pass(&self) -> bool {
+        self.pass.is_some()
+    }
+
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.shortage
+    }
+
+    /// False if it must wait for room first.
+    pub fn try_grow_to(&mut self, bytes: usize) -> bool {
+        let Some(more @ 1..) = bytes.checked_sub(self.bytes) else { return true };
+        let (transit, limit) = (self.allowance.transit(self.kind), self.allowance.limit(self.kind));
+        // While others wait, a newcomer queues behind them unless there is plenty for all.
+        let limit = if self.has_started || transit.waiting() == 0 { limit } else { limit / 2 };
+        if self.pass.is_some() {
+            transit.take(more);
+        } else if !transit.try_take(more, limit) {
+            self.shortage = Some(Shortage::Room(self.kind));
+            return false;
+        }
+        (self.bytes, self.has_started) = (bytes, true);
+        true
+    }
+
+    pub fn wait_for_memory(&mut self) {
+        self.shortage = Some(Shortage::Memory);
+    }
+
+    /// Ends a wait. The hold returns the pass when it ends.
+    pub fn resume(&mut self, pass: Option<Pass>) {
+        (self.shortage, self.has_started, self.pass) = (None, true, self.pass.or(pass));
+    }
+
+    pub fn release(&mut self) {
+        let transit = self.allowance.transit(self.kind);
+        if self.bytes > 0 {
+            transit.give_back(self.bytes);
+        }
+        self.pass.inspect(|&pass| transit.give_back_pass(pass));
+        (self.bytes, self.pass, self.shortage) = (0, None, None);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

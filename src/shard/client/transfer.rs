@@ -1,0 +1,41 @@
+//! A command that takes many reads to arrive, and holds memory until it has.
+
+use super::hold::Hold;
+use super::upload::Upload;
+
+pub struct Transfer {
+    pub hold: Hold,
+    pub content: Content,
+}
+
+#[allow(clippy::large_enum_variant, reason = "a transfer is boxed, and most are uploads")]
+pub enum Content {
+    Upload(Upload),
+    /// A long line of keys, which lies in the connection's input until its last key has run.
+    Line {
+        is_refused: bool,
+    },
+}
+
+impl Transfer {
+    pub fn refuse(&mut self) {
+        match &mut self.content {
+            Content::Upload(upload) => upload.refuse(),
+            Content::Line { is_refused } => *is_refused = true,
+        }
+        self.hold.release();
+    }
+
+    pub fn upload(&self) -> Option<&Upload> {
+        if let Content::Upload(upload) = &self.content { Some(upload) } else { None }
+    }
+
+    pub fn is_line(&self) -> bool {
+        matches!(self.content, Content::Line { .. })
+    }
+
+    /// A read that finds no room is kept outside `-m`, so reads grow only with what has found some.
+    pub fn useful_read_len(&self) -> usize {
+        self.upload().map_or(usize::MAX, Upload::unread_len).min(self.hold.bytes() / 2)
+    }
+}

@@ -1,0 +1,210 @@
+//! Decides which waiting transfers go on, and which slow ones are dropped.
+//!
+//! A transfer is dropped only while others need its room, and only if its client is below the minimum
+//! rate at two checks in a row. Each shard decides for its own connections, and waits for no other.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::connection::Connection;
+use super::hold::{Allowance, Hold, Kind, Shortage};
+use crate::shard::context::ConnectionId;
+use crate::store::Pass;
+
+/// Room comes free on any shard, and nothing announces it. Polling also gives every shard an equal chance.
+const ROOM_POLL_MICROS: u64 = 1_000;
+const MEMORY_POLL_MICROS: u64 = 100;
+const CHECK_MICROS: u64 = 20_000;
+/// With this many waiting, transfers are a crowd.
+const CROWD: usize = 64;
+/// What each transfer that goes on is expected to take next.
+const STEP_BYTES: usize = 256 << 10;
+/// While a shard's buffers are over their limit, a client that holds this much of them is in the way.
+const BUFFERED_BYTES_EACH_MAX: usize = 32 << 10;
+
+pub enum Action {
+    Resume(Option<Pass>),
+    /// Offer the socket its backlog again: it may have room without having said so.
+    Probe,
+    RefuseTransfer,
+    Close,
+}
+
+pub struct Transfers {
+    allowance: Arc<Allowance>,
+    /// By kind, oldest first.
+    awaiting_room: [VecDeque<ConnectionId>; 2],
+    awaiting_memory: Vec<ConnectionId>,
+    /// The pass goes to the oldest and the newest in turn, so that neither waits for a whole crowd.
+    passes_newest: bool,
+    /// By kind. A crowd lasts until nobody waits.
+    is_crowded: [bool; 2],
+    poll_at: u64,
+    /// Connections that hold memory, or did lately. True for those that were in the way at the last check.
+    holders: BTreeMap<ConnectionId, bool>,
+    check_at: u64,
+}
+
+impl Transfers {
+    pub fn new(allowance: &Arc<Allowance>) -> Self {
+        let (awaiting_room, awaiting_memory, holders) = Default::default();
+        Self {
+            allowance: Arc::clone(allowance),
+            awaiting_room,
+            awaiting_memory,
+            passes_newest: false,
+            is_crowded: [false; 2],
+            poll_at: 0,
+            holders,
+            check_at: 0,
+        }
+    }
+
+    pub fn watch(&mut self, id: ConnectionId) {
+        self.holders.entry(id).or_default();
+    }
+
+    pub fn unwatch(&mut self, id: ConnectionId) {
+        self.holders.remove(&id);
+    }
+
+    pub fn wait(&mut self, id: ConnectionId, shortage: Shortage) {
+        match shortage {
+            Shortage::Memory => self.awaiting_memory.push(id),
+            Shortage::Room(kind) => {
+                self.allowance.transit(kind).start_waiting();
+                self.awaiting_room[kind as usize].push_back(id);
+            }
+        }
+    }
+
+    /// A waiting transfer is a holder too.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.holders.is_empty()
+    }
+
+    pub fn sleep_micros_max(&self) -> u64 {
+        if self.is_idle() {
+            u64::MAX
+        } else if !self.awaiting_memory.is_empty() {
+            MEMORY_POLL_MICROS
+        } else if self.awaiting_room.iter().any(|queue| !queue.is_empty()) {
+            ROOM_POLL_MICROS
+        } else {
+            CHECK_MICROS
+        }
+    }
+
+    /// `are_buffers_full` says that the shard holds as much input and unsent replies as it may.
+    pub fn decide(
+        &mut self,
+        connections: &Slab<Connection>,
+        are_buffers_full: bool,
+        now_micros: u64,
+        actions: &mut Vec<(ConnectionId, Action)>,
+    ) {
+        if now_micros >= self.check_at {
+            self.check_at = now_micros + CHECK_MICROS;
+            self.check_holders(connections, are_buffers_full, now_micros, actions);
+        }
+        if !self.awaiting_memory.is_empty() && !self.allowance.is_freeing_memory() {
+            actions.extend(self.awaiting_memory.drain(..).map(|id| (id, Action::Resume(None))));
+        }
+        if now_micros >= self.poll_at {
+            self.poll_at = now_micros + ROOM_POLL_MICROS;
+            [Kind::Upload, Kind::Line]
+                .into_iter()
+                .for_each(|kind| self.give_room(kind, connections, actions));
+        }
+    }
+
+    fn give_room(
+        &mut self,
+        kind: Kind,
+        connections: &Slab<Connection>,
+        actions: &mut Vec<(ConnectionId, Action)>,
+    ) {
+        let (queue, transit) = (&mut self.awaiting_room[kind as usize], self.allowance.transit(kind));
+        if queue.is_empty() {
+            return;
+        }
+        let mut resume = |id, pass| {
+            transit.stop_waiting();
+            actions.push((id, Action::Resume(pass)));
+        };
+        if transit.try_take_pass(Pass::Any) {
+            let id = if self.passes_newest { queue.pop_back() } else { queue.pop_front() };
+            self.passes_newest = !self.passes_newest;
+            resume(id.expect("checked above"), Some(Pass::Any));
+        }
+        // Two of the very largest values could not both finish within `-m`.
+        let may_pass = |&id: &ConnectionId| {
+            connections[id].was_answered() && connections[id].upload_len() <= self.allowance.share(kind) / 2
+        };
+        if let Some(place) = queue.iter().rposition(may_pass)
+            && transit.try_take_pass(Pass::Known)
+        {
+            resume(queue.remove(place).expect("it was found there"), Some(Pass::Known));
+        }
+        let steps = self.allowance.limit(kind).saturating_sub(transit.bytes()) / STEP_BYTES;
+        queue.drain(..steps.min(queue.len())).for_each(|id| resume(id, None));
+    }
+
+    fn check_holders(
+        &mut self,
+        connections: &Slab<Connection>,
+        are_buffers_full: bool,
+        now_micros: u64,
+        actions: &mut Vec<(ConnectionId, Action)>,
+    ) {
+        self.holders.retain(|&id, _| connections[id].holds_memory());
+        let allowance = &self.allowance;
+        for (kind, is_crowded) in [Kind::Upload, Kind::Line].into_iter().zip(&mut self.is_crowded) {
+            *is_crowded = allowance.transit(kind).waiting() >= if *is_crowded { 1 } else { CROWD };
+        }
+        let is_slow = |connection: &Connection| {
+            let is_crowded = connection.hold().is_some_and(|hold| self.is_crowded[hold.kind() as usize]);
+            connection.is_slow(now_micros, is_crowded)
+        };
+        // Slow clients that hold little between them are in nobody's way.
+        let is_wanted_back = [Kind::Upload, Kind::Line].map(|kind| {
+            let slow =
+                self.holders.keys().map(|&id| &connections[id]).filter(|connection| is_slow(connection));
+            allowance.is_contested(kind)
+                && slow.map(|connection| held_bytes(connection, kind)).sum::<usize>()
+                    >= allowance.share(kind) / 8 / allowance.pool().budget.shards()
+        });
+        let is_in_the_way = |hold: &Hold| {
+            hold.bytes() > 0 && is_wanted_back[hold.kind() as usize]
+                || hold.has_pass() && allowance.is_contested(hold.kind())
+        };
+        for (&id, was_in_the_way) in &mut self.holders {
+            let connection = &connections[id];
+            let has_replies_in_the_way = || {
+                is_wanted_back[Kind::Upload as usize] && connection.orphaned_bytes() > 0
+                    || are_buffers_full && connection.buffered_bytes() > BUFFERED_BYTES_EACH_MAX
+            };
+            let action = if !is_slow(connection) {
+                None
+            } else if connection.hold().is_some_and(is_in_the_way) {
+                Some(Action::RefuseTransfer)
+            } else {
+                (connection.is_blocked() && has_replies_in_the_way()).then_some(Action::Close)
+            };
+            match (mem::replace(was_in_the_way, action.is_some()), action) {
+                (true, Some(action)) => actions.push((id, action)),
+                (false, Some(_)) if connection.is_blocked() => actions.push((id, Action::Probe)),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn held_bytes(connection: &Connection, kind: Kind) -> usize {
+    let orphaned = if kind == Kind::Upload { connection.orphaned_bytes() } else { 0 };
+    orphaned + connection.hold().filter(|hold| hold.kind() == kind).map_or(0, Hold::bytes)
+}

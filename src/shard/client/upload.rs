@@ -1,0 +1,84 @@
+//! Collects a large value into pages as it arrives.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::hold::{Allowance, Hold, Kind};
+use crate::base::operation::{Op, PAGE_BYTES, Refusal};
+use crate::protocol::{Answer, Dialect, Options, Request};
+use crate::store::Body;
+
+pub struct Upload {
+    options: Options,
+    key_len: usize,
+    /// The key, and then what has arrived of the inline value and the terminator.
+    bytes: Vec<u8>,
+    /// `None` once the write has been refused.
+    body: Option<Body>,
+    value_len: usize,
+    received: usize,
+}
+
+impl Upload {
+    pub fn new(key: &[u8], options: Options, value_len: usize, allowance: &Arc<Allowance>) -> (Self, Hold) {
+        let mut bytes = Vec::with_capacity(key.len() + value_len % PAGE_BYTES + 2);
+        bytes.extend_from_slice(key);
+        let body = Some(Body::new(allowance.pool(), value_len.min(1 << 20)));
+        let upload = Self { options, key_len: key.len(), bytes, body, value_len, received: 0 };
+        (upload, Hold::new(allowance, Kind::Upload))
+    }
+
+    pub fn value_len(&self) -> usize {
+        self.value_len
+    }
+
+    pub fn unread_len(&self) -> usize {
+        self.value_len + self.options.dialect.terminator().len() - self.received
+    }
+
+    /// Takes what it can from the front of `input`. True if the upload has ended, whole or refused.
+    pub fn absorb(&mut self, input: &mut &[u8], hold: &mut Hold) -> bool {
+        let data = &input[..input.len().min(self.unread_len())];
+        let is_last = data.len() == self.unread_len();
+        let Some(body) = &mut self.body else { return true };
+        let wanted_len = (self.received + data.len()).next_multiple_of(PAGE_BYTES);
+        let wanted_len = wanted_len.min(self.value_len / PAGE_BYTES * PAGE_BYTES);
+        if let pages @ 1.. = (wanted_len - body.len()) / PAGE_BYTES {
+            // The last piece cannot stall, so it needs no room among the transfers.
+            if !is_last && !hold.try_grow_to(wanted_len) {
+                return false;
+            }
+            if !body.try_grow(pages) {
+                let allowance = hold.allowance();
+                if allowance.is_freeing_memory() {
+                    hold.wait_for_memory();
+                    return false;
+                } else if !allowance.evictions() && !allowance.pool().budget.has_room(0) || !body.grow(pages)
+                {
+                    self.refuse();
+                    return true;
+                }
+            }
+        }
+        self.bytes.extend_from_slice(body.fill(self.received, data));
+        (self.received, *input) = (self.received + data.len(), &input[data.len()..]);
+        is_last
+    }
+
+    /// Frees the memory at once. The client is told when its connection next runs.
+    pub fn refuse(&mut self) {
+        if let Op::Write(write) = self.options.op {
+            (self.options.op, self.body) =
+                (Op::Refuse(write.refused(Refusal::NoMemory, self.value_len)), None);
+        }
+    }
+
+    pub fn finish(&mut self) -> Result<(Request<'_>, &Options, Option<Body>), (Answer, Dialect)> {
+        let ((key, rest), dialect) = (self.bytes.split_at(self.key_len), self.options.dialect);
+        let value = match self.body {
+            Some(_) => rest.strip_suffix(dialect.terminator()).ok_or(Answer::bad_terminator(dialect))?,
+            None => &[],
+        };
+        Ok((Request::other(key, value), &self.options, mem::take(&mut self.body)))
+    }
+}

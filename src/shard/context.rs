@@ -1,0 +1,61 @@
+//! What belongs to a shard's thread, and is lent to each of its parts: the time, what it has counted,
+//! and what it wants done when the turn ends.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+use crate::base::counters::Counters;
+use crate::base::operation::Now;
+use crate::observe::hot_keys::HotKeys;
+use crate::observe::latency::Latency;
+use crate::observe::prefixes::Prefixes;
+
+pub type ConnectionId = usize;
+
+/// A connection on its way from the shard that accepted it to the one that will serve it.
+pub struct Arrival {
+    pub socket: OwnedFd,
+    pub listener: usize,
+    pub peer: Option<SocketAddr>,
+}
+
+/// Something for the driver to do.
+pub enum Notice {
+    /// The connection may read again.
+    Read(ConnectionId),
+    /// Close the socket, then call `Shard::forget`.
+    Close(ConnectionId),
+    Wake(usize),
+    Adopt(Arrival),
+}
+
+pub struct Context {
+    /// Never goes back, and is never an earlier second than that of a partition which has been seen.
+    pub now: Now,
+    pub counters: Counters,
+    pub latency: Latency,
+    pub hot_keys: HotKeys,
+    pub prefixes: Prefixes,
+    pub notices: Vec<Notice>,
+    /// Shards that have something to look at, though no message is sent to them.
+    pub to_nudge: Vec<usize>,
+}
+
+impl Context {
+    pub fn new(shard: usize, now: Now, prefix_delimiter: u8) -> Self {
+        Self {
+            now,
+            counters: Counters::default(),
+            latency: Latency::default(),
+            hot_keys: HotKeys::new(now.micros, shard as u64),
+            prefixes: Prefixes::new(prefix_delimiter),
+            notices: Vec::new(),
+            to_nudge: Vec::new(),
+        }
+    }
+
+    pub fn reset_stats(&mut self) {
+        (self.counters, self.latency) = Default::default();
+        self.prefixes.clear();
+    }
+}

@@ -1,0 +1,122 @@
+//! Runs the commands that concern the server, on the shard that received them.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::broadcasts::Broadcasts;
+use crate::base::counters::Event;
+use crate::observe::dump::Listing;
+use crate::observe::stats;
+use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, reply};
+use crate::shard::client::Reply;
+use crate::shard::context::{ConnectionId, Context};
+use crate::shard::message::Task;
+use crate::shard::shared::{SHARD_BYTES_MIN, Shared};
+
+fn refusal(line: &'static str, status: Status) -> Answer {
+    Answer::line(line).with_status(status)
+}
+
+pub fn administer(
+    id: ConnectionId,
+    command: Admin,
+    dialect: Dialect,
+    broadcasts: &mut Broadcasts,
+    shared: &Shared,
+    cx: &mut Context,
+) -> Reply {
+    let config = &shared.config;
+    let mut broadcast = |task, answer| broadcasts.start(id, task, (answer, dialect), shared, cx);
+    let answer = match command {
+        Admin::Flush(delay) => {
+            cx.counters.count(Event::Flush);
+            if config.flush_enabled {
+                // A second early, as in memcached, so that nothing is readable once the delay is over.
+                let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
+                shared.pool.flushes.request(at, cx.now.seconds);
+                Answer::OK
+            } else {
+                refusal("CLIENT_ERROR flush_all not allowed", Status::AuthFailure)
+            }
+        }
+        Admin::DeletePrefix(_) if !config.flush_enabled => {
+            Answer::line("CLIENT_ERROR delete_prefix not allowed")
+        }
+        Admin::DeletePrefix(prefix) => return broadcast(Task::DeletePrefix(prefix.into()), Answer::OK),
+        Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET")),
+        Admin::Stats(Group::Prefixes) | Admin::RecordPrefixes(_) if !config.dump_enabled => {
+            refusal("CLIENT_ERROR stats detail not allowed", Status::NotFound)
+        }
+        Admin::Stats(Group::HotKeys) if !config.dump_enabled => {
+            refusal("CLIENT_ERROR stats hotkeys not allowed", Status::NotFound)
+        }
+        Admin::Stats(Group::Settings) => {
+            return Reply::Whole(reply::stats(&dialect, stats::settings(&shared.describe(cx.now)).pairs()));
+        }
+        Admin::Stats(group) => return broadcast(Task::Report(group), Answer::OK),
+        Admin::RecordPrefixes(None) => {
+            refusal("CLIENT_ERROR usage: stats detail on|off|dump", Status::NotFound)
+        }
+        Admin::RecordPrefixes(Some(is_on)) => {
+            shared.records_prefixes.store(is_on, Relaxed);
+            return broadcast(Task::Ping, Answer::OK);
+        }
+        Admin::Dump { format, classes, limit } if config.dump_enabled => {
+            return broadcast(Task::List(Listing::new(format, classes, limit)), Answer::OK);
+        }
+        Admin::Dump { format, .. } => Answer::line(match format {
+            DumpFormat::Cachedump => "CLIENT_ERROR stats cachedump not allowed",
+            DumpFormat::Metadump => "ERROR metadump not allowed",
+            DumpFormat::Mgdump => "ERROR key dump not allowed",
+        }),
+        Admin::Verbosity(level) => {
+            let level = level.min(2) as u8;
+            shared.verbosity.store(level, Relaxed);
+            log::set_max_level(crate::observe::log_level(level));
+            Answer::OK
+        }
+        Admin::MemoryLimit { mebibytes } => {
+            let limit = (mebibytes as usize) << 20;
+            if limit < 2 * config.item_bytes_max {
+                Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
+            } else {
+                shared.pool.budget.set_limit(limit.max(shared.shards() * SHARD_BYTES_MIN));
+                Answer::OK
+            }
+        }
+        Admin::Shutdown { .. } if !config.shutdown_enabled => {
+            Answer::line("SERVER_ERROR: shutdown not enabled")
+        }
+        Admin::Shutdown { is_well_formed: false } => Answer::line("CLIENT_ERROR invalid shutdown mode"),
+        Admin::Shutdown { is_well_formed: true } => {
+            shared.host.shut_down();
+            return Reply::Close;
+        }
+        Admin::RefreshCertificates => match shared.host.refresh_certificates() {
+            Ok(()) => Answer::OK,
+            Err(_) if dialect == (Dialect::Text { noreply: true }) => Answer::OK,
+            Err(cause) => {
+                return Reply::Whole(format!("Error {}\r\n", cause.replace(['\r', '\n'], " ")).into());
+            }
+        },
+        Admin::ListMechanisms | Admin::Login { .. }
+            if dialect.is_binary() && shared.logins.sasl.is_none() =>
+        {
+            Answer::status(Status::UnknownCommand)
+        }
+        Admin::ListMechanisms => Answer::OK.with_body("PLAIN"),
+        Admin::Login { user, password } => return log_in(user, password, &dialect, shared, cx),
+    };
+    Reply::Whole(reply::answer_bytes(&answer, &dialect))
+}
+
+fn log_in(user: &[u8], password: &[u8], dialect: &Dialect, shared: &Shared, cx: &mut Context) -> Reply {
+    let credentials = if dialect.is_binary() { &shared.logins.sasl } else { &shared.logins.text };
+    cx.counters.count(Event::Login);
+    if credentials.as_ref().is_some_and(|credentials| credentials.accepts(user, password)) {
+        Reply::LoggedIn(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
+    } else {
+        cx.counters.count(Event::LoginFailed);
+        let answer = refusal("CLIENT_ERROR authentication failure", Status::AuthFailure);
+        Reply::Whole(reply::answer_bytes(&answer, dialect))
+    }
+}

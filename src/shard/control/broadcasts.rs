@@ -1,0 +1,171 @@
+//! The asking side of commands that need every shard: it sends the tasks and gathers the results.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use slab::Slab;
+
+use crate::observe::report::Report;
+use crate::observe::stats;
+use crate::protocol::{Answer, Dialect, Group, reply};
+use crate::shard::client::Reply;
+use crate::shard::context::{ConnectionId, Context};
+use crate::shard::message::{Message, Requester, Task, TaskResult};
+use crate::shard::shared::Shared;
+
+/// A `stats` has a report on its way from every shard, so a shard runs only a few at once.
+const REPORTS_MAX: usize = 4;
+/// The prefixes that all shards together may be deleting. More wait, each with its connection.
+const PURGES_MAX: usize = 4096;
+
+struct Broadcast {
+    /// `None` once it has closed.
+    connection: Option<ConnectionId>,
+    task: Task,
+    /// The reply, unless the results make one.
+    answer: Answer,
+    dialect: Dialect,
+    awaited: usize,
+    report: Option<Box<Report>>,
+}
+
+/// Bounds the broadcasts of one kind that are under way.
+struct Limit {
+    room: usize,
+    postponed: VecDeque<usize>,
+}
+
+pub struct Broadcasts {
+    shard: usize,
+    all: Slab<Broadcast>,
+    by_connection: BTreeMap<ConnectionId, usize>,
+    reports: Limit,
+    purges: Limit,
+}
+
+impl Broadcasts {
+    pub fn new(shard: usize, shards: usize) -> Self {
+        let limit = |room| Limit { room, postponed: VecDeque::new() };
+        let (reports, purges) = (limit(REPORTS_MAX), limit(PURGES_MAX / shards));
+        Self { shard, all: Slab::new(), by_connection: BTreeMap::new(), reports, purges }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    fn limit_of(&mut self, task: &Task) -> Option<&mut Limit> {
+        match task {
+            Task::Report(_) => Some(&mut self.reports),
+            Task::DeletePrefix(_) => Some(&mut self.purges),
+            _ => None,
+        }
+    }
+
+    pub(super) fn start(
+        &mut self,
+        connection: ConnectionId,
+        task: Task,
+        (answer, dialect): (Answer, Dialect),
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Reply {
+        let number = self.all.insert(Broadcast {
+            connection: Some(connection),
+            task: task.clone(),
+            answer,
+            dialect,
+            awaited: 0,
+            report: None,
+        });
+        self.by_connection.insert(connection, number);
+        match self.limit_of(&task) {
+            Some(Limit { room: 0, postponed }) => {
+                postponed.push_back(number);
+                return Reply::Later;
+            }
+            Some(limit) => limit.room -= 1,
+            None => {}
+        }
+        self.send(number, shared, cx);
+        let is_silent_purge =
+            matches!((task, dialect), (Task::DeletePrefix(_), Dialect::Text { noreply: true }));
+        if is_silent_purge { Reply::Never } else { Reply::Later }
+    }
+
+    /// Asks for the next slice of a connection's listing.
+    pub fn resume(&mut self, connection: ConnectionId, shared: &Shared, cx: &mut Context) {
+        self.send(self.by_connection[&connection], shared, cx);
+    }
+
+    /// A listing goes from shard to shard, and any other task to all at once.
+    fn send(&mut self, number: usize, shared: &Shared, cx: &mut Context) {
+        let broadcast = &mut self.all[number];
+        let shards = match &broadcast.task {
+            Task::List(listing) => listing.shard..listing.shard + 1,
+            _ => 0..shared.shards(),
+        };
+        broadcast.awaited = shards.len();
+        for shard in shards {
+            let requester = Requester::Shard { shard: self.shard, broadcast: number };
+            shared.send(shard, Message::Task(requester, broadcast.task.clone()), cx);
+        }
+    }
+
+    /// For a connection that has closed. A listing ends with it, and a `delete_prefix` goes on.
+    pub fn forget(&mut self, connection: ConnectionId) {
+        let Some(number) = self.by_connection.remove(&connection) else { return };
+        self.all[number].connection = None;
+        if self.all[number].awaited == 0 {
+            self.all.remove(number);
+        }
+    }
+
+    /// Returns a connection's reply, or the next part of it, if this result completes that.
+    pub fn take_result(
+        &mut self,
+        number: usize,
+        result: TaskResult,
+        is_broken: impl Fn(ConnectionId) -> bool,
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Option<(ConnectionId, Reply)> {
+        let (broadcast, mut last_lines) = (&mut self.all[number], None);
+        broadcast.awaited -= 1;
+        match (result, &mut broadcast.report) {
+            (TaskResult::Done, _) => {}
+            (TaskResult::Report(report), Some(sum)) => sum.merge(*report),
+            (TaskResult::Report(report), sum) => *sum = Some(report),
+            (TaskResult::Listed(listing, mut lines), _) => {
+                let connection =
+                    broadcast.connection.expect("a connection stays open while it awaits a slice");
+                if !listing.is_over(shared.shards()) && !is_broken(connection) {
+                    broadcast.task = Task::List(listing);
+                    return Some((connection, Reply::Part(lines)));
+                }
+                lines.extend(listing.ending());
+                last_lines = Some(lines);
+            }
+        }
+        if broadcast.awaited > 0 {
+            return None;
+        }
+        let Broadcast { connection, task, answer, dialect, report, .. } = self.all.remove(number);
+        if let Some(limit) = self.limit_of(&task) {
+            match limit.postponed.pop_front() {
+                Some(next) => self.send(next, shared, cx),
+                None => limit.room += 1,
+            }
+        }
+        self.by_connection.remove(&connection?);
+        let bytes = last_lines.unwrap_or_else(|| match (task, report) {
+            (Task::Report(Group::Prefixes), Some(report)) if !dialect.is_binary() => {
+                report.prefixes.dump().into()
+            }
+            (Task::Report(group), Some(report)) => {
+                reply::stats(&dialect, stats::view(group, &report, &shared.describe(cx.now)).pairs())
+            }
+            _ => reply::answer_bytes(&answer, &dialect),
+        });
+        Some((connection?, Reply::Whole(bytes)))
+    }
+}

@@ -1,0 +1,12 @@
+//! The commands that concern the whole server: stats, flushes, dumps and `delete_prefix`.
+
+mod admin;
+mod broadcasts;
+mod purges;
+mod report;
+mod tasks;
+
+pub use admin::administer;
+pub use broadcasts::Broadcasts;
+pub use report::report;
+pub use tasks::Tasks;

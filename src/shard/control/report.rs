@@ -1,0 +1,39 @@
+//! What one shard tells of itself and its partition.
+
+use crate::base::counters::Event;
+use crate::observe::report::{Report, ShardRow};
+use crate::protocol::Group;
+use crate::shard::client::Clients;
+use crate::shard::context::Context;
+use crate::store::Store;
+
+/// What `group` is made from. Every report has the counters, the latencies and the holdings.
+pub fn report(shard: usize, group: Group, store: &Store, clients: &Clients, cx: &Context) -> Report {
+    let (counters, holdings) = (cx.counters.clone(), store.holdings(group == Group::Sizes));
+    let row = ShardRow {
+        number: shard,
+        connections: clients.count(),
+        items: store.items(),
+        bytes: holdings.bytes(),
+        requests: counters.total(Event::Request),
+        forwarded: counters.total(Event::Forwarded),
+        visits: counters.total(Event::Visit),
+        copy_hits: counters.total(Event::CopyHit),
+        operations: counters.operations(),
+    };
+    let mut report = Report {
+        shards: vec![row],
+        counters,
+        holdings,
+        latency: cx.latency.clone(),
+        buffered_bytes: clients.buffered_bytes(),
+        ..Report::default()
+    };
+    match group {
+        Group::Prefixes => report.prefixes = cx.prefixes.clone(),
+        Group::HotKeys => report.hot_keys = cx.hot_keys.rates(cx.now.micros),
+        Group::Connections => report.connections = clients.rows(cx.now.micros).collect(),
+        _ => {}
+    }
+    report
+}

@@ -1,0 +1,80 @@
+//! The answering side of commands that need every shard. Tasks run while the shard is in its partition.
+
+use super::purges::Purges;
+use super::report::report;
+use crate::shard::client::Clients;
+use crate::shard::context::Context;
+use crate::shard::message::{Message, Requester, Task, TaskResult};
+use crate::shard::shared::Shared;
+use crate::store::{Store, Verdict};
+
+pub struct Tasks {
+    shard: usize,
+    waiting: Vec<(Requester, Task)>,
+    purges: Purges,
+}
+
+impl Tasks {
+    pub fn new(shard: usize) -> Self {
+        Self { shard, waiting: Vec::new(), purges: Purges::default() }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.purges.is_empty()
+    }
+
+    pub fn add(&mut self, requester: Requester, task: Task) {
+        match task {
+            Task::DeletePrefix(prefix) => self.purges.add(prefix, requester),
+            task => self.waiting.push((requester, task)),
+        }
+    }
+
+    /// Runs the tasks that have come, and a slice of any `delete_prefix`.
+    pub fn run(&mut self, store: &mut Store, clients: &Clients, shared: &Shared, cx: &mut Context) {
+        for (requester, task) in self.waiting.drain(..) {
+            let result = match task {
+                Task::Ping => TaskResult::Done,
+                Task::ResetStats => {
+                    cx.reset_stats();
+                    TaskResult::Done
+                }
+                Task::Report(group) => {
+                    TaskResult::Report(Box::new(report(self.shard, group, store, clients, cx)))
+                }
+                Task::List(mut listing) => {
+                    let mut lines = listing.opening().to_vec();
+                    let next = store.walk(listing.cursor, |key, item| {
+                        if listing.add(&mut lines, key, item, cx.now) {
+                            Verdict::Keep
+                        } else {
+                            Verdict::Enough
+                        }
+                    });
+                    listing.advance(next);
+                    TaskResult::Listed(listing, lines)
+                }
+                Task::DeletePrefix(_) => unreachable!("`add` keeps these apart"),
+            };
+            deliver(requester, result, shared, cx);
+        }
+        if !self.purges.is_empty() {
+            for requester in self.purges.run_slice(store, &mut cx.counters) {
+                deliver(requester, TaskResult::Done, shared, cx);
+            }
+        }
+    }
+
+    pub fn finish_purges(&mut self, store: &mut Store, cx: &mut Context) {
+        self.purges.finish(store, &mut cx.counters);
+    }
+}
+
+fn deliver(requester: Requester, result: TaskResult, shared: &Shared, cx: &mut Context) {
+    match requester {
+        Requester::Shard { shard, broadcast } => shared.send(shard, Message::Result(broadcast, result), cx),
+        // A requester that has given up is no fault of ours.
+        Requester::Outside(channel) => _ = channel.send(result),
+    }
+}

@@ -1,0 +1,41 @@
+//! What passes between shards apart from requests: new connections, and commands that need every shard.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use super::context::Arrival;
+use crate::observe::dump::Listing;
+use crate::observe::report::Report;
+use crate::protocol::Group;
+
+pub enum Message {
+    Task(Requester, Task),
+    /// For the broadcast with this number.
+    Result(usize, TaskResult),
+    Adopt(Arrival),
+}
+
+#[derive(Clone)]
+pub enum Task {
+    /// Nothing: the result shows that the shard has started a turn since, and can enter its partition.
+    Ping,
+    DeletePrefix(Arc<[u8]>),
+    ResetStats,
+    Report(Group),
+    List(Listing),
+}
+
+pub enum TaskResult {
+    Done,
+    Report(Box<Report>),
+    Listed(Listing, Vec<u8>),
+}
+
+pub enum Requester {
+    Shard {
+        shard: usize,
+        broadcast: usize,
+    },
+    /// A thread that is not a shard. The channel is unbounded, so a slow one delays nobody.
+    Outside(Sender<TaskResult>),
+}

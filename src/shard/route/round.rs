@@ -1,0 +1,123 @@
+//! A round that could not run to its end at once, with its own copy of what is left of it.
+//!
+//! The round itself travels to the partition of its next request, so no request can overtake another,
+//! and its replies gather in order wherever it goes.
+
+use std::mem;
+
+use super::copies::{Copies, Loan, Lookup};
+use super::execute;
+use super::steps::Steps;
+use crate::base::counters::Event;
+use crate::base::operation::{Key, Now};
+use crate::protocol::reply::Room;
+use crate::shard::context::{ConnectionId, Context};
+use crate::shard::output::Replies;
+use crate::store::Store;
+
+#[derive(Default)]
+pub struct Round {
+    pub connection: ConnectionId,
+    pub steps: Steps,
+    pub replies: Replies,
+    /// The bytes of its requests, and those expected of its replies.
+    pub weight: usize,
+    next: usize,
+    /// No copy could answer the next request. True if the item is to be borrowed.
+    wants_loan: Option<bool>,
+    /// With the step that took it, and the value.
+    loan: Option<(Loan, usize)>,
+    lent_value: Vec<u8>,
+}
+
+/// Rounds whose next requests are for one partition, on their way through its channel and back.
+#[derive(Default)]
+pub struct Batch {
+    pub origin: usize,
+    pub partition: usize,
+    /// The later of the clocks of the two ends.
+    pub time: Now,
+    #[allow(clippy::vec_box, reason = "a round moves between lists at each step")]
+    pub rounds: Vec<Box<Round>>,
+}
+
+impl Round {
+    /// Records that the first request has had its look at the hot copies.
+    pub fn missed_copy(&mut self, wants_loan: bool) {
+        self.wants_loan = Some(wants_loan);
+    }
+
+    /// Runs the next requests that need no partition. Returns the partition of the one after them, or
+    /// `None` at the end of the round.
+    pub fn run_locally(&mut self, copies: &mut Copies, cx: &mut Context, room: &mut Room) -> Option<usize> {
+        if let Some((loan, step)) = self.loan.take() {
+            copies.install(&loan, self.steps.get(step, &[]).0.key, &self.lent_value);
+        }
+        while self.next < self.steps.len() {
+            let target = self.steps.target(self.next);
+            let (partition, (request, side)) = (target.partition.into(), self.steps.get(self.next, &[]));
+            let len = if target.is_answer() {
+                execute::answer(side, room)
+            } else if !target.is_hot || self.wants_loan.is_some() {
+                return Some(partition);
+            } else {
+                match copies.look_up(Key { bytes: request.key, hash: target.hash }, partition, cx.now.seconds)
+                {
+                    Lookup::Hit(item) => execute::from_copy(item, cx, request, side, room),
+                    Lookup::Miss { wants_loan } => {
+                        cx.counters.count(Event::Forwarded);
+                        self.missed_copy(wants_loan);
+                        return Some(partition);
+                    }
+                }
+            };
+            self.replies.push(&room[..len], None);
+            self.next += 1;
+        }
+        None
+    }
+
+    /// Runs the next request and those that follow it in the same partition, and counts them.
+    pub fn run_in(&mut self, store: &mut Store, cx: &mut Context, room: &mut Room) -> usize {
+        let (first, partition) = (self.next, self.steps.target(self.next).partition);
+        loop {
+            let hash = self.steps.target(self.next).hash;
+            let (request, side) = self.steps.get(self.next, &[]);
+            let (len, body) = execute::in_store(store, cx, (request, side), hash, room);
+            self.replies.push(&room[..len], body);
+            if mem::take(&mut self.wants_loan) == Some(true)
+                && let Some((loan, value)) = Loan::take(store, Key { bytes: request.key, hash })
+            {
+                value.clone_into(&mut self.lent_value);
+                self.loan = Some((loan, self.next));
+            }
+            self.next += 1;
+            let next = (self.next < self.steps.len()).then(|| self.steps.target(self.next));
+            if next.is_none_or(|next| next.partition != partition || next.is_hot) {
+                return self.next - first;
+            }
+        }
+    }
+
+    fn hash(&self) -> u64 {
+        self.steps.target(self.next).hash
+    }
+
+    pub fn clear(&mut self) {
+        self.steps.clear();
+        self.replies.clear();
+        self.next = 0;
+    }
+}
+
+/// Runs the next requests of all `rounds` in their partition, and counts them.
+pub fn run_all(rounds: &mut [Box<Round>], store: &mut Store, cx: &mut Context, room: &mut Room) -> usize {
+    let run_group = |group: &mut [Box<Round>]| {
+        group.iter().for_each(|round| store.prefetch_item(round.hash()));
+        group.iter_mut().map(|round| round.run_in(store, cx, room)).sum::<usize>()
+    };
+    rounds.chunks_mut(PREFETCH_GROUP).map(run_group).sum()
+}
+
+/// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
+pub const PREFETCH_GROUP: usize = 16;

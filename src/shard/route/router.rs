@@ -1,0 +1,332 @@
+//! Runs each connection's requests one after the other, by visiting their partitions.
+//!
+//! Requests are first staged, and the memory that they will need is loaded for many at once. Then each
+//! runs in its turn, from the receive buffer, and its reply goes straight into the output. A round
+//! that finds a partition taken is parked with the rest of its requests, and the next round goes on.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::copies::{Copies, Loan, Lookup};
+use super::execute;
+use super::parked::Parked;
+use super::partitions::Partitions;
+use super::round::PREFETCH_GROUP;
+use super::steps::{Side, Steps, Target};
+use super::visitor::{Attempt, Visitor};
+use crate::base::counters::Event;
+use crate::base::operation::{KEY_BYTES_MAX, Key};
+use crate::config::Config;
+use crate::protocol::reply::REPLY_BYTES_MAX;
+use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
+use crate::shard::context::{ConnectionId, Context};
+use crate::shard::output::{self, Output};
+use crate::store::{Body, KeyHasher, Pool, Store};
+use crate::sys::mapping::prefetch_for_write;
+use crate::sys::preemption;
+
+pub const ROUND_REQUESTS_MAX: usize = 256;
+/// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
+const STAGED_MAX: usize = 64;
+const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
+
+struct StagedRound<'a> {
+    connection: ConnectionId,
+    input: &'a [u8],
+    /// Where its steps end.
+    end: usize,
+    /// The length that each reply is expected to have.
+    reply_len: u16,
+}
+
+/// The rounds whose requests the router has staged. It borrows their input.
+#[derive(Default)]
+pub struct Staged<'a>(Vec<StagedRound<'a>>);
+
+impl Staged<'_> {
+    /// Keeps the memory of an empty list, and forgets what it borrowed from.
+    #[inline]
+    pub fn recycle<'b>(self) -> Staged<'b> {
+        Staged(self.0.into_iter().map(|_| unreachable!("staged rounds have run")).collect())
+    }
+}
+
+pub struct Router {
+    shard: usize,
+    partitions: Arc<Partitions>,
+    hasher: KeyHasher,
+    uses_copies: bool,
+    always_forwards: bool,
+    steps: Steps,
+    copies: Copies,
+    parked: Parked,
+    to_revisit: Vec<usize>,
+}
+
+impl Router {
+    pub fn new(shard: usize, partitions: &Arc<Partitions>, pool: &Arc<Pool>, config: &Config) -> Self {
+        Self {
+            shard,
+            partitions: Arc::clone(partitions),
+            hasher: pool.hasher(),
+            uses_copies: config.hot_copies,
+            always_forwards: config.always_forward,
+            steps: Steps::default(),
+            copies: Copies::new(pool),
+            parked: Parked::new(shard, pool.budget.shards(), config.always_forward),
+            to_revisit: Vec::new(),
+        }
+    }
+
+    #[inline(always)]
+    fn target(&mut self, key: &[u8], is_read: bool, cx: &mut Context) -> Target {
+        let hash = self.hasher.hash(key);
+        let partition = self.hasher.shard(hash);
+        cx.hot_keys.see(key, hash);
+        let is_remote = partition != self.shard;
+        let is_hot = is_remote && is_read && self.uses_copies && self.copies.note_read(hash);
+        if !is_hot {
+            cx.counters.add(Event::Forwarded, is_remote.into());
+            self.partitions.prefetch_index(partition, hash);
+        }
+        Target { hash, partition: partition as u16, is_hot }
+    }
+
+    /// Stages a request that lies in `input` and needs no options.
+    #[inline(always)]
+    pub fn stage(&mut self, input: &[u8], request: Request, cx: &mut Context) {
+        let target = self.target(request.key, request.form.is_read(), cx);
+        self.steps.push(input, request, target);
+    }
+
+    /// Stages any other. Without an `input` that it lies in, its bytes are copied.
+    pub fn stage_with_options(
+        &mut self,
+        input: Option<&[u8]>,
+        request: Request,
+        (options, body): (&Options, Option<Body>),
+        cx: &mut Context,
+    ) {
+        let (mut decoded, mut request): (_, Request) = (None, request);
+        let is_encoded = options.dialect.has_encoded_key();
+        if is_encoded {
+            let decoded = decoded.insert([0; KEY_BYTES_MAX]);
+            request.key = decode_key(request.key, decoded).expect("the parser checked the key");
+        }
+        let target = self.target(request.key, options.op.is_plain_read(), cx);
+        self.steps.push_side(Side::Options(*options, body));
+        match input.filter(|_| !is_encoded) {
+            Some(input) => self.steps.push(input, request, target),
+            None => self.steps.push_owned(request, target),
+        }
+    }
+
+    pub fn stage_answer(&mut self, answer: Answer, dialect: Dialect) {
+        self.steps.push_answer(answer, dialect);
+    }
+
+    /// Makes a round of what has been staged since the last. True if it is time to `run`.
+    #[inline]
+    pub fn end_round<'a>(
+        &self,
+        staged: &mut Staged<'a>,
+        connection: ConnectionId,
+        input: &'a [u8],
+        reply_len: u16,
+    ) -> bool {
+        staged.0.push(StagedRound { connection, input, end: self.steps.len(), reply_len });
+        self.steps.len() >= STAGED_MAX
+    }
+
+    /// Runs the staged rounds. Each ends with its replies sealed in the output, or is parked.
+    pub fn run(&mut self, staged: &mut Staged, output: &mut Output, cx: &mut Context) {
+        let Self { shard, partitions, steps, copies, parked, to_revisit, .. } = self;
+        let mut visitor = Visitor::new(partitions, to_revisit);
+        let (mut next, mut prefetched) = (0, 0);
+        for round in staged.0.drain(..) {
+            let blocked = loop {
+                if next == round.end {
+                    break None;
+                }
+                if next >= prefetched {
+                    prefetched = steps.len().min(next + PREFETCH_GROUP);
+                    prefetch_items(steps, next..prefetched, partitions, parked, &mut visitor, cx);
+                }
+                preemption::point();
+                let target = steps.target(next);
+                let (partition, (request, side)) = (target.partition.into(), steps.get(next, round.input));
+                let (key, mut wants_loan) = (Key { bytes: request.key, hash: target.hash }, false);
+                if target.is_answer() {
+                    let len = execute::answer(side, output.room());
+                    output.commit(len, None);
+                    next += 1;
+                    continue;
+                } else if target.is_hot {
+                    match copies.look_up(key, partition, cx.now.seconds) {
+                        Lookup::Hit(item) => {
+                            let len = execute::from_copy(item, cx, request, side, output.room());
+                            output.commit(len, None);
+                            next += 1;
+                            continue;
+                        }
+                        Lookup::Miss { wants_loan: wanted } => wants_loan = wanted,
+                    }
+                    cx.counters.count(Event::Forwarded);
+                }
+                if !visitor.is_in(partition) {
+                    let Some(attempt) = parked.attempt_for(partition) else { break Some(wants_loan) };
+                    if !visitor.enter(partition, attempt, cx) {
+                        cx.counters.count(Event::PartitionTaken);
+                        break Some(wants_loan);
+                    }
+                    visitor.synchronize(cx);
+                }
+                cx.counters.add(Event::Visit, usize::from(partition != *shard));
+                visitor.note_write(!request.form.is_read());
+                let (len, body) =
+                    execute::in_store(visitor.store(), cx, (request, side), key.hash, output.room());
+                output.commit(len, body);
+                if wants_loan && let Some((loan, value)) = Loan::take(visitor.store(), key) {
+                    copies.install(&loan, key.bytes, value);
+                }
+                next += 1;
+            };
+            match blocked {
+                None => output.seal(round.connection),
+                Some(wants_loan) => {
+                    visitor.leave(cx);
+                    park(&round, steps, next, wants_loan, parked, output);
+                    next = round.end;
+                }
+            }
+        }
+        visitor.leave(cx);
+        steps.clear();
+    }
+
+    /// Moves the parked rounds on, and runs the batches that other shards have left for this thread.
+    #[inline]
+    pub fn run_parked(&mut self, output: &mut Output, cx: &mut Context) {
+        if self.always_forwards && self.partitions.latch(self.shard).has_mail() {
+            self.to_revisit.push(self.shard);
+        }
+        if !self.to_revisit.is_empty() {
+            self.revisit(cx);
+        }
+        if !self.parked.is_empty() {
+            let mut visitor = Visitor::new(&self.partitions, &mut self.to_revisit);
+            self.parked.sweep(&self.partitions, &mut visitor, &mut self.copies, cx);
+            self.parked.write_complete(output);
+        }
+    }
+
+    /// Each partition once: one that gets more mail meanwhile is noted again, for the next call.
+    fn revisit(&mut self, cx: &mut Context) {
+        self.to_revisit.sort_unstable();
+        self.to_revisit.dedup();
+        let count = self.to_revisit.len();
+        for index in 0..count {
+            self.visit(self.to_revisit[index], Attempt::Once, cx, |_, _| {});
+        }
+        self.to_revisit.drain(..count);
+    }
+
+    /// Runs `work` in a partition, unless that is taken.
+    #[inline]
+    pub(super) fn visit<T>(
+        &mut self,
+        partition: usize,
+        attempt: Attempt,
+        cx: &mut Context,
+        work: impl FnOnce(&mut Store, &mut Context) -> T,
+    ) -> Option<T> {
+        Visitor::new(&self.partitions, &mut self.to_revisit).run(partition, attempt, cx, work)
+    }
+
+    /// Whether new rounds must wait for parked ones to end.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.parked.is_full()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.parked.is_empty() && self.to_revisit.is_empty()
+    }
+
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.parked.has_work() || !self.to_revisit.is_empty()
+    }
+
+    pub fn sleep_micros_max(&self) -> u64 {
+        self.parked.sleep_micros_max()
+    }
+
+    /// Call it once a second.
+    pub fn shrink(&mut self, second: u32) {
+        self.copies.drop_cold(second);
+        self.parked.shrink();
+    }
+}
+
+/// Starts loading the items of a group of steps, whose buckets have been loading since they were staged.
+/// Reading a bucket takes its partition for a moment; one that is taken is passed over.
+#[inline(always)]
+fn prefetch_items(
+    steps: &Steps,
+    group: Range<usize>,
+    partitions: &Partitions,
+    parked: &Parked,
+    visitor: &mut Visitor,
+    cx: &mut Context,
+) {
+    // Leaving between groups is what bounds a stay in one partition.
+    visitor.leave(cx);
+    if group.len() == 1 {
+        return;
+    }
+    let mut left = 0u32;
+    for (bit, target) in group.clone().map(|index| steps.target(index)).enumerate() {
+        if !target.is_answer() && !target.is_hot {
+            left |= 1 << bit;
+            prefetch_for_write(std::ptr::from_ref(partitions.latch(target.partition.into())).cast());
+        }
+    }
+    let target_at = |bits: u32| steps.target(group.start + bits.trailing_zeros() as usize);
+    while left != 0 {
+        let partition = usize::from(target_at(left).partition);
+        let has_entered =
+            parked.attempt_for(partition).is_some() && visitor.enter(partition, Attempt::Once, cx);
+        let mut unseen = left;
+        while unseen != 0 {
+            let (target, bit) = (target_at(unseen), unseen & unseen.wrapping_neg());
+            if usize::from(target.partition) == partition {
+                left ^= bit;
+                if has_entered {
+                    visitor.store().prefetch_item(target.hash);
+                }
+            }
+            unseen ^= bit;
+        }
+    }
+    visitor.leave(cx);
+}
+
+#[cold]
+fn park(
+    staged: &StagedRound,
+    steps: &mut Steps,
+    next: usize,
+    wants_loan: bool,
+    parked: &mut Parked,
+    output: &mut Output,
+) {
+    let mut round = parked.new_round();
+    output.take_unsealed(&mut round.replies);
+    (next..staged.end).for_each(|index| steps.move_to(index, staged.input, &mut round.steps));
+    round.connection = staged.connection;
+    round.weight =
+        round.steps.owned_bytes() + round.replies.len() + round.steps.len() * usize::from(staged.reply_len);
+    round.missed_copy(wants_loan);
+    parked.park(round);
+}

@@ -1,0 +1,145 @@
+//! Requests that have been parsed and wait to run, in order.
+//!
+//! A step refers to its key and value by their place in the connection's input, so nothing is copied
+//! while that input is at hand. Rare options, large values and ready answers lie to the side.
+
+use std::mem;
+
+use crate::protocol::{Answer, Dialect, Form, Options, Request};
+use crate::store::Body;
+
+/// Where a request goes.
+#[derive(Clone, Copy)]
+pub struct Target {
+    pub hash: u64,
+    pub partition: u16,
+    /// It is a read that a hot copy may be able to answer.
+    pub is_hot: bool,
+}
+
+impl Target {
+    const NOWHERE: Self = Self { hash: 0, partition: u16::MAX, is_hot: false };
+
+    #[inline(always)]
+    pub fn is_answer(self) -> bool {
+        self.partition == Self::NOWHERE.partition
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Step {
+    hash: u64,
+    form: Form,
+    key_at: u32,
+    data_at: u32,
+    data_len: u16,
+    partition: u16,
+    /// An index into `sides`, for [`Form::Other`].
+    side: u16,
+    key_len: u8,
+    is_hot: bool,
+    /// Its bytes are in `owned`, not in the input.
+    is_owned: bool,
+}
+const _: () = assert!(size_of::<Step>() == 40);
+
+pub enum Side {
+    Options(Options, Option<Body>),
+    Answer(Answer, Dialect),
+}
+
+#[derive(Default)]
+pub struct Steps {
+    steps: Vec<Step>,
+    sides: Vec<Side>,
+    owned: Vec<u8>,
+}
+
+impl Steps {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.steps.len()
+    }
+
+    pub fn owned_bytes(&self) -> usize {
+        self.owned.len()
+    }
+
+    /// The request's bytes must lie in `input`. A [`Form::Other`] must follow its `push_side`.
+    #[inline(always)]
+    pub fn push(&mut self, input: &[u8], request: Request, target: Target) {
+        let place =
+            |part: &[u8]| if part.is_empty() { 0 } else { part.as_ptr().addr() - input.as_ptr().addr() };
+        self.push_at(place(request.key), place(request.data), false, request, target);
+    }
+
+    /// The same for bytes that lie anywhere, which it copies.
+    pub fn push_owned(&mut self, request: Request, target: Target) {
+        let key_at = self.owned.len();
+        self.owned.extend_from_slice(request.key);
+        self.owned.extend_from_slice(request.data);
+        self.push_at(key_at, key_at + request.key.len(), true, request, target);
+    }
+
+    pub fn push_side(&mut self, side: Side) {
+        self.sides.push(side);
+    }
+
+    pub fn push_answer(&mut self, answer: Answer, dialect: Dialect) {
+        self.push_side(Side::Answer(answer, dialect));
+        self.push_owned(Request::other(&[], &[]), Target::NOWHERE);
+    }
+
+    #[inline(always)]
+    fn push_at(&mut self, key_at: usize, data_at: usize, is_owned: bool, request: Request, target: Target) {
+        let Target { hash, partition, is_hot } = target;
+        let side = self.sides.len().wrapping_sub(1) as u16;
+        // Unlike `push`, this builds the step in place.
+        self.steps.extend(std::iter::once_with(|| Step {
+            hash,
+            form: request.form,
+            key_at: key_at as u32,
+            data_at: data_at as u32,
+            data_len: request.data.len() as u16,
+            partition,
+            side,
+            key_len: request.key.len() as u8,
+            is_hot,
+            is_owned,
+        }));
+    }
+
+    #[inline(always)]
+    pub fn target(&self, index: usize) -> Target {
+        let Step { hash, partition, is_hot, .. } = self.steps[index];
+        Target { hash, partition, is_hot }
+    }
+
+    /// The request, and what lies to the side of it if it is a [`Form::Other`].
+    #[inline(always)]
+    pub fn get<'a>(&'a mut self, index: usize, input: &'a [u8]) -> (Request<'a>, Option<&'a mut Side>) {
+        let step = &self.steps[index];
+        let bytes = if step.is_owned { &self.owned[..] } else { input };
+        let part = |at: u32, len: usize| &bytes[at as usize..at as usize + len];
+        let (key, data) = (part(step.key_at, step.key_len.into()), part(step.data_at, step.data_len.into()));
+        let side = matches!(step.form, Form::Other).then(|| &mut self.sides[usize::from(step.side)]);
+        (Request { form: step.form, key, data }, side)
+    }
+
+    /// Moves a step to a list that can outlive `input`.
+    pub fn move_to(&mut self, index: usize, input: &[u8], other: &mut Self) {
+        let target = self.target(index);
+        let (request, side) = self.get(index, input);
+        if let Some(side) = side {
+            other.push_side(mem::replace(side, Side::Answer(Answer::OK, Dialect::TEXT)));
+        }
+        other.push_owned(request, target);
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
+        self.steps.clear();
+        self.sides.clear();
+        self.owned.clear();
+    }
+}
