@@ -4,13 +4,16 @@
 //! has no public interface.
 //!
 //! ```text
-//! runtime  ->  shard  ->  protocol     bytes <-> requests and replies
-//! sockets,     rounds,    store        one partition, and the pool that all share
-//! threads,     routing,   observe      counters, stats and metrics
-//! signals      order      operation    what protocol and store say to each other
+//! runtime    sockets, threads, signals and files
+//! shard      connections, and the route of their requests to the partitions
+//! observe    stats and metrics
+//! protocol   bytes <-> requests and replies
+//! store      one partition, and the pool that all share
+//! config     the command line
+//! sys, base  wrappers over the kernel and atomics, and the shared vocabulary
 //! ```
 //!
-//! `docs/architecture.md` gives the design and its reasons.
+//! Each imports only from those below it. `docs/architecture.md` gives the design and its reasons.
 
 #[doc(hidden)]
 pub mod base;

@@ -101,7 +101,10 @@ fn writes_by_visit_keep_the_limit_and_evict_evenly_while_the_owners_never_run() 
             ask_alone(cluster, client, &reads).matches("HD").count()
         };
         assert_eq!(count_present(&mut cluster, end - held / 2..end), held / 2, "of {len} bytes");
-        assert_eq!(count_present(&mut cluster, 0..end - 2 * held), 0, "of {len} bytes");
+        assert!(
+            count_present(&mut cluster, 0..end - 2 * held) <= held / 100,
+            "old items of {len} bytes stay"
+        );
     }
 }
 

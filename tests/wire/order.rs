@@ -3,6 +3,7 @@
 //! Keys land on shards by a secret seed, so each test tries several pairs of them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::on_each_server;
 use crate::support::{Client, in_parallel};
@@ -39,18 +40,21 @@ fn no_update_under_a_lock_is_lost_though_nobody_waits_for_the_write() {
 #[test]
 fn a_reader_that_sees_the_flag_sees_the_data_written_before_it() {
     const READERS: usize = 3;
-    const VERSIONS: usize = 300;
-    on_each_server(&[], |server| {
+    const VERSIONS: usize = 200;
+    // Long rounds leave the writer time for both writes between a read being parsed and being run.
+    const DEPTH: usize = 128;
+    on_each_server(&["-t", "8"], |server| {
         for pair in 0..PAIRS {
             let (flag, data, is_over) =
                 (format!("flag:{pair}"), format!("data:{pair}"), AtomicBool::new(false));
             let write = |client: &mut Client, version: usize| {
                 client.set(&data, version.to_string());
                 client.set(&flag, version.to_string());
+                // Time for the readers to borrow the new values.
+                std::thread::sleep(Duration::from_micros(200));
             };
             write(&mut server.client(), 0);
-            // Often enough in a row for hot copies to answer.
-            let reads = format!("get {flag} {data}\r\n").repeat(8);
+            let reads = format!("get {flag} {data}\r\n").repeat(DEPTH);
             in_parallel(1 + READERS, |role| {
                 let mut client = server.client();
                 if role == 0 {
@@ -59,7 +63,7 @@ fn a_reader_that_sees_the_flag_sees_the_data_written_before_it() {
                 }
                 while !is_over.load(Relaxed) {
                     client.send(&reads);
-                    for values in [(); 8].map(|()| client.read_values()) {
+                    for values in [(); DEPTH].map(|()| client.read_values()) {
                         let (flag, data) = (number(&values[0].1), number(&values[1].1));
                         assert!(data >= flag, "flag {flag} came with data {data}");
                     }

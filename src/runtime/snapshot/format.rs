@@ -4,9 +4,14 @@ use std::io;
 
 use bytes::{Buf, BufMut};
 
-use super::recency::{Histogram, RANKS};
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
 use crate::store::Portable;
+
+/// How many degrees of recency the header tells apart.
+pub const RANKS: usize = 480;
+
+/// The bytes of the records of each rank.
+pub type Histogram = [u64; RANKS];
 
 const MAGIC: &[u8; 8] = b"SHRDCACH";
 const VERSION: u32 = 1;

@@ -4,15 +4,11 @@
 
 use std::collections::HashMap;
 
-use super::format::record_bytes;
+use super::format::{Histogram, RANKS, record_bytes};
 use crate::store::Portable;
 
 /// Idle times are told apart to one part in 2 to the power of this.
 const PRECISION_BITS: u32 = 3;
-pub const RANKS: usize = 480;
-
-/// The bytes of the records of each rank.
-pub type Histogram = [u64; RANKS];
 
 /// Lower is more recently used. Among items that are about as idle, those that have had hits lead.
 #[inline]

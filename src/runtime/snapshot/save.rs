@@ -8,9 +8,9 @@ use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::{io, mem};
 
 use super::files::MemoryFile;
-use super::format::{self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header};
+use super::format::{self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header, Histogram, RANKS};
 use super::progress::ProgressLog;
-use super::recency::{self, Histogram, RANKS};
+use super::recency;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
 use crate::runtime::clock::Clock;

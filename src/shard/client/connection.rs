@@ -160,7 +160,7 @@ impl Connection {
         } else {
             self.transfer
                 .as_ref()
-                .map_or(0, |transfer| transfer.useful_read_len())
+                .map_or(0, |transfer| transfer.room(self.unparsed.len()))
                 .clamp(READ_BYTES, READ_BYTES_MAX)
         }
     }

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use crate::store::{Pass, Pool, Transit};
 
+const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// A large value on its way in. Values that only a reply still holds count among these.
@@ -53,11 +55,11 @@ impl Allowance {
 
     /// What transfers may hold even in a full cache.
     pub fn share(&self, kind: Kind) -> usize {
-        self.pool.transit_share() / if kind == Kind::Upload { 1 } else { 2 }
+        self.pool.transit_share() / if kind == Kind::Upload { 1 } else { 4 }
     }
 
     pub fn line_bytes_max(&self) -> usize {
-        self.share(Kind::Line).clamp(8 << 20, 1 << 30)
+        (self.pool.budget.limit() / 8).clamp(8 << 20, 1 << 30)
     }
 
     /// More than the little that each eviction leaves over.
@@ -143,6 +145,17 @@ impl Hold {
         }
         (self.bytes, self.has_started) = (bytes, true);
         true
+    }
+
+    /// Takes room for the next read too, if there is some. A read that finds no room is kept outside
+    /// every limit, so only this allows a large one. Returns the bytes held.
+    pub fn try_grow_ahead(&mut self, arrived: usize, bytes_max: usize) -> usize {
+        // In proportion to what has arrived, so that a client that stalls holds little beyond that.
+        let wanted = (arrived + READ_AHEAD_BYTES_MAX.min(arrived)).min(bytes_max);
+        if self.shortage.is_none() && !self.try_grow_to(wanted) {
+            self.shortage = None;
+        }
+        self.bytes
     }
 
     pub fn wait_for_memory(&mut self) {

@@ -216,7 +216,9 @@ impl<'r, 'a> Reader<'r, 'a> {
             let hold = Hold::new(allowance, TransferKind::Line);
             Box::new(Transfer { hold, content: Content::Line { is_refused: false } })
         };
-        slot.get_or_insert_with(start).hold.try_grow_to(self.rest.len());
+        let hold = &mut slot.get_or_insert_with(start).hold;
+        hold.try_grow_to(self.rest.len());
+        hold.try_grow_ahead(self.rest.len(), usize::MAX);
         true
     }
 

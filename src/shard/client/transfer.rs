@@ -34,8 +34,8 @@ impl Transfer {
         matches!(self.content, Content::Line { .. })
     }
 
-    /// A read that finds no room is kept outside `-m`, so reads grow only with what has found some.
-    pub fn useful_read_len(&self) -> usize {
-        self.upload().map_or(usize::MAX, Upload::unread_len).min(self.hold.bytes() / 2)
+    /// How much more it has memory for, given the input that its connection holds.
+    pub fn room(&self, unparsed_len: usize) -> usize {
+        self.upload().map_or(self.hold.bytes(), Upload::room).saturating_sub(unparsed_len)
     }
 }

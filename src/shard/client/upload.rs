@@ -36,14 +36,23 @@ impl Upload {
         self.value_len + self.options.dialect.terminator().len() - self.received
     }
 
+    /// How much more it has memory for.
+    pub fn room(&self) -> usize {
+        self.body.as_ref().map_or(0, |body| match body.len() + PAGE_BYTES > self.value_len {
+            true => self.unread_len(),
+            false => body.len().saturating_sub(self.received),
+        })
+    }
+
     /// Takes what it can from the front of `input`. True if the upload has ended, whole or refused.
     pub fn absorb(&mut self, input: &mut &[u8], hold: &mut Hold) -> bool {
         let data = &input[..input.len().min(self.unread_len())];
         let is_last = data.len() == self.unread_len();
         let Some(body) = &mut self.body else { return true };
         let wanted_len = (self.received + data.len()).next_multiple_of(PAGE_BYTES);
-        let wanted_len = wanted_len.min(self.value_len / PAGE_BYTES * PAGE_BYTES);
-        if let pages @ 1.. = (wanted_len - body.len()) / PAGE_BYTES {
+        let body_len = self.value_len / PAGE_BYTES * PAGE_BYTES;
+        let wanted_len = wanted_len.min(body_len);
+        if let pages @ 1.. = wanted_len.saturating_sub(body.len()) / PAGE_BYTES {
             // The last piece cannot stall, so it needs no room among the transfers.
             if !is_last && !hold.try_grow_to(wanted_len) {
                 return false;
@@ -62,6 +71,12 @@ impl Upload {
         }
         self.bytes.extend_from_slice(body.fill(self.received, data));
         (self.received, *input) = (self.received + data.len(), &input[data.len()..]);
+        if !is_last
+            && let pages @ 1.. =
+                hold.try_grow_ahead(self.received, body_len).saturating_sub(body.len()) / PAGE_BYTES
+        {
+            _ = body.try_grow(pages);
+        }
         is_last
     }
 

@@ -1,8 +1,7 @@
-//! A shard's own memory: a stack of bytes, charged to `-m` as it grows.
+//! A partition's own memory: a stack of bytes, charged to `-m` as it grows.
 //!
 //! The resident part has no holes, so all of it but the top can lie in huge pages, and giving
-//! memory back never breaks one up in the middle. Only its shard touches it, which on a NUMA host
-//! puts it on that shard's node.
+//! memory back never breaks one up in the middle.
 
 use std::ptr::NonNull;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
-//! How a shard revokes the copies it has lent without sending a message.
+//! How a partition revokes the copies it has lent without sending a message.
 //!
 //! A copy carries the value that its key's stamp had when it was lent, and is good while the stamp
-//! keeps that value. The owner bumps the stamp before it changes a lent item.
+//! keeps that value. Whoever changes a lent item bumps the stamp first.
 //!
 //! Accesses are sequentially consistent: a client may learn of a change over the network, which the
 //! memory model does not see, and its next read on any shard must find the stamp bumped.
