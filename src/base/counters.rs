@@ -2,6 +2,8 @@
 
 use std::ops::AddAssign;
 
+use super::removals::Removals;
+
 /// Size classes double from 64 bytes to 1 GiB. Class 0 takes the events that concern no item.
 pub const CLASSES: usize = 26;
 
@@ -70,6 +72,8 @@ pub enum Event {
     Yielded,
     IdleKicked,
     StalledDrop,
+    WatchLineSent,
+    WatchLineSkipped,
     Login,
     LoginFailed,
     HandshakeFailed,
@@ -82,15 +86,22 @@ pub struct Counters {
     counts: Box<[[u64; EVENTS]; CLASSES]>,
     /// The reads and misses that `take_reads` has returned.
     taken: (u64, u64),
+    /// Here because this is what a thread hands to every partition that it works in.
+    pub removals: Removals,
 }
 
 impl Default for Counters {
     fn default() -> Self {
-        Self { counts: Box::new([[0; EVENTS]; CLASSES]), taken: (0, 0) }
+        Self { counts: Box::new([[0; EVENTS]; CLASSES]), taken: (0, 0), removals: Removals::default() }
     }
 }
 
 impl Counters {
+    /// Sets the counts to zero, and loses no removal.
+    pub fn reset(&mut self) {
+        *self = Self { removals: std::mem::take(&mut self.removals), ..Self::default() };
+    }
+
     #[inline]
     pub fn count(&mut self, event: Event) {
         self.add(event, 1);

@@ -1,7 +1,9 @@
 //! The vocabulary that the other modules share. It imports none of them.
 
+pub mod countdown;
 pub mod counters;
 pub mod curve;
 pub mod holdings;
 pub mod keys;
 pub mod operation;
+pub mod removals;

@@ -177,6 +177,12 @@ pub struct Count {
 }
 
 impl Op {
+    /// Whether it is one of those that count as a hit or a miss.
+    #[inline]
+    pub fn is_read(&self) -> bool {
+        matches!(self, Self::Get | Self::Touch(_) | Self::Fetch(_))
+    }
+
     /// A read that changes nothing a client can see, so that a copy of the item may answer it.
     #[inline]
     pub fn is_plain_read(&self) -> bool {
@@ -215,6 +221,25 @@ pub enum Outcome<'a> {
     Refused(Refusal),
 }
 
+impl Outcome<'_> {
+    /// For the outcome of a write, which shows no value.
+    pub fn without_value(self) -> Outcome<'static> {
+        match self {
+            Self::Found(item) => Outcome::Found(item.without_value()),
+            Self::Missing => Outcome::Missing,
+            Self::Stored { cas, value_len } => Outcome::Stored { cas, value_len },
+            Self::NotStored => Outcome::NotStored,
+            Self::Exists => Outcome::Exists,
+            Self::Deleted => Outcome::Deleted,
+            Self::Counted { number, cas, expiry, created } => {
+                Outcome::Counted { number, cas, expiry, created }
+            }
+            Self::NotANumber => Outcome::NotANumber,
+            Self::Refused(why) => Outcome::Refused(why),
+        }
+    }
+}
+
 /// An item as it was before the operation touched it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Item<'a> {
@@ -234,6 +259,13 @@ pub struct Item<'a> {
     /// This reader did.
     pub won: bool,
     pub created: bool,
+}
+
+impl Item<'_> {
+    /// The facts alone, which borrow nothing.
+    pub fn without_value(self) -> Item<'static> {
+        Item { inline: &[], ..self }
+    }
 }
 
 /// The largest item, counted as memcached counts it so that exactly the same values fit.

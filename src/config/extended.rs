@@ -23,7 +23,6 @@ const WITHOUT_EFFECT: &[(&str, &str)] = &[
         "lru_crawler no_lru_crawler lru_crawler_sleep= lru_crawler_tocrawl= lru_maintainer no_lru_maintainer \
          hot_lru_pct= warm_lru_pct= hot_max_factor= warm_max_factor= temporary_ttl= tail_repair_time=",
     ),
-    ("there is no watch command", "watcher_logbuf_size= worker_logbuf_size="),
     ("each shard bounds its own buffers", "read_buf_mem_limit= resp_obj_mem_limit ssl_wbuf_size="),
     ("it has none in memcached either", "modern inline_ascii_resp no_inline_ascii_resp"),
     ("the server installs no system call filter", "no_drop_privileges relaxed_privileges"),
@@ -85,6 +84,8 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
         "maxconns_fast" => config.refuse_when_full = true,
         "no_maxconns_fast" | "no_modern" => config.refuse_when_full = false,
         "track_sizes" => config.track_sizes = true,
+        "watcher_logbuf_size" => config.watcher_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
+        "worker_logbuf_size" => config.worker_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
         "idle_timeout" => {
             let seconds = number(&flag, required()?, 0..=INT_MAX)?;
             config.idle_timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
@@ -116,6 +117,11 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
         }
     }
     Ok(())
+}
+
+/// The option is in KiB. Less than two would not hold the longest line.
+fn log_buffer_bytes(flag: &str, value: &str) -> Result<usize, Failure> {
+    number(flag, value, 0..=(4 << 20) - 1).map(|kibibytes: usize| kibibytes.max(2) << 10)
 }
 
 /// The reason listed for `name`, and whether the option needs a value.

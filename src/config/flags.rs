@@ -132,6 +132,9 @@ struct Flags {
     /// Refuse the commands that list keys
     #[arg(short = 'X', long, help_heading = SECURITY)]
     disable_dumping: bool,
+    /// Refuse the watch command
+    #[arg(short = 'W', long, help_heading = SECURITY)]
+    disable_watch: bool,
     /// Allow the shutdown command
     #[arg(short = 'A', long, help_heading = SECURITY)]
     enable_shutdown: bool,
@@ -180,9 +183,6 @@ struct Flags {
     /// A connection goes to the shard that has the fewest
     #[arg(short = 'N', long, alias = "napi_ids", value_name = "N", help_heading = IGNORED)]
     napi_ids: Option<String>,
-    /// There is no watch command
-    #[arg(short = 'W', long, help_heading = IGNORED)]
-    disable_watch: bool,
 
     #[arg(hide = true)]
     stray_words: Vec<OsString>,
@@ -262,6 +262,7 @@ impl Flags {
             flush_enabled: !self.disable_flush_all,
             dump_enabled: !self.disable_dumping,
             shutdown_enabled: self.enable_shutdown,
+            watch_enabled: !self.disable_watch,
             prefix_delimiter: given(&self.delimiter, values::delimiter)?,
             metrics: given(&self.metrics, values::metrics_address)?,
             auth_file: self.auth_file,
@@ -292,7 +293,6 @@ impl Flags {
             (self.slab_growth_factor.is_some(), "-f", NO_SLABS),
             (self.slab_min_size.is_some(), "-n", NO_SLABS),
             (self.napi_ids.is_some(), "-N", "a connection goes to the shard that has the fewest"),
-            (self.disable_watch, "-W", "there is no watch command"),
         ];
         let flags = without_effect.into_iter().filter(|(given, ..)| *given);
         let words = self.stray_words.iter().filter(|word| !word.is_empty());

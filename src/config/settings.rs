@@ -46,6 +46,10 @@ pub struct Config {
     pub flush_enabled: bool,
     pub dump_enabled: bool,
     pub shutdown_enabled: bool,
+    pub watch_enabled: bool,
+    /// The lines that may wait for one watcher, and that a shard gathers before it hands them over.
+    pub watcher_buffer_bytes: usize,
+    pub worker_buffer_bytes: usize,
     pub track_sizes: bool,
     /// `-D`, which also turns `stats detail` on.
     pub prefix_delimiter: Option<u8>,
@@ -164,6 +168,9 @@ impl Default for Config {
             flush_enabled: true,
             dump_enabled: true,
             shutdown_enabled: false,
+            watch_enabled: true,
+            watcher_buffer_bytes: 256 << 10,
+            worker_buffer_bytes: 64 << 10,
             track_sizes: false,
             prefix_delimiter: None,
             metrics: None,

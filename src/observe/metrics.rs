@@ -62,6 +62,8 @@ const GENERAL: Table = &[
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
+    ("log_watchers", "shardcached_watchers", "Connections that are in watch."),
+    ("log_watcher_skipped", "shardcached_watch_lines_skipped_total", "Lines that slow watchers lost."),
     ("batches_sent", "shardcached_batches_total", "Batches of requests sent between shards."),
     ("partitions_found_taken", "shardcached_partitions_found_taken_total", "Rounds that had to wait."),
     ("delete_prefix_items", "shardcached_delete_prefix_items_total", "Items that delete_prefix removed."),

@@ -1,4 +1,4 @@
-//! What the shards count, and the views of it: stats, key dumps and metrics.
+//! What the shards count, and the views of it: stats, key dumps, metrics and `watch`.
 
 pub mod dump;
 mod escape;
@@ -6,9 +6,12 @@ pub mod hot_keys;
 pub mod latency;
 mod logging;
 pub mod metrics;
+pub mod observer;
+pub mod peer;
 pub mod prefixes;
 pub mod report;
 pub mod stats;
+pub mod watch;
 
 pub use escape::escape;
 pub use logging::log_level;

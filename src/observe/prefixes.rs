@@ -10,7 +10,6 @@ const PREFIXES_PER_SHARD_MAX: usize = 4096;
 
 #[derive(Clone, Default)]
 pub struct Prefixes {
-    pub is_on: bool,
     delimiter: u8,
     counts: BTreeMap<Box<[u8]>, [u64; 4]>,
 }

@@ -1,5 +1,6 @@
 //! The commands that concern the server rather than a key.
 
+use super::watch::Watch;
 use crate::base::operation::Ttl;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +17,7 @@ pub enum Admin<'a> {
         classes: u64,
         limit: u32,
     },
+    Watch(Watch<'a>),
     Verbosity(u32),
     MemoryLimit {
         mebibytes: u32,

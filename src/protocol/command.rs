@@ -19,6 +19,9 @@ pub enum Command<'a> {
     Admin(Admin<'a>, Dialect),
     /// The input was the data of a refused write, or the rest of a refused line.
     Skipped,
+    /// The client asks to close, with the last reply if it gets one.
+    Quit(Option<(Answer, Dialect)>),
+    /// The same for input that the server cannot go on from.
     Close(Option<(Answer, Dialect)>),
 }
 

@@ -11,6 +11,7 @@ mod parse;
 pub mod reply;
 mod request;
 pub mod udp;
+mod watch;
 
 pub use admin::{Admin, DumpFormat, Group};
 pub use answer::{Answer, VERSION};
@@ -19,3 +20,4 @@ pub use dialect::{Dialect, decode_key};
 pub use packet::Status;
 pub use parse::Parser;
 pub use request::{Form, Options, Request};
+pub use watch::{Topic, Topics, Watch};

@@ -14,7 +14,7 @@ pub struct Clock {
     compared_at: u32,
 }
 
-fn wall_time() -> Duration {
+pub fn wall_time() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 

@@ -10,6 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::Pid;
 
+use super::clock::wall_time;
 use super::tls::{Certificates, Session};
 use crate::config::Security;
 use crate::observe::stats::Process;
@@ -58,6 +59,7 @@ impl Host for Arc<System> {
             pid: std::process::id(),
             user_time: duration(usage.user_time()),
             system_time: duration(usage.system_time()),
+            wall_time: wall_time(),
             io_driver: self.io_driver(),
             registered_bytes: self.registered_bytes.load(Relaxed),
             listeners: self.listeners.clone(),

@@ -6,9 +6,11 @@ use std::os::fd::OwnedFd;
 
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
+use crate::config::Config;
 use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
-use crate::observe::prefixes::Prefixes;
+use crate::observe::observer::Observer;
+use crate::observe::peer::Peer;
 
 pub type ConnectionId = usize;
 
@@ -35,27 +37,32 @@ pub struct Context {
     pub counters: Counters,
     pub latency: Latency,
     pub hot_keys: HotKeys,
-    pub prefixes: Prefixes,
+    pub observer: Observer,
+    /// By connection.
+    pub peers: Vec<Peer>,
     pub notices: Vec<Notice>,
     /// Shards that have something to look at, though no message is sent to them.
     pub to_nudge: Vec<usize>,
 }
 
 impl Context {
-    pub fn new(shard: usize, now: Now, prefix_delimiter: u8) -> Self {
+    pub fn new(shard: usize, now: Now, config: &Config) -> Self {
+        let mut counters = Counters::default();
         Self {
             now,
-            counters: Counters::default(),
+            observer: Observer::new(config, shard as u64, &mut counters),
+            counters,
             latency: Latency::default(),
             hot_keys: HotKeys::new(now.micros, shard as u64),
-            prefixes: Prefixes::new(prefix_delimiter),
+            peers: Vec::new(),
             notices: Vec::new(),
             to_nudge: Vec::new(),
         }
     }
 
     pub fn reset_stats(&mut self) {
-        (self.counters, self.latency) = Default::default();
-        self.prefixes.clear();
+        self.counters.reset();
+        self.latency = Latency::default();
+        self.observer.reset_stats();
     }
 }

@@ -6,6 +6,7 @@ use std::sync::mpsc::Sender;
 use super::context::Arrival;
 use crate::observe::dump::Listing;
 use crate::observe::report::Report;
+use crate::observe::watch::Watcher;
 use crate::protocol::Group;
 
 pub enum Message {
@@ -19,6 +20,9 @@ pub enum Message {
 pub enum Task {
     /// Nothing: the result shows that the shard has started a turn since, and can enter its partition.
     Ping,
+    /// Take up the present setting of `stats detail`.
+    SwitchDetail,
+    Watch(Arc<Watcher>),
     DeletePrefix(Arc<[u8]>),
     ResetStats,
     Report(Group),

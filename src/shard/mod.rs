@@ -19,7 +19,6 @@ mod shared;
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 pub use client::Endpoint;
 pub use context::{Arrival, ConnectionId, Notice};
@@ -34,6 +33,7 @@ use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Protocol;
+use crate::observe::peer::Peer;
 use crate::observe::report::Report;
 use crate::protocol::{Group, Parser};
 use crate::store::Store;
@@ -61,7 +61,7 @@ impl Shard {
         Self {
             number,
             shared: Arc::clone(shared),
-            cx: Context::new(number, now, config.prefix_delimiter.unwrap_or(b':')),
+            cx: Context::new(number, now, config),
             clients: Clients::new(config, pool),
             router: Router::new(number, partitions, pool, config),
             staged: Staged::default(),
@@ -82,7 +82,7 @@ impl Shard {
 
     /// Frees the id of a connection, once the driver has acted on its [`Notice::Close`].
     pub fn forget(&mut self, id: ConnectionId) {
-        self.clients.forget(id);
+        self.clients.forget(id, &mut self.cx);
         self.broadcasts.forget(id);
     }
 
@@ -106,8 +106,6 @@ impl Shard {
         }
         self.clients.resend_backlogs(&mut self.output);
         self.read_mail();
-        // Read after the mail, so that the answer to a ping shows that the switch has been seen.
-        self.cx.prefixes.is_on = self.shared.records_prefixes.load(Relaxed);
         self.router.run_parked(&mut self.output, &mut self.cx);
         self.run_queue();
 
@@ -125,7 +123,19 @@ impl Shard {
         self.clients.end_silent_rounds(&mut self.output, &mut self.cx);
         self.keep_house();
         self.clients.manage_transfers(&mut self.cx);
+        if self.cx.observer.is_watched() {
+            self.feed_watchers();
+        }
         self.shared.send_nudges(&mut self.cx);
+    }
+
+    #[cold]
+    fn feed_watchers(&mut self) {
+        let Context { observer, counters, now, to_nudge, .. } = &mut self.cx;
+        observer.flush(counters, *now, to_nudge);
+        if self.clients.feed_watchers(&mut self.output, *now) {
+            to_nudge.push(self.number);
+        }
     }
 
     #[inline]
@@ -202,6 +212,7 @@ impl Shard {
         let Self { shared, cx, clients, router, housekeeping, tasks, .. } = self;
         if !tasks.is_empty() || housekeeping.is_due(cx.now.micros) {
             housekeeping.run(router, cx, |store, cx| tasks.run(store, clients, shared, cx));
+            cx.observer.take_removals(&mut cx.counters, cx.now);
         }
     }
 
@@ -243,6 +254,7 @@ impl Shard {
         self.clients.queued() > 0 && self.can_start_round()
             || self.clients.has_backlogs_to_resend()
             || self.router.has_work()
+            || self.cx.observer.has_unflushed_lines()
             || self.housekeeping.has_work()
             || !self.tasks.is_empty() && !self.housekeeping.is_kept_out()
             || !self.cx.notices.is_empty()
@@ -276,6 +288,10 @@ impl Shard {
 
     pub fn count(&mut self, event: Event) {
         self.cx.counters.count(event);
+    }
+
+    pub fn peer(&self, id: ConnectionId) -> &Peer {
+        &self.cx.peers[id]
     }
 
     pub fn counters(&self) -> &Counters {

@@ -12,6 +12,7 @@ use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
 use crate::observe::stats::{Process, Server};
+use crate::observe::watch::Watchers;
 use crate::store::{Pool, Rules};
 use crate::sys::inbox::{Inbox, Letter};
 
@@ -48,6 +49,7 @@ pub struct Shared {
     pub logins: Logins,
     pub host: Box<dyn Host>,
     pub records_prefixes: AtomicBool,
+    pub watchers: Arc<Watchers>,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
@@ -74,6 +76,7 @@ impl Shared {
         Arc::new(Self {
             partitions: Arc::new(Partitions::new(&pool, rules(&config))),
             records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
+            watchers: Arc::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
@@ -139,6 +142,7 @@ impl Shared {
             shards: self.shards(),
             connections: self.connections(),
             is_accepting: self.is_accepting.load(Relaxed),
+            watchers: self.watchers.count(),
             records_prefixes: self.records_prefixes.load(Relaxed),
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),

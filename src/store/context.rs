@@ -5,12 +5,19 @@ use super::log::Address;
 use super::log::record::FETCHED;
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Key, Now};
+use crate::base::removals::Cause;
 
 pub struct Context<'a> {
     pub items: &'a mut Items,
     /// Those of the thread that does the work, so that counting writes none of the partition's memory.
     pub counters: &'a mut Counters,
     pub now: Now,
+}
+
+/// Tells the thread's listeners of an item that is about to be removed.
+#[cold]
+pub fn list_removal(counters: &mut Counters, items: &Items, found: &Found, cause: Cause) {
+    counters.removals.add(cause, items.key(found), items.view(found).0);
 }
 
 impl Context<'_> {
@@ -38,6 +45,9 @@ impl Context<'_> {
         self.counters.count_item(Event::Expired, size);
         if !found.header.is(FETCHED) {
             self.counters.count_item(Event::ExpiredUnfetched, size);
+        }
+        if self.counters.removals.wants_expiry() {
+            list_removal(self.counters, self.items, found, Cause::Expired);
         }
         self.items.remove(found);
     }

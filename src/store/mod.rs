@@ -182,6 +182,12 @@ impl Store {
         applied
     }
 
+    /// What a key holds, even if that has expired. It changes and counts nothing.
+    pub fn peek(&self, key: Key) -> Option<Item<'static>> {
+        let items = &self.parts.items;
+        items.find(key).map(|found| items.view(&found).0.without_value())
+    }
+
     /// The first of two hints before `apply`, for threads that do not have the store yet.
     pub fn index_hint(&self) -> Arc<IndexHint> {
         self.parts.items.index().hint()

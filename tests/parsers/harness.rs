@@ -161,6 +161,10 @@ fn run(target: Target, options: Options, streams: &[Vec<u8>], pace: Pace) -> Vec
         match target {
             Target::Binary => check_binary_frames(reply),
             Target::Udp => check_datagrams(reply),
+            // The lines of `watch` end in a bare line feed.
+            _ if streams.iter().any(|stream| contains(stream, b"watch")) => {
+                assert!(reply.is_empty() || reply.ends_with(b"\n"), "a line is cut short");
+            }
             _ => assert!(reply.is_empty() || reply.ends_with(b"\r\n"), "a reply ends within a line"),
         }
     }
@@ -206,7 +210,11 @@ fn check_datagrams(reply: &[u8]) {
 /// Whether the stream may ask for stats, which rightly depend on how it arrived.
 fn asks_how(target: Target, stream: &[u8]) -> bool {
     let request: &[u8] = if target == Target::Binary { b"\x80\x10" } else { b"stats" };
-    stream.windows(request.len()).any(|window| window == request)
+    contains(stream, request) || contains(stream, b"watch")
+}
+
+fn contains(stream: &[u8], word: &[u8]) -> bool {
+    stream.windows(word.len()).any(|window| window == word)
 }
 
 /// Spends the fuzzer's time on meta commands: any line that starts like a command starts with `m`.

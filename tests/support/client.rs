@@ -59,6 +59,15 @@ impl<S: Read + Write> Client<S> {
         String::from_utf8_lossy(&line[..line.len() - 2]).into_owned()
     }
 
+    /// Reads a line of `watch`, and drops its LF.
+    #[track_caller]
+    pub fn read_log_line(&mut self) -> String {
+        let mut line = String::new();
+        self.reader.read_line(&mut line).expect("a line of text");
+        assert_eq!(line.pop(), Some('\n'), "closed after {line:?}");
+        line
+    }
+
     #[track_caller]
     pub fn read_bytes(&mut self, count: usize) -> Vec<u8> {
         let mut bytes = vec![0; count];

@@ -27,6 +27,7 @@ mod stats;
 mod tls;
 mod transcripts;
 mod transports;
+mod watch;
 
 use support::{Server, drivers};
 

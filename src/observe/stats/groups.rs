@@ -65,6 +65,8 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("auth_cmds", &[Event::Login]),
     ("auth_errors", &[Event::LoginFailed]),
     ("ssl_handshake_errors", &[Event::HandshakeFailed]),
+    ("log_watcher_sent", &[Event::WatchLineSent]),
+    ("log_watcher_skipped", &[Event::WatchLineSkipped]),
     ("bytes_read", &[Event::BytesRead]),
     ("bytes_written", &[Event::BytesWritten]),
     ("total_items", &[Event::ItemStored]),
@@ -109,6 +111,7 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("curr_connections", server.connections);
     stats.add("connection_structures", server.connections as usize + process.listeners.len());
     stats.add("accepting_conns", u8::from(server.is_accepting));
+    stats.add("log_watchers", server.watchers);
     stats.add("limit_maxbytes", server.limit_bytes);
     stats.add("bytes", holdings.bytes());
     stats.add("curr_items", holdings.items());
@@ -198,7 +201,9 @@ fn connections(stats: &mut Stats, report: &Report, server: &Server) {
         row.add("addr", name.escape_debug().to_string());
         row.add("state", "conn_listening");
     }
-    for connection in &report.connections {
+    let mut connections: Vec<_> = report.connections.iter().collect();
+    connections.sort_unstable_by_key(|connection| connection.descriptor);
+    for connection in connections {
         let row = stats.add_row(connection.descriptor as usize);
         let listener = listeners[connection.listener].1.escape_debug().to_string();
         let peer =

@@ -12,6 +12,8 @@ pub struct Process {
     pub pid: u32,
     pub user_time: Duration,
     pub system_time: Duration,
+    /// Since 1970.
+    pub wall_time: Duration,
     pub io_driver: &'static str,
     pub registered_bytes: usize,
     /// Each listener's descriptor and name.
@@ -25,6 +27,7 @@ pub struct Server<'a> {
     pub shards: usize,
     pub connections: u32,
     pub is_accepting: bool,
+    pub watchers: usize,
     pub records_prefixes: bool,
     pub verbosity: u8,
     pub limit_bytes: usize,

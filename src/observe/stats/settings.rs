@@ -44,6 +44,8 @@ pub fn settings(server: &Server) -> Stats {
     stats.add("binding_protocol", protocol);
     stats.add("item_size_max", config.item_bytes_max);
     stats.add("idle_timeout", config.idle_timeout.map_or(0, |timeout| timeout.as_secs()));
+    stats.add("watcher_logbuf_size", config.watcher_buffer_bytes);
+    stats.add("worker_logbuf_size", config.worker_buffer_bytes);
     stats.add("memory_file", path(config.memory_file.as_ref()));
     stats.add("client_flags_size", size_of::<u32>());
     let switches = [

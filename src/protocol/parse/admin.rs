@@ -1,5 +1,6 @@
 //! The grammar of the commands that concern the server.
 
+use super::watch;
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 use crate::protocol::admin::{Admin, DumpFormat, Group};
@@ -16,13 +17,15 @@ type AdminOrReply<'a> = Result<Admin<'a>, &'static str>;
 pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
     let mut arguments: Vec<&[u8]> = words.collect();
     // The only argument of `delete_prefix` is a prefix, whatever it spells.
-    let may_be_silent = name != b"stats" && (name != b"delete_prefix" || arguments.len() > 1);
+    let may_be_silent =
+        !matches!(name, b"stats" | b"watch") && (name != b"delete_prefix" || arguments.len() > 1);
     let noreply = may_be_silent && arguments.pop_if(|last| last == b"noreply").is_some();
     let dialect = Dialect::Text { noreply };
     let parsed = match (name, &arguments[..]) {
-        (b"quit", _) => return Command::Close(None),
+        (b"quit", _) => return Command::Quit(None),
         (b"version", _) => return Command::Answer(Answer::VERSION, Dialect::TEXT),
         (b"stats", arguments) => stats(arguments),
+        (b"watch", arguments) => watch::parse(arguments).map(Admin::Watch),
         (b"flush_all", []) => Ok(Admin::Flush(Ttl(0))),
         (b"flush_all", [delay, ..]) => words::ttl(delay).map(Admin::Flush).ok_or(BAD_TTL),
         (b"delete_prefix", [prefix]) if prefix.len() <= KEY_BYTES_MAX => Ok(Admin::DeletePrefix(prefix)),

@@ -104,7 +104,7 @@ pub fn parse<'a>(state: &mut State, limit: SizeLimit, locked: bool, input: &'a [
 #[inline(never)]
 fn keyless<'a>(verb: Verb, quiet: bool, dialect: Dialect, extras: &[u8], group: &[u8]) -> Command<'a> {
     match verb {
-        Verb::Quit => Command::Close((!quiet).then_some((Answer::OK, dialect))),
+        Verb::Quit => Command::Quit((!quiet).then_some((Answer::OK, dialect))),
         Verb::Version => Command::Answer(Answer::VERSION, dialect),
         Verb::SaslList => Command::Admin(Admin::ListMechanisms, dialect),
         Verb::Flush => {

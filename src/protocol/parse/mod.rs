@@ -7,6 +7,7 @@ mod fast;
 mod meta;
 mod state;
 mod text;
+mod watch;
 mod words;
 
 use self::state::State;

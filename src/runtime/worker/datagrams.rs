@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, IoSlice};
 use std::net::{SocketAddr, UdpSocket};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
 use mio::Interest;
 use socket2::SockRef;
@@ -86,7 +87,9 @@ impl Datagrams {
                 return;
             }
             if let Some((request, payload)) = self.receive(inputs.room()) {
-                let id = shard.open(Endpoint::default(), self.protocol);
+                let descriptor = self.sockets[request.socket].as_raw_fd();
+                let id = shard
+                    .open(Endpoint { descriptor, listener: None, peer: Some(request.peer) }, self.protocol);
                 self.requests.insert(id, Box::new(request));
                 inputs.push_read(id, payload);
                 inputs.push_end(id);

@@ -263,7 +263,6 @@ impl Worker {
 
     fn adopt(&mut self, Arrival { socket, listener, peer }: Arrival) {
         let (socket, (protocol, security)) = (Socket::from(socket), self.context.listener_settings(listener));
-        log::trace!("connection {} opened", socket.as_raw_fd());
         let id = self
             .shard
             .open(Endpoint { descriptor: socket.as_raw_fd(), listener: Some(listener), peer }, protocol);
@@ -274,7 +273,7 @@ impl Worker {
         if let Err(error) =
             tls.transpose().and_then(|tls| self.polled_streams.open(id, socket, tls, &self.poller))
         {
-            log::warn!("cannot serve a new connection: {error}");
+            log::warn!("cannot serve {}: {error}", self.shard.peer(id));
             self.shard.forget(id);
             self.context.shared().connection_closed(self.number);
         }

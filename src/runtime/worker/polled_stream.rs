@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::Shutdown;
-use std::os::fd::AsRawFd;
 
 use mio::Interest;
 use mio::event::Event;
@@ -28,7 +27,11 @@ pub enum ReadOutcome {
     Data(usize),
     Nothing,
     Ended,
-    HandshakeFailed,
+    /// TLS has ended the connection.
+    Failed {
+        error: io::Error,
+        is_handshaking: bool,
+    },
 }
 
 impl PolledStream {
@@ -88,9 +91,8 @@ impl PolledStream {
         match failure {
             Some(error) if error.kind() == ErrorKind::WouldBlock => ReadOutcome::Nothing,
             Some(error) if error.kind() == ErrorKind::Other => {
-                log::debug!("connection {}: {error}", self.socket.as_raw_fd());
                 let is_handshaking = self.tls.as_ref().is_some_and(|tls| tls.is_handshaking());
-                if is_handshaking { ReadOutcome::HandshakeFailed } else { ReadOutcome::Ended }
+                ReadOutcome::Failed { error, is_handshaking }
             }
             _ => ReadOutcome::Ended,
         }
@@ -114,7 +116,6 @@ impl PolledStream {
     }
 
     pub fn close(self) {
-        log::trace!("connection {} closed", self.socket.as_raw_fd());
         if let Some(mut tls) = self.tls {
             tls.close(&self.socket);
         }

@@ -85,8 +85,11 @@ impl PolledStreams {
                 ReadOutcome::Data(len) => inputs.push_read(id, 0..len),
                 ReadOutcome::Nothing => {}
                 ReadOutcome::Ended => inputs.push_end(id),
-                ReadOutcome::HandshakeFailed => {
-                    shard.count(Event::HandshakeFailed);
+                ReadOutcome::Failed { error, is_handshaking } => {
+                    log::debug!("{}: {error}", shard.peer(id));
+                    if is_handshaking {
+                        shard.count(Event::HandshakeFailed);
+                    }
                     inputs.push_end(id);
                 }
             }

@@ -64,7 +64,6 @@ impl RingStreams {
     pub fn close(&mut self, id: ConnectionId, poller: &Poller) {
         let Stream { socket, tag, is_receiving, awaits_room } =
             self.streams.remove(id).expect("a connection closes once");
-        log::trace!("connection {} closed", socket.as_raw_fd());
         if awaits_room {
             poller.deregister(&socket);
         }

@@ -14,8 +14,11 @@ use super::input::InputBuffers;
 use super::reader::Work;
 use super::transfers::{Action, Transfers};
 use crate::base::counters::Event;
+use crate::base::operation::Now;
 use crate::config::Config;
+use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
+use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Piece};
@@ -44,6 +47,7 @@ pub struct Clients {
     allowance: Arc<Allowance>,
     transfers: Transfers,
     actions: Vec<(ConnectionId, Action)>,
+    watchers: Vec<(ConnectionId, Arc<Watcher>)>,
 }
 
 impl Clients {
@@ -60,17 +64,27 @@ impl Clients {
             transfers: Transfers::new(&allowance),
             allowance,
             actions: Vec::new(),
+            watchers: Vec::new(),
         }
     }
 
     pub fn open(&mut self, endpoint: Endpoint, parser: Parser, cx: &mut Context) -> ConnectionId {
-        cx.counters.add(Event::Opened, endpoint.listener.is_some().into());
-        self.connections.insert(Connection::new(endpoint, parser, cx.now.micros))
+        let id = self.connections.insert(Connection::new(parser, cx.now.micros));
+        cx.peers.resize_with(cx.peers.len().max(id + 1), Peer::default);
+        cx.peers[id] = Peer::new(endpoint.descriptor, endpoint.listener, endpoint.peer);
+        if endpoint.listener.is_some() {
+            cx.counters.count(Event::Opened);
+            log::trace!("{} opened", cx.peers[id]);
+            cx.observer.note_connection(&cx.peers[id], None, cx.now);
+        }
+        id
     }
 
-    pub fn forget(&mut self, id: ConnectionId) {
+    pub fn forget(&mut self, id: ConnectionId, cx: &mut Context) {
         self.broken -= usize::from(self.connections.remove(id).is_broken());
         self.transfers.unwatch(id);
+        self.watchers.extract_if(.., |(own, _)| *own == id).for_each(|(_, watcher)| watcher.close());
+        cx.peers[id] = Peer::default();
     }
 
     #[inline]
@@ -124,10 +138,25 @@ impl Clients {
 
     /// Goes on with an administrative command. The connection is settled by the caller or by its send.
     pub fn reply(&mut self, id: ConnectionId, reply: Reply, output: &mut Output, cx: &Context) {
-        if let Some(bytes) = self.connections[id].reply(reply, cx.now.micros) {
-            output.push(Piece::Owned(bytes.into()));
-            output.seal(id);
+        if let Reply::Watch(watcher) = &reply {
+            self.watchers.push((id, Arc::clone(watcher)));
         }
+        send(id, self.connections[id].reply(reply, cx.now.micros), output);
+    }
+
+    /// Gives their lines to the watchers whose sockets have taken the last. True if some must wait for the
+    /// next turn, which no socket will start.
+    pub fn feed_watchers(&mut self, output: &mut Output, now: Now) -> bool {
+        let mut has_more = false;
+        for (id, watcher) in self.watchers.iter().filter(|(_, watcher)| watcher.has_lines()) {
+            let connection = &mut self.connections[*id];
+            if connection.awaits_lines() {
+                send(*id, connection.reply(Reply::Whole(watcher.take_lines()), now.micros), output);
+            } else {
+                has_more |= connection.has_work();
+            }
+        }
+        has_more
     }
 
     /// Ends the rounds that have nothing to send, or nobody to send it to.
@@ -185,7 +214,7 @@ impl Clients {
             Next::Nothing => {}
             Next::Enqueue => self.queue.push_back(id),
             Next::Wait(shortage) => self.transfers.wait(id, shortage),
-            Next::Close => return self.close(id, cx),
+            Next::Close => return self.close(id, None, cx),
         }
         self.recount(id);
         let connection = &mut self.connections[id];
@@ -202,8 +231,13 @@ impl Clients {
         self.buffered_bytes = self.buffered_bytes + now - before;
     }
 
-    fn close(&mut self, id: ConnectionId, cx: &mut Context) {
-        self.connections[id].close();
+    fn close(&mut self, id: ConnectionId, reason: Option<CloseReason>, cx: &mut Context) {
+        self.connections[id].close(reason);
+        if cx.peers[id].listener.is_some() {
+            let reason = self.connections[id].close_reason();
+            log::trace!("{} closed: {}", cx.peers[id], reason.name());
+            cx.observer.note_connection(&cx.peers[id], Some(reason), cx.now);
+        }
         self.recount(id);
         cx.notices.push(Notice::Close(id));
     }
@@ -226,10 +260,10 @@ impl Clients {
                 Action::Resume(pass) => connection.resume(pass, cx.now.micros),
                 Action::Probe => self.writable.push(id),
                 Action::RefuseTransfer | Action::Close => {
-                    log::debug!("connection {}: dropping a slow transfer", connection.endpoint().descriptor);
+                    log::debug!("{}: dropping a slow transfer", cx.peers[id]);
                     cx.counters.count(Event::StalledDrop);
                     if matches!(action, Action::Close) || !connection.refuse_transfer() {
-                        self.close(id, cx);
+                        self.close(id, Some(CloseReason::Stalled), cx);
                     }
                 }
             }
@@ -243,7 +277,7 @@ impl Clients {
         let idle = self.connections.iter().filter(|(_, connection)| connection.is_idle_since(cutoff));
         for id in idle.map(|(id, _)| id).collect::<Vec<_>>() {
             cx.counters.count(Event::IdleKicked);
-            self.close(id, cx);
+            self.close(id, Some(CloseReason::IdleTimeout), cx);
         }
     }
 
@@ -273,8 +307,15 @@ impl Clients {
         self.buffered_bytes
     }
 
-    pub fn rows(&self, now_micros: u64) -> impl Iterator<Item = ConnectionRow> {
-        self.connections.iter().filter_map(move |(_, connection)| connection.row(now_micros))
+    pub fn rows(&self, cx: &Context) -> impl Iterator<Item = ConnectionRow> {
+        self.connections.iter().filter_map(|(id, connection)| connection.row(&cx.peers[id], cx.now.micros))
+    }
+}
+
+fn send(id: ConnectionId, bytes: Option<Vec<u8>>, output: &mut Output) {
+    if let Some(bytes) = bytes {
+        output.push(Piece::Owned(bytes.into()));
+        output.seal(id);
     }
 }
 

@@ -25,7 +25,9 @@ use super::pace::Pace;
 use super::reader::{Limits, Reader, Stop, Work};
 use super::transfer::Transfer;
 use crate::observe::latency::Kind;
+use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
+use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
 use crate::shard::context::Context;
 use crate::shard::output::{Output, Piece};
@@ -72,8 +74,20 @@ enum Stream {
     Open,
     /// No more input will come.
     Ended,
+    /// It gets the lines of `watch`, and its input is ignored.
+    Watching,
     /// No more input will be run.
     Quit,
+}
+
+impl Stream {
+    fn is_over(self) -> bool {
+        matches!(self, Self::Ended | Self::Quit)
+    }
+
+    fn ignores_input(self) -> bool {
+        matches!(self, Self::Watching | Self::Quit)
+    }
 }
 
 /// What the shard is to do about a connection that has changed.
@@ -90,6 +104,8 @@ pub enum Reply {
     /// The connection is queued for the next part once the socket has taken this one.
     Part(Vec<u8>),
     LoggedIn(Vec<u8>),
+    /// Every shard knows of this watcher, so the connection becomes its.
+    Watch(Arc<Watcher>),
     Close,
     Later,
     /// Nothing will be sent, and the command goes on if the connection closes.
@@ -122,11 +138,11 @@ pub struct Connection {
     unparsed: BytesMut,
     transfer: Option<Box<Transfer>>,
     backlog: VecDeque<Piece>,
-    endpoint: Endpoint,
+    close_reason: CloseReason,
 }
 
 impl Connection {
-    pub fn new(endpoint: Endpoint, parser: Parser, now_micros: u64) -> Self {
+    pub fn new(parser: Parser, now_micros: u64) -> Self {
         Self {
             state: State::Idle,
             stream: Stream::Open,
@@ -146,14 +162,14 @@ impl Connection {
             unparsed: BytesMut::new(),
             transfer: None,
             backlog: VecDeque::new(),
-            endpoint,
+            close_reason: CloseReason::Normal,
         }
     }
 
     // Reading
 
     fn read_len_max(&self) -> usize {
-        if self.stream != Stream::Open || self.shortage().is_some() {
+        if self.stream.is_over() || self.shortage().is_some() {
             0
         } else if !self.needs_input {
             if self.unparsed.len() < UNPARSED_BYTES_ENOUGH { READ_BYTES } else { 0 }
@@ -193,7 +209,10 @@ impl Connection {
         buffers: &mut InputBuffers,
         now_micros: u64,
     ) {
-        if self.stream == Stream::Quit {
+        if self.stream.ignores_input() {
+            if input.is_empty() {
+                self.stream = Stream::Quit;
+            }
             return;
         } else if input.is_empty() {
             self.stream = Stream::Ended;
@@ -246,8 +265,10 @@ impl Connection {
         (round, self.parser) =
             Reader::new(self.parser, input, limits, router, cx).read(&mut self.transfer, allowance);
         self.needs_input = round.stop != Stop::Enough;
-        if round.stop == Stop::Quit {
+        if matches!(round.stop, Stop::Quit | Stop::Error) {
             self.stream = Stream::Quit;
+            self.close_reason =
+                if round.stop == Stop::Error { CloseReason::Error } else { CloseReason::Normal };
         }
         if round.requests > 0 || !had_transfer {
             self.pace.restart(now_micros);
@@ -279,6 +300,10 @@ impl Connection {
             Reply::LoggedIn(bytes) => {
                 self.parser.unlock();
                 return Some(bytes);
+            }
+            Reply::Watch(_) => {
+                self.stream = if self.stream == Stream::Open { Stream::Watching } else { Stream::Quit };
+                return Some(b"OK\r\n".into());
             }
             Reply::Close => {
                 self.stream = Stream::Quit;
@@ -411,12 +436,12 @@ impl Connection {
 
     /// Frees what is no longer needed, and works out what the connection does next.
     pub fn settle(&mut self, buffers: &mut InputBuffers) -> Next {
-        if self.stream == Stream::Quit {
+        if self.stream.ignores_input() {
             self.unparsed.clear();
             (self.transfer, self.needs_input) = (None, true);
         }
         buffers.reclaim(&mut self.unparsed);
-        let is_over = self.stream != Stream::Open && self.needs_input;
+        let is_over = self.stream.is_over() && self.needs_input;
         match (self.state, self.shortage()) {
             (State::Idle, _) if self.has_more_reply => self.state = State::Queued,
             (State::Idle | State::RunningDetached, _) if is_over => return Next::Close,
@@ -434,13 +459,18 @@ impl Connection {
     pub fn recount(&mut self) -> (usize, usize) {
         let owned = |piece: &Piece| if matches!(piece, Piece::Owned(_)) { piece.len() } else { 0 };
         let input_len = if self.holds_line() { 0 } else { self.unparsed.len() };
-        let bytes = input_len + self.backlog.iter().map(owned).sum::<usize>();
+        // A watcher's lines have a bound of their own, and must not make the rounds of others shrink.
+        let unsent_len =
+            if self.stream == Stream::Watching { 0 } else { self.backlog.iter().map(owned).sum() };
+        let bytes = input_len + unsent_len;
         (mem::replace(&mut self.buffered_bytes, bytes), bytes)
     }
 
     /// No round and no queue may refer to it.
-    pub fn close(&mut self) {
+    pub fn close(&mut self, reason: Option<CloseReason>) {
         assert!(matches!(self.state, State::Idle | State::Blocked | State::RunningDetached), "it is in use");
+        self.close_reason =
+            reason.or(self.is_broken.then_some(CloseReason::Error)).unwrap_or(self.close_reason);
         (self.state, self.stream, self.needs_input) = (State::Closed, Stream::Quit, true);
         (self.transfer, self.unparsed, self.backlog) = Default::default();
     }
@@ -474,30 +504,33 @@ impl Connection {
     }
 
     pub fn is_idle_since(&self, micros: u64) -> bool {
-        self.state == State::Idle && self.last_active < micros
+        self.state == State::Idle && self.stream != Stream::Watching && self.last_active < micros
     }
 
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.endpoint
+    pub fn awaits_lines(&self) -> bool {
+        self.state == State::Idle && self.stream == Stream::Watching && !self.is_broken
+    }
+
+    pub fn close_reason(&self) -> CloseReason {
+        self.close_reason
     }
 
     /// `None` for a datagram.
-    pub fn row(&self, now_micros: u64) -> Option<ConnectionRow> {
+    pub fn row(&self, peer: &Peer, now_micros: u64) -> Option<ConnectionRow> {
         let state = match self.state {
             State::Blocked => "conn_mwrite",
             State::Closed => "conn_closing",
+            _ if self.stream == Stream::Watching => "conn_watch",
             _ if self.has_work() => "conn_parse_cmd",
             _ if self.transfer.is_some() && !self.holds_line() => "conn_nread",
             _ => "conn_waiting",
         };
-        let (Endpoint { descriptor, listener, peer }, idle_micros) =
-            (self.endpoint, now_micros - self.round_started);
         Some(ConnectionRow {
-            descriptor,
-            listener: listener?,
-            peer,
+            descriptor: peer.descriptor,
+            listener: peer.listener?,
+            peer: peer.address,
             state,
-            idle_seconds: idle_micros / 1_000_000,
+            idle_seconds: (now_micros - self.round_started) / 1_000_000,
         })
     }
 }

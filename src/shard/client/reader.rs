@@ -42,6 +42,8 @@ pub enum Stop {
     Enough,
     NeedsInput,
     Quit,
+    /// The input makes no sense, so the connection closes.
+    Error,
 }
 
 pub struct Round<'a> {
@@ -112,10 +114,10 @@ impl<'r, 'a> Reader<'r, 'a> {
                     self.count(Kind::of(&options.op));
                 }
                 Command::Answer(answer, dialect) => self.answer(answer, dialect),
-                Command::Close(last_words) => {
+                Command::Quit(last_words) | Command::Close(last_words) => {
                     last_words.inspect(|&(answer, dialect)| self.router.stage_answer(answer, dialect));
                     (self.rest, self.requests) = (&[], self.requests + 1);
-                    break Stop::Quit;
+                    break if matches!(command, Command::Quit(_)) { Stop::Quit } else { Stop::Error };
                 }
                 Command::Admin(..) if self.requests > 0 => break Stop::Enough,
                 Command::Admin(command, dialect) => {

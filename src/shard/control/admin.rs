@@ -1,12 +1,16 @@
 //! Runs the commands that concern the server, on the shard that received them.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::broadcasts::Broadcasts;
 use crate::base::counters::Event;
+use crate::base::operation::Now;
 use crate::observe::dump::Listing;
+use crate::observe::peer::Peer;
 use crate::observe::stats;
-use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, reply};
+use crate::observe::watch::{Watcher, lines};
+use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, Watch, reply};
 use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::Task;
@@ -25,7 +29,8 @@ pub fn administer(
     cx: &mut Context,
 ) -> Reply {
     let config = &shared.config;
-    let mut broadcast = |task, answer| broadcasts.start(id, task, (answer, dialect), shared, cx);
+    let shard = broadcasts.shard();
+    let mut broadcast = |task, answer, cx: &mut _| broadcasts.start(id, task, (answer, dialect), shared, cx);
     let answer = match command {
         Admin::Flush(delay) => {
             cx.counters.count(Event::Flush);
@@ -33,6 +38,8 @@ pub fn administer(
                 // A second early, as in memcached, so that nothing is readable once the delay is over.
                 let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
                 shared.pool.flushes.request(at, cx.now.seconds);
+                let delay = at.saturating_sub(cx.now.seconds);
+                cx.observer.note_purge(b"", cx.now, lines::flush_all(delay, &cx.peers[id]));
                 Answer::OK
             } else {
                 refusal("CLIENT_ERROR flush_all not allowed", Status::AuthFailure)
@@ -41,8 +48,15 @@ pub fn administer(
         Admin::DeletePrefix(_) if !config.flush_enabled => {
             Answer::line("CLIENT_ERROR delete_prefix not allowed")
         }
-        Admin::DeletePrefix(prefix) => return broadcast(Task::DeletePrefix(prefix.into()), Answer::OK),
-        Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET")),
+        Admin::DeletePrefix(prefix) => {
+            cx.observer.note_purge(prefix, cx.now, lines::delete_prefix(prefix, &cx.peers[id]));
+            return broadcast(Task::DeletePrefix(prefix.into()), Answer::OK, cx);
+        }
+        Admin::Watch(watch) => match open_watcher(&watch, shard, &cx.peers[id], shared, cx.now) {
+            Ok(watcher) => return broadcast(Task::Watch(watcher), Answer::OK, cx),
+            Err(line) => Answer::line(line),
+        },
+        Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET"), cx),
         Admin::Stats(Group::Prefixes) | Admin::RecordPrefixes(_) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats detail not allowed", Status::NotFound)
         }
@@ -52,16 +66,16 @@ pub fn administer(
         Admin::Stats(Group::Settings) => {
             return Reply::Whole(reply::stats(&dialect, stats::settings(&shared.describe(cx.now)).pairs()));
         }
-        Admin::Stats(group) => return broadcast(Task::Report(group), Answer::OK),
+        Admin::Stats(group) => return broadcast(Task::Report(group), Answer::OK, cx),
         Admin::RecordPrefixes(None) => {
             refusal("CLIENT_ERROR usage: stats detail on|off|dump", Status::NotFound)
         }
         Admin::RecordPrefixes(Some(is_on)) => {
             shared.records_prefixes.store(is_on, Relaxed);
-            return broadcast(Task::Ping, Answer::OK);
+            return broadcast(Task::SwitchDetail, Answer::OK, cx);
         }
         Admin::Dump { format, classes, limit } if config.dump_enabled => {
-            return broadcast(Task::List(Listing::new(format, classes, limit)), Answer::OK);
+            return broadcast(Task::List(Listing::new(format, classes, limit)), Answer::OK, cx);
         }
         Admin::Dump { format, .. } => Answer::line(match format {
             DumpFormat::Cachedump => "CLIENT_ERROR stats cachedump not allowed",
@@ -104,15 +118,41 @@ pub fn administer(
             Answer::status(Status::UnknownCommand)
         }
         Admin::ListMechanisms => Answer::OK.with_body("PLAIN"),
-        Admin::Login { user, password } => return log_in(user, password, &dialect, shared, cx),
+        Admin::Login { user, password } => return log_in(id, user, password, &dialect, shared, cx),
     };
     Reply::Whole(reply::answer_bytes(&answer, &dialect))
 }
 
-fn log_in(user: &[u8], password: &[u8], dialect: &Dialect, shared: &Shared, cx: &mut Context) -> Reply {
+fn open_watcher(
+    watch: &Watch,
+    shard: usize,
+    peer: &Peer,
+    shared: &Shared,
+    now: Now,
+) -> Result<Arc<Watcher>, &'static str> {
+    let config = &shared.config;
+    if !config.watch_enabled || !config.dump_enabled && watch.topics.show_keys() {
+        return Err("CLIENT_ERROR watch commands not allowed");
+    } else if peer.listener.is_none() {
+        return Err("CLIENT_ERROR watch does not work over UDP");
+    }
+    let epoch_micros = (shared.host.describe().wall_time.as_micros() as u64).saturating_sub(now.micros);
+    let watcher = shared.watchers.open(watch, shard, config.watcher_buffer_bytes, epoch_micros);
+    watcher.ok_or("WATCHER_TOO_MANY log watcher limit reached")
+}
+
+fn log_in(
+    id: ConnectionId,
+    user: &[u8],
+    password: &[u8],
+    dialect: &Dialect,
+    shared: &Shared,
+    cx: &mut Context,
+) -> Reply {
     let credentials = if dialect.is_binary() { &shared.logins.sasl } else { &shared.logins.text };
     cx.counters.count(Event::Login);
     if credentials.as_ref().is_some_and(|credentials| credentials.accepts(user, password)) {
+        cx.peers[id].log_in(user);
         Reply::LoggedIn(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
     } else {
         cx.counters.count(Event::LoginFailed);

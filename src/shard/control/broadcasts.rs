@@ -53,6 +53,10 @@ impl Broadcasts {
         self.all.is_empty()
     }
 
+    pub(super) fn shard(&self) -> usize {
+        self.shard
+    }
+
     fn limit_of(&mut self, task: &Task) -> Option<&mut Limit> {
         match task {
             Task::Report(_) => Some(&mut self.reports),
@@ -157,6 +161,9 @@ impl Broadcasts {
             }
         }
         self.by_connection.remove(&connection?);
+        if let Task::Watch(watcher) = task {
+            return Some((connection?, Reply::Watch(watcher)));
+        }
         let bytes = last_lines.unwrap_or_else(|| match (task, report) {
             (Task::Report(Group::Prefixes), Some(report)) if !dialect.is_binary() => {
                 report.prefixes.dump().into()

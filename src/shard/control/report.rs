@@ -30,9 +30,9 @@ pub fn report(shard: usize, group: Group, store: &Store, clients: &Clients, cx: 
         ..Report::default()
     };
     match group {
-        Group::Prefixes => report.prefixes = cx.prefixes.clone(),
+        Group::Prefixes => report.prefixes = cx.observer.detail().clone(),
         Group::HotKeys => report.hot_keys = cx.hot_keys.rates(cx.now.micros),
-        Group::Connections => report.connections = clients.rows(cx.now.micros).collect(),
+        Group::Connections => report.connections = clients.rows(cx).collect(),
         _ => {}
     }
     report

@@ -1,5 +1,7 @@
 //! The answering side of commands that need every shard. Tasks run while the shard is in its partition.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::purges::Purges;
 use super::report::report;
 use crate::shard::client::Clients;
@@ -36,6 +38,14 @@ impl Tasks {
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
                 Task::Ping => TaskResult::Done,
+                Task::SwitchDetail => {
+                    cx.observer.set_detailed(shared.records_prefixes.load(Relaxed), &mut cx.counters);
+                    TaskResult::Done
+                }
+                Task::Watch(watcher) => {
+                    cx.observer.add_watcher(watcher, &mut cx.counters);
+                    TaskResult::Done
+                }
                 Task::ResetStats => {
                     cx.reset_stats();
                     TaskResult::Done

@@ -5,25 +5,46 @@ use std::sync::Arc;
 use super::steps::Side;
 use crate::base::counters::Event;
 use crate::base::operation::{Item, Key, Outcome};
+use crate::observe::observer::Change;
+use crate::observe::peer::Peer;
+use crate::observe::watch::lines::Access;
 use crate::protocol::reply::{self, Room};
 use crate::protocol::{Options, Request};
-use crate::shard::context::Context;
+use crate::shard::context::{ConnectionId, Context};
 use crate::store::{Body, Store};
 
 /// The length of a reply, and its large value with the place where that belongs.
 pub type Reply<'a> = (usize, Option<(usize, &'a Arc<Body>)>);
+
+/// Whose request it is.
+#[derive(Clone, Copy)]
+pub enum Origin<'a> {
+    /// A connection of the running thread.
+    Own(ConnectionId),
+    /// A parked round, which any thread may run.
+    Parked(&'a Peer),
+}
+
+impl<'a> Origin<'a> {
+    fn peer(self, peers: &'a [Peer]) -> &'a Peer {
+        match self {
+            Self::Own(connection) => &peers[connection],
+            Self::Parked(peer) => peer,
+        }
+    }
+}
 
 #[inline(always)]
 pub fn in_store<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (request, side): (Request, Option<&mut Side>),
-    hash: u64,
+    (hash, origin): (u64, Origin),
     room: &mut Room,
 ) -> Reply<'a> {
     let key = Key { bytes: request.key, hash };
     match side {
-        None if !cx.prefixes.is_on => request.expand(
+        None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
                 let now = store.now();
@@ -32,9 +53,11 @@ pub fn in_store<'a>(
                 (rendered.len, rendered.body_at.zip(body))
             },
         ),
-        None => request.expand(|options, value| with_options(store, cx, options, key, value, None, room)),
+        None => {
+            request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
+        }
         Some(Side::Options(options, body)) => {
-            with_options(store, cx, options, key, request.data, body.take(), room)
+            with_options(store, cx, (options, origin), key, (request.data, body.take()), room)
         }
         Some(Side::Answer(..)) => unreachable!("an answer has no partition"),
     }
@@ -44,17 +67,47 @@ pub fn in_store<'a>(
 fn with_options<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
-    options: &Options,
+    (options, origin): (&Options, Origin),
     key: Key,
-    value: &[u8],
-    body: Option<Body>,
+    (value, body): (&[u8], Option<Body>),
     room: &mut Room,
 ) -> Reply<'a> {
+    if cx.observer.is_due(options.op.is_read()) {
+        return observed(store, cx, (options, origin), key, (value, body), room);
+    }
     let now = store.now();
     let (outcome, body) = store.apply(&mut cx.counters, &options.op, key, value, body);
-    if cx.prefixes.is_on {
-        cx.prefixes.record(key.bytes, &options.op, &outcome);
+    let rendered = reply::render(room, key.bytes, options, &outcome, now);
+    (rendered.len, rendered.body_at.zip(body))
+}
+
+/// The same for a request that somebody listens for.
+#[cold]
+#[inline(never)]
+fn observed<'a>(
+    store: &'a mut Store,
+    cx: &'a mut Context,
+    (options, origin): (&Options, Origin),
+    key: Key,
+    (value, body): (&[u8], Option<Body>),
+    room: &mut Room,
+) -> Reply<'a> {
+    let (Context { observer, counters, peers, .. }, now) = (cx, store.now());
+    observer.take_removals(counters, now);
+    let (interest, peer) = (observer.expect(key.bytes, &options.op), origin.peer(peers));
+    let mut change = Change {
+        before: if interest.needs_before() { store.peek(key) } else { None },
+        after: None,
+        offered_len: value.len() + body.as_ref().map_or(0, Body::len),
+    };
+    if interest.needs_after() {
+        let outcome = store.apply(counters, &options.op, key, value, body).0.without_value();
+        change.after = store.peek(key);
+        observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
+        return (reply::render(room, key.bytes, options, &outcome, now).len, None);
     }
+    let (outcome, body) = store.apply(counters, &options.op, key, value, body);
+    observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
     let rendered = reply::render(room, key.bytes, options, &outcome, now);
     (rendered.len, rendered.body_at.zip(body))
 }
@@ -64,7 +117,7 @@ fn with_options<'a>(
 pub fn from_copy(
     item: Item,
     cx: &mut Context,
-    request: Request,
+    (request, origin): (Request, Origin),
     side: Option<&mut Side>,
     room: &mut Room,
 ) -> usize {
@@ -74,10 +127,23 @@ pub fn from_copy(
     };
     cx.counters.count(Event::CopyHit);
     cx.counters.count_item(Event::GetHit, item.size);
-    if cx.prefixes.is_on {
-        cx.prefixes.record(request.key, &options.op, &Outcome::Found(item));
+    if cx.observer.is_due(true) {
+        observe_copy(item, cx, request.key, &options, origin);
     }
     reply::render(room, request.key, &options, &Outcome::Found(item), cx.now).len
+}
+
+#[cold]
+#[inline(never)]
+fn observe_copy(item: Item, cx: &mut Context, key: &[u8], options: &Options, origin: Origin) {
+    let access =
+        Access { key, options, outcome: &Outcome::Found(item), peer: origin.peer(&cx.peers), now: cx.now };
+    let interest = cx.observer.expect(key, &options.op);
+    cx.observer.record(
+        interest,
+        &access,
+        &Change { before: Some(item.without_value()), ..Change::default() },
+    );
 }
 
 pub fn answer(side: Option<&mut Side>, room: &mut Room) -> usize {

@@ -6,10 +6,11 @@
 use std::mem;
 
 use super::copies::{Copies, Loan, Lookup};
-use super::execute;
+use super::execute::{self, Origin};
 use super::steps::Steps;
 use crate::base::counters::Event;
 use crate::base::operation::{Key, Now};
+use crate::observe::peer::Peer;
 use crate::protocol::reply::Room;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::Replies;
@@ -18,6 +19,7 @@ use crate::store::Store;
 #[derive(Default)]
 pub struct Round {
     pub connection: ConnectionId,
+    pub peer: Peer,
     pub steps: Steps,
     pub replies: Replies,
     /// The bytes of its requests, and those expected of its replies.
@@ -63,7 +65,9 @@ impl Round {
             } else {
                 match copies.look_up(Key { bytes: request.key, hash: target.hash }, partition, cx.now.seconds)
                 {
-                    Lookup::Hit(item) => execute::from_copy(item, cx, request, side, room),
+                    Lookup::Hit(item) => {
+                        execute::from_copy(item, cx, (request, Origin::Parked(&self.peer)), side, room)
+                    }
                     Lookup::Miss { wants_loan } => {
                         cx.counters.count(Event::Forwarded);
                         self.missed_copy(wants_loan);
@@ -83,7 +87,8 @@ impl Round {
         loop {
             let hash = self.steps.target(self.next).hash;
             let (request, side) = self.steps.get(self.next, &[]);
-            let (len, body) = execute::in_store(store, cx, (request, side), hash, room);
+            let (len, body) =
+                execute::in_store(store, cx, (request, side), (hash, Origin::Parked(&self.peer)), room);
             self.replies.push(&room[..len], body);
             if mem::take(&mut self.wants_loan) == Some(true)
                 && let Some((loan, value)) = Loan::take(store, Key { bytes: request.key, hash })

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::copies::{Copies, Loan, Lookup};
-use super::execute;
+use super::execute::{self, Origin};
 use super::parked::Parked;
 use super::partitions::Partitions;
 use super::round::PREFETCH_GROUP;
@@ -164,7 +164,13 @@ impl Router {
                 } else if target.is_hot {
                     match copies.look_up(key, partition, cx.now.seconds) {
                         Lookup::Hit(item) => {
-                            let len = execute::from_copy(item, cx, request, side, output.room());
+                            let len = execute::from_copy(
+                                item,
+                                cx,
+                                (request, Origin::Own(round.connection)),
+                                side,
+                                output.room(),
+                            );
                             output.commit(len, None);
                             next += 1;
                             continue;
@@ -183,8 +189,13 @@ impl Router {
                 }
                 cx.counters.add(Event::Visit, usize::from(partition != *shard));
                 visitor.note_write(!request.form.is_read());
-                let (len, body) =
-                    execute::in_store(visitor.store(), cx, (request, side), key.hash, output.room());
+                let (len, body) = execute::in_store(
+                    visitor.store(),
+                    cx,
+                    (request, side),
+                    (key.hash, Origin::Own(round.connection)),
+                    output.room(),
+                );
                 output.commit(len, body);
                 if wants_loan && let Some((loan, value)) = Loan::take(visitor.store(), key) {
                     copies.install(&loan, key.bytes, value);
@@ -195,7 +206,7 @@ impl Router {
                 None => output.seal(round.connection),
                 Some(wants_loan) => {
                     visitor.leave(cx);
-                    park(&round, steps, next, wants_loan, parked, output);
+                    park(&round, steps, next, wants_loan, parked, output, cx);
                     next = round.end;
                 }
             }
@@ -320,11 +331,13 @@ fn park(
     wants_loan: bool,
     parked: &mut Parked,
     output: &mut Output,
+    cx: &Context,
 ) {
     let mut round = parked.new_round();
     output.take_unsealed(&mut round.replies);
     (next..staged.end).for_each(|index| steps.move_to(index, staged.input, &mut round.steps));
     round.connection = staged.connection;
+    round.peer.clone_from(&cx.peers[staged.connection]);
     round.weight =
         round.steps.owned_bytes() + round.replies.len() + round.steps.len() * usize::from(staged.reply_len);
     round.missed_copy(wants_loan);

@@ -7,7 +7,8 @@ use super::ghosts::Ghosts;
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
-use crate::store::context::Context;
+use crate::base::removals::Cause;
+use crate::store::context::{Context, list_removal};
 use crate::store::items::{Found, Items};
 use crate::store::log::record::FETCHED;
 use crate::store::log::{Log, Place};
@@ -203,6 +204,11 @@ impl Evictor {
         }
         if !header.is(FETCHED) {
             cx.counters.count_item(Event::EvictedUnfetched, size);
+        }
+        if cx.counters.removals.wants_eviction() {
+            let was_used = Policy::destination(header.mark()).is_some();
+            let cause = if was_used { Cause::Forced(queue) } else { Cause::Unused(queue) };
+            list_removal(cx.counters, cx.items, found, cause);
         }
         self.ghosts.remember(found.hash, self.policy.note_eviction(queue, size));
         cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));

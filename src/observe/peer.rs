@@ -1,0 +1,75 @@
+//! Who is at the other end of a connection.
+
+use std::fmt::{self, Display};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::escape::escape;
+
+/// Longer names are cut, so that a line of `watch` has a bound.
+const USER_BYTES_MAX: usize = 64;
+
+/// It displays as the log names it.
+#[derive(Clone, Default)]
+pub struct Peer {
+    pub descriptor: i32,
+    /// `None` for a datagram.
+    pub listener: Option<usize>,
+    /// `None` on a Unix socket.
+    pub address: Option<SocketAddr>,
+    user: Option<Arc<str>>,
+}
+
+impl Peer {
+    pub fn new(descriptor: i32, listener: Option<usize>, address: Option<SocketAddr>) -> Self {
+        Self { descriptor, listener, address, user: None }
+    }
+
+    pub fn log_in(&mut self, user: &[u8]) {
+        self.user = Some(escape(&user[..user.len().min(USER_BYTES_MAX)]).to_string().into());
+    }
+
+    /// Escaped.
+    pub fn user(&self) -> Option<&str> {
+        self.user.as_deref()
+    }
+
+    /// The address as one word.
+    pub fn origin(&self) -> impl Display {
+        fmt::from_fn(|out| match self.address {
+            Some(address) => address.fmt(out),
+            None => out.write_str("unix"),
+        })
+    }
+}
+
+impl Display for Peer {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.listener {
+            Some(_) => write!(out, "connection {} from {}", self.descriptor, self.origin())?,
+            None => write!(out, "a datagram from {}", self.origin())?,
+        }
+        self.user().map_or(Ok(()), |user| write!(out, " (user {user})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseReason {
+    Normal,
+    /// Input that made no sense, or a send that failed.
+    Error,
+    IdleTimeout,
+    /// It was too slow, and held memory that others needed.
+    Stalled,
+}
+
+impl CloseReason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Normal => "normal",
+            Self::Error => "error",
+            Self::IdleTimeout => "idle_timeout",
+            Self::Stalled => "stalled",
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! One watcher's filter, and the bounded queue through which every shard sends it lines.
+//!
+//! A line is given room before it is kept, or else only counted. So nobody waits for a watcher.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+
+use crossbeam_utils::CachePadded;
+
+use crate::protocol::{Topics, Watch};
+use crate::sys::inbox::{Inbox, Letter};
+
+/// As in memcached.
+const WATCHERS_MAX: usize = 20;
+
+/// What all of a server's watchers share.
+#[derive(Default)]
+pub struct Watchers {
+    open: AtomicUsize,
+    last_line: CachePadded<AtomicU64>,
+}
+
+impl Watchers {
+    pub fn count(&self) -> usize {
+        self.open.load(Relaxed)
+    }
+
+    /// `None` if there are too many. `epoch_micros` is the Unix time at which the shards' clock began.
+    pub fn open(
+        self: &Arc<Self>,
+        watch: &Watch,
+        shard: usize,
+        queued_bytes_max: usize,
+        epoch_micros: u64,
+    ) -> Option<Arc<Watcher>> {
+        // Acquire, so that a shard which is told of this watcher knows that the last in its place has closed.
+        self.open.fetch_update(Acquire, Relaxed, |open| (open < WATCHERS_MAX).then_some(open + 1)).ok()?;
+        Some(Arc::new(Watcher {
+            topics: watch.topics,
+            prefix: percent_encoding::percent_decode(watch.prefix).collect(),
+            sample: watch.sample,
+            shard,
+            epoch_micros,
+            all: Arc::clone(self),
+            is_closed: AtomicBool::new(false),
+            queued_bytes_max,
+            queue: CachePadded::default(),
+        }))
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    chunks: Inbox<Box<[u8]>>,
+    /// Those in `chunks`, and those that shards have yet to post.
+    bytes: AtomicUsize,
+    skipped: AtomicU64,
+}
+
+pub struct Watcher {
+    pub(super) topics: Topics,
+    pub(super) prefix: Box<[u8]>,
+    pub(super) sample: u32,
+    /// That of its connection.
+    pub(super) shard: usize,
+    pub(super) epoch_micros: u64,
+    all: Arc<Watchers>,
+    is_closed: AtomicBool,
+    queued_bytes_max: usize,
+    queue: CachePadded<Queue>,
+}
+
+impl Watcher {
+    /// The `gid` of a new line.
+    pub(super) fn number_line(&self) -> u64 {
+        self.all.last_line.fetch_add(1, Relaxed) + 1
+    }
+
+    pub(super) fn has_room(&self, bytes: usize) -> bool {
+        self.queue.bytes.load(Relaxed) + bytes <= self.queued_bytes_max
+    }
+
+    pub(super) fn try_reserve(&self, bytes: usize) -> bool {
+        let add = |queued| Some(queued + bytes).filter(|&sum| sum <= self.queued_bytes_max);
+        self.queue.bytes.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    /// The lines must have been reserved. True if the watcher's shard must be told.
+    pub(super) fn post(&self, lines: Vec<u8>, skipped: u64) -> bool {
+        let has_lines = !lines.is_empty();
+        if has_lines {
+            _ = self.queue.chunks.post(Letter::new(lines.into()));
+        }
+        (skipped > 0 && self.queue.skipped.fetch_add(skipped, Relaxed) == 0) || has_lines
+    }
+
+    pub fn has_lines(&self) -> bool {
+        self.queue.chunks.has_mail() || self.queue.skipped.load(Relaxed) > 0
+    }
+
+    /// Empties the queue, and adds a line for what did not fit in it.
+    pub fn take_lines(&self) -> Vec<u8> {
+        let mut lines = Vec::new();
+        self.queue.chunks.collect().for_each(|chunk| lines.extend_from_slice(&chunk));
+        self.queue.bytes.fetch_sub(lines.len(), Relaxed);
+        if let skipped @ 1.. = self.queue.skipped.swap(0, Relaxed) {
+            lines.extend(format!("skipped={skipped}\n").bytes());
+        }
+        lines
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(Relaxed)
+    }
+
+    /// Call it once. Each shard lets go of it at the end of its next turn.
+    pub fn close(&self) {
+        self.is_closed.store(true, Relaxed);
+        self.all.open.fetch_sub(1, Release);
+    }
+}
