@@ -26,6 +26,7 @@ fn read_modules(directory: &Path, module: &[String], sources: &mut BTreeMap<Modu
 
 /// The modules that `source` names by a path, and its own children.
 fn imports_of(module: &Module, source: &str, all: &BTreeMap<Module, String>) -> BTreeSet<Module> {
+    let source = source.replace("pub(in crate::", "pub(in ");
     let paths = source.split(|letter: char| !letter.is_alphanumeric() && !"_:".contains(letter));
     let resolve = |path: &str| {
         let mut target = path.contains("::").then(|| module.clone())?;
