@@ -137,6 +137,13 @@ pub enum SaslAccounts {
 
 pub const SHARDS_MAX: usize = 1024;
 
+impl Config {
+    /// What separates the parts of a key.
+    pub fn delimiter(&self) -> u8 {
+        self.prefix_delimiter.unwrap_or(b':')
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {

@@ -11,6 +11,7 @@ pub mod peer;
 pub mod prefixes;
 pub mod report;
 pub mod stats;
+pub mod usage;
 pub mod watch;
 
 pub use escape::escape;

@@ -1,13 +1,14 @@
 //! The one place where a shard's thread tells what happened to which key, and for whom.
 //!
-//! A request asks [`Observer::is_due`], which costs a branch. Only those that somebody listens for
-//! take the longer way, through [`Observer::expect`] and [`Observer::record`].
+//! A request asks [`Observer::is_due`], which costs a branch. Only those that somebody listens for, and
+//! a sample of the reads, take the longer way through [`Observer::expect`] and [`Observer::record`].
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use super::peer::{CloseReason, Peer};
 use super::prefixes::Prefixes;
+use super::usage::{Grouping, Samples, Usage};
 use super::watch::lines::{self, Access};
 use super::watch::{Audience, Publisher, Watcher};
 use crate::base::countdown::Countdown;
@@ -46,18 +47,24 @@ pub struct Change {
 
 pub struct Observer {
     reads: Countdown,
+    sees_reads: bool,
     sees_writes: bool,
+    read_samples: Samples,
+    eviction_samples: Samples,
     is_detailed: bool,
     detail: Prefixes,
     publisher: Publisher,
 }
 
 impl Observer {
-    pub fn new(config: &Config, seed: u64, counters: &mut Counters) -> Self {
-        let delimiter = config.prefix_delimiter.unwrap_or(b':');
+    pub fn new(config: &Config, seed: u64, now: Now, counters: &mut Counters) -> Self {
+        let delimiter = config.delimiter();
         let mut observer = Self {
             reads: Countdown::new(0, seed),
+            sees_reads: false,
             sees_writes: false,
+            read_samples: Samples::new(delimiter, now.micros, !seed),
+            eviction_samples: Samples::new(delimiter, now.micros, !seed),
             is_detailed: false,
             detail: Prefixes::new(delimiter),
             publisher: Publisher::new(config.worker_buffer_bytes, seed),
@@ -87,7 +94,9 @@ impl Observer {
     pub fn record(&mut self, interest: Interest, access: &Access, change: &Change) {
         let Access { key, options, outcome, now, .. } = *access;
         if options.op.is_read() {
-            self.reads.restart();
+            let is_hit = matches!(outcome, Outcome::Found(item) if !item.created);
+            self.read_samples.add(key, self.reads.restart(), is_hit);
+            self.tune_reads();
         }
         if self.is_detailed {
             self.detail.record(key, &options.op, outcome);
@@ -118,9 +127,13 @@ impl Observer {
     fn drain_removals(&mut self, counters: &mut Counters, now: Now) {
         counters.removals.drain(|key, removal| {
             let topic = if removal.cause == Cause::Expired { Topic::Expirations } else { Topic::Evictions };
+            if topic == Topic::Evictions {
+                self.eviction_samples.add(key, removal.rarity, false);
+            }
             let audience = self.publisher.audience(topic, Some(key));
             self.publisher.publish(audience, now, lines::removal(key, removal, now));
         });
+        self.tune(counters);
     }
 
     /// A connection has opened, or has closed for a reason.
@@ -168,17 +181,36 @@ impl Observer {
         &self.detail
     }
 
-    pub fn reset_stats(&mut self) {
+    pub fn add_samples_to(&self, usage: &mut Usage, grouping: Grouping, now: Now) {
+        usage.add_samples(&self.read_samples, &self.eviction_samples, grouping, now.micros);
+    }
+
+    /// Call it once a second.
+    pub fn age(&mut self, counters: &mut Counters, now: Now) {
+        self.read_samples.age(now.micros);
+        self.eviction_samples.age(now.micros);
+        self.tune(counters);
+    }
+
+    pub fn reset_stats(&mut self, counters: &mut Counters, now: Now) {
+        self.take_removals(counters, now);
         self.detail.clear();
+        self.read_samples.clear(now.micros);
+        self.eviction_samples.clear(now.micros);
+        self.tune(counters);
     }
 
     /// Asks for no more events than somebody listens for.
     fn tune(&mut self, counters: &mut Counters) {
         let topics = self.publisher.topics();
-        let sees_reads = self.is_detailed || topics.has(Topic::Fetchers);
-        self.sees_writes = sees_reads || topics.has(Topic::Mutations) || topics.has(Topic::Deletions);
-        self.reads.set_rarity(if sees_reads { 0 } else { Countdown::NEVER });
-        let eviction_rarity = if topics.has(Topic::Evictions) { 0 } else { Countdown::NEVER };
+        self.sees_reads = self.is_detailed || topics.has(Topic::Fetchers);
+        self.sees_writes = self.sees_reads || topics.has(Topic::Mutations) || topics.has(Topic::Deletions);
+        self.tune_reads();
+        let eviction_rarity = if topics.has(Topic::Evictions) { 0 } else { self.eviction_samples.rarity() };
         counters.removals.listen(eviction_rarity, topics.has(Topic::Expirations));
+    }
+
+    fn tune_reads(&mut self) {
+        self.reads.set_rarity(if self.sees_reads { 0 } else { self.read_samples.rarity() });
     }
 }

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::latency::Latency;
 use super::prefixes::Prefixes;
+use super::usage::Usage;
 use crate::base::counters::Counters;
 use crate::base::holdings::Holdings;
 
@@ -40,6 +41,7 @@ pub struct Report {
     pub shards: Vec<ShardRow>,
     pub connections: Vec<ConnectionRow>,
     pub prefixes: Prefixes,
+    pub usage: Usage,
     /// A key appears once for each shard that sampled it.
     pub hot_keys: Vec<(Vec<u8>, f64)>,
 }
@@ -54,6 +56,7 @@ impl Report {
         self.shards.sort_by_key(|row| row.number);
         self.connections.extend(other.connections);
         self.prefixes.merge(other.prefixes);
+        self.usage.merge(&other.usage);
         self.hot_keys.extend(other.hot_keys);
     }
 }

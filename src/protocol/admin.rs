@@ -41,7 +41,12 @@ pub enum Group {
     Slabs,
     Sizes,
     Connections,
+    /// `stats detail dump`
     Prefixes,
+    /// `stats prefixes`
+    Usage {
+        depth: u8,
+    },
     Latency,
     Shards,
     HotKeys,

@@ -50,7 +50,7 @@ impl Context {
         let mut counters = Counters::default();
         Self {
             now,
-            observer: Observer::new(config, shard as u64, &mut counters),
+            observer: Observer::new(config, shard as u64, now, &mut counters),
             counters,
             latency: Latency::default(),
             hot_keys: HotKeys::new(now.micros, shard as u64),
@@ -63,6 +63,6 @@ impl Context {
     pub fn reset_stats(&mut self) {
         self.counters.reset();
         self.latency = Latency::default();
-        self.observer.reset_stats();
+        self.observer.reset_stats(&mut self.counters, self.now);
     }
 }

@@ -15,6 +15,7 @@ mod mrc;
 mod policy;
 mod sampler;
 mod scan;
+mod survey;
 
 use std::sync::Arc;
 
@@ -26,6 +27,7 @@ pub use memory::hasher::KeyHasher;
 pub use memory::pool::Pool;
 pub use memory::transit::{Pass, Transit};
 pub use scan::{Portable, Verdict};
+pub use survey::Survey;
 
 use self::cas::CasSequence;
 use self::commands::Transaction;
@@ -249,6 +251,15 @@ impl Store {
     pub fn walk(&mut self, cursor: u64, visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
         let Parts { items, sampler, .. } = &mut *self.parts;
         scan::walk(items, self.now, cursor, visit, |hash| sampler.record(hash, Access::Delete, self.now))
+    }
+
+    pub fn start_survey(&self) -> Survey {
+        Survey::new(&self.parts.items, self.now)
+    }
+
+    /// Shows `visit` a slice of a sample: keys, with the bytes and items that each stands for. True at the end.
+    pub fn survey(&self, survey: &mut Survey, visit: impl FnMut(&[u8], f64, f64)) -> bool {
+        survey.run_slice(&self.parts.items, self.now, visit)
     }
 
     /// Hands over every item, each queue oldest first, giving memory back along the way.

@@ -19,6 +19,7 @@ mod manual;
 mod memory;
 mod metrics;
 mod order;
+mod prefixes;
 mod process;
 mod refusals;
 mod sandbox;

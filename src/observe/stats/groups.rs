@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::mrc::mrc;
+use super::prefixes::prefixes;
 use super::server::Server;
 use super::settings::settings;
 use super::values::{Stats, Value};
@@ -26,6 +27,7 @@ pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
         Group::Sizes => sizes(&mut stats, report),
         Group::Connections => connections(&mut stats, report, server),
         Group::Prefixes => stats.add("detailed", report.prefixes.dump()),
+        Group::Usage { .. } => stats = prefixes(&report.usage),
         Group::Latency => latency(&mut stats, report),
         Group::Shards => shards(&mut stats, report),
         Group::Mrc => stats = mrc(&server.curve),

@@ -2,6 +2,7 @@
 
 mod groups;
 mod mrc;
+mod prefixes;
 mod server;
 mod settings;
 mod values;

@@ -33,7 +33,7 @@ pub fn settings(server: &Server) -> Stats {
     stats.add("domain_socket", path(config.unix_socket.as_ref()));
     stats.add("umask", format!("{:o}", config.unix_mask));
     stats.add("num_threads", server.shards);
-    stats.add("stat_key_prefix", config.prefix_delimiter.unwrap_or(b':').escape_ascii().to_string());
+    stats.add("stat_key_prefix", config.delimiter().escape_ascii().to_string());
     stats.add("reqs_per_event", config.requests_per_round.unwrap_or(256));
     stats.add("tcp_backlog", config.backlog);
     let protocol = match config.protocol {

@@ -71,6 +71,11 @@ pub fn stats(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"shards", ..] => Group::Shards,
         [b"hotkeys", ..] => Group::HotKeys,
         [b"mrc", ..] => Group::Mrc,
+        [b"prefixes"] => Group::Usage { depth: 1 },
+        [b"prefixes", depth, ..] => match number(depth) {
+            Some(depth @ 1..) => Group::Usage { depth },
+            _ => return Err("CLIENT_ERROR the depth must be from 1 to 255"),
+        },
         [b"detail", b"dump", ..] => Group::Prefixes,
         [b"detail", b"on", ..] => return Ok(Admin::RecordPrefixes(Some(true))),
         [b"detail", b"off", ..] => return Ok(Admin::RecordPrefixes(Some(false))),

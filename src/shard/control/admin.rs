@@ -63,6 +63,9 @@ pub fn administer(
         Admin::Stats(Group::HotKeys) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats hotkeys not allowed", Status::NotFound)
         }
+        Admin::Stats(Group::Usage { .. }) if !config.dump_enabled => {
+            refusal("CLIENT_ERROR stats prefixes not allowed", Status::NotFound)
+        }
         Admin::Stats(Group::Settings) => {
             return Reply::Whole(reply::stats(&dialect, stats::settings(&shared.describe(cx.now)).pairs()));
         }

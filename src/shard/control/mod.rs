@@ -4,6 +4,7 @@ mod admin;
 mod broadcasts;
 mod purges;
 mod report;
+mod surveys;
 mod tasks;
 
 pub use admin::administer;

@@ -4,6 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::purges::Purges;
 use super::report::report;
+use super::surveys::Surveys;
+use crate::observe::report::Report;
+use crate::observe::usage::Grouping;
+use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
 use crate::shard::message::{Message, Requester, Task, TaskResult};
@@ -14,16 +18,17 @@ pub struct Tasks {
     shard: usize,
     waiting: Vec<(Requester, Task)>,
     purges: Purges,
+    surveys: Surveys,
 }
 
 impl Tasks {
     pub fn new(shard: usize) -> Self {
-        Self { shard, waiting: Vec::new(), purges: Purges::default() }
+        Self { shard, waiting: Vec::new(), purges: Purges::default(), surveys: Surveys::default() }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.purges.is_empty()
+        self.waiting.is_empty() && self.purges.is_empty() && self.surveys.is_empty()
     }
 
     pub fn add(&mut self, requester: Requester, task: Task) {
@@ -33,7 +38,7 @@ impl Tasks {
         }
     }
 
-    /// Runs the tasks that have come, and a slice of any `delete_prefix`.
+    /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
     pub fn run(&mut self, store: &mut Store, clients: &Clients, shared: &Shared, cx: &mut Context) {
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
@@ -49,6 +54,10 @@ impl Tasks {
                 Task::ResetStats => {
                     cx.reset_stats();
                     TaskResult::Done
+                }
+                Task::Report(Group::Usage { depth }) => {
+                    self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
+                    continue;
                 }
                 Task::Report(group) => {
                     TaskResult::Report(Box::new(report(self.shard, group, store, clients, cx)))
@@ -68,6 +77,14 @@ impl Tasks {
                 Task::DeletePrefix(_) => unreachable!("`add` keeps these apart"),
             };
             deliver(requester, result, shared, cx);
+        }
+        if let Some((requester, usage)) = self.surveys.run_slice(store, cx) {
+            deliver(
+                requester,
+                TaskResult::Report(Box::new(Report { usage, ..Report::default() })),
+                shared,
+                cx,
+            );
         }
         if !self.purges.is_empty() {
             for requester in self.purges.run_slice(store, &mut cx.counters) {

@@ -60,6 +60,8 @@ pub struct Segment {
     pub start: u32,
     pub end: u32,
     pub live_bytes: u32,
+    /// What its live items have in pages.
+    pub body_bytes: u64,
     pub queue: Queue,
     /// That of its oldest item.
     pub arrival: Arrival,
@@ -217,6 +219,7 @@ impl Log {
         let address = Address::new(number, segment.end as usize);
         segment.end += len as u32;
         segment.live_bytes += len as u32;
+        segment.body_bytes += body_len as u64;
         self.queues[queue as usize].bytes += len + body_len;
         address
     }
@@ -227,7 +230,16 @@ impl Log {
             Place::Newest(_) => (self.queues[queue as usize].newest, now),
             Place::Beside(segment) => (segment, self.segments[segment as usize].arrival),
         };
-        let segment = Segment { start: 0, end: 0, live_bytes: 0, queue, arrival, older: NONE, newer: NONE };
+        let segment = Segment {
+            start: 0,
+            end: 0,
+            live_bytes: 0,
+            body_bytes: 0,
+            queue,
+            arrival,
+            older: NONE,
+            newer: NONE,
+        };
         let number = self.unused_numbers.pop().unwrap_or_else(|| {
             self.segments.push(segment);
             self.segments.len() as u32 - 1
@@ -245,6 +257,7 @@ impl Log {
         let number = address.segment();
         let segment = &mut self.segments[number as usize];
         segment.live_bytes -= len as u32;
+        segment.body_bytes -= body_len as u64;
         self.queues[segment.queue as usize].bytes -= len + body_len;
         self.garbage_bytes += len;
         if segment.live_bytes == 0 {

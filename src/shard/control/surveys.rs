@@ -1,0 +1,38 @@
+//! `stats prefixes` in one partition, a slice at a time so that no request waits for all of it.
+
+use std::collections::VecDeque;
+
+use crate::observe::usage::{Grouping, Usage};
+use crate::shard::context::Context;
+use crate::shard::message::Requester;
+use crate::store::{Store, Survey};
+
+#[derive(Default)]
+pub struct Surveys {
+    /// The first is under way.
+    waiting: VecDeque<(Requester, Grouping)>,
+    progress: Option<(Survey, Usage)>,
+}
+
+impl Surveys {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    pub fn add(&mut self, requester: Requester, grouping: Grouping) {
+        self.waiting.push_back((requester, grouping));
+    }
+
+    /// Returns the result of the survey that this finishes.
+    pub fn run_slice(&mut self, store: &Store, cx: &mut Context) -> Option<(Requester, Usage)> {
+        let grouping = self.waiting.front()?.1;
+        let (survey, usage) = self.progress.get_or_insert_with(|| (store.start_survey(), Usage::default()));
+        if !store.survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items])) {
+            return None;
+        }
+        cx.observer.take_removals(&mut cx.counters, cx.now);
+        cx.observer.add_samples_to(usage, grouping, cx.now);
+        Some((self.waiting.pop_front()?.0, self.progress.take()?.1))
+    }
+}
