@@ -126,7 +126,7 @@ struct Flags {
     /// Use TLS, set up by the ssl_* options of -o
     #[arg(short = 'Z', long, help_heading = SECURITY)]
     enable_ssl: bool,
-    /// Refuse flush_all and delete_prefix
+    /// Refuse flush_all, delete_prefix and close_client
     #[arg(short = 'F', long, help_heading = SECURITY)]
     disable_flush_all: bool,
     /// Refuse the commands that list keys

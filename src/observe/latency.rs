@@ -1,5 +1,6 @@
-//! How long commands take inside the server: from the start of the turn that parses one until the
-//! socket has taken its reply.
+//! How long commands take inside the server: from the start of the turn that parses one until its
+//! reply is first offered to the socket. The time for which a full socket then holds it up is the
+//! client's doing, and is counted apart.
 
 use std::ops::AddAssign;
 
@@ -32,6 +33,10 @@ impl Kind {
     }
 }
 
+/// The index of the waits for clients, which follows those of the kinds.
+pub const CLIENT_WAIT: usize = Kind::COUNT;
+const SERIES: usize = CLIENT_WAIT + 1;
+
 /// Four to each doubling, from a microsecond to half a minute.
 pub const BUCKETS: usize = 96;
 
@@ -48,14 +53,14 @@ pub fn bucket_end_micros(bucket: usize) -> u64 {
 
 #[derive(Clone)]
 pub struct Latency {
-    /// By bucket and then by kind, so that a round touches one cache line.
-    counts: Box<[[u64; Kind::COUNT]; BUCKETS]>,
-    pub total_micros: [u64; Kind::COUNT],
+    /// By bucket and then by kind, so that a round touches few cache lines.
+    counts: Box<[[u64; SERIES]; BUCKETS]>,
+    pub total_micros: [u64; SERIES],
 }
 
 impl Default for Latency {
     fn default() -> Self {
-        Self { counts: Box::new([[0; Kind::COUNT]; BUCKETS]), total_micros: [0; Kind::COUNT] }
+        Self { counts: Box::new([[0; SERIES]; BUCKETS]), total_micros: [0; SERIES] }
     }
 }
 
@@ -69,7 +74,13 @@ impl Latency {
         }
     }
 
-    /// The counts of the kind with this index in `Kind::NAMES`, by bucket.
+    #[cold]
+    pub fn record_client_wait(&mut self, micros: u64) {
+        self.counts[bucket_of(micros)][CLIENT_WAIT] += 1;
+        self.total_micros[CLIENT_WAIT] += micros;
+    }
+
+    /// The counts of the kind with this index in `Kind::NAMES`, or of `CLIENT_WAIT`, by bucket.
     pub fn buckets(&self, kind: usize) -> impl Iterator<Item = u64> {
         self.counts.iter().map(move |counts| counts[kind])
     }

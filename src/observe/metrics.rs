@@ -9,7 +9,7 @@ use prometheus::TextEncoder;
 use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily};
 
-use super::latency::{BUCKETS, Kind, Latency, bucket_end_micros};
+use super::latency::{BUCKETS, CLIENT_WAIT, Kind, Latency, bucket_end_micros};
 use super::report::Report;
 use super::stats::{self, Row, Server};
 use crate::base::holdings::Queue;
@@ -207,31 +207,25 @@ impl Page {
         }
     }
 
-    /// One bucket to each doubling, of the four that the shards keep.
     fn add_latency(&mut self, latency: &Latency) {
         for (kind, name) in Kind::NAMES.iter().enumerate() {
-            let (mut count, mut buckets) = (0, Vec::new());
-            for (index, commands) in latency.buckets(kind).enumerate() {
-                count += commands;
-                let end_micros = bucket_end_micros(index);
-                if end_micros.is_power_of_two() && end_micros >= 4 && index < BUCKETS - 1 {
-                    let mut bucket = Bucket::default();
-                    bucket.set_upper_bound(end_micros as f64 / 1e6);
-                    bucket.set_cumulative_count(count);
-                    buckets.push(bucket);
-                }
-            }
-            let mut histogram = Histogram::default();
-            histogram.set_bucket(buckets);
-            histogram.set_sample_count(count);
-            histogram.set_sample_sum(latency.total_micros[kind] as f64 / 1e6);
-            let mut metric = labelled(&[("kind", name)]);
-            metric.set_histogram(histogram);
-            let help = "Time from reading a command until the socket has taken its reply.";
-            let family = self.family("shardcached_command_duration_seconds", help);
-            family.set_field_type(HISTOGRAM);
-            family.mut_metric().push(metric);
+            let help = "Time from reading a command until its reply is offered to the socket.";
+            self.add_histogram(
+                "shardcached_command_duration_seconds",
+                help,
+                &[("kind", name)],
+                histogram(latency, kind),
+            );
         }
+        let help = "Time for which a full socket held replies up.";
+        self.add_histogram("shardcached_client_wait_seconds", help, &[], histogram(latency, CLIENT_WAIT));
+    }
+
+    fn add_histogram(&mut self, name: &'static str, help: &str, labels: Labels, histogram: Histogram) {
+        let (family, mut metric) = (self.family(name, help), labelled(labels));
+        metric.set_histogram(histogram);
+        family.set_field_type(HISTOGRAM);
+        family.mut_metric().push(metric);
     }
 
     fn add(&mut self, name: &'static str, help: &str, labels: Labels, value: f64) {
@@ -258,6 +252,26 @@ impl Page {
             family
         })
     }
+}
+
+/// One bucket to each doubling, of the four that the shards keep.
+fn histogram(latency: &Latency, kind: usize) -> Histogram {
+    let (mut count, mut buckets) = (0, Vec::new());
+    for (index, commands) in latency.buckets(kind).enumerate() {
+        count += commands;
+        let end_micros = bucket_end_micros(index);
+        if end_micros.is_power_of_two() && end_micros >= 4 && index < BUCKETS - 1 {
+            let mut bucket = Bucket::default();
+            bucket.set_upper_bound(end_micros as f64 / 1e6);
+            bucket.set_cumulative_count(count);
+            buckets.push(bucket);
+        }
+    }
+    let mut histogram = Histogram::default();
+    histogram.set_bucket(buckets);
+    histogram.set_sample_count(count);
+    histogram.set_sample_sum(latency.total_micros[kind] as f64 / 1e6);
+    histogram
 }
 
 fn labelled(labels: Labels) -> Metric {

@@ -61,6 +61,8 @@ pub enum CloseReason {
     IdleTimeout,
     /// It was too slow, and held memory that others needed.
     Stalled,
+    /// By `close_client`.
+    Closed,
 }
 
 impl CloseReason {
@@ -70,6 +72,7 @@ impl CloseReason {
             Self::Error => "error",
             Self::IdleTimeout => "idle_timeout",
             Self::Stalled => "stalled",
+            Self::Closed => "close_client",
         }
     }
 }

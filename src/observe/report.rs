@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use super::clients::Ranking;
 use super::latency::Latency;
 use super::prefixes::Prefixes;
 use super::usage::Usage;
@@ -40,6 +41,7 @@ pub struct Report {
     /// In the order of their numbers.
     pub shards: Vec<ShardRow>,
     pub connections: Vec<ConnectionRow>,
+    pub clients: Ranking,
     pub prefixes: Prefixes,
     pub usage: Usage,
     /// A key appears once for each shard that sampled it.
@@ -55,6 +57,7 @@ impl Report {
         self.shards.extend(other.shards);
         self.shards.sort_by_key(|row| row.number);
         self.connections.extend(other.connections);
+        self.clients.merge(other.clients);
         self.prefixes.merge(other.prefixes);
         self.usage.merge(&other.usage);
         self.hot_keys.extend(other.hot_keys);

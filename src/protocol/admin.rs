@@ -1,5 +1,7 @@
 //! The commands that concern the server rather than a key.
 
+use std::net::SocketAddr;
+
 use super::watch::Watch;
 use crate::base::operation::Ttl;
 
@@ -18,6 +20,7 @@ pub enum Admin<'a> {
         limit: u32,
     },
     Watch(Watch<'a>),
+    CloseClient(ClientName),
     Verbosity(u32),
     MemoryLimit {
         mebibytes: u32,
@@ -33,6 +36,13 @@ pub enum Admin<'a> {
     },
 }
 
+/// A connection, as `stats clients` shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientName {
+    Address(SocketAddr),
+    Descriptor(i32),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Group {
     General,
@@ -41,6 +51,7 @@ pub enum Group {
     Slabs,
     Sizes,
     Connections,
+    Clients,
     /// `stats detail dump`
     Prefixes,
     /// `stats prefixes`

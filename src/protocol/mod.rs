@@ -13,7 +13,7 @@ mod request;
 pub mod udp;
 mod watch;
 
-pub use admin::{Admin, DumpFormat, Group};
+pub use admin::{Admin, ClientName, DumpFormat, Group};
 pub use answer::{Answer, VERSION};
 pub use command::Command;
 pub use dialect::{Dialect, decode_key};

@@ -7,7 +7,7 @@ use super::context::Arrival;
 use crate::observe::dump::Listing;
 use crate::observe::report::Report;
 use crate::observe::watch::Watcher;
-use crate::protocol::Group;
+use crate::protocol::{ClientName, Group};
 
 pub enum Message {
     Task(Requester, Task),
@@ -24,6 +24,7 @@ pub enum Task {
     SwitchDetail,
     Watch(Arc<Watcher>),
     DeletePrefix(Arc<[u8]>),
+    CloseClient(ClientName),
     ResetStats,
     Report(Group),
     List(Listing),
@@ -31,6 +32,8 @@ pub enum Task {
 
 pub enum TaskResult {
     Done,
+    /// The items or connections that are gone.
+    Removed(u64),
     Report(Box<Report>),
     Listed(Listing, Vec<u8>),
 }

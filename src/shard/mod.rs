@@ -221,6 +221,7 @@ impl Shard {
         self.last_tick = self.cx.now.seconds;
         self.cx.hot_keys.age(self.cx.now.micros);
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);
+        self.clients.age(self.cx.now.micros);
         self.router.shrink(self.cx.now.seconds);
         self.output.shrink();
         self.housekeeping.make_due();

@@ -6,6 +6,7 @@ mod support;
 mod administration;
 mod authentication;
 mod binary_framing;
+mod clients;
 mod concurrency;
 mod connections;
 mod delete_prefix;

@@ -28,6 +28,7 @@ pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
         Group::Connections => connections(&mut stats, report, server),
         Group::Prefixes => stats.add("detailed", report.prefixes.dump()),
         Group::Usage { .. } => stats = prefixes(&report.usage),
+        Group::Clients => clients(&mut stats, report),
         Group::Latency => latency(&mut stats, report),
         Group::Shards => shards(&mut stats, report),
         Group::Mrc => stats = mrc(&server.curve),
@@ -219,11 +220,26 @@ fn connections(stats: &mut Stats, report: &Report, server: &Server) {
 
 fn latency(stats: &mut Stats, report: &Report) {
     let percentiles = [("p50", 500), ("p90", 900), ("p99", 990), ("p999", 999), ("max", 1000)];
-    for (kind, name) in Kind::NAMES.iter().enumerate() {
+    for (kind, name) in Kind::NAMES.iter().chain(&["client_wait"]).enumerate() {
         stats.add(format!("{name}_count"), report.latency.buckets(kind).sum::<u64>());
         for (percentile, thousandths) in percentiles {
             stats.add(format!("{name}_{percentile}_us"), report.latency.percentile_micros(kind, thousandths));
         }
+    }
+}
+
+fn clients(stats: &mut Stats, report: &Report) {
+    for (rank, client) in (1..).zip(report.clients.rows()) {
+        let row = stats.add_row(rank);
+        row.add("cfd", client.peer.descriptor as usize);
+        row.add("addr", client.peer.origin().to_string());
+        client.peer.user().inspect(|&user| row.add("user", user));
+        row.add("age", client.age_seconds);
+        row.add("requests", client.requests);
+        row.add("rate", Value::PerSecond(client.rate));
+        row.add("bytes_in", client.bytes_in);
+        row.add("bytes_out", client.bytes_out);
+        row.add("unsent_bytes", client.unsent_bytes);
     }
 }
 

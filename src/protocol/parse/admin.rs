@@ -3,7 +3,7 @@
 use super::watch;
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
-use crate::protocol::admin::{Admin, DumpFormat, Group};
+use crate::protocol::admin::{Admin, ClientName, DumpFormat, Group};
 use crate::protocol::answer::Answer;
 use crate::protocol::command::Command;
 use crate::protocol::dialect::Dialect;
@@ -30,6 +30,8 @@ pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
         (b"flush_all", [delay, ..]) => words::ttl(delay).map(Admin::Flush).ok_or(BAD_TTL),
         (b"delete_prefix", [prefix]) if prefix.len() <= KEY_BYTES_MAX => Ok(Admin::DeletePrefix(prefix)),
         (b"delete_prefix", _) => Err(BAD_FORMAT),
+        (b"close_client", [name]) => client_name(name).map(Admin::CloseClient).ok_or(BAD_FORMAT),
+        (b"close_client", _) => Err(BAD_FORMAT),
         (b"verbosity", arguments) => first_number(arguments).map(Admin::Verbosity).ok_or(BAD_FORMAT),
         (b"cache_memlimit", arguments) => match first_number(arguments) {
             None => Err("ERROR"),
@@ -55,6 +57,11 @@ fn first_number(arguments: &[&[u8]]) -> Option<u32> {
     number(arguments.first()?)
 }
 
+fn client_name(word: &[u8]) -> Option<ClientName> {
+    let address = || str::from_utf8(word).ok()?.parse().ok().map(ClientName::Address);
+    number(word).map(ClientName::Descriptor).or_else(address)
+}
+
 fn decimal(word: &[u8]) -> Option<f64> {
     str::from_utf8(word).ok()?.parse().ok()
 }
@@ -67,6 +74,7 @@ pub fn stats(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"slabs", ..] => Group::Slabs,
         [b"sizes", ..] => Group::Sizes,
         [b"conns", ..] => Group::Connections,
+        [b"clients", ..] => Group::Clients,
         [b"latency", ..] => Group::Latency,
         [b"shards", ..] => Group::Shards,
         [b"hotkeys", ..] => Group::HotKeys,

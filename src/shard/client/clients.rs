@@ -12,14 +12,16 @@ use super::connection::{Connection, Endpoint, Next, Reply};
 use super::hold::Allowance;
 use super::input::InputBuffers;
 use super::reader::Work;
+use super::traffic::WINDOW_MICROS;
 use super::transfers::{Action, Transfers};
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 use crate::config::Config;
+use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
-use crate::protocol::Parser;
+use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Piece};
 use crate::shard::route::{ROUND_REQUESTS_MAX, Router};
@@ -48,6 +50,8 @@ pub struct Clients {
     transfers: Transfers,
     actions: Vec<(ConnectionId, Action)>,
     watchers: Vec<(ConnectionId, Arc<Watcher>)>,
+    /// For the rates of `stats clients`: when the last window began, and this one.
+    window_starts: [u64; 2],
 }
 
 impl Clients {
@@ -65,6 +69,7 @@ impl Clients {
             allowance,
             actions: Vec::new(),
             watchers: Vec::new(),
+            window_starts: [0; 2],
         }
     }
 
@@ -232,7 +237,7 @@ impl Clients {
     }
 
     fn close(&mut self, id: ConnectionId, reason: Option<CloseReason>, cx: &mut Context) {
-        self.connections[id].close(reason);
+        self.connections[id].close(reason, cx);
         if cx.peers[id].listener.is_some() {
             let reason = self.connections[id].close_reason();
             log::trace!("{} closed: {}", cx.peers[id], reason.name());
@@ -272,6 +277,33 @@ impl Clients {
         self.actions = actions;
     }
 
+    /// Returns how many connections have that name.
+    pub fn close_named(&mut self, name: ClientName, cx: &mut Context) -> u64 {
+        let is_named = |peer: &Peer| match name {
+            ClientName::Address(address) => peer.address == Some(address),
+            ClientName::Descriptor(descriptor) => peer.descriptor == descriptor,
+        };
+        let mut closed = 0;
+        for id in 0..cx.peers.len() {
+            if cx.peers[id].listener.is_some()
+                && is_named(&cx.peers[id])
+                && self.connections[id].ask_to_close()
+            {
+                self.settle_fully(id, cx);
+                closed += 1;
+            }
+        }
+        closed
+    }
+
+    /// Call it once a second.
+    pub fn age(&mut self, now_micros: u64) {
+        if now_micros >= self.window_starts[1] + WINDOW_MICROS {
+            self.window_starts = [self.window_starts[1], now_micros];
+            self.connections.iter_mut().for_each(|(_, connection)| connection.begin_window());
+        }
+    }
+
     pub fn close_idle(&mut self, timeout: Duration, cx: &mut Context) {
         let cutoff = cx.now.micros.saturating_sub(timeout.as_micros() as u64);
         let idle = self.connections.iter().filter(|(_, connection)| connection.is_idle_since(cutoff));
@@ -305,6 +337,13 @@ impl Clients {
 
     pub fn buffered_bytes(&self) -> usize {
         self.buffered_bytes
+    }
+
+    pub fn client_rows(&self, cx: &Context) -> impl Iterator<Item = ClientRow> {
+        let streams = self.connections.iter().filter(|(id, _)| cx.peers[*id].listener.is_some());
+        streams.map(|(id, connection)| {
+            connection.client_row(&cx.peers[id], self.window_starts[0], cx.now.micros)
+        })
     }
 
     pub fn rows(&self, cx: &Context) -> impl Iterator<Item = ConnectionRow> {

@@ -23,7 +23,9 @@ use super::hold::{Allowance, Hold, Shortage};
 use super::input::InputBuffers;
 use super::pace::Pace;
 use super::reader::{Limits, Reader, Stop, Work};
+use super::traffic::Traffic;
 use super::transfer::Transfer;
+use crate::observe::clients::ClientRow;
 use crate::observe::latency::Kind;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
@@ -130,7 +132,10 @@ pub struct Connection {
     kinds: [u16; Kind::COUNT],
     round_started: u64,
     last_active: u64,
+    /// When the socket first refused a part of the replies under way.
+    blocked_at: Option<u64>,
     pace: Pace,
+    traffic: Traffic,
     /// As last reported by `recount`.
     buffered_bytes: usize,
     parser: Parser,
@@ -156,7 +161,9 @@ impl Connection {
             kinds: [0; Kind::COUNT],
             round_started: now_micros,
             last_active: now_micros,
+            blocked_at: None,
             pace: Pace::default(),
+            traffic: Traffic::new(now_micros),
             buffered_bytes: 0,
             parser,
             unparsed: BytesMut::new(),
@@ -209,6 +216,7 @@ impl Connection {
         buffers: &mut InputBuffers,
         now_micros: u64,
     ) {
+        self.traffic.bytes_in += input.len() as u64;
         if self.stream.ignores_input() {
             if input.is_empty() {
                 self.stream = Stream::Quit;
@@ -278,6 +286,7 @@ impl Connection {
         }
         (self.state, self.requests, self.kinds) = (State::Running, round.requests as u16, round.kinds);
         self.round_started = now_micros;
+        self.traffic.requests += round.requests as u64;
         match round.admin {
             Some((command, dialect)) => {
                 // Its reply says nothing of those of requests.
@@ -330,12 +339,17 @@ impl Connection {
             (output.transmits()[transmit].len, output.transmits()[transmit].referenced_len);
         self.learn_reply_len(len - referenced + referenced / REFERENCE_DISCOUNT);
         self.is_broken |= accepted.is_none();
+        self.traffic.bytes_out += accepted.unwrap_or(0) as u64;
         let Some(accepted) = accepted.filter(|&accepted| accepted < len) else {
             self.end_round(cx);
             return false;
         };
         output.keep_rest(transmit, accepted, &mut self.backlog);
         self.state = State::Blocked;
+        if self.blocked_at.is_none() && self.stream != Stream::Watching {
+            self.blocked_at = Some(cx.now.micros);
+            cx.latency.record(mem::take(&mut self.kinds), cx.now.micros - self.round_started);
+        }
         self.pace.advance(accepted, cx.now.micros);
         true
     }
@@ -354,8 +368,17 @@ impl Connection {
     pub fn end_round(&mut self, cx: &mut Context) {
         self.learn_reply_len(0);
         (self.state, self.last_active) = (State::Idle, cx.now.micros);
+        self.end_wait(cx);
         if !self.has_more_reply {
             cx.latency.record(mem::take(&mut self.kinds), cx.now.micros - self.round_started);
+        }
+    }
+
+    #[inline]
+    fn end_wait(&mut self, cx: &mut Context) {
+        if let Some(since) = self.blocked_at {
+            self.blocked_at = None;
+            cx.latency.record_client_wait(cx.now.micros - since);
         }
     }
 
@@ -443,6 +466,11 @@ impl Connection {
         buffers.reclaim(&mut self.unparsed);
         let is_over = self.stream.is_over() && self.needs_input;
         match (self.state, self.shortage()) {
+            (State::Idle | State::Blocked | State::RunningDetached, _)
+                if self.close_reason == CloseReason::Closed =>
+            {
+                return Next::Close;
+            }
             (State::Idle, _) if self.has_more_reply => self.state = State::Queued,
             (State::Idle | State::RunningDetached, _) if is_over => return Next::Close,
             (State::Idle, Some(shortage)) => {
@@ -466,9 +494,24 @@ impl Connection {
         (mem::replace(&mut self.buffered_bytes, bytes), bytes)
     }
 
+    /// Makes it close as soon as no round or queue refers to it. False if it is closing already.
+    pub fn ask_to_close(&mut self) -> bool {
+        // A transfer that waits for memory must stay until it has left that queue.
+        if self.state != State::Waiting {
+            self.stream = Stream::Quit;
+        }
+        self.state != State::Closed
+            && mem::replace(&mut self.close_reason, CloseReason::Closed) != CloseReason::Closed
+    }
+
+    pub fn begin_window(&mut self) {
+        self.traffic.begin_window();
+    }
+
     /// No round and no queue may refer to it.
-    pub fn close(&mut self, reason: Option<CloseReason>) {
+    pub fn close(&mut self, reason: Option<CloseReason>, cx: &mut Context) {
         assert!(matches!(self.state, State::Idle | State::Blocked | State::RunningDetached), "it is in use");
+        self.end_wait(cx);
         self.close_reason =
             reason.or(self.is_broken.then_some(CloseReason::Error)).unwrap_or(self.close_reason);
         (self.state, self.stream, self.needs_input) = (State::Closed, Stream::Quit, true);
@@ -513,6 +556,19 @@ impl Connection {
 
     pub fn close_reason(&self) -> CloseReason {
         self.close_reason
+    }
+
+    /// The rate is that since `since_micros`, when the window before this one began.
+    pub fn client_row(&self, peer: &Peer, since_micros: u64, now_micros: u64) -> ClientRow {
+        ClientRow {
+            peer: peer.clone(),
+            age_seconds: self.traffic.age_seconds(now_micros),
+            requests: self.traffic.requests,
+            rate: self.traffic.rate(since_micros, now_micros),
+            bytes_in: self.traffic.bytes_in,
+            bytes_out: self.traffic.bytes_out,
+            unsent_bytes: self.backlog.iter().map(Piece::len).sum(),
+        }
     }
 
     /// `None` for a datagram.

@@ -6,6 +6,7 @@ mod hold;
 mod input;
 mod pace;
 mod reader;
+mod traffic;
 mod transfer;
 mod transfers;
 mod upload;

@@ -56,6 +56,10 @@ pub fn administer(
             Ok(watcher) => return broadcast(Task::Watch(watcher), Answer::OK, cx),
             Err(line) => Answer::line(line),
         },
+        Admin::CloseClient(_) if !config.flush_enabled => {
+            Answer::line("CLIENT_ERROR close_client not allowed")
+        }
+        Admin::CloseClient(name) => return broadcast(Task::CloseClient(name), Answer::OK, cx),
         Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET"), cx),
         Admin::Stats(Group::Prefixes) | Admin::RecordPrefixes(_) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats detail not allowed", Status::NotFound)

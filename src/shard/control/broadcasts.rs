@@ -25,6 +25,7 @@ struct Broadcast {
     answer: Answer,
     dialect: Dialect,
     awaited: usize,
+    removed: u64,
     report: Option<Box<Report>>,
 }
 
@@ -79,6 +80,7 @@ impl Broadcasts {
             answer,
             dialect,
             awaited: 0,
+            removed: 0,
             report: None,
         });
         self.by_connection.insert(connection, number);
@@ -137,6 +139,7 @@ impl Broadcasts {
         broadcast.awaited -= 1;
         match (result, &mut broadcast.report) {
             (TaskResult::Done, _) => {}
+            (TaskResult::Removed(count), _) => broadcast.removed += count,
             (TaskResult::Report(report), Some(sum)) => sum.merge(*report),
             (TaskResult::Report(report), sum) => *sum = Some(report),
             (TaskResult::Listed(listing, mut lines), _) => {
@@ -153,7 +156,7 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let Broadcast { connection, task, answer, dialect, report, .. } = self.all.remove(number);
+        let Broadcast { connection, task, answer, dialect, report, removed, .. } = self.all.remove(number);
         if let Some(limit) = self.limit_of(&task) {
             match limit.postponed.pop_front() {
                 Some(next) => self.send(next, shared, cx),
@@ -170,6 +173,9 @@ impl Broadcasts {
             }
             (Task::Report(group), Some(report)) => {
                 reply::stats(&dialect, stats::view(group, &report, &shared.describe(cx.now)).pairs())
+            }
+            (Task::CloseClient(_), _) if removed == 0 => {
+                reply::answer_bytes(&Answer::line("NOT_FOUND"), &dialect)
             }
             _ => reply::answer_bytes(&answer, &dialect),
         });

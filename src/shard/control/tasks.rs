@@ -39,7 +39,7 @@ impl Tasks {
     }
 
     /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
-    pub fn run(&mut self, store: &mut Store, clients: &Clients, shared: &Shared, cx: &mut Context) {
+    pub fn run(&mut self, store: &mut Store, clients: &mut Clients, shared: &Shared, cx: &mut Context) {
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
                 Task::Ping => TaskResult::Done,
@@ -51,6 +51,7 @@ impl Tasks {
                     cx.observer.add_watcher(watcher, &mut cx.counters);
                     TaskResult::Done
                 }
+                Task::CloseClient(name) => TaskResult::Removed(clients.close_named(name, cx)),
                 Task::ResetStats => {
                     cx.reset_stats();
                     TaskResult::Done
