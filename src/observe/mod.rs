@@ -1,5 +1,6 @@
 //! What the shards count, and the views of it: stats, key dumps, metrics and `watch`.
 
+pub mod audit;
 pub mod clients;
 pub mod dump;
 mod escape;

@@ -125,7 +125,10 @@ impl Secrets {
     fn reload(&mut self) {
         self.text_file.iter_mut().chain(&mut self.sasl_file).for_each(PasswordFile::reload);
         if let Some(certificates) = &self.certificates {
-            _ = certificates.refresh();
+            match certificates.refresh() {
+                Ok(()) => log::info!("reloaded the certificates from {:?}", certificates.path()),
+                Err(cause) => log::warn!("keeping the old certificates: {cause}"),
+            }
         }
     }
 }

@@ -218,6 +218,9 @@ impl Shard {
 
     #[cold]
     fn tick(&mut self) {
+        if self.number == 0 {
+            self.shared.audit.age(self.last_tick, self.cx.now.seconds);
+        }
         self.last_tick = self.cx.now.seconds;
         self.cx.hot_keys.age(self.cx.now.micros);
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);

@@ -11,6 +11,7 @@ use super::route::Partitions;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
+use crate::observe::audit::Audit;
 use crate::observe::stats::{Process, Server};
 use crate::observe::watch::Watchers;
 use crate::store::{Pool, Rules};
@@ -50,6 +51,7 @@ pub struct Shared {
     pub host: Box<dyn Host>,
     pub records_prefixes: AtomicBool,
     pub watchers: Arc<Watchers>,
+    pub audit: Audit,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
@@ -77,6 +79,7 @@ impl Shared {
             partitions: Arc::new(Partitions::new(&pool, rules(&config))),
             records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
+            audit: Audit::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),

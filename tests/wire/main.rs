@@ -16,6 +16,7 @@ mod dumps;
 mod failed_sends;
 mod hot_copies;
 mod insight;
+mod log;
 mod manual;
 mod memory;
 mod metrics;

@@ -1,5 +1,6 @@
 //! The TLS configurations in service, which a reload replaces all at once or not at all.
 
+use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use rustls::crypto::ring;
@@ -32,11 +33,13 @@ impl Certificates {
 
     /// Reads the files again. Open connections keep the certificate they began with.
     pub fn refresh(&self) -> Result<(), String> {
-        let configs = Configs::read(&self.settings)
-            .inspect_err(|cause| log::warn!("keeping the old certificates: {cause}"))?;
+        let configs = Configs::read(&self.settings)?;
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = configs;
-        log::info!("reloaded the certificates from {:?}", self.settings.chain_cert);
         Ok(())
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.settings.chain_cert
     }
 
     pub fn server_config(&self, security: Security) -> Arc<ServerConfig> {
@@ -93,7 +96,6 @@ impl Configs {
 #[cfg(test)]
 mod tests {
     use std::fs;
-    use std::path::Path;
 
     use rustls::pki_types::CertificateDer;
     use rustls::{ClientConfig, ClientConnection, Connection, ServerConnection};

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::broadcasts::Broadcasts;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
+use crate::observe::audit::Action;
 use crate::observe::dump::Listing;
 use crate::observe::peer::Peer;
 use crate::observe::stats;
@@ -38,7 +39,8 @@ pub fn administer(
                 // A second early, as in memcached, so that nothing is readable once the delay is over.
                 let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
                 shared.pool.flushes.request(at, cx.now.seconds);
-                let delay = at.saturating_sub(cx.now.seconds);
+                let delay = if at > cx.now.seconds { at + 1 - cx.now.seconds } else { 0 };
+                shared.audit.log(Action::Flush, &cx.peers[id], format_args!("all items go in {delay} s"));
                 cx.observer.note_purge(b"", cx.now, lines::flush_all(delay, &cx.peers[id]));
                 Answer::OK
             } else {
@@ -101,6 +103,11 @@ pub fn administer(
                 Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
             } else {
                 shared.pool.budget.set_limit(limit.max(shared.shards() * SHARD_BYTES_MIN));
+                shared.audit.log(
+                    Action::MemoryLimit,
+                    &cx.peers[id],
+                    format_args!("the limit is {mebibytes} MiB"),
+                );
                 Answer::OK
             }
         }
@@ -109,10 +116,11 @@ pub fn administer(
         }
         Admin::Shutdown { is_well_formed: false } => Answer::line("CLIENT_ERROR invalid shutdown mode"),
         Admin::Shutdown { is_well_formed: true } => {
+            shared.audit.log(Action::Shutdown, &cx.peers[id], "the server stops");
             shared.host.shut_down();
             return Reply::Close;
         }
-        Admin::RefreshCertificates => match shared.host.refresh_certificates() {
+        Admin::RefreshCertificates => match refresh_certificates(&cx.peers[id], shared) {
             Ok(()) => Answer::OK,
             Err(_) if dialect == (Dialect::Text { noreply: true }) => Answer::OK,
             Err(cause) => {
@@ -128,6 +136,16 @@ pub fn administer(
         Admin::Login { user, password } => return log_in(id, user, password, &dialect, shared, cx),
     };
     Reply::Whole(reply::answer_bytes(&answer, &dialect))
+}
+
+fn refresh_certificates(peer: &Peer, shared: &Shared) -> Result<(), String> {
+    let outcome = shared.host.refresh_certificates();
+    let action = Action::RefreshCertificates;
+    match &outcome {
+        Ok(()) => shared.audit.log(action, peer, "reloaded the certificates"),
+        Err(cause) => shared.audit.log(action, peer, format_args!("keeping the old certificates: {cause}")),
+    }
+    outcome
 }
 
 fn open_watcher(
@@ -163,6 +181,8 @@ fn log_in(
         Reply::LoggedIn(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
     } else {
         cx.counters.count(Event::LoginFailed);
+        // Not the name, which may be a password in the wrong field.
+        shared.audit.log(Action::FailedLogin, &cx.peers[id], "wrong user or password");
         let answer = refusal("CLIENT_ERROR authentication failure", Status::AuthFailure);
         Reply::Whole(reply::answer_bytes(&answer, dialect))
     }

@@ -4,9 +4,11 @@ use std::collections::{BTreeMap, VecDeque};
 
 use slab::Slab;
 
+use crate::observe::audit::Action;
+use crate::observe::peer::Peer;
 use crate::observe::report::Report;
-use crate::observe::stats;
-use crate::protocol::{Answer, Dialect, Group, reply};
+use crate::observe::{escape, stats};
+use crate::protocol::{Answer, ClientName, Dialect, Group, reply};
 use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::{Message, Requester, Task, TaskResult};
@@ -20,6 +22,7 @@ const PURGES_MAX: usize = 4096;
 struct Broadcast {
     /// `None` once it has closed.
     connection: Option<ConnectionId>,
+    peer: Peer,
     task: Task,
     /// The reply, unless the results make one.
     answer: Answer,
@@ -76,6 +79,7 @@ impl Broadcasts {
     ) -> Reply {
         let number = self.all.insert(Broadcast {
             connection: Some(connection),
+            peer: cx.peers[connection].clone(),
             task: task.clone(),
             answer,
             dialect,
@@ -156,13 +160,15 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let Broadcast { connection, task, answer, dialect, report, removed, .. } = self.all.remove(number);
+        let Broadcast { connection, peer, task, answer, dialect, report, removed, .. } =
+            self.all.remove(number);
         if let Some(limit) = self.limit_of(&task) {
             match limit.postponed.pop_front() {
                 Some(next) => self.send(next, shared, cx),
                 None => limit.room += 1,
             }
         }
+        log_removal(&task, removed, &peer, shared);
         self.by_connection.remove(&connection?);
         if let Task::Watch(watcher) = task {
             return Some((connection?, Reply::Watch(watcher)));
@@ -181,4 +187,19 @@ impl Broadcasts {
         });
         Some((connection?, Reply::Whole(bytes)))
     }
+}
+
+fn log_removal(task: &Task, removed: u64, peer: &Peer, shared: &Shared) {
+    let (action, outcome) = match task {
+        Task::DeletePrefix(prefix) => {
+            (Action::DeletePrefix, format!("removed {removed} items under {}", escape(prefix)))
+        }
+        Task::CloseClient(_) if removed == 0 => return,
+        Task::CloseClient(ClientName::Address(address)) => (Action::CloseClient, format!("closed {address}")),
+        Task::CloseClient(ClientName::Descriptor(number)) => {
+            (Action::CloseClient, format!("closed connection {number}"))
+        }
+        _ => return,
+    };
+    shared.audit.log(action, peer, outcome);
 }

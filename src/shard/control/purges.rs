@@ -3,7 +3,7 @@
 //! All the prefixes that are waiting when a walk starts share that walk, so each is done within two
 //! walks, however many there are.
 
-use std::mem;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::counters::{Counters, Event};
@@ -14,8 +14,9 @@ use crate::store::{Store, Verdict};
 pub struct Purges {
     waiting: Vec<(Arc<[u8]>, Requester)>,
     /// Those of the walk under way: sorted, and none starts with another.
-    prefixes: Vec<Arc<[u8]>>,
-    requesters: Vec<Requester>,
+    /// Each has the items that it has removed.
+    prefixes: Vec<(Arc<[u8]>, u64)>,
+    requesters: Vec<(Arc<[u8]>, Requester)>,
     cursor: u64,
 }
 
@@ -32,31 +33,37 @@ impl Purges {
     /// Starts the walk over, for the waiting prefixes too.
     fn restart(&mut self) {
         for (prefix, requester) in self.waiting.drain(..) {
-            self.prefixes.push(prefix);
-            self.requesters.push(requester);
+            self.prefixes.push((Arc::clone(&prefix), 0));
+            self.requesters.push((prefix, requester));
         }
         self.prefixes.sort_unstable();
-        self.prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter));
+        self.prefixes.dedup_by(|longer, shorter| longer.0.starts_with(&shorter.0));
         self.cursor = 0;
     }
 
-    /// Walks one table of the index, and returns the requesters whose prefixes that has finished.
-    pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters) -> Vec<Requester> {
+    /// Walks one table of the index, and returns the requesters whose prefixes that has finished, with
+    /// the items removed. An item counts once, for the first request with the shortest prefix.
+    pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters) -> Vec<(Requester, u64)> {
         if self.requesters.is_empty() {
             self.restart();
         }
         let next = store.walk(self.cursor, |key, _| {
             // Only the last prefix that sorts no later than the key can be one of its own.
-            let earlier = &self.prefixes[..self.prefixes.partition_point(|prefix| **prefix <= *key)];
-            if earlier.last().is_some_and(|prefix| key.starts_with(prefix)) {
+            let earlier = self.prefixes.partition_point(|(prefix, _)| **prefix <= *key);
+            if let Some((prefix, removed)) = self.prefixes[..earlier].last_mut()
+                && key.starts_with(prefix)
+            {
+                *removed += 1;
                 counters.count(Event::PrefixDeleted);
                 return Verdict::Remove;
             }
             Verdict::Keep
         });
         let Some(next) = next else {
-            self.prefixes.clear();
-            return mem::take(&mut self.requesters);
+            let mut counts: BTreeMap<_, _> = self.prefixes.drain(..).collect();
+            let with_count =
+                |(prefix, requester)| (requester, counts.remove::<Arc<[u8]>>(&prefix).unwrap_or(0));
+            return self.requesters.drain(..).map(with_count).collect();
         };
         self.cursor = next;
         Vec::new()

@@ -88,8 +88,8 @@ impl Tasks {
             );
         }
         if !self.purges.is_empty() {
-            for requester in self.purges.run_slice(store, &mut cx.counters) {
-                deliver(requester, TaskResult::Done, shared, cx);
+            for (requester, removed) in self.purges.run_slice(store, &mut cx.counters) {
+                deliver(requester, TaskResult::Removed(removed), shared, cx);
             }
         }
     }
