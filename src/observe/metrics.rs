@@ -62,12 +62,21 @@ const GENERAL: Table = &[
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
+    ("warm_start", "shardcached_warm_start", "1 if the last start loaded items from a saved cache."),
+    ("restored_items", "shardcached_restored_items", "Items that the last start loaded."),
     ("log_watchers", "shardcached_watchers", "Connections that are in watch."),
     ("log_watcher_skipped", "shardcached_watch_lines_skipped_total", "Lines that slow watchers lost."),
     ("batches_sent", "shardcached_batches_total", "Batches of requests sent between shards."),
     ("partitions_found_taken", "shardcached_partitions_found_taken_total", "Rounds that had to wait."),
     ("delete_prefix_items", "shardcached_delete_prefix_items_total", "Items that delete_prefix removed."),
     ("wakeups_sent", "shardcached_wakeups_total", "Times one shard had to wake another."),
+];
+
+/// Those that not every server has.
+#[rustfmt::skip]
+const OPTIONAL: Table = &[
+    ("resident_bytes", "shardcached_resident_memory_bytes", "Memory of the process that is in RAM."),
+    ("ssl_cert_expiry", "shardcached_tls_certificate_expiry_timestamp_seconds", "When the chain expires."),
 ];
 
 #[rustfmt::skip]
@@ -150,6 +159,9 @@ pub fn render(report: &Report, server: &Server) -> String {
     let general = view(Group::General);
     let general = general.overall();
     page.add_table(GENERAL, general, &[]);
+    for &(stat, name, help) in OPTIONAL {
+        general.number(stat).inspect(|&value| page.add(name, help, &[], value));
+    }
     page.add_commands("memcached_commands_total", general, &[]);
     for queue in Queue::NAMES {
         for &(stat, name, help) in QUEUES {

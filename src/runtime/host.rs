@@ -1,9 +1,9 @@
 //! Answers what shards ask of the system.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
+use std::{fs, io};
 
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
@@ -51,6 +51,12 @@ impl System {
     }
 }
 
+fn resident_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let size = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(size.trim_end_matches("kB").trim().parse::<u64>().ok()? << 10)
+}
+
 impl Host for Arc<System> {
     fn describe(&self) -> Process {
         let usage = getrusage(UsageWho::RUSAGE_SELF).expect("a process may ask about itself");
@@ -60,6 +66,8 @@ impl Host for Arc<System> {
             user_time: duration(usage.user_time()),
             system_time: duration(usage.system_time()),
             wall_time: wall_time(),
+            resident_bytes: resident_bytes(),
+            certificate_expiry: self.certificates.as_ref().and_then(|certificates| certificates.expiry()),
             io_driver: self.io_driver(),
             registered_bytes: self.registered_bytes.load(Relaxed),
             listeners: self.listeners.clone(),

@@ -1,7 +1,7 @@
 //! What all shards of a server share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
@@ -52,6 +52,7 @@ pub struct Shared {
     pub records_prefixes: AtomicBool,
     pub watchers: Arc<Watchers>,
     pub audit: Audit,
+    pub restored_items: AtomicU64,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
@@ -80,6 +81,7 @@ impl Shared {
             records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
+            restored_items: AtomicU64::new(0),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
@@ -146,6 +148,7 @@ impl Shared {
             connections: self.connections(),
             is_accepting: self.is_accepting.load(Relaxed),
             watchers: self.watchers.count(),
+            restored_items: self.restored_items.load(Relaxed),
             records_prefixes: self.records_prefixes.load(Relaxed),
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),

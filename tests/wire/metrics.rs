@@ -38,7 +38,7 @@ fn get(port: &Port, path: &str) -> (u16, String) {
 }
 
 /// Samples by their name and labels.
-fn scrape(port: &Port) -> BTreeMap<String, f64> {
+pub fn scrape(port: &Port) -> BTreeMap<String, f64> {
     let (status, page) = get(port, "/metrics");
     assert_eq!(status, 200, "{page}");
     let samples = page.lines().filter(|line| !line.starts_with('#'));
@@ -90,6 +90,25 @@ fn the_exporters_names_count_what_clients_did() {
             assert_eq!(samples.get(name), Some(&(value as f64)), "{name}");
         }
     });
+}
+
+#[test]
+fn metrics_tell_the_resident_memory_and_whether_the_start_was_warm() {
+    let (port, home) = (Port::reserve(), tempfile::tempdir().unwrap());
+    let (address, file) = (port.address().to_string(), home.path().join("cache"));
+    for (is_warm, items) in [(0.0, 0.0), (1.0, 3000.0)] {
+        let mut server = Server::start(&["-t", "2", "--metrics", &address, "-e", file.to_str().unwrap()]);
+        server.client().set_all(numbered("k", 3000).into_iter().map(|key| (key, [b'v'; 10_000])));
+        let samples = scrape(&port);
+        assert_eq!(
+            [samples["shardcached_warm_start"], samples["shardcached_restored_items"]],
+            [is_warm, items]
+        );
+        let resident = samples["shardcached_resident_memory_bytes"];
+        assert!(resident > 3e7 && resident < 1.1 * server.peak_resident_bytes() as f64, "{resident}");
+        assert!(!samples.contains_key("shardcached_tls_certificate_expiry_timestamp_seconds"));
+        assert!(server.stop(Signal::SIGTERM).success());
+    }
 }
 
 #[test]

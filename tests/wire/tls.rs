@@ -13,6 +13,7 @@ use rustls::{
 };
 use tempfile::TempDir;
 
+use crate::metrics::scrape;
 use crate::sandbox::refusing;
 use crate::support::binary::{Packet, opcode};
 use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, in_parallel, on_each_driver};
@@ -239,17 +240,31 @@ fn a_hangup_takes_a_good_certificate_and_keeps_it_over_a_bad_one() {
 }
 
 #[test]
-fn an_expired_certificate_gets_a_warning_at_the_start_and_on_reload() {
+fn an_expired_certificate_gets_a_warning_and_shows_in_the_metrics_until_it_is_renewed() {
     let (authority, key) = (Authority::new(), KeyPair::generate().unwrap());
     let mut params = CertificateParams::default();
     params.not_after = rcgen::date_time_ymd(2020, 2, 3);
     fs::write(authority.path("cert.pem"), params.self_signed(&key).unwrap().pem()).unwrap();
     fs::write(authority.path("key.pem"), key.serialize_pem()).unwrap();
-    let server = Server::start(&["-t", "2", "-Z", "-o", &authority.file_options()]);
+    let port = Port::reserve();
+    let server = Server::start(&[
+        "-t",
+        "2",
+        "-Z",
+        "-o",
+        &authority.file_options(),
+        "--metrics",
+        &port.address().to_string(),
+    ]);
+    let expiry = || scrape(&port)["shardcached_tls_certificate_expiry_timestamp_seconds"];
+    assert_eq!(expiry(), 1_580_688_000.0);
     let warnings = || server.log().matches("expired at 2020-02-03").count();
     assert_eq!(warnings(), 1);
     server.signal(Signal::SIGHUP);
     eventually(PATIENCE, || warnings() == 2);
+    authority.renew_server();
+    server.signal(Signal::SIGHUP);
+    eventually(PATIENCE, || expiry() > 2e9);
 }
 
 #[test]

@@ -133,6 +133,10 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("transit_bytes", server.transit_bytes);
     stats.add("buffered_bytes", report.buffered_bytes);
     stats.add("registered_bytes", process.registered_bytes);
+    stats.add("warm_start", u8::from(server.restored_items > 0));
+    stats.add("restored_items", server.restored_items);
+    process.resident_bytes.inspect(|&bytes| stats.add("resident_bytes", bytes));
+    process.certificate_expiry.inspect(|&time| stats.add("ssl_cert_expiry", time));
 }
 
 fn sizes(stats: &mut Stats, report: &Report) {

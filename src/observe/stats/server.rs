@@ -14,6 +14,10 @@ pub struct Process {
     pub system_time: Duration,
     /// Since 1970.
     pub wall_time: Duration,
+    /// `None` without `/proc`.
+    pub resident_bytes: Option<u64>,
+    /// The earliest Unix time at which a certificate of the server's chain expires. `None` without TLS.
+    pub certificate_expiry: Option<u64>,
     pub io_driver: &'static str,
     pub registered_bytes: usize,
     /// Each listener's descriptor and name.
@@ -28,6 +32,8 @@ pub struct Server<'a> {
     pub connections: u32,
     pub is_accepting: bool,
     pub watchers: usize,
+    /// The items that the start loaded from a saved cache.
+    pub restored_items: u64,
     pub records_prefixes: bool,
     pub verbosity: u8,
     pub limit_bytes: usize,

@@ -180,6 +180,7 @@ impl Load {
             Some(damage) => self.files.set_aside(loading, damage),
             None => {
                 let (held, expired) = (self.held_items.load(Relaxed), self.expired_items.load(Relaxed));
+                self.shared.restored_items.store(held, Relaxed);
                 log::info!(
                     "loaded {held} items from {path:?} ({}); {expired} had expired, \
                      {} were flushed or did not fit",

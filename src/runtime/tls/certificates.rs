@@ -24,6 +24,7 @@ struct Configs {
     anonymous: Arc<ServerConfig>,
     requesting: Arc<ServerConfig>,
     requiring: Arc<ServerConfig>,
+    expiry: Option<u64>,
 }
 
 impl Certificates {
@@ -42,6 +43,11 @@ impl Certificates {
         &self.settings.chain_cert
     }
 
+    /// The earliest Unix time at which a certificate of the chain in service expires.
+    pub fn expiry(&self) -> Option<u64> {
+        self.current.read().unwrap_or_else(PoisonError::into_inner).expiry
+    }
+
     pub fn server_config(&self, security: Security) -> Arc<ServerConfig> {
         let configs = self.current.read().unwrap_or_else(PoisonError::into_inner);
         Arc::clone(match (security, self.settings.verify_mode) {
@@ -57,6 +63,7 @@ impl Configs {
         #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
         let provider = Arc::new(ring::default_provider());
         let certified = identity::read(settings, &provider)?;
+        let expiry = certified.cert.iter().filter_map(identity::expiry).min();
         let identity: Arc<dyn ResolvesServerCert> = Arc::new(SingleCertAndKey::from(certified));
 
         let versions = if settings.tls13_only { &[&rustls::version::TLS13] } else { rustls::ALL_VERSIONS };
@@ -75,7 +82,7 @@ impl Configs {
             // No client can be verified. With no certificate to offer, every strict handshake fails.
             let nobody = Arc::new(ResolvesServerCertUsingSni::new());
             let requiring = config(WebPkiClientVerifier::no_client_auth(), nobody)?;
-            return Ok(Self { requesting: anonymous.clone(), anonymous, requiring });
+            return Ok(Self { requesting: anonymous.clone(), anonymous, requiring, expiry });
         };
         let unusable = |error: &dyn std::error::Error| format!("cannot use ssl_ca_cert {path:?}: {error}");
         let mut roots = RootCertStore::empty();
@@ -89,6 +96,7 @@ impl Configs {
             anonymous,
             requesting: config(lax, identity.clone())?,
             requiring: config(strict, identity)?,
+            expiry,
         })
     }
 }

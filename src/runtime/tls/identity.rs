@@ -52,6 +52,19 @@ pub fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer
     Ok(certificates)
 }
 
+/// As a Unix time.
+pub fn expiry(certificate: &CertificateDer) -> Option<u64> {
+    Some(
+        Certificate::from_der(certificate)
+            .ok()?
+            .tbs_certificate()
+            .validity()
+            .not_after
+            .to_unix_duration()
+            .as_secs(),
+    )
+}
+
 /// Only a warning: clients that verify nothing are still served, as by memcached.
 fn warn_if_out_of_date(option: &str, path: &Path, certificate: &CertificateDer) {
     let Ok(certificate) = Certificate::from_der(certificate) else { return };
