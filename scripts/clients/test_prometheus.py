@@ -1,8 +1,9 @@
-"""`--metrics`, as Prometheus and its linter see it."""
+"""`--metrics`, the alert rules and the dashboard, as Prometheus and its tools see them."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.error import HTTPError
@@ -11,6 +12,8 @@ from urllib.request import ProxyHandler, build_opener
 
 import pymemcache
 from processes import HERE, HOST, PATIENCE_SECONDS, eventually, reserved_port, run, serving, shardcached
+
+MONITORING = HERE / "../monitoring"
 
 
 def fetch(url: str) -> str:
@@ -41,14 +44,16 @@ def test_promtool_has_no_complaint() -> None:
     run("promtool", "check", "metrics", stdin=page)
 
 
-def test_prometheus_scrapes_and_answers_a_dashboards_queries(tmp_path: Path) -> None:
-    with used_server() as address, reserved_port() as port:
-        config = "global: {scrape_interval: 1s}\n" + documented("yaml").replace("127.0.0.1:9150", address)
-        (tmp_path / "prometheus.yml").write_text(config)
+@contextmanager
+def prometheus(address: str, home: Path) -> Iterator[Callable[[str], list[float]]]:
+    """Runs queries on a Prometheus that has scraped `address`."""
+    config = "global: {scrape_interval: 1s}\n" + documented("yaml").replace("127.0.0.1:9150", address)
+    (home / "prometheus.yml").write_text(config)
+    with reserved_port() as port:
         command = [
             "prometheus",
-            f"--config.file={tmp_path}/prometheus.yml",
-            f"--storage.tsdb.path={tmp_path}/data",
+            f"--config.file={home}/prometheus.yml",
+            f"--storage.tsdb.path={home}/data",
             f"--web.listen-address={HOST}:{port}",
         ]
 
@@ -56,17 +61,55 @@ def test_prometheus_scrapes_and_answers_a_dashboards_queries(tmp_path: Path) -> 
             try:
                 answer = fetch(f"http://{HOST}:{port}/api/v1/query?{urlencode({'query': expression})}")
             except HTTPError as error:
-                assert error.code == 503, "only a Prometheus that is still starting may refuse"
+                assert error.code == 503, f"only a Prometheus that is still starting may refuse {expression}"
                 return []
             return [float(series["value"][1]) for series in json.loads(answer)["data"]["result"]]
 
         with serving(command, port):
             eventually(lambda: query("up * memcached_up") == [1])
-            assert query("memcached_current_items") == query("sum(shardcached_shard_items)") == [100]
-            gets = 'sum(memcached_commands_total{command="get",status=~"%s"})'
-            assert query(f"{gets % 'hit'} / {gets % 'hit|miss'}") == [0.8]
-            [median] = query(
-                'histogram_quantile(0.5, shardcached_command_duration_seconds_bucket{kind="set"})'
-            )
-            assert 0 < median < PATIENCE_SECONDS
-            eventually(lambda: all(map(query, documented("promql").split("\n\n"))))
+            yield query
+
+
+def test_prometheus_scrapes_and_answers_the_documented_queries(tmp_path: Path) -> None:
+    with used_server() as address, prometheus(address, tmp_path) as query:
+        assert query("memcached_current_items") == query("sum(shardcached_shard_items)") == [100]
+        gets = 'sum(memcached_commands_total{command="get",status=~"%s"})'
+        assert query(f"{gets % 'hit'} / {gets % 'hit|miss'}") == [0.8]
+        [median] = query('histogram_quantile(0.5, shardcached_command_duration_seconds_bucket{kind="set"})')
+        assert 0 < median < PATIENCE_SECONDS
+        eventually(lambda: all(map(query, documented("promql").split("\n\n"))))
+
+
+def test_the_alert_rules_pass_their_tests() -> None:
+    run("promtool", "test", "rules", MONITORING / "alerts.test.yml")
+    tests = (MONITORING / "alerts.test.yml").read_text()
+    for alert in re.findall(r"alert: (\w+)", (MONITORING / "alerts.yml").read_text()):
+        assert f'alertname="{alert}"' in tests
+
+
+def test_every_dashboard_query_and_every_alerts_metric_has_data(tmp_path: Path) -> None:
+    dashboard = (MONITORING / "dashboard.json").read_text()
+    panels = json.loads(dashboard.replace("$instance", ".+").replace("$__rate_interval", "1m"))["panels"]
+    unanswered = {target["expr"] for panel in panels for target in panel["targets"]}
+    unanswered |= set(re.findall(r"label_values\((\w+),", dashboard))
+    unanswered |= set(re.findall(r"\b(?:mem|shard)cached_\w+", (MONITORING / "alerts.yml").read_text()))
+
+    pem = tmp_path / "server.pem"
+    pem.write_text(run(*"openssl req -x509 -newkey ed25519 -nodes -subj /CN=cache -keyout -".split()))
+    with reserved_port() as metrics_port, reserved_port() as plain_port:
+        flags = ["-Z", "-o", f"ssl_chain_cert={pem}", "-l", f"notls:{HOST}:{plain_port}", "-m", "8"]
+        address = f"{HOST}:{metrics_port}"
+        with shardcached(*flags, "--metrics", address), prometheus(address, tmp_path) as query:
+            client = pymemcache.Client((HOST, plain_port))
+            keys = [f"k{number}" for number in range(4000)]
+
+            def has_data(expression: str) -> bool:
+                return not all(map(math.isnan, query(expression)))
+
+            def all_have_data() -> bool:
+                client.set_many(dict.fromkeys(keys, b"x" * 1000))
+                client.get_many(keys)
+                unanswered.difference_update(list(filter(has_data, unanswered)))
+                return not unanswered
+
+            eventually(all_have_data)
