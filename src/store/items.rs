@@ -181,7 +181,7 @@ impl Items {
         record::key(self.log.record(found.address))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn body(&self, found: &Found) -> Option<&StoredBody> {
         self.body_slot(found).map(|slot| &self.bodies[slot])
     }
@@ -191,9 +191,10 @@ impl Items {
         Found { hash, address, header: Header::read(self.log.record(address)) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn body_slot(&self, found: &Found) -> Option<usize> {
-        found.header.body_slot(self.log.record(found.address))
+        // Most items have none, which the header tells without a look at the segment.
+        found.header.is(HAS_BODY).then(|| found.header.body_slot(self.log.record(found.address)))?
     }
 
     #[inline]

@@ -87,10 +87,11 @@ impl Store {
 
     #[inline(always)]
     fn begin<'a>(&'a mut self, counters: &'a mut Counters) -> Transaction<'a> {
-        let Parts { items, housekeeper, .. } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler } = &mut *self.parts;
         Transaction::new(
             Context { items, counters, now: self.now },
             housekeeper,
+            sampler,
             &mut self.cas,
             &self.size_limit,
         )
@@ -157,31 +158,7 @@ impl Store {
         inline: &[u8],
         body: Option<Body>,
     ) -> Applied<'a> {
-        if self.parts.sampler.wants(key.hash) {
-            return self.apply_sampled(counters, op, key, inline, body);
-        }
         commands::apply(self.begin(counters), op, key, inline, body)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn apply_sampled<'a>(
-        &'a mut self,
-        counters: &'a mut Counters,
-        op: &Op,
-        key: Key,
-        inline: &[u8],
-        body: Option<Body>,
-    ) -> Applied<'a> {
-        let Parts { items, housekeeper, sampler } = &mut *self.parts;
-        if sampler.has_batch() {
-            sampler.hand_over(items, counters, self.now);
-        }
-        let context = Context { items, counters, now: self.now };
-        let tx = Transaction::new(context, housekeeper, &mut self.cas, &self.size_limit);
-        let applied = commands::apply(tx, op, key, inline, body);
-        sampler.record_outcome(op, key, &applied.0, self.now);
-        applied
     }
 
     /// What a key holds, even if that has expired. It changes and counts nothing.

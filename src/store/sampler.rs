@@ -1,10 +1,10 @@
 //! Picks out a partition's requests for the miss-ratio curve, and hands them over in batches.
 
+use super::context::Context;
 use super::items::Items;
-use super::log::record::HEADER_BYTES;
 use super::mrc::{Access, Sample, Update};
 use crate::base::counters::Counters;
-use crate::base::operation::{Delete, Key, Mode, Now, Op, Outcome, Ttl};
+use crate::base::operation::Now;
 
 const BATCH_SAMPLES: usize = 32;
 /// Samples are lost if other threads keep the estimator until there are this many.
@@ -40,53 +40,25 @@ impl Sampler {
         rank(hash) < self.rank_limit
     }
 
+    /// Keeps an access to a sampled key for the next batch.
     pub fn record(&mut self, hash: u64, access: Access, now: Now) {
         if self.wants(hash) && self.samples.len() < SAMPLES_MAX {
             self.samples.push(Sample { rank: rank(hash), micros: now.micros as u32, access });
         }
     }
 
-    pub fn record_outcome(&mut self, op: &Op, key: Key, outcome: &Outcome, now: Now) {
-        let mut record = |access| self.record(key.hash, access, now);
-        let store = |value_len: u32, ttl: Option<Ttl>| Access::Store {
-            size: (HEADER_BYTES + key.bytes.len()) as u32 + value_len,
-            expiry: ttl.map(|ttl| ttl.expiry(now)),
-        };
-        let new_ttl = match op {
-            Op::Touch(ttl) => Some(*ttl),
-            Op::Fetch(fetch) => fetch.lifetime.touch,
-            Op::Count(count) => count.lifetime.touch,
-            Op::Write(write) if !matches!(write.mode, Mode::Append | Mode::Prepend) => Some(write.ttl),
-            _ => None,
-        };
-        match (op, outcome) {
-            (Op::Get | Op::Fetch(_) | Op::Touch(_), Outcome::Found(item)) if !item.created => {
-                record(Access::Hit { size: item.size, expiry: item.expiry });
-                new_ttl.inspect(|ttl| record(Access::Touch { expiry: ttl.expiry(now) }));
-            }
-            (Op::Get | Op::Fetch(_) | Op::Touch(_), _) => record(Access::Miss),
-            (Op::Write(_), Outcome::Stored { value_len, .. }) => record(store(*value_len, new_ttl)),
-            (Op::Count(count), Outcome::Counted { number, created, .. }) => {
-                let ttl = if *created { count.lifetime.on_miss() } else { new_ttl };
-                record(store(number.checked_ilog10().unwrap_or(0) + 1, ttl));
-            }
-            (
-                Op::Delete(Delete { invalidate: false, empty: None, .. }),
-                Outcome::Deleted | Outcome::Missing,
-            ) => {
-                record(Access::Delete);
-            }
-            _ => {}
+    /// The same, for a request that `wants` has chosen. It hands full batches over.
+    #[cold]
+    pub fn sample(&mut self, cx: Context, hash: u64, access: Access) {
+        if self.samples.len() >= BATCH_SAMPLES {
+            self.hand_over(cx.items, cx.counters, cx.now);
         }
+        self.record(hash, access, cx.now);
     }
 
     pub fn flush(&mut self, generation: u32) {
         self.samples.clear();
         self.generation = generation;
-    }
-
-    pub fn has_batch(&self) -> bool {
-        self.samples.len() >= BATCH_SAMPLES
     }
 
     /// Call it once a turn.
@@ -99,7 +71,7 @@ impl Sampler {
     }
 
     #[cold]
-    pub fn hand_over(&mut self, items: &Items, counters: &mut Counters, now: Now) {
+    fn hand_over(&mut self, items: &Items, counters: &mut Counters, now: Now) {
         let pool = items.pool();
         let update = || {
             let (reads, misses) = counters.take_reads();

@@ -10,6 +10,7 @@ use crate::store::items::Found;
 use crate::store::log::record::{Draft, HEADER_BYTES};
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
+use crate::store::mrc::Access;
 
 /// Appends or prepends. The parts give their pages to the result, unless a reply still refers to them.
 #[inline(never)]
@@ -76,6 +77,8 @@ pub fn join(
     let draft =
         Draft { flags, state, expiry, ..tx.draft(key, &joined.inline[..joined.inline_len], write.new_cas) };
     tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);
+    let size = (HEADER_BYTES + key.bytes.len() + value_len) as u32;
+    tx.sample(key.hash, |_| Access::Store { size, expiry: None });
     tx.counters.count(Event::ItemStored);
     Outcome::Stored { cas: draft.cas, value_len: value_len as u32 }
 }

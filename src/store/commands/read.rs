@@ -4,8 +4,10 @@ use super::transaction::{Applied, Transaction};
 use crate::base::counters::Event;
 use crate::base::operation::{Fetch, Item, Key, NEVER, Outcome, Ttl};
 use crate::store::context::Context;
-use crate::store::items::Found;
+use crate::store::items::{Found, Items};
+use crate::store::log::Address;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
+use crate::store::mrc::Access;
 
 #[inline(always)]
 fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
@@ -13,9 +15,23 @@ fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
     (Outcome::Found(item), body)
 }
 
+/// Reads the header again, so that the caller's can stay in registers.
+#[cold]
+fn describe_hit(items: &Items, address: Address) -> Access {
+    let found = items.at(0, address);
+    Access::Hit { size: items.size(&found), expiry: found.header.expiry }
+}
+
+#[inline(always)]
+fn note_miss(tx: &mut Transaction, key: Key) {
+    tx.note_miss(key);
+    tx.sample(key.hash, |_| Access::Miss);
+}
+
 #[inline(always)]
 fn after_use(tx: &mut Transaction, found: &Found) -> Header {
-    let mut header = found.header;
+    let (mut header, address) = (found.header, found.address);
+    tx.sample(found.hash, |items| describe_hit(items, address));
     header.set_mark(tx.note_use(found));
     header.set(FETCHED);
     header.last_access = tx.now.seconds;
@@ -24,7 +40,7 @@ fn after_use(tx: &mut Transaction, found: &Found) -> Header {
 
 #[inline(always)]
 fn miss<'a>(mut tx: Transaction<'a>, key: Key, event: Event) -> Applied<'a> {
-    tx.note_miss(key);
+    note_miss(&mut tx, key);
     (tx.miss(event), None)
 }
 
@@ -64,6 +80,7 @@ pub fn touch<'a>(mut tx: Transaction<'a>, ttl: Ttl, key: Key) -> Applied<'a> {
     let Some(found) = tx.find(key) else { return miss(tx, key, Event::TouchMiss) };
     let mut header = after_use(&mut tx, &found);
     header.expiry = ttl.expiry(tx.now);
+    tx.sample(key.hash, |_| Access::Touch { expiry: header.expiry });
     tx.items.amend(&found, header);
     let size = tx.items.size(&found);
     tx.counters.count_item(Event::TouchHit, size);
@@ -79,6 +96,9 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
     let old = found.header;
     let mut header = if fetch.leave_no_trace { old } else { after_use(&mut tx, &found) };
     header.expiry = fetch.lifetime.touch.map_or(old.expiry, |ttl| ttl.expiry(tx.now));
+    if fetch.lifetime.touch.is_some() {
+        tx.sample(key.hash, |_| Access::Touch { expiry: header.expiry });
+    }
 
     let judged_expiry = if fetch.recache_after_touch { header.expiry } else { old.expiry };
     let deadline = fetch.recache.map(|ttl| ttl.expiry(tx.now)).filter(|&deadline| deadline != NEVER);
@@ -101,7 +121,7 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
 }
 
 fn fetch_missing<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a> {
-    tx.note_miss(key);
+    note_miss(&mut tx, key);
     let Some(ttl) = fetch.lifetime.on_miss() else { return (tx.miss(Event::GetMiss), None) };
     let state = CLAIMED | if fetch.leave_no_trace { 0 } else { FETCHED };
     let draft = Draft { state, expiry: ttl.expiry(tx.now), ..tx.draft(key, &[], fetch.new_cas) };

@@ -9,10 +9,12 @@ use crate::base::operation::{Key, NEVER, Outcome, SizeLimit};
 use crate::store::cas::CasSequence;
 use crate::store::context::Context;
 use crate::store::housekeeping::Housekeeper;
-use crate::store::items::Found;
+use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
+use crate::store::mrc::Access;
 use crate::store::policy::Use;
+use crate::store::sampler::Sampler;
 
 /// An outcome, and the start of its item's value if that is large.
 pub type Applied<'a> = (Outcome<'a>, Option<&'a Arc<Body>>);
@@ -20,6 +22,7 @@ pub type Applied<'a> = (Outcome<'a>, Option<&'a Arc<Body>>);
 pub struct Transaction<'a> {
     context: Context<'a>,
     housekeeper: &'a mut Housekeeper,
+    sampler: &'a mut Sampler,
     cas: &'a mut CasSequence,
     size_limit: &'a SizeLimit,
 }
@@ -45,10 +48,11 @@ impl<'a> Transaction<'a> {
     pub fn new(
         context: Context<'a>,
         housekeeper: &'a mut Housekeeper,
+        sampler: &'a mut Sampler,
         cas: &'a mut CasSequence,
         size_limit: &'a SizeLimit,
     ) -> Self {
-        Self { context, housekeeper, cas, size_limit }
+        Self { context, housekeeper, sampler, cas, size_limit }
     }
 
     /// For an outcome that borrows from its item.
@@ -95,6 +99,16 @@ impl<'a> Transaction<'a> {
         self.housekeeper.make_room_alone(&mut self.context, bytes);
     }
 
+    /// Tells the miss-ratio curve of an access, if the key is in its sample.
+    #[inline(always)]
+    pub fn sample(&mut self, hash: u64, access: impl FnOnce(&Items) -> Access) {
+        if self.sampler.wants(hash) {
+            let Context { items, counters, now } = &mut self.context;
+            let access = access(items);
+            self.sampler.sample(Context { items, counters, now: *now }, hash, access);
+        }
+    }
+
     /// The mark of an item that is being used.
     #[inline(always)]
     pub fn note_use(&mut self, found: &Found) -> Use {
@@ -117,11 +131,16 @@ impl<'a> Transaction<'a> {
     /// A key that is not there is no longer wanted.
     pub fn forget(&mut self, key: Key) {
         self.housekeeper.evictor_mut().forget(key.hash);
+        self.sample(key.hash, |_| Access::Delete);
     }
 
     /// False if there is no memory for it, which only happens with evictions turned off.
     #[inline(always)]
     pub fn put(&mut self, key: Key, old: Option<&Found>, draft: Draft, body: Option<Body>) -> bool {
+        let size =
+            (HEADER_BYTES + key.bytes.len() + draft.inline.len() + body.as_ref().map_or(0, Body::len)) as u32;
+        let is_new = |&expiry: &u32| old.is_none_or(|old| old.header.expiry != expiry);
+        self.sample(key.hash, |_| Access::Store { size, expiry: Some(draft.expiry).filter(is_new) });
         if let (Some(old), None) = (old, &body) {
             // It keeps its place in the queue, so the write counts as a use.
             let state = draft.state | mark_state(self.note_use(old));
@@ -137,9 +156,7 @@ impl<'a> Transaction<'a> {
             let state = draft.state | self.state_when_moved(old);
             self.items.replace(old, Draft { state, ..draft }, body, now_micros);
         } else {
-            let size =
-                HEADER_BYTES + key.bytes.len() + draft.inline.len() + body.as_ref().map_or(0, Body::len);
-            let queue = self.housekeeper.evictor_mut().admit(self.context.items.log(), key.hash, size as u32);
+            let queue = self.housekeeper.evictor_mut().admit(self.context.items.log(), key.hash, size);
             self.items.insert(key.hash, queue, &draft, body, now_micros);
         }
         true

@@ -204,7 +204,7 @@ impl Log {
     }
 
     /// Makes room for a record of `len` bytes whose item has `body_len` more elsewhere.
-    #[inline]
+    #[inline(always)]
     pub fn append(&mut self, place: Place, len: usize, body_len: usize, arrival: Arrival) -> Address {
         let (queue, lane) = match place {
             Place::Newest(queue) => (queue, 0),

@@ -110,7 +110,7 @@ impl Header {
         if self.is(HAS_FLAGS) { u32_at(record, HEADER_BYTES + key_len(self.shape)) } else { 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn body_slot(&self, record: &[u8]) -> Option<usize> {
         self.is(HAS_BODY).then(|| u32_at(record, inline_start(self.shape) - 4) as usize)
     }

@@ -47,6 +47,7 @@ pub struct Sample {
 /// How the client treats a key.
 #[derive(Clone, Copy, Default)]
 struct Habit {
+    /// Zero is none.
     ttl_seconds: u32,
     /// The low bits of the time at which it was last used.
     micros: u32,
@@ -219,10 +220,12 @@ impl Simulation {
 
     fn note_expiry(&mut self, slot: usize, expiry: u32, now: u32) {
         self.has_expiries |= expiry != NEVER;
-        self.habits[slot].ttl_seconds = if expiry == NEVER { NEVER } else { expiry.saturating_sub(now) };
+        self.habits[slot].ttl_seconds = if expiry == NEVER { 0 } else { expiry.saturating_sub(now).max(1) };
     }
 
     fn expiry_from(&self, slot: usize, now: u32) -> u32 {
-        now.saturating_add(self.habits[slot].ttl_seconds)
+        Some(self.habits[slot].ttl_seconds)
+            .filter(|&ttl| ttl > 0)
+            .map_or(NEVER, |ttl| now.saturating_add(ttl))
     }
 }
