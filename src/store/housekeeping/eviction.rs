@@ -11,7 +11,7 @@ use crate::base::removals::Cause;
 use crate::store::context::{Context, list_removal};
 use crate::store::items::{Found, Items};
 use crate::store::log::record::FETCHED;
-use crate::store::log::{Log, Place};
+use crate::store::log::{Address, Log, Place};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
 use crate::store::policy::{Policy, QueueState, Use};
@@ -42,12 +42,19 @@ impl Evictor {
     /// The mark of an item that is being used in the second `now`.
     #[inline(always)]
     pub fn note_use(&mut self, items: &Items, found: &Found, now: u32) -> Use {
-        self.policy.note_use(
-            found.header.mark(),
-            found.header.last_access == now,
-            #[inline(always)]
-            || items.position(found),
-        )
+        match found.header.mark() {
+            Use::Late => Use::Late,
+            // A hot item comes here for half of its pass.
+            Use::Early if items.log().is_young(found.address.segment()) => Use::Early,
+            _ => self.judge_use(items, found.address, now),
+        }
+    }
+
+    /// Reads the header again, so that the caller's can stay in registers.
+    #[inline(never)]
+    fn judge_use(&mut self, items: &Items, address: Address, now: u32) -> Use {
+        let found = items.at(0, address);
+        self.policy.note_use(found.header.mark(), found.header.last_access == now, || items.position(&found))
     }
 
     #[inline]
@@ -114,6 +121,7 @@ impl Evictor {
     /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.
     pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>) {
         self.fit_ghosts(cx.items);
+        cx.items.log_mut().find_middles();
         self.policy.set_capacity(self.capacity(cx.items));
         let pool = cx.items.pool();
         if let Ok(mut balance) = pool.balance.try_lock() {

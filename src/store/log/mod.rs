@@ -75,6 +75,8 @@ struct Ends {
     newest: u32,
     /// Open for `Place::Newest` and for `Place::Beside`.
     open: [u32; 2],
+    /// The clock at which its younger half began, when last worked out.
+    middle: u64,
     /// Live items, their bodies included.
     bytes: usize,
 }
@@ -98,7 +100,7 @@ impl Log {
             frames: Frames::new(pool),
             segments: Vec::new(),
             unused_numbers: Vec::new(),
-            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], bytes: 0 }; 3],
+            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], middle: u64::MAX, bytes: 0 }; 3],
             clock: 0,
             evicted_bytes: 0,
             garbage_bytes: 0,
@@ -170,6 +172,19 @@ impl Log {
     #[inline]
     pub fn age(&self, queue: Queue) -> Option<u64> {
         self.first_arrival(queue).map(|arrival| self.clock - arrival.clock)
+    }
+
+    pub fn find_middles(&mut self) {
+        for queue in Queue::ALL {
+            self.queues[queue as usize].middle = self.clock - self.age(queue).unwrap_or(0) / 2;
+        }
+    }
+
+    /// Whether a segment was in the younger half of its queue at the last `find_middles`, or is newer.
+    #[inline(always)]
+    pub fn is_young(&self, segment: u32) -> bool {
+        let segment = &self.segments[segment as usize];
+        segment.arrival.clock > self.queues[segment.queue as usize].middle
     }
 
     /// Where an item of `segment` stands, which may know its own arrival.
