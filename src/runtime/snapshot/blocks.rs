@@ -6,11 +6,10 @@ use std::sync::Mutex;
 
 use nix::fcntl::{FallocateFlags, fallocate};
 
-use super::format::{
-    self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header, RECORD_HEAD_BYTES,
-};
+use super::format::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header};
 use crate::base::operation::{KEY_BYTES_MAX, PAGE_BYTES};
 use crate::store::{Body, KeyHasher};
+use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 const VALUE_PIECE_BYTES: usize = 128 * PAGE_BYTES;
 
@@ -53,10 +52,10 @@ impl Block {
     fn list_by_owner(&mut self, len: usize, hasher: &KeyHasher) -> Option<u64> {
         let (mut start, mut items) = (0, 0);
         while start < self.records.len() {
-            let record = format::decode_record_start(&self.records[start..])?;
+            let record = item::decode_record_start(&self.records[start..])?;
             let hash = hasher.hash(record.key);
             self.by_owner[hasher.shard(hash)].push((hash, start));
-            start += format::record_bytes(&record);
+            start += item::record_bytes(&record);
             items += 1;
         }
         (start == len && (items == 1 || !self.is_oversized())).then_some(items)
@@ -114,7 +113,7 @@ impl BlockReader {
     /// held twice, and what does not fill a page is returned.
     pub fn read_value(&self, block: &Block, mut body: Option<&mut Body>) -> Result<Vec<u8>, Damage> {
         let (offset, head) = block.place.expect("a block has been read");
-        let record = format::decode_record_start(&block.records).expect("a listed record");
+        let record = item::decode_record_start(&block.records).expect("a listed record");
         let (start, value_len) = (RECORD_HEAD_BYTES + record.key.len(), record.item.value_len as usize);
         let (mut checksum, mut piece) = (crc32fast::Hasher::new(), Vec::new());
         checksum.update(&block.records[..start]);

@@ -4,9 +4,6 @@ use std::io;
 
 use bytes::{Buf, BufMut};
 
-use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
-use crate::store::Portable;
-
 /// How many degrees of recency the header tells apart.
 pub const RANKS: usize = 480;
 
@@ -17,15 +14,8 @@ const MAGIC: &[u8; 8] = b"SHRDCACH";
 const VERSION: u32 = 1;
 pub const HEADER_BYTES: usize = 4096;
 pub const BLOCK_HEAD_BYTES: usize = 16;
-pub const RECORD_HEAD_BYTES: usize = 26;
 /// The records of a block take no more than this, unless there is only one.
 pub const BLOCK_BYTES: usize = 1 << 20;
-
-const FETCHED: u8 = 1;
-const STALE: u8 = 1 << 1;
-const CLAIMED: u8 = 1 << 2;
-const USED: u8 = 1 << 3;
-const PROTECTED: u8 = 1 << 4;
 
 /// Why a file is not loaded.
 #[derive(Debug, thiserror::Error)]
@@ -134,83 +124,9 @@ impl BlockHead {
     }
 }
 
-#[inline]
-pub fn record_bytes(record: &Portable) -> usize {
-    RECORD_HEAD_BYTES + record.key.len() + record.item.value_len as usize
-}
-
-#[inline]
-pub fn encode_record_head(Portable { key, item, used, protected }: &Portable) -> [u8; RECORD_HEAD_BYTES] {
-    let states = [
-        (item.fetched, FETCHED),
-        (item.stale, STALE),
-        (item.claimed, CLAIMED),
-        (*used, USED),
-        (*protected, PROTECTED),
-    ];
-    let mut bytes = [0; RECORD_HEAD_BYTES];
-    let mut rest = &mut bytes[..];
-    rest.put_u8(key.len() as u8);
-    rest.put_u8(states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum());
-    [item.value_len, item.flags, item.expiry, item.last_access]
-        .into_iter()
-        .for_each(|field| rest.put_u32_le(field));
-    rest.put_u64_le(item.cas);
-    bytes
-}
-
-/// The record at the start of `bytes`, with all of its value inline.
-#[inline]
-pub fn decode_record(bytes: &[u8]) -> Option<Portable<'_>> {
-    let mut record = decode_record_start(bytes)?;
-    record.item.inline = bytes.get(RECORD_HEAD_BYTES + record.key.len()..record_bytes(&record))?;
-    Some(record)
-}
-
-/// The same without its value, which `bytes` need not hold.
-#[inline]
-pub fn decode_record_start(bytes: &[u8]) -> Option<Portable<'_>> {
-    let (mut head, rest) = bytes.split_at_checked(RECORD_HEAD_BYTES)?;
-    let (key_len, state, value_len) = (usize::from(head.get_u8()), head.get_u8(), head.get_u32_le());
-    let key = rest.get(..key_len).filter(|_| (1..=KEY_BYTES_MAX).contains(&key_len))?;
-    let item = Item {
-        value_len,
-        flags: head.get_u32_le(),
-        expiry: head.get_u32_le(),
-        last_access: head.get_u32_le(),
-        cas: head.get_u64_le(),
-        fetched: state & FETCHED != 0,
-        stale: state & STALE != 0,
-        claimed: state & CLAIMED != 0,
-        ..Item::default()
-    };
-    Some(Portable { key, item, used: state & USED != 0, protected: state & PROTECTED != 0 })
-}
-
-/// Moves a time between the shards' clock and the wall clock, the second of which is `lead` ahead.
-#[inline]
-pub fn shift(time: u32, lead: i64) -> u32 {
-    if time == NEVER { NEVER } else { (i64::from(time) + lead).clamp(0, i64::from(NEVER - 1)) as u32 }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_record_is_read_back_whole_or_not_at_all() {
-        let item =
-            Item { inline: b"value", value_len: 5, flags: 7, cas: 9, expiry: NEVER, ..Item::default() };
-        let item = Item { stale: true, last_access: 3, ..item };
-        let record = Portable { key: b"key", item, used: true, protected: false };
-        let mut bytes = [&encode_record_head(&record)[..], b"keyvalue"].concat();
-        let read = decode_record(&bytes).unwrap();
-        assert_eq!((read.key, read.item, read.used, read.protected), (record.key, item, true, false));
-        assert_eq!(record_bytes(&read), bytes.len());
-        assert!((0..bytes.len()).all(|len| decode_record(&bytes[..len]).is_none()));
-        bytes[0] = 0;
-        assert!(decode_record(&bytes).is_none(), "an empty key");
-    }
 
     #[test]
     fn a_block_is_good_only_at_its_offset_in_its_file() {

@@ -12,7 +12,7 @@ use std::sync::{Arc, Barrier, OnceLock, RwLock};
 
 use super::blocks::{Block, BlockReader};
 use super::files::{MemoryFile, unusable};
-use super::format::{self, Damage, HEADER_BYTES, Header, RECORD_HEAD_BYTES};
+use super::format::{Damage, HEADER_BYTES, Header};
 use super::progress::ProgressLog;
 use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
@@ -22,6 +22,7 @@ use crate::runtime::clock::Clock;
 use crate::shard::Shared;
 use crate::store::{Portable, Store};
 use crate::sys::mapping::prefetch;
+use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// How many records have their place in the index loaded at once.
 const BATCH_RECORDS: usize = 16;
@@ -139,7 +140,7 @@ impl Load {
         if self.damage.get().is_some() {
             store.flush(0);
         } else if header.flush_at != NEVER {
-            store.flush(format::shift(header.flush_at, self.lead(store.now())));
+            store.flush(item::shift(header.flush_at, self.lead(store.now())));
         }
         self.held_items.fetch_add(store.items() as u64, Relaxed);
         if self.step_done.wait().is_leader() {
@@ -209,7 +210,7 @@ impl Importer<'_> {
                 prefetch(&raw const records[start]);
             }
             for &(hash, start) in batch {
-                let mut record = format::decode_record(&records[start..]).expect("a listed record");
+                let mut record = item::decode_record(&records[start..]).expect("a listed record");
                 if self.select(&mut record, block) {
                     self.store.import(&mut self.counters, hash, record, None);
                 }
@@ -221,7 +222,7 @@ impl Importer<'_> {
 
     fn import_oversized(&mut self, block: &Block) -> Result<(), Damage> {
         let &[(hash, _)] = block.records_of(self.number) else { return Ok(()) };
-        let mut record = format::decode_record_start(block.records()).expect("a listed record");
+        let mut record = item::decode_record_start(block.records()).expect("a listed record");
         let (Load { shared, reader, .. }, value_len) = (self.load, record.item.value_len as usize);
         let is_wanted = self.select(&mut record, block) && value_len <= shared.config.item_bytes_max;
         let body = if is_wanted { self.store.allocate(&mut self.counters, value_len) } else { None };
@@ -240,8 +241,8 @@ impl Importer<'_> {
     fn select(&mut self, record: &mut Portable, block: &Block) -> bool {
         let (is_recent, now) = (self.filter.admits(record, block.writer()), self.store.now());
         let lead = self.load.lead(now);
-        record.item.expiry = format::shift(record.item.expiry, lead);
-        record.item.last_access = format::shift(record.item.last_access, lead).min(now.seconds);
+        record.item.expiry = item::shift(record.item.expiry, lead);
+        record.item.last_access = item::shift(record.item.last_access, lead).min(now.seconds);
         let has_expired = record.item.expiry <= now.seconds;
         self.expired_items += u64::from(has_expired);
         is_recent && !has_expired

@@ -8,7 +8,7 @@ use std::sync::{Arc, Barrier, Mutex, OnceLock};
 use std::{io, mem};
 
 use super::files::MemoryFile;
-use super::format::{self, BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header, Histogram, RANKS};
+use super::format::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header, Histogram, RANKS};
 use super::progress::ProgressLog;
 use super::recency;
 use crate::base::operation::{NEVER, Now};
@@ -16,6 +16,7 @@ use crate::config::Failure;
 use crate::runtime::clock::Clock;
 use crate::shard::Shard;
 use crate::store::{Body, Portable, Store};
+use crate::transfer::item;
 
 pub struct Save {
     files: Arc<MemoryFile>,
@@ -58,11 +59,11 @@ impl Save {
 
         let lead = i64::from(now.unix) - i64::from(now.seconds);
         let (last_cas, flush_at) =
-            (store.last_cas(), format::shift(store.pending_flush().unwrap_or(NEVER), lead));
+            (store.last_cas(), item::shift(store.pending_flush().unwrap_or(NEVER), lead));
         let mut writer = Writer::new(draft, number as u32);
         let exported = store.export(|mut record, body| {
-            record.item.expiry = format::shift(record.item.expiry, lead);
-            record.item.last_access = format::shift(record.item.last_access, lead);
+            record.item.expiry = item::shift(record.item.expiry, lead);
+            record.item.last_access = item::shift(record.item.last_access, lead);
             writer.push(&record, body)
         });
         if let Err(error) = exported.and_then(|()| writer.end_block()) {
@@ -154,13 +155,13 @@ impl<'a> Writer<'a> {
 
     #[inline]
     fn push(&mut self, record: &Portable, body: Option<&Body>) -> io::Result<()> {
-        let len = format::record_bytes(record);
+        let len = item::record_bytes(record);
         self.histogram[recency::rank(record, self.draft.saved_at)] += len as u64;
         if self.buffer.len() + len > BLOCK_BYTES {
             self.end_block()?;
         }
         self.buffered_items += 1;
-        self.buffer.extend_from_slice(&format::encode_record_head(record));
+        self.buffer.extend_from_slice(&item::encode_record_head(record));
         self.buffer.extend_from_slice(record.key);
         let pages = body.into_iter().flat_map(|body| body.chunks(0));
         if len > BLOCK_BYTES {

@@ -1,0 +1,3 @@
+//! The bytes in which a cache leaves its process: for a file, a successor or a peer. It does no I/O.
+
+pub mod item;
