@@ -11,7 +11,7 @@ use super::extended::NO_SLABS;
 use super::failure::Failure;
 use super::settings::{Config, Pinning, SHARDS_MAX};
 use super::values::{self, INT_MAX, number};
-use super::{checks, environment, extended, listen};
+use super::{checks, environment, extended, listen, manual};
 
 const NETWORK: &str = "Network";
 const MEMORY: &str = "Memory";
@@ -164,6 +164,12 @@ struct Flags {
     /// The options listed at the end, comma separated
     #[arg(short = 'o', long, value_name = "OPTION,...", help_heading = PROCESS)]
     extended: Vec<String>,
+    /// Check the flags, password files and certificates, and exit without binding anything
+    #[arg(long, help_heading = PROCESS)]
+    check_config: bool,
+    /// Print the manual page or a shell's completions: man, bash, zsh or fish
+    #[arg(long, value_name = "KIND", help_heading = PROCESS)]
+    generate: Option<String>,
     /// Print this help
     #[arg(short = 'h', long, help_heading = PROCESS)]
     help: bool,
@@ -214,6 +220,8 @@ pub fn parse(args: impl IntoIterator<Item = OsString>) -> Result<Config, Failure
         Err(Failure::answer(VERSION))
     } else if flags.license {
         Err(Failure::answer(LICENSE))
+    } else if let Some(kind) = &flags.generate {
+        Err(Failure::answer(manual::generate(kind, Flags::command(), EXTENDED_HELP)?))
     } else {
         flags.into_config()
     }
@@ -268,6 +276,7 @@ impl Flags {
             auth_file: self.auth_file,
             sasl: self.enable_sasl,
             user: self.user.map(|user| user.trim().to_owned()),
+            check_only: self.check_config,
             daemon: self.daemon,
             pid_file: self.pidfile,
             core_dumps: self.enable_coredumps,

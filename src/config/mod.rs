@@ -7,6 +7,7 @@ mod extended;
 mod failure;
 mod flags;
 mod listen;
+mod manual;
 mod settings;
 #[cfg(test)]
 mod tests;

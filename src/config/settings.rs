@@ -61,6 +61,8 @@ pub struct Config {
     pub sasl_accounts: Option<SaslAccounts>,
 
     pub user: Option<String>,
+    /// Check the flags and the files that they name, and do not serve.
+    pub check_only: bool,
     pub daemon: bool,
     pub pid_file: Option<PathBuf>,
     pub core_dumps: bool,
@@ -186,6 +188,7 @@ impl Default for Config {
             sasl: false,
             sasl_accounts: None,
             user: None,
+            check_only: false,
             daemon: false,
             pid_file: None,
             core_dumps: false,

@@ -294,6 +294,17 @@ fn mistakes_get_memcacheds_exit_code_and_their_cause() {
 }
 
 #[test]
+fn the_manual_page_and_the_completions_have_the_flags() {
+    for kind in ["man", "bash", "zsh", "fish"] {
+        let answer = parsed(&format!("--generate {kind}")).unwrap_err();
+        let text = answer.message.replace("\\-", "-");
+        assert!(answer.code == 0 && text.contains("memory-limit") && text.contains("check-config"), "{kind}");
+    }
+    assert!(parsed("--generate man").unwrap_err().message.contains(".B idle_timeout=SECONDS\nClose"));
+    assert_eq!(parsed("--generate csh").unwrap_err().code, 1);
+}
+
+#[test]
 fn help_names_what_is_supported_and_nothing_refused() {
     let [help, version, license] = ["-h", "-V", "-i"].map(|flag| parsed(flag).unwrap_err());
     assert_eq!([help.code, version.code, license.code], [0; 3]);

@@ -8,6 +8,7 @@
 //! monitor/    the thread behind --metrics
 //! snapshot/   saving and loading the cache
 //! secrets     passwords and certificates, and reloading them
+//! notify      what systemd is told
 //! tls/        certificates and sessions
 //! clock, host the time, and the answers to what shards ask of the system
 //! ```
@@ -15,6 +16,7 @@
 mod clock;
 mod host;
 mod monitor;
+mod notify;
 mod secrets;
 mod server;
 mod snapshot;

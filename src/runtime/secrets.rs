@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{fs, thread};
 
+use super::notify;
 use super::tls::Certificates;
 use crate::config::{Config, Credentials, Failure, SaslAccounts};
 use crate::shard::Logins;
@@ -130,6 +131,7 @@ impl Secrets {
                 Err(cause) => log::warn!("keeping the old certificates: {cause}"),
             }
         }
+        notify::ready();
     }
 }
 
@@ -137,9 +139,13 @@ pub struct Reloader(Option<mpsc::Sender<()>>);
 
 impl Reloader {
     pub fn request(&self) {
+        notify::reloading();
         match &self.0 {
             Some(requests) => requests.send(()).expect("a panic aborts the process"),
-            None => log::info!("there is no password file or certificate to reload"),
+            None => {
+                log::info!("there is no password file or certificate to reload");
+                notify::ready();
+            }
         }
     }
 }

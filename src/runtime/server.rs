@@ -11,7 +11,7 @@ use super::clock::Clock;
 use super::host::System;
 use super::snapshot::{Load, Save};
 use super::threads::{Restart, ShardThreads};
-use super::{monitor, startup};
+use super::{monitor, notify, startup};
 use crate::config::{Config, Failure};
 use crate::observe::log_level;
 use crate::shard::{SHARD_BYTES_MIN, Shared};
@@ -21,6 +21,10 @@ use crate::sys::heap;
 /// Serves until a signal or the `shutdown` command says to stop.
 pub fn run(config: Config) -> Result<(), Failure> {
     start_logging(config.verbosity);
+    if config.check_only {
+        startup::check(&config)?;
+        return Err(Failure::answer("the configuration is valid"));
+    }
     let prepared = startup::prepare(&config)?;
     // Threads inherit the mask, so only the `wait` below ever sees these.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP]);
@@ -66,12 +70,15 @@ pub fn run(config: Config) -> Result<(), Failure> {
         if threads.are_pinned() { "pinned" } else { "not pinned" },
         system.io_driver(),
     );
+    notify::main_pid(process::id());
+    notify::ready();
     prepared.ready.announce();
 
     while signals.wait() == Ok(Signal::SIGHUP) {
         reloader.request();
     }
     log::info!("stopping");
+    notify::stopping();
     memory_file.inspect(|file| file.set_serving(false));
     metrics_ports.release();
     threads.stop();

@@ -25,6 +25,7 @@ mod prefixes;
 mod process;
 mod refusals;
 mod sandbox;
+mod service;
 mod sockets;
 mod stats;
 mod tls;

@@ -1,7 +1,9 @@
-//! Tells the log how far a long save or load has come.
+//! Tells the log and the service manager how far a long save or load has come.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
+
+use crate::runtime::notify;
 
 const SECONDS_PER_LINE: u64 = 2;
 
@@ -15,6 +17,7 @@ pub struct ProgressLog {
 
 impl ProgressLog {
     pub fn start(verb: &'static str, total_items: u64) -> Self {
+        notify::progress(verb);
         let (items, lines) = Default::default();
         Self { verb, started: Instant::now(), total_items: total_items.into(), items, lines }
     }
@@ -23,7 +26,9 @@ impl ProgressLog {
         let done = self.items.fetch_add(items, Relaxed) + items;
         let due = self.started.elapsed().as_secs() / SECONDS_PER_LINE;
         if self.lines.fetch_max(due, Relaxed) < due {
-            log::info!("{}: {done} of {} items", self.verb, self.total_items.load(Relaxed));
+            let line = format!("{}: {done} of {} items", self.verb, self.total_items.load(Relaxed));
+            log::info!("{line}");
+            notify::progress(&line);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Everything between the command line and the first thread.
 
 mod cgroup;
+mod check;
 mod daemon;
 mod limits;
 mod sequence;
@@ -9,5 +10,6 @@ mod sockets;
 mod status_files;
 mod user;
 
+pub use check::check;
 pub use sequence::prepare;
 pub use sockets::Listener;

@@ -104,7 +104,7 @@ fn bind_entry(
     Ok(())
 }
 
-fn resolve(host: Option<&str>, port: u16) -> Result<Vec<SocketAddr>, Failure> {
+pub(super) fn resolve(host: Option<&str>, port: u16) -> Result<Vec<SocketAddr>, Failure> {
     let Some(host) = host else {
         return Ok(vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()]);
     };

@@ -1,0 +1,30 @@
+//! `--check-config`: those steps of the start that change nothing, and so cannot harm a running server.
+
+use std::fs;
+use std::path::Path;
+
+use super::{shards, sockets, user};
+use crate::config::{Config, Failure};
+use crate::runtime::secrets::Secrets;
+
+pub fn check(config: &Config) -> Result<(), Failure> {
+    for note in &config.notes {
+        log::warn!("{note}");
+    }
+    shards::plan(config, &shards::Host::detect()?)?;
+    if config.user.is_some() {
+        user::look_up(config.user.as_deref())?;
+    }
+    Secrets::load(config)?;
+    let listen = config.listen.iter().filter(|_| config.unix_socket.is_none());
+    for entry in listen.chain(&config.metrics) {
+        sockets::resolve(entry.host.as_deref(), 0)?;
+    }
+    config.memory_file.as_deref().map_or(Ok(()), |path| check_directory("-e", path))
+}
+
+fn check_directory(flag: &str, file: &Path) -> Result<(), Failure> {
+    fs::metadata(file.with_file_name("."))
+        .map(drop)
+        .map_err(|error| Failure::system(format!("{flag}: cannot use the directory of {file:?}: {error}")))
+}
