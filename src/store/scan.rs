@@ -80,7 +80,7 @@ pub fn export<E>(
                     take(Portable { key, item, used, protected }, body.map(|body| &**body))?;
                 }
                 items.discard(&found);
-                while pool.idle_bytes() > 1 << 20 && pool.pages.release(usize::MAX) {}
+                while pool.release_idle(1 << 20) {}
             }
             if items.log().frames().spare_bytes() > 1 << 20 {
                 items.trim_segments(0);

@@ -81,7 +81,7 @@ pub(super) fn map(len: usize, protection: i32, advice: i32) -> Option<NonNull<u8
     }
 }
 
-pub(super) fn system_page_bytes() -> usize {
+pub fn system_page_bytes() -> usize {
     // SAFETY: `sysconf` has no preconditions.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }

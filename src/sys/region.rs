@@ -7,12 +7,24 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
-use std::slice;
+use std::sync::LazyLock;
+use std::{fs, slice};
 
 use super::mapping::{self, system_page_bytes};
 
+/// The step by which regions grow, and so the largest huge page that they can use.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 pub const REGION_BYTES: usize = 32 << 20;
+
+/// With 16 or 64 KiB pages, Arm's huge pages have 32 or 512 MiB. The kernel would stall a shard to
+/// build one, and keep all of it when a part is given back.
+static HUGE_PAGE_ADVICE: LazyLock<i32> = LazyLock::new(|| {
+    let stated = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size").ok();
+    let bytes = stated.and_then(|text| text.trim().parse().ok());
+    // Where /sys is hidden: a huge page spans one page of 8-byte table entries.
+    let bytes = bytes.unwrap_or(system_page_bytes() / 8 * system_page_bytes());
+    if bytes <= HUGE_PAGE_BYTES { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE }
+});
 
 /// `REGION_BYTES` of address space, aligned to a huge page.
 pub struct Region {
@@ -29,7 +41,7 @@ impl Region {
     /// Empty regions that lie side by side, or `None` if the system refuses.
     pub fn reserve(count: usize) -> Option<Vec<Self>> {
         let len = count * REGION_BYTES;
-        let start = mapping::map(len + HUGE_PAGE_BYTES, libc::PROT_NONE, libc::MADV_HUGEPAGE)?;
+        let start = mapping::map(len + HUGE_PAGE_BYTES, libc::PROT_NONE, *HUGE_PAGE_ADVICE)?;
         let skipped = start.align_offset(HUGE_PAGE_BYTES);
         // SAFETY: the extra huge page leaves room to round up. What is left of it on either side is
         // unmapped, and each region gets its own part of the middle.

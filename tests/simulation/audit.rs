@@ -107,6 +107,7 @@ pub fn memory(mut cluster: Cluster) {
         assert_eq!((items, left.bytes(), left.garbage_bytes), (0, 0, 0), "left in shard {number}");
         arena_bytes += left.index_bytes + left.segment_bytes;
     }
+    while pool.release_idle(0) {}
     assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");
     drop(cluster);
     assert_eq!((pool.budget.used(), Arc::strong_count(&pool)), (0, 1), "memory outlives the shards");

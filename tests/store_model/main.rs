@@ -273,6 +273,7 @@ impl Rig {
         assert_eq!(counts, [entries as u64; 3], "items in the index, by class and by size");
         self.release_replies(0);
         self.stores.clear();
+        while self.pool.release_idle(0) {}
         assert_eq!(
             (self.pool.budget.used(), self.pool.transit.bytes()),
             (0, 0),

@@ -236,7 +236,7 @@ impl Housekeeper {
         }
         // Once a second, so that a steady flow of large values keeps reusing its pages.
         if self.pages_released_at != cx.now.seconds {
-            if self.pool.idle_bytes() > self.pool.budget.reserve() && self.pool.pages.release(usize::MAX) {
+            if self.pool.release_idle(self.pool.budget.reserve()) {
                 return Chore::More;
             }
             self.pages_released_at = cx.now.seconds;

@@ -14,7 +14,7 @@ use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
-use crate::sys::mapping::{address_bytes_left, writable_bytes_left};
+use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
 
 /// Transfers may hold one part in this many of the limit.
@@ -36,7 +36,7 @@ pub struct Pool {
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
-    pub(in crate::store) pages: PageBank,
+    pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     hasher: KeyHasher,
@@ -59,7 +59,7 @@ impl Pool {
             flushes: CachePadded::default(),
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),
-            pages: PageBank::default(),
+            pages: PageBank::new(system_page_bytes()),
             large_pages,
             segment_bytes: segment_bytes(limit / shards),
             hasher: KeyHasher::new(seed, shards),
@@ -110,6 +110,12 @@ impl Pool {
         self.pages.idle_bytes()
     }
 
+    /// Gives a bundle of unused pages back to the system, if more than `kept_bytes` are resident.
+    pub fn release_idle(&self, kept_bytes: usize) -> bool {
+        self.idle_bytes() + self.pages.stranded_bytes() > kept_bytes
+            && self.pages.release(usize::MAX, &self.budget)
+    }
+
     /// Whether the system would still give the headroom after `bytes` more.
     pub(super) fn has_headroom(&self, bytes: usize) -> bool {
         writable_bytes_left() >= bytes + self.headroom_bytes()
@@ -139,7 +145,7 @@ impl Pool {
     pub(super) fn take_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
         let len = into.len();
         loop {
-            self.pages.take(len + count - into.len(), into);
+            self.pages.take(len + count - into.len(), into, &self.budget);
             if into.len() == len + count {
                 return true;
             }
@@ -163,7 +169,7 @@ impl Pool {
         self.budget.charge(bytes);
         let mut excess =
             (self.budget.used() + self.idle_bytes()).saturating_sub(self.budget.limit()).min(bytes);
-        while excess > 0 && self.pages.release(excess) {
+        while excess > 0 && self.pages.release(excess, &self.budget) {
             excess = excess.saturating_sub(512 << 10);
         }
     }
