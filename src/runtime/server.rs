@@ -70,7 +70,9 @@ pub fn run(config: Config) -> Result<(), Failure> {
         if threads.are_pinned() { "pinned" } else { "not pinned" },
         system.io_driver(),
     );
-    notify::main_pid(process::id());
+    if shared.config.daemon {
+        notify::main_pid(process::id());
+    }
     notify::ready();
     prepared.ready.announce();
 

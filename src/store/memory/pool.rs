@@ -36,7 +36,7 @@ pub struct Pool {
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
-    pages: PageBank,
+    pub(super) pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     hasher: KeyHasher,
