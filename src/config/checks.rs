@@ -14,6 +14,12 @@ pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), 
     }
     authentication(config, protocol)?;
     tls(config)?;
+    if config.saved_age_max.is_some() && config.memory_file.is_none() {
+        config.notes.push("--max-saved-age has no effect without -e".into());
+    }
+    if config.handover.is_some() && config.handover == config.unix_socket {
+        return Err(Failure::usage("--handover needs a path of its own, not that of -s"));
+    }
     if config.unix_socket.is_some() {
         if !config.listen.is_empty() || config.udp_port.is_some() {
             config.notes.push("-l and -U have no effect: -s turns the network off".into());

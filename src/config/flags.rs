@@ -15,6 +15,7 @@ use super::{checks, environment, extended, listen, manual};
 
 const NETWORK: &str = "Network";
 const MEMORY: &str = "Memory";
+const WARM: &str = "Staying warm";
 const SHARDS: &str = "Shards";
 const SECURITY: &str = "Security";
 const PROCESS: &str = "Process and monitoring";
@@ -95,6 +96,13 @@ struct Flags {
     #[arg(short = 'L', long, help_heading = MEMORY)]
     enable_largepages: bool,
 
+    /// Start empty if the cache that -e saved is older than this
+    #[arg(long, value_name = "SECONDS", help_heading = WARM)]
+    max_saved_age: Option<String>,
+    /// Take the clients and the cache over from the server at this Unix socket, and wait there for the next
+    #[arg(long, value_name = "SOCKET", value_parser = path(), help_heading = WARM)]
+    handover: Option<PathBuf>,
+
     /// Shards, each a thread [default: one for each usable CPU]
     #[arg(short = 't', long, value_name = "N", help_heading = SHARDS)]
     threads: Option<String>,
@@ -151,7 +159,7 @@ struct Flags {
     /// Raise the size limit of core files
     #[arg(short = 'r', long, help_heading = PROCESS)]
     enable_coredumps: bool,
-    /// Serve /metrics for Prometheus, and /healthz
+    /// Serve /metrics for Prometheus, /healthz and /readyz
     #[arg(long, value_name = "ADDR:PORT", help_heading = PROCESS)]
     metrics: Option<String>,
     /// Count requests by key prefix, which ends at this character, for `stats detail dump`
@@ -171,7 +179,7 @@ struct Flags {
     #[arg(long, value_name = "KIND", help_heading = PROCESS)]
     generate: Option<String>,
     /// Print this help
-    #[arg(short = 'h', long, help_heading = PROCESS)]
+    #[arg(short = 'h', long, alias = "h", help_heading = PROCESS)]
     help: bool,
     /// Print the version
     #[arg(short = 'V', long, help_heading = PROCESS)]
@@ -254,6 +262,8 @@ impl Flags {
             evictions: !self.disable_evictions,
             cas: !self.disable_cas,
             memory_file: self.memory_file,
+            saved_age_max: given(&self.max_saved_age, |text| number("--max-saved-age", text, 0..=u32::MAX))?,
+            handover: self.handover,
             lock_memory: self.lock_memory,
             large_pages: self.enable_largepages,
             shards: given(&self.threads, |text| number("-t", text, 1..=SHARDS_MAX))?,

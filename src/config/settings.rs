@@ -29,6 +29,9 @@ pub struct Config {
     pub evictions: bool,
     pub cas: bool,
     pub memory_file: Option<PathBuf>,
+    /// A saved cache that is more seconds old than this is not loaded.
+    pub saved_age_max: Option<u32>,
+    pub handover: Option<PathBuf>,
     pub lock_memory: bool,
     /// `-L`: use huge pages from the first byte, not only once a shard is large.
     pub large_pages: bool,
@@ -166,6 +169,8 @@ impl Default for Config {
             evictions: true,
             cas: true,
             memory_file: None,
+            saved_age_max: None,
+            handover: None,
             lock_memory: false,
             large_pages: false,
             shards: None,

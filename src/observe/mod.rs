@@ -14,6 +14,7 @@ pub mod prefixes;
 pub mod report;
 pub mod stats;
 pub mod usage;
+pub mod warming;
 pub mod watch;
 
 pub use escape::escape;

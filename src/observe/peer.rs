@@ -29,6 +29,11 @@ impl Peer {
         self.user = Some(escape(&user[..user.len().min(USER_BYTES_MAX)]).to_string().into());
     }
 
+    /// `user` is what [`Peer::user`] gave in another process.
+    pub fn stay_logged_in(&mut self, user: &str) {
+        self.user = Some(user.into());
+    }
+
     /// Escaped.
     pub fn user(&self) -> Option<&str> {
         self.user.as_deref()

@@ -23,6 +23,15 @@ impl Clock {
         Self { started: Instant::now(), started_unix: wall_time(), wall_lead_seconds: 0, compared_at: 0 }
     }
 
+    /// Goes on from another process's `reading`, which was current at `then`.
+    pub fn continuing(reading: Duration, then: Instant) -> Self {
+        Self { started_unix: reading + then.elapsed(), ..Self::start() }
+    }
+
+    pub fn reading(&self) -> Duration {
+        self.started_unix + self.started.elapsed()
+    }
+
     #[inline]
     pub fn now(&mut self) -> Now {
         self.read(self.started.elapsed(), wall_time)

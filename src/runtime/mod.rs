@@ -7,14 +7,19 @@
 //! worker/     the event loop between one shard and its sockets
 //! monitor/    the thread behind --metrics
 //! snapshot/   saving and loading the cache
+//! handover/   passing the sockets and the cache to the next process, over a `channel`
+//! importer    the way of items from another server to the shards
 //! secrets     passwords and certificates, and reloading them
 //! notify      what systemd is told
 //! tls/        certificates and sessions
 //! clock, host the time, and the answers to what shards ask of the system
 //! ```
 
+mod channel;
 mod clock;
+mod handover;
 mod host;
+mod importer;
 mod monitor;
 mod notify;
 mod secrets;

@@ -3,13 +3,17 @@
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
-use std::{panic, process};
+use std::sync::atomic::Ordering::Relaxed;
+use std::{io, panic, process};
 
 use nix::sys::signal::{SigSet, Signal};
 
 use super::clock::Clock;
+use super::handover::{self, Event, HandoverListener, Program, Transfer};
 use super::host::System;
-use super::snapshot::{Load, Save};
+use super::secrets::Reloader;
+use super::snapshot::{Load, MemoryFile, Save};
+use super::startup::{PidFile, Predecessor, Prepared};
 use super::threads::{Restart, ShardThreads};
 use super::{monitor, notify, startup};
 use crate::config::{Config, Failure};
@@ -18,19 +22,138 @@ use crate::shard::{SHARD_BYTES_MIN, Shared};
 use crate::store::Pool;
 use crate::sys::heap;
 
-/// Serves until a signal or the `shutdown` command says to stop.
+const SIGNALS: [Signal; 6] =
+    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP, Signal::SIGUSR2, Signal::SIGCHLD];
+
+/// Serves until a signal or the `shutdown` command says to stop, or a successor takes over.
 pub fn run(config: Config) -> Result<(), Failure> {
     start_logging(config.verbosity);
     if config.check_only {
         startup::check(&config)?;
         return Err(Failure::answer("the configuration is valid"));
     }
+    let program = Program::find();
     let prepared = startup::prepare(&config)?;
-    // Threads inherit the mask, so only the `wait` below ever sees these.
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP]);
+    // Threads inherit the mask, so only the main thread's wait ever sees these.
+    let signals = SigSet::from_iter(SIGNALS);
     signals.thread_block().map_err(|error| Failure::system(format!("cannot block signals: {error}")))?;
-    heap::keep_trimmed();
+    Server::start(config, prepared, &signals)?.serve(&signals, program)
+}
 
+struct Server {
+    threads: ShardThreads,
+    clock: Clock,
+    reloader: Reloader,
+    metrics_ports: monitor::Ports,
+    memory_file: Option<Arc<MemoryFile>>,
+    save: Option<Arc<Save>>,
+    handover: Option<HandoverListener>,
+    transfer: Option<Transfer>,
+    /// Held until the server has stopped.
+    _pid_file: PidFile,
+}
+
+impl Server {
+    fn start(config: Config, mut prepared: Prepared, signals: &SigSet) -> Result<Self, Failure> {
+        heap::keep_trimmed();
+        let (shards, addresses) = (prepared.cpus.len(), addresses(&prepared));
+        let (shared, system) = share(config, &prepared);
+        let clock = prepared.predecessor.as_ref().map_or_else(Clock::start, Predecessor::clock);
+        let handover = listen_for_successors(&mut prepared, signals, clock)
+            .map_err(|error| Failure::system(format!("--handover: {error}")))?;
+        let Prepared { cpus, listeners, datagram_sockets, memory_file, status_files, predecessor, .. } =
+            prepared;
+        // Before anybody can be answered, unless the file is still the predecessor's.
+        let pid_file = predecessor.is_none().then(|| status_files.write());
+
+        let threads = ShardThreads::spawn(&shared, &system, &cpus, &listeners, clock)?;
+        abort_on_panic();
+        shared.warming.is_loading.store(memory_file.is_some() && predecessor.is_none(), Relaxed);
+        let metrics_ports = monitor::start(prepared.metrics_listeners, threads.context(), clock)?;
+        let reloader = prepared.secrets.start_reloader()?;
+
+        // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
+        let mut restart =
+            Restart { save: memory_file.as_ref().map(|file| Save::new(file, shards)), ..Restart::default() };
+        let mut transfer = None;
+        if let Some(predecessor) = predecessor {
+            let begun = memory_file
+                .as_deref()
+                .map_or(Ok(()), MemoryFile::discard_saved)
+                .and_then(|()| Transfer::begin(predecessor, &listeners, threads.context(), clock));
+            (transfer, restart.takeover) =
+                begun.map_err(|error| Failure::system(format!("cannot take over: {error}")))?.unzip();
+        } else if let Some(file) = &memory_file {
+            restart.load = Load::begin(file, &shared)?;
+        }
+        let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
+        threads.start(listeners, datagram_sockets, restart);
+        shared.warming.is_loading.store(false, Relaxed);
+        let pid_file = pid_file.unwrap_or_else(|| status_files.write());
+        drop(takeover);
+        if let Some(file) = &memory_file {
+            file.check_space(shared.pool.budget.limit());
+            file.set_serving(true);
+        }
+        log::info!(
+            "shardcached {} listening on {addresses} with {shards} shard{} ({}) on {}",
+            env!("CARGO_PKG_VERSION"),
+            if shards == 1 { "" } else { "s" },
+            if threads.are_pinned() { "pinned" } else { "not pinned" },
+            system.io_driver(),
+        );
+        notify::main_pid(process::id());
+        notify::ready();
+        prepared.ready.announce();
+        Ok(Self {
+            threads,
+            clock,
+            reloader,
+            metrics_ports,
+            memory_file,
+            save,
+            handover,
+            transfer,
+            _pid_file: pid_file,
+        })
+    }
+
+    fn serve(mut self, signals: &SigSet, mut program: Program) -> Result<(), Failure> {
+        loop {
+            let is_taking_over = || self.transfer.as_ref().is_some_and(|transfer| !transfer.is_over());
+            let event = match &mut self.handover {
+                Some(listener) => listener.wait(self.threads.context(), is_taking_over),
+                None => Event::Signal(signals.wait().unwrap_or(Signal::SIGTERM)),
+            };
+            match event {
+                Event::Signal(Signal::SIGHUP) => self.reloader.request(),
+                Event::Signal(Signal::SIGUSR2) if self.handover.is_some() => program.start(),
+                Event::Signal(Signal::SIGUSR2) => log::warn!("ignoring SIGUSR2: it needs --handover"),
+                Event::Signal(Signal::SIGCHLD) => program.reap(),
+                Event::Signal(_) => return self.stop(),
+                Event::Successor(successor) => {
+                    self.handover = None;
+                    return handover::give(successor, self.threads.context(), self.clock);
+                }
+            }
+        }
+    }
+
+    fn stop(self) -> Result<(), Failure> {
+        log::info!("stopping");
+        notify::stopping();
+        drop(self.handover);
+        self.memory_file.as_ref().inspect(|file| file.set_serving(false));
+        if let Some(transfer) = self.transfer {
+            transfer.finish(self.save.is_some());
+        }
+        self.metrics_ports.release();
+        self.threads.stop();
+        self.save.map_or(Ok(()), Save::finish)
+    }
+}
+
+fn share(config: Config, prepared: &Prepared) -> (Arc<Shared>, Arc<System>) {
     let shards = prepared.cpus.len();
     let limit = config.memory_bytes.max(shards * SHARD_BYTES_MIN);
     if limit > config.memory_bytes {
@@ -40,51 +163,26 @@ pub fn run(config: Config) -> Result<(), Failure> {
     let listeners =
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
     let system = Arc::new(System::new(listeners.collect(), prepared.secrets.certificates()));
-    let shared = Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system)));
+    (Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system))), system)
+}
 
+fn addresses(prepared: &Prepared) -> String {
     let mut addresses: Vec<_> = prepared.listeners.iter().map(|listener| listener.name.clone()).collect();
     let datagram_addresses = prepared.datagram_sockets.iter().filter_map(|socket| socket.local_addr().ok());
     addresses.extend(datagram_addresses.map(|address| format!("udp:{address}")));
     let metrics_addresses = prepared.metrics_listeners.iter().filter_map(|socket| socket.local_addr().ok());
     addresses.extend(metrics_addresses.map(|address| format!("http://{address}/metrics")));
+    addresses.join(", ")
+}
 
-    let clock = Clock::start();
-    let threads = ShardThreads::spawn(&shared, &system, &prepared.cpus, &prepared.listeners, clock)?;
-    abort_on_panic();
-    let metrics_ports = monitor::start(prepared.metrics_listeners, threads.context(), clock)?;
-    let reloader = prepared.secrets.start_reloader()?;
-    // The saved cache is taken only now, so that a start that fails leaves it for the next.
-    let memory_file = prepared.memory_file.as_ref();
-    let load = memory_file.map(|file| Load::begin(file, &shared)).transpose()?.flatten();
-    let save = memory_file.map(|file| Save::new(file, shards));
-    threads.start(prepared.listeners, prepared.datagram_sockets, Restart { load, save: save.clone() });
-    if let Some(file) = memory_file {
-        file.check_space(limit);
-        file.set_serving(true);
-    }
-    log::info!(
-        "shardcached {} listening on {} with {shards} shard{} ({}) on {}",
-        env!("CARGO_PKG_VERSION"),
-        addresses.join(", "),
-        if shards == 1 { "" } else { "s" },
-        if threads.are_pinned() { "pinned" } else { "not pinned" },
-        system.io_driver(),
-    );
-    if shared.config.daemon {
-        notify::main_pid(process::id());
-    }
-    notify::ready();
-    prepared.ready.announce();
-
-    while signals.wait() == Ok(Signal::SIGHUP) {
-        reloader.request();
-    }
-    log::info!("stopping");
-    notify::stopping();
-    memory_file.inspect(|file| file.set_serving(false));
-    metrics_ports.release();
-    threads.stop();
-    save.map_or(Ok(()), Save::finish)
+fn listen_for_successors(
+    prepared: &mut Prepared,
+    signals: &SigSet,
+    clock: Clock,
+) -> io::Result<Option<HandoverListener>> {
+    let offered = prepared.handover_socket.is_some().then(|| prepared.duplicate_descriptors()).transpose()?;
+    let listen = |(socket, offered)| HandoverListener::new(socket, offered, signals, clock);
+    prepared.handover_socket.take().zip(offered).map(listen).transpose()
 }
 
 fn start_logging(verbosity: u8) {

@@ -4,6 +4,8 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
+use bytes::BytesMut;
+
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -11,6 +13,7 @@ use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
+use crate::transfer::handover::Session;
 
 pub type ConnectionId = usize;
 
@@ -19,6 +22,14 @@ pub struct Arrival {
     pub socket: OwnedFd,
     pub listener: usize,
     pub peer: Option<SocketAddr>,
+    pub past: Option<Box<Past>>,
+}
+
+/// What a connection brings from the server's predecessor.
+pub struct Past {
+    pub session: Session,
+    pub input: BytesMut,
+    pub unsent: Vec<u8>,
 }
 
 /// Something for the driver to do.

@@ -8,12 +8,41 @@ use crate::observe::dump::Listing;
 use crate::observe::report::Report;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Group};
+use crate::store::Body;
 
 pub enum Message {
     Task(Requester, Task),
     /// For the broadcast with this number.
     Result(usize, TaskResult),
     Adopt(Arrival),
+    Import(Import),
+    /// The items that this many of the shard's waiting rounds have asked for are in.
+    Moved(usize),
+    /// No more items will come from another server.
+    EndOfImports,
+}
+
+/// Items from another server, for one partition.
+pub struct Import {
+    pub entries: Vec<Entry>,
+    /// The record of each entry, without the part of its value that is in a body.
+    pub bytes: Vec<u8>,
+    /// They are stored even if there is no room.
+    pub overdraws: bool,
+    pub done: Sender<Imported>,
+}
+
+pub struct Entry {
+    pub hash: u64,
+    pub len: usize,
+    pub body: Option<Body>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Imported {
+    pub stored: u64,
+    /// There has been a flush, which holds for all that is still to come.
+    pub was_flushed: bool,
 }
 
 #[derive(Clone)]

@@ -19,11 +19,14 @@ mod shared;
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
-pub use client::Endpoint;
-pub use context::{Arrival, ConnectionId, Notice};
-pub use message::{Message, Requester, Task, TaskResult};
+pub use client::{Detached, Endpoint, Part};
+pub use context::{Arrival, ConnectionId, Notice, Past};
+pub use control::PrefixSet;
+pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
+pub use route::Wanted;
 pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
 
 use self::client::{Clients, Work};
@@ -53,6 +56,8 @@ pub struct Shard {
     broadcasts: Broadcasts,
     tasks: Tasks,
     last_tick: u32,
+    /// No round starts, because the connections are about to go to a successor.
+    is_frozen: bool,
 }
 
 impl Shard {
@@ -70,6 +75,7 @@ impl Shard {
             broadcasts: Broadcasts::new(number, shared.shards()),
             tasks: Tasks::new(number),
             last_tick: now.seconds,
+            is_frozen: false,
         }
     }
 
@@ -140,7 +146,10 @@ impl Shard {
 
     #[inline]
     fn can_start_round(&self) -> bool {
-        !self.output.is_full() && !self.router.is_full() && !self.shared.pool.budget.is_starved()
+        !self.is_frozen
+            && !self.output.is_full()
+            && !self.router.is_full()
+            && !self.shared.pool.budget.is_starved()
     }
 
     /// Returns how much of `input` it took.
@@ -195,6 +204,12 @@ impl Shard {
             match letter.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
                 Message::Task(requester, task) => self.tasks.add(requester, task),
+                Message::Import(import) => self.tasks.import(import),
+                Message::Moved(rounds) => self.router.release_awaited(Some(rounds), &mut self.cx),
+                Message::EndOfImports => {
+                    self.tasks.end_imports();
+                    self.router.release_awaited(None, &mut self.cx);
+                }
                 Message::Result(number, result) => {
                     let is_broken = |id| self.clients.is_broken(id);
                     let reply =
@@ -316,6 +331,56 @@ impl Shard {
         self.read_mail();
         self.housekeeping
             .run_patiently(&mut self.router, &mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
+    }
+
+    /// Call it before serving, if a predecessor has the items. `flushes` is their generation here.
+    pub fn take_over(&mut self, last_cas: u64, flushes: u32, predecessor: Sender<Wanted>) {
+        self.with_store(|store| store.raise_cas(last_cas));
+        self.tasks.begin_imports(flushes);
+        self.router.await_items(predecessor);
+    }
+
+    /// Makes a connection that has just been opened go on where it stood in the predecessor.
+    pub fn attach(&mut self, id: ConnectionId, past: Past) {
+        self.clients.attach(id, past, &mut self.cx);
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        self.clients.ids()
+    }
+
+    /// Makes a connection close once it has been answered, unless it is in the middle of a request.
+    pub fn end_between_requests(&mut self, id: ConnectionId) {
+        self.clients.end_between_requests(id, &mut self.cx);
+    }
+
+    /// Whether a client is being sent a dump, which a successor could not go on with.
+    pub fn is_listing(&self) -> bool {
+        self.broadcasts.is_listing()
+    }
+
+    /// From now on input is only kept.
+    pub fn freeze(&mut self) {
+        self.is_frozen = true;
+    }
+
+    pub fn has_parked_rounds(&self) -> bool {
+        !self.router.is_idle()
+    }
+
+    /// For when every shard is frozen. Keys that start with `prefixes` must not reach the successor.
+    pub fn abandon_purges(&mut self, prefixes: &mut Vec<Arc<[u8]>>) {
+        self.tasks.abandon_purges(prefixes, &self.shared, &mut self.cx);
+    }
+
+    /// Whether every round and command that has started has been answered.
+    pub fn is_at_rest(&self) -> bool {
+        !self.broadcasts.awaits_results() && !self.clients.is_any_running()
+    }
+
+    /// `None` if the connection cannot move. No turn may follow.
+    pub fn detach(&mut self, id: ConnectionId) -> Option<Detached> {
+        self.clients.detach(id, &self.cx)
     }
 
     /// As `stats` would get it, waiting for the partition if need be. For use while not serving.

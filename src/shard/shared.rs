@@ -13,6 +13,7 @@ use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
 use crate::observe::audit::Audit;
 use crate::observe::stats::{Process, Server};
+use crate::observe::warming::Warming;
 use crate::observe::watch::Watchers;
 use crate::store::{Pool, Rules};
 use crate::sys::inbox::{Inbox, Letter};
@@ -53,6 +54,7 @@ pub struct Shared {
     pub watchers: Arc<Watchers>,
     pub audit: Audit,
     pub restored_items: AtomicU64,
+    pub warming: Warming,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
@@ -82,6 +84,7 @@ impl Shared {
             watchers: Arc::default(),
             audit: Audit::default(),
             restored_items: AtomicU64::new(0),
+            warming: Warming::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),

@@ -257,7 +257,31 @@ impl Store {
         portable: Portable,
         body: Option<Body>,
     ) -> bool {
-        scan::import(self.begin(counters), hash, portable, body)
+        scan::import(self.begin(counters), hash, portable, body, false)
+    }
+
+    /// The same while serving. With `overdraws` it is stored even if there is no room.
+    pub fn take_in(
+        &mut self,
+        counters: &mut Counters,
+        hash: u64,
+        portable: Portable,
+        body: Option<Body>,
+        overdraws: bool,
+    ) -> bool {
+        scan::import(self.begin(counters), hash, portable, body, overdraws)
+    }
+
+    /// Removes a key's item, and shows it to `take` first unless it has expired.
+    pub fn give_up(&mut self, key: Key, mut take: impl FnMut(Portable, Option<&Body>)) {
+        if let Some(found) = self.parts.items.find(key) {
+            scan::give_up(&mut self.parts.items, self.now, &found, &mut take);
+        }
+    }
+
+    /// The same for about `bytes_max` of the items that are worth least.
+    pub fn give_up_oldest(&mut self, bytes_max: usize, take: impl FnMut(Portable, Option<&Body>)) {
+        scan::give_up_oldest(&mut self.parts.items, self.now, bytes_max, take);
     }
 
     /// A low estimate of how many items all stores hold together, at `item_bytes` of key and value.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::commands::Transaction;
 use super::index::position;
-use super::items::Items;
+use super::items::{Found, Items};
 use super::log::record::{self, CLAIMED, Draft, FETCHED, STALE};
 use super::memory::body::Body;
 use super::memory::pool::Pool;
@@ -61,6 +61,42 @@ pub fn walk(
     next_table
 }
 
+fn portable<'a>(items: &'a Items, found: &Found) -> (Portable<'a>, Option<&'a Body>) {
+    let (item, body) = items.view(found);
+    let (used, protected) = (found.header.mark() != Use::Never, items.queue_of(found) != Queue::Probation);
+    (Portable { key: items.key(found), item, used, protected }, body.map(|body| &**body))
+}
+
+/// Removes an item, and shows it to `take` first unless it has expired.
+pub fn give_up(items: &mut Items, now: Now, found: &Found, take: &mut impl FnMut(Portable, Option<&Body>)) {
+    if found.header.expiry > now.seconds {
+        let (portable, body) = portable(items, found);
+        take(portable, body);
+    }
+    items.remove(found);
+}
+
+/// Those that would be evicted first go first, so a smaller cache that takes them in keeps the best.
+pub fn give_up_oldest(
+    items: &mut Items,
+    now: Now,
+    bytes_max: usize,
+    mut take: impl FnMut(Portable, Option<&Body>),
+) {
+    let queues = [Queue::Probation, Queue::SecondChance, Queue::Protected];
+    let Some(segment) = queues.into_iter().find_map(|queue| items.log().oldest(queue)) else { return };
+    let (mut listed, mut bytes) = (Vec::new(), 0);
+    for found in items.addresses_in(segment).map(|address| items.rediscover(address)) {
+        listed.push(found);
+        bytes += items.size(&found) as usize;
+        if bytes >= bytes_max {
+            break;
+        }
+    }
+    listed.iter().for_each(|found| give_up(items, now, found, &mut take));
+    while items.pool().release_idle(1 << 20) {}
+}
+
 pub fn export<E>(
     mut items: Items,
     now: Now,
@@ -73,11 +109,9 @@ pub fn export<E>(
         while let Some(segment) = items.log().oldest(queue) {
             listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
             for found in listed.drain(..) {
-                let (item, body) = items.view(&found);
-                if item.expiry > now.seconds {
-                    let key = items.key(&found);
-                    let (used, protected) = (found.header.mark() != Use::Never, queue != Queue::Probation);
-                    take(Portable { key, item, used, protected }, body.map(|body| &**body))?;
+                if found.header.expiry > now.seconds {
+                    let (portable, body) = portable(&items, &found);
+                    take(portable, body)?;
                 }
                 items.discard(&found);
                 while pool.release_idle(1 << 20) {}
@@ -104,13 +138,19 @@ pub fn allocate(mut tx: Transaction, value_len: usize) -> Option<Body> {
     body.grow(value_len / PAGE_BYTES).then_some(body)
 }
 
-pub fn import(mut tx: Transaction, hash: u64, portable: Portable, mut body: Option<Body>) -> bool {
+pub fn import(
+    mut tx: Transaction,
+    hash: u64,
+    portable: Portable,
+    mut body: Option<Body>,
+    overdraws: bool,
+) -> bool {
     let Portable { key, item, used, protected } = portable;
     let pages = item.inline.len() / PAGE_BYTES;
     tx.prepare_write();
     // A shard with waste may be waiting for this one, and frees it only afterwards.
     if !tx.size_limit().admits(key.len(), item.flags, item.value_len as usize)
-        || !(tx.items.pool().budget.has_waste() || tx.can_afford(pages * PAGE_BYTES))
+        || !(overdraws || tx.items.pool().budget.has_waste() || tx.can_afford(pages * PAGE_BYTES))
         || tx.find(Key { bytes: key, hash }).is_some()
     {
         return false;

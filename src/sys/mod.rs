@@ -2,6 +2,7 @@
 //!
 //! They import no other module.
 
+pub mod descriptors;
 pub mod heap;
 pub mod inbox;
 pub mod latch;

@@ -259,6 +259,12 @@ impl Ring {
         self.push_unborrowed(message.flags(squeue::Flags::SKIP_SUCCESS), WAKE | number as u64);
     }
 
+    /// The receive ends as `Interrupted`, after any data that it has taken.
+    pub fn cancel_receive(&mut self, tag: Tag) {
+        let cancel = opcode::AsyncCancel::new(RECEIVE | tag).build();
+        self.push_unborrowed(cancel.flags(squeue::Flags::SKIP_SUCCESS), IGNORED);
+    }
+
     /// A receive in flight would keep the socket open, so it is cancelled first.
     pub fn close(&mut self, socket: OwnedFd, tag: Tag, is_receiving: bool) {
         let cancel = is_receiving.then(|| opcode::AsyncCancel::new(RECEIVE | tag).build());

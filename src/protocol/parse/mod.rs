@@ -15,6 +15,7 @@ use super::command::{Command, Parsed};
 use super::packet::REQUEST_MAGIC;
 use crate::base::operation::SizeLimit;
 use crate::config::Protocol;
+use crate::transfer::handover::Skip;
 
 /// The protocol state of one connection.
 #[derive(Clone, Copy)]
@@ -33,6 +34,32 @@ impl Parser {
 
     pub fn unlock(&mut self) {
         self.locked = false;
+    }
+
+    /// Where it stands, in terms that any release understands. The bytes go before the rest of the
+    /// input, and make a command of the keys that are left of a line.
+    pub fn suspend(&self) -> (Protocol, Skip, Vec<u8>) {
+        let (skip, start) = match self.state {
+            State::Command { .. } => (Skip::Bytes(0), String::new()),
+            State::Skip(bytes) => (Skip::Bytes(bytes), String::new()),
+            State::SkipLine => (Skip::Line, String::new()),
+            State::Keys(keys) => {
+                let suffix = if keys.with_cas { "s" } else { "" };
+                let touching = keys.touch.map(|ttl| format!("gat{suffix} {} ", ttl.0));
+                (Skip::Bytes(0), touching.unwrap_or_else(|| format!("get{suffix} ")))
+            }
+        };
+        (self.protocol, skip, start.into())
+    }
+
+    pub fn resume(&mut self, protocol: Protocol, skip: Skip) {
+        if self.protocol == Protocol::Auto {
+            self.protocol = protocol;
+        }
+        match skip {
+            Skip::Bytes(bytes) => self.skip(bytes),
+            Skip::Line => self.skip_line(),
+        }
     }
 
     pub fn skip(&mut self, bytes: usize) {

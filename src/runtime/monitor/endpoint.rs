@@ -15,7 +15,7 @@ use crate::observe::metrics;
 use crate::observe::report::Report;
 use crate::protocol::Group;
 use crate::runtime::clock::Clock;
-use crate::runtime::worker::Context;
+use crate::runtime::worker::{Context, Phase};
 use crate::shard::{Message, Requester, Task, TaskResult};
 
 /// How long a request waits for the shards before it gets a 503.
@@ -38,8 +38,11 @@ pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) 
     }
     let (answers, results) = mpsc::channel();
     let mut endpoint = Endpoint { context: Arc::clone(context), clock, answers, results, awaited: 0 };
-    let serve =
-        move || http::serve(&listeners, |path, arrived| endpoint.respond(path, arrived + ANSWER_TIMEOUT));
+    let context = Arc::clone(context);
+    let is_open = move || context.phase() != Phase::Freezing;
+    let serve = move || {
+        http::serve(&listeners, is_open, |path, arrived| endpoint.respond(path, arrived + ANSWER_TIMEOUT))
+    };
     let thread = thread::Builder::new().name("metrics".into()).spawn(serve);
     thread
         .map(|_| ports)
@@ -58,13 +61,14 @@ struct Endpoint {
 impl Endpoint {
     fn respond(&mut self, path: &str, deadline: Instant) -> Response {
         let response = match path {
-            "/healthz" => self.ask(Task::Ping, deadline).map(|_| Response::text("200 OK", "ok")),
+            "/readyz" if let Some(cause) = self.context.shared().warming.unreadiness() => Err(cause.into()),
+            "/healthz" | "/readyz" => self.ask(Task::Ping, deadline).map(|_| Response::text("200 OK", "ok")),
             "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
                 status: "200 OK",
                 content_type: metrics::CONTENT_TYPE,
                 body: metrics::render(&report, &self.context.shared().describe(self.clock.now())),
             }),
-            _ => Ok(Response::text("404 Not Found", "there are /metrics and /healthz")),
+            _ => Ok(Response::text("404 Not Found", "there are /metrics, /healthz and /readyz")),
         };
         response.unwrap_or_else(|cause| Response::text("503 Service Unavailable", &cause))
     }
@@ -75,11 +79,9 @@ impl Endpoint {
         }
         // Late answers first: a shard that is stuck then never has more than one question waiting.
         self.gather(deadline)?;
-        for (shard, waker) in self.context.wakers().iter().enumerate() {
+        for shard in 0..self.context.wakers().len() {
             let question = Message::Task(Requester::Outside(self.answers.clone()), task.clone());
-            if self.context.shared().post(shard, question) {
-                waker.wake();
-            }
+            self.context.post(shard, question);
         }
         self.awaited = self.context.wakers().len();
         self.gather(deadline)

@@ -48,11 +48,19 @@ impl Response {
     }
 }
 
-/// `respond` is given a path, and an instant by which that request had arrived.
-pub fn serve(listeners: &[TcpListener], mut respond: impl FnMut(&str, Instant) -> Response) -> ! {
+/// `respond` is given a path, and an instant by which that request had arrived. Once `is_open` says
+/// no, new connections are left to a successor that shares the listeners.
+pub fn serve(
+    mut listeners: &[TcpListener],
+    is_open: impl Fn() -> bool,
+    mut respond: impl FnMut(&str, Instant) -> Response,
+) -> ! {
     let mut connections = VecDeque::<HttpConnection>::new();
     loop {
         wait(listeners, &connections);
+        if !is_open() {
+            listeners = &[];
+        }
         for listener in listeners.iter().cycle().take(ACCEPTS_PER_TURN_MAX.max(listeners.len())) {
             match listener.accept() {
                 Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {

@@ -3,4 +3,4 @@
 mod endpoint;
 mod http;
 
-pub use endpoint::start;
+pub use endpoint::{Ports, start};

@@ -8,7 +8,7 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
@@ -35,8 +35,9 @@ pub struct MemoryFile {
 impl MemoryFile {
     /// Waits for a predecessor to finish saving, and checks that a save could be written.
     ///
-    /// Call it before any thread starts, as the user that will save.
-    pub fn claim(path: &Path) -> Result<Self, Failure> {
+    /// Call it before any thread starts, as the user that will save. `shared_lock` is that of a server
+    /// which this one is to take over from: if it is for the same file, both hold it meanwhile.
+    pub fn claim(path: &Path, shared_lock: Option<File>) -> Result<Self, Failure> {
         let claim = || -> io::Result<Self> {
             // Passing `ulimit -f` is then an error of the write, not the end of the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
@@ -44,13 +45,19 @@ impl MemoryFile {
             if names_directory || fs::symlink_metadata(path).is_ok_and(|found| !found.is_file()) {
                 return Err(io::Error::other("it is not a regular file"));
             }
-            let file = Self {
+            let mut file = Self {
                 path: path.to_owned(),
                 saving: path.with_added_extension("saving"),
                 loading: path.with_added_extension("loading"),
                 directory: File::open(path.with_file_name("."))?,
                 lock: private().create(true).open(path.with_added_extension("lock"))?,
             };
+            let identity = |lock: &File| lock.metadata().ok().map(|found| (found.dev(), found.ino()));
+            if let Some(lock) = shared_lock.filter(|lock| identity(lock) == identity(&file.lock)) {
+                // Its holder has checked the rest, and may yet be told to save.
+                file.lock = lock;
+                return Ok(file);
+            }
             file.take_lock()?;
             file.remove_leftovers()?;
             file.create_draft()?;
@@ -91,6 +98,18 @@ impl MemoryFile {
             }
         }
         Ok(())
+    }
+
+    pub fn lock(&self) -> &File {
+        &self.lock
+    }
+
+    /// For a server that gets its items elsewhere: no later start may find older ones.
+    pub fn discard_saved(&self) -> io::Result<()> {
+        match fs::remove_file(&self.path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.and_then(|()| self.directory.sync_all()),
+        }
     }
 
     /// Only warns: the cache may never fill, and space may be freed before it is saved.

@@ -18,7 +18,7 @@ use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
-use crate::runtime::clock::Clock;
+use crate::runtime::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::store::{Portable, Store};
 use crate::sys::mapping::prefetch;
@@ -77,6 +77,15 @@ impl Load {
             Ok(header) => header,
             Err(damage) => return files.set_aside(&files.path, &damage).map(|()| None),
         };
+        // A file from the future is of unknown age, since the clock has been set back.
+        let age = wall_time().as_secs().abs_diff(header.saved_at.into());
+        if let Some(age_max) = shared.config.saved_age_max.filter(|&age_max| age > age_max.into()) {
+            log::warn!(
+                "starting empty: {:?} was saved {age} s ago, and --max-saved-age is {age_max}",
+                files.path
+            );
+            return files.discard_saved().map(|()| None);
+        }
         files.rename(&files.path, &files.loading)?;
         log::info!("loading {} items from {:?}", header.items, files.path);
         let (shards, budget) = (shared.shards(), &shared.pool.budget);

@@ -4,6 +4,7 @@ mod cgroup;
 mod check;
 mod daemon;
 mod limits;
+mod predecessor;
 mod sequence;
 mod shards;
 mod sockets;
@@ -11,5 +12,7 @@ mod status_files;
 mod user;
 
 pub use check::check;
-pub use sequence::prepare;
+pub use predecessor::Predecessor;
+pub use sequence::{Prepared, prepare};
 pub use sockets::Listener;
+pub use status_files::PidFile;

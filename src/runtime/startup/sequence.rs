@@ -4,12 +4,17 @@
 //! after the change of user, as in memcached. They then belong to that user, and can be made under
 //! service units whose root may not write to that user's directories.
 
+use std::io;
 use std::net::{TcpListener, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::daemon::{self, Ready};
+use super::predecessor::{HANDOVER_SOCKET, Inheritance, MEMORY_FILE_LOCK, Predecessor};
 use super::sockets::{self, Listener};
-use super::status_files::{self, PidFile};
+use super::status_files::StatusFiles;
 use super::{limits, shards, user};
 use crate::config::{Config, Failure, Security};
 use crate::runtime::secrets::Secrets;
@@ -25,8 +30,27 @@ pub struct Prepared {
     pub secrets: Secrets,
     pub memory_file: Option<Arc<MemoryFile>>,
     pub ready: Ready,
-    /// Held until the server has stopped.
-    pub _pid_file: PidFile,
+    pub status_files: StatusFiles,
+    pub handover_socket: Option<UnixListener>,
+    /// It still serves, on the sockets that this process shares with it.
+    pub predecessor: Option<Predecessor>,
+}
+
+impl Prepared {
+    /// Second descriptors for all that a successor may take over, with their names.
+    pub fn duplicate_descriptors(&self) -> io::Result<Vec<(String, OwnedFd)>> {
+        let mut named: Vec<_> =
+            self.listeners.iter().map(|it| (it.identity().into(), it.socket.as_fd())).collect();
+        for socket in &self.datagram_sockets {
+            named.push((sockets::name("udp", socket.local_addr()?), socket.as_fd()));
+        }
+        for socket in &self.metrics_listeners {
+            named.push((sockets::name("http", socket.local_addr()?), socket.as_fd()));
+        }
+        named.extend(self.handover_socket.iter().map(|socket| (HANDOVER_SOCKET.into(), socket.as_fd())));
+        named.extend(self.memory_file.iter().map(|file| (MEMORY_FILE_LOCK.into(), file.lock().as_fd())));
+        named.into_iter().map(|(name, descriptor)| Ok((name, descriptor.try_clone_to_owned()?))).collect()
+    }
 }
 
 /// Call it before any thread starts: with `-d` it forks, and returns only in the child.
@@ -41,22 +65,26 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     let secrets = Secrets::load(config)?;
 
     limits::raise(config, cpus.len())?;
-    let (mut listeners, datagram_sockets) = sockets::bind_network(config)?;
-    let metrics_listeners = sockets::bind_metrics(config)?;
+    let found = config.handover.as_deref().map(|path| find_predecessor(path, identity.as_ref()));
+    let (predecessor, inheritance) = found.transpose()?.flatten().unzip();
+    let inheritance = &mut inheritance.unwrap_or_default();
+    let (mut listeners, datagram_sockets) = sockets::bind_network(config, inheritance)?;
+    let metrics_listeners = sockets::bind_metrics(config, inheritance)?;
     let ready = if config.daemon { daemon::detach(config.verbosity > 0)? } else { Ready::foreground() };
 
     if let Some(identity) = identity {
         identity.assume(config.core_dumps)?;
     }
     // First, so that a server that is refused the file leaves its user's socket and pid file alone.
-    let memory_file = config.memory_file.as_deref().map(MemoryFile::claim).transpose()?.map(Arc::new);
+    let shared_lock = inheritance.claim(|name| name == MEMORY_FILE_LOCK).map(Into::into);
+    let memory_file = config.memory_file.as_deref().map(|path| MemoryFile::claim(path, shared_lock));
+    let memory_file = memory_file.transpose()?.map(Arc::new);
+    let handover_socket =
+        config.handover.as_deref().map(|path| sockets::bind_handover(path, inheritance)).transpose()?;
     if let Some(path) = &config.unix_socket {
-        listeners.push(sockets::bind_unix(path, config)?);
+        listeners.push(sockets::bind_unix(path, config, inheritance)?);
     }
-    let pid_file = PidFile::write(config.pid_file.as_deref());
-    if let Some(path) = config.port_file.as_ref().filter(|_| config.unix_socket.is_none()) {
-        status_files::write_port_file(path, &listeners, &datagram_sockets);
-    }
+    let status_files = StatusFiles::new(config, &listeners, &datagram_sockets);
     if config.lock_memory {
         limits::lock_memory();
     }
@@ -84,8 +112,21 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         secrets,
         memory_file,
         ready,
-        _pid_file: pid_file,
+        status_files,
+        handover_socket,
+        predecessor,
     })
+}
+
+fn find_predecessor(
+    path: &Path,
+    user: Option<&user::Identity>,
+) -> Result<Option<(Predecessor, Inheritance)>, Failure> {
+    let found = match user {
+        Some(user) => user.borrow(|| Predecessor::find(path))?,
+        None => Predecessor::find(path),
+    };
+    found.map_err(|error| Failure::system(format!("cannot take over from the server at {path:?}: {error}")))
 }
 
 /// The sockets beyond loopback that ask clients for neither a password nor a certificate.

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -10,6 +11,7 @@ use std::{fs, thread};
 use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::predecessor::{HANDOVER_SOCKET, Inheritance};
 use crate::config::{Config, Failure, Listen, Protocol, Security};
 
 /// A listener in an io_uring outlives a killed server by tens of milliseconds.
@@ -25,13 +27,37 @@ pub struct Listener {
     pub name: String,
     pub protocol: Protocol,
     pub security: Security,
+    unix_identity: Option<String>,
+}
+
+impl Listener {
+    /// Its name in a handover, which does not depend on how a path is spelt.
+    pub fn identity(&self) -> &str {
+        self.unix_identity.as_ref().unwrap_or(&self.name)
+    }
+}
+
+fn unix_identity(path: &Path) -> Option<String> {
+    fs::canonicalize(path).ok().map(|path| format!("unix:{}", path.display()))
+}
+
+/// A predecessor's socket for the address. Port 0 takes whichever port that has.
+fn inherit(inheritance: &mut Inheritance, transport: &str, address: SocketAddr) -> Option<Socket> {
+    let wanted = name(transport, address);
+    let any_port = wanted.strip_suffix('0').filter(|_| address.port() == 0);
+    inheritance
+        .claim(|name| name == wanted || any_port.is_some_and(|host| name.starts_with(host)))
+        .map(Socket::from)
 }
 
 pub fn name(transport: &str, address: SocketAddr) -> String {
     format!("{transport}{}:{address}", if address.is_ipv6() { "6" } else { "" })
 }
 
-pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), Failure> {
+pub fn bind_network(
+    config: &Config,
+    inheritance: &mut Inheritance,
+) -> Result<(Vec<Listener>, Vec<UdpSocket>), Failure> {
     let (mut listeners, mut datagram_sockets) = (Vec::new(), Vec::new());
     if config.unix_socket.is_some() {
         return Ok((listeners, datagram_sockets));
@@ -48,9 +74,9 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
         if let Some(port) = config.tcp_port {
             bind_entry(entry, "tcp", port, |address| {
                 if !seen_tcp.contains(&(address, protocol, security)) {
-                    let socket = bind_tcp(address, config.backlog)?;
+                    let socket = bind_tcp(address, config.backlog, inherit(inheritance, "tcp", address))?;
                     let name = name("tcp", socket.local_addr()?.as_socket().unwrap_or(address));
-                    listeners.push(Listener { socket, name, protocol, security });
+                    listeners.push(Listener { socket, name, protocol, security, unix_identity: None });
                     seen_tcp.push((address, protocol, security));
                 }
                 Ok(())
@@ -59,7 +85,9 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
         if let Some(port) = config.udp_port {
             bind_entry(entry, "udp", port, |address| {
                 if !seen_udp.contains(&address) {
-                    datagram_sockets.push(bind_udp(address)?);
+                    let inherited = inherit(inheritance, "udp", address);
+                    datagram_sockets
+                        .push(inherited.map_or_else(|| bind_udp(address), |socket| Ok(socket.into()))?);
                     seen_udp.push(address);
                 }
                 Ok(())
@@ -69,12 +97,13 @@ pub fn bind_network(config: &Config) -> Result<(Vec<Listener>, Vec<UdpSocket>), 
     Ok((listeners, datagram_sockets))
 }
 
-pub fn bind_metrics(config: &Config) -> Result<Vec<TcpListener>, Failure> {
+pub fn bind_metrics(config: &Config, inheritance: &mut Inheritance) -> Result<Vec<TcpListener>, Failure> {
     let (mut listeners, mut seen) = (Vec::new(), Vec::new());
     if let Some(entry) = &config.metrics {
         bind_entry(entry, "http", 0, |address| {
             if !seen.contains(&address) {
-                listeners.push(bind_tcp(address, config.backlog)?.into());
+                listeners
+                    .push(bind_tcp(address, config.backlog, inherit(inheritance, "http", address))?.into());
                 seen.push(address);
             }
             Ok(())
@@ -134,7 +163,10 @@ fn open(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn bind_tcp(address: SocketAddr, backlog: u32) -> io::Result<Socket> {
+fn bind_tcp(address: SocketAddr, backlog: u32, inherited: Option<Socket>) -> io::Result<Socket> {
+    if let Some(socket) = inherited {
+        return socket.listen(backlog.cast_signed()).map(|()| socket);
+    }
     let socket = open(address, Type::STREAM)?;
     socket.set_reuse_address(true)?;
     socket.set_tcp_nodelay(true)?;
@@ -151,27 +183,46 @@ fn bind_udp(address: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket.into())
 }
 
-/// Replaces a socket left at `path`, but no other kind of file.
-pub fn bind_unix(path: &Path, config: &Config) -> Result<Listener, Failure> {
-    let bind = || -> io::Result<Socket> {
-        let address = SockAddr::unix(path)?;
-        match fs::symlink_metadata(path) {
-            Ok(found) if found.file_type().is_socket() => fs::remove_file(path)?,
-            Ok(_) => return Err(io::Error::other("it exists and is not a socket")),
-            Err(_) => {}
-        }
-        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        // Unlike a chmod afterwards, this cannot be led to another file.
-        let previous = umask(Mode::from_bits_truncate(!config.unix_mask & 0o777));
-        let bound = socket.bind(&address);
-        umask(previous);
-        bound?;
-        socket.listen(config.backlog.cast_signed())?;
-        Ok(socket)
+pub fn bind_unix(path: &Path, config: &Config, inheritance: &mut Inheritance) -> Result<Listener, Failure> {
+    let (name, identity) = (format!("unix:{}", path.display()), unix_identity(path));
+    let socket = match inheritance.claim(|name| Some(name) == identity.as_deref()) {
+        Some(socket) => Ok(socket.into()),
+        None => listen_at(path, config.unix_mask, config.backlog),
     };
-    let name = format!("unix:{}", path.display());
-    let socket = bind().map_err(|error| Failure::system(format!("cannot listen on {name}: {error}")))?;
-    Ok(Listener { socket, name, protocol: config.protocol, security: Security::Plain })
+    let socket = socket.map_err(|error| Failure::system(format!("cannot listen on {name}: {error}")))?;
+    let (protocol, security, unix_identity) = (config.protocol, Security::Plain, unix_identity(path));
+    Ok(Listener { socket, name, protocol, security, unix_identity })
+}
+
+pub fn bind_handover(path: &Path, inheritance: &mut Inheritance) -> Result<UnixListener, Failure> {
+    let socket = match inheritance.claim(|name| name == HANDOVER_SOCKET) {
+        Some(socket) => Ok(socket.into()),
+        None if UnixStream::connect(path).is_ok() => {
+            Err(io::Error::other("another server has just taken it"))
+        }
+        None => listen_at(path, 0o600, 16),
+    };
+    socket
+        .map(Into::into)
+        .map_err(|error| Failure::system(format!("--handover: cannot listen on {path:?}: {error}")))
+}
+
+/// Replaces a socket left at `path`, but no other kind of file.
+fn listen_at(path: &Path, mask: u32, backlog: u32) -> io::Result<Socket> {
+    let address = SockAddr::unix(path)?;
+    match fs::symlink_metadata(path) {
+        Ok(found) if found.file_type().is_socket() => fs::remove_file(path)?,
+        Ok(_) => return Err(io::Error::other("it exists and is not a socket")),
+        Err(_) => {}
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+    // Unlike a chmod afterwards, this cannot be led to another file.
+    let previous = umask(Mode::from_bits_truncate(!mask & 0o777));
+    let bound = socket.bind(&address);
+    umask(previous);
+    bound?;
+    socket.listen(backlog.cast_signed())?;
+    Ok(socket)
 }
 
 #[cfg(test)]
@@ -188,7 +239,7 @@ mod tests {
 
     #[test]
     fn accepted_sockets_inherit_their_options_and_a_busy_address_is_named() {
-        let (listeners, _) = bind_network(&on_loopback(0)).unwrap();
+        let (listeners, _) = bind_network(&on_loopback(0), &mut Inheritance::default()).unwrap();
         let Listener { socket, name, .. } = &listeners[0];
         let address = socket.local_addr().unwrap().as_socket().unwrap();
         assert_eq!(*name, format!("tcp:{address}"));
@@ -198,14 +249,14 @@ mod tests {
         let (accepted, _) = socket.accept().unwrap();
         assert!(accepted.tcp_nodelay().unwrap() && accepted.keepalive().unwrap());
 
-        let failure = bind_network(&on_loopback(address.port())).err().unwrap();
+        let failure = bind_network(&on_loopback(address.port()), &mut Inheritance::default()).err().unwrap();
         assert!(failure.code == 71 && failure.message.contains(name), "{failure:?}");
     }
 
     #[test]
     fn a_unix_socket_does_not_replace_a_file() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let failure = bind_unix(file.path(), &Config::default()).err().unwrap();
+        let failure = bind_unix(file.path(), &Config::default(), &mut Inheritance::default()).err().unwrap();
         assert!(failure.message.contains("is not a socket"), "{failure:?}");
         assert!(file.path().is_file());
     }

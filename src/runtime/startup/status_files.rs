@@ -3,10 +3,12 @@
 //! As in memcached, a path that cannot be written does not stop the start.
 
 use std::net::{SocketAddr, UdpSocket};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io, process};
 
 use super::sockets::Listener;
+use crate::config::Config;
 
 /// Removes the pid file when dropped. The Unix socket stays, as memcached's does: a successor may
 /// have replaced it already.
@@ -15,7 +17,7 @@ pub struct PidFile {
 }
 
 impl PidFile {
-    pub(super) fn write(path: Option<&Path>) -> Self {
+    fn write(path: Option<&Path>) -> Self {
         let written = path.filter(|path| {
             write_whole(path, &contents())
                 .inspect_err(|error| log::warn!("cannot write the pid file {path:?}: {error}"))
@@ -29,17 +31,49 @@ fn contents() -> String {
     format!("{}\n", process::id())
 }
 
-/// Test harnesses start the server with `-p -1`, and read here which ports it took.
-pub fn write_port_file(path: &Path, listeners: &[Listener], datagram_sockets: &[UdpSocket]) {
-    let line = |transport: &str, address: SocketAddr| {
-        format!("{transport} INET{}: {}\n", if address.is_ipv6() { "6" } else { "" }, address.port())
-    };
-    let tcp = listeners
-        .iter()
-        .filter_map(|listener| Some(line("TCP", listener.socket.local_addr().ok()?.as_socket()?)));
-    let udp = datagram_sockets.iter().filter_map(|socket| Some(line("UDP", socket.local_addr().ok()?)));
-    if let Err(error) = write_whole(path, &tcp.chain(udp).collect::<String>()) {
-        log::warn!("cannot write the port file {path:?}: {error}");
+/// What is to be written, which a successor does only once it has taken over.
+pub struct StatusFiles {
+    pid_file: Option<PathBuf>,
+    /// Test harnesses start the server with `-p -1`, and read here which ports it took.
+    port_file: Option<(PathBuf, String)>,
+    /// A socket that was taken over still has the predecessor's permissions.
+    unix_mask: Option<(PathBuf, u32)>,
+}
+
+impl StatusFiles {
+    pub(super) fn new(config: &Config, listeners: &[Listener], datagram_sockets: &[UdpSocket]) -> Self {
+        let line = |transport: &str, address: SocketAddr| {
+            format!("{transport} INET{}: {}\n", if address.is_ipv6() { "6" } else { "" }, address.port())
+        };
+        let tcp = listeners
+            .iter()
+            .filter_map(|listener| Some(line("TCP", listener.socket.local_addr().ok()?.as_socket()?)));
+        let udp = datagram_sockets.iter().filter_map(|socket| Some(line("UDP", socket.local_addr().ok()?)));
+        let port_file = config.port_file.clone().filter(|_| config.unix_socket.is_none());
+        Self {
+            unix_mask: config
+                .unix_socket
+                .clone()
+                .filter(|_| config.handover.is_some())
+                .map(|path| (path, config.unix_mask)),
+            pid_file: config.pid_file.clone(),
+            port_file: port_file.map(|path| (path, tcp.chain(udp).collect())),
+        }
+    }
+
+    pub fn write(&self) -> PidFile {
+        let pid_file = PidFile::write(self.pid_file.as_deref());
+        if let Some((path, ports)) = &self.port_file
+            && let Err(error) = write_whole(path, ports)
+        {
+            log::warn!("cannot write the port file {path:?}: {error}");
+        }
+        if let Some((path, mask)) = &self.unix_mask
+            && let Err(error) = fs::set_permissions(path, fs::Permissions::from_mode(*mask))
+        {
+            log::warn!("cannot set the permissions of {path:?}: {error}");
+        }
+        pid_file
     }
 }
 

@@ -2,7 +2,7 @@
 
 use nix::errno::Errno;
 use nix::sys::prctl;
-use nix::unistd::{Gid, Uid, User, geteuid, getuid, setgid, setgroups, setuid};
+use nix::unistd::{Gid, Uid, User, geteuid, getuid, seteuid, setgid, setgroups, setuid};
 
 use crate::config::Failure;
 
@@ -31,6 +31,15 @@ pub fn look_up(name: Option<&str>) -> Result<Option<Identity>, Failure> {
 }
 
 impl Identity {
+    /// Runs `work` as that user, and comes back. The process must not have started a thread.
+    pub fn borrow<T>(&self, work: impl FnOnce() -> T) -> Result<T, Failure> {
+        let failed = |error| Failure::system(format!("-u: cannot become user {}: {error}", self.uid));
+        let before = geteuid();
+        seteuid(self.uid).map_err(failed)?;
+        let result = work();
+        seteuid(before).map_err(failed).map(|()| result)
+    }
+
     pub fn assume(&self, core_dumps: bool) -> Result<(), Failure> {
         let failed = |error| Failure::system(format!("-u: cannot become user {}: {error}", self.uid));
         match setgroups(&[]) {

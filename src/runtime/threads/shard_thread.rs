@@ -8,15 +8,17 @@ use core_affinity::CoreId;
 
 use super::executor::Executor;
 use crate::runtime::clock::Clock;
+use crate::runtime::handover::Takeover;
 use crate::runtime::snapshot::{Load, Save};
 use crate::runtime::worker::{Assignment, Driver, Waker, Worker};
 use crate::shard::{Shard, Shared};
 
-/// What the shards do before and after serving, under `-e`.
+/// What the shards do before and after serving, under `-e` and `--handover`.
 #[derive(Clone, Default)]
 pub struct Restart {
     pub load: Option<Arc<Load>>,
     pub save: Option<Arc<Save>>,
+    pub takeover: Option<Takeover>,
 }
 
 /// If it is dropped before `start`, the thread ends quietly.
@@ -45,14 +47,17 @@ impl ShardThread {
                 Err(cause) => return drop(report.send(Err(cause))),
             };
             _ = report.send(Ok((waker, is_pinned)));
-            let Ok((assignment, Restart { load, save })) = started.recv() else { return };
+            let Ok((assignment, Restart { load, save, takeover })) = started.recv() else { return };
             let serve = || {
                 let mut shard = Shard::new(number, &shared, clock.now());
                 if let Some(load) = load {
                     shard.with_store(|store| load.fill_shard(number, store, &mut clock));
                 }
+                if let Some(takeover) = takeover {
+                    takeover.prepare_shard(&mut shard);
+                }
                 let shard = Worker::new(number, shard, driver, clock, assignment).serve();
-                if let Some(save) = save {
+                if let Some((save, shard)) = save.zip(shard) {
                     save.write_shard(number, shard, clock);
                 }
             };

@@ -21,6 +21,8 @@ pub struct Acceptor {
     /// Listeners that may have connections waiting.
     ready: Vec<usize>,
     paused_until: Option<u64>,
+    /// New TLS clients wait in the backlog, for a successor.
+    holds_tls_back: bool,
 }
 
 impl Acceptor {
@@ -30,13 +32,20 @@ impl Acceptor {
                 .register(&listener.socket, Source::Listener(number), Interest::READABLE)
                 .expect("watching a listener");
         }
-        Self { listeners, ready: Vec::new(), paused_until: None }
+        Self { listeners, ready: Vec::new(), paused_until: None, holds_tls_back: false }
     }
 
     pub fn note_ready(&mut self, listener: usize) {
-        if listener < self.listeners.len() && !self.ready.contains(&listener) {
+        let is_open = |listener: &Listener| listener.security == Security::Plain || !self.holds_tls_back;
+        if self.listeners.get(listener).is_some_and(is_open) && !self.ready.contains(&listener) {
             self.ready.push(listener);
         }
+    }
+
+    pub fn hold_tls_back(&mut self, holds: bool) {
+        self.holds_tls_back = holds;
+        self.ready.clear();
+        (0..self.listeners.len()).for_each(|listener| self.note_ready(listener));
     }
 
     /// How soon it has something to try.
@@ -69,7 +78,12 @@ impl Acceptor {
                     }
                 }
                 Ok((socket, peer)) => {
-                    let arrival = Arrival { socket: socket.into(), listener: number, peer: peer.as_socket() };
+                    let arrival = Arrival {
+                        socket: socket.into(),
+                        listener: number,
+                        peer: peer.as_socket(),
+                        past: None,
+                    };
                     arrivals.push((shared.assign_connection(), arrival));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.ready.remove(0),

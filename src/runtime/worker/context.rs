@@ -1,13 +1,45 @@
 //! What the workers of a server have in common, beside what their shards do.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use super::driver::Waker;
 use crate::config::{Protocol, Security};
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
-use crate::shard::Shared;
+use crate::shard::{Detached, Message, PrefixSet, Shared};
+
+/// How long a handover waits for dumps to end, and for TLS clients to be between requests.
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
+const NO_PANIC: &str = "a panic aborts the process";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    Serving,
+    /// Still serving, but closing the connections that cannot go to a successor.
+    PreparingToFreeze,
+    Freezing,
+    Stopping,
+}
+
+const PHASES: [Phase; 4] = [Phase::Serving, Phase::PreparingToFreeze, Phase::Freezing, Phase::Stopping];
+
+pub struct Departure {
+    pub socket: OwnedFd,
+    pub connection: Detached,
+}
+
+/// What the workers that have frozen leave behind.
+#[derive(Default)]
+struct Frozen {
+    workers: usize,
+    departures: Vec<Departure>,
+    deleted: PrefixSet,
+}
 
 pub struct Context {
     shared: Arc<Shared>,
@@ -15,16 +47,21 @@ pub struct Context {
     /// By shard.
     wakers: Vec<Waker>,
     listener_settings: Vec<(Protocol, Security)>,
-    is_stopping: AtomicBool,
-    drained_shards: AtomicUsize,
+    phase: AtomicU8,
+    /// By shard, whether all its connections could move.
+    can_freeze: Box<[AtomicBool]>,
+    /// Each worker counts once for each step of stopping or freezing that it has done.
+    steps_done: AtomicUsize,
+    frozen: (Mutex<Frozen>, Condvar),
 }
 
 impl Context {
     pub fn new(shared: Arc<Shared>, system: Arc<System>, wakers: Vec<Waker>, listeners: &[Listener]) -> Self {
         let listener_settings =
             listeners.iter().map(|listener| (listener.protocol, listener.security)).collect();
-        let (is_stopping, drained_shards) = Default::default();
-        Self { shared, system, wakers, listener_settings, is_stopping, drained_shards }
+        let can_freeze = wakers.iter().map(|_| AtomicBool::new(false)).collect();
+        let (phase, steps_done, frozen) = Default::default();
+        Self { shared, system, wakers, listener_settings, phase, can_freeze, steps_done, frozen }
     }
 
     pub fn shared(&self) -> &Shared {
@@ -39,26 +76,79 @@ impl Context {
         &self.wakers
     }
 
+    /// For threads that are not shards.
+    pub fn post(&self, shard: usize, message: Message) {
+        if self.shared.post(shard, message) {
+            self.wakers[shard].wake();
+        }
+    }
+
     pub(super) fn listener_settings(&self, listener: usize) -> (Protocol, Security) {
         self.listener_settings[listener]
     }
 
-    /// Tells every worker to finish the requests that it has received, and to return.
-    pub fn stop(&self) {
-        self.is_stopping.store(true, Relaxed);
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        PHASES[usize::from(self.phase.load(Relaxed)) % PHASES.len()]
+    }
+
+    fn enter(&self, phase: Phase) {
+        self.phase.store(phase as u8, Relaxed);
         self.wakers.iter().for_each(Waker::wake);
     }
 
-    #[inline]
+    /// Tells every worker to finish the requests that it has received, and to return.
+    pub fn stop(&self) {
+        self.enter(Phase::Stopping);
+    }
+
     pub fn is_stopping(&self) -> bool {
-        self.is_stopping.load(Relaxed)
+        matches!(self.phase(), Phase::Freezing | Phase::Stopping)
     }
 
-    pub(super) fn note_drained(&self) {
-        self.drained_shards.fetch_add(1, Relaxed);
+    /// `freeze` or `go_on_serving` must follow.
+    pub fn prepare_to_freeze(&self) {
+        let deadline = Instant::now() + PREPARE_TIMEOUT;
+        self.enter(Phase::PreparingToFreeze);
+        while !self.can_freeze.iter().all(|can| can.load(Relaxed)) && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+        }
     }
 
-    pub(super) fn are_all_drained(&self) -> bool {
-        self.drained_shards.load(Relaxed) == self.wakers.len()
+    pub fn go_on_serving(&self) {
+        self.enter(Phase::Serving);
+    }
+
+    /// Returns once no worker will run another request, with their connections, and with the prefixes
+    /// whose deletion they have confirmed and not finished.
+    pub fn freeze(&self) -> (Vec<Departure>, PrefixSet) {
+        self.enter(Phase::Freezing);
+        let (frozen, changed) = &self.frozen;
+        let frozen = changed.wait_while(frozen.lock().expect(NO_PANIC), |it| it.workers < self.wakers.len());
+        let Frozen { departures, deleted, .. } = std::mem::take(&mut *frozen.expect(NO_PANIC));
+        (departures, deleted)
+    }
+
+    pub(super) fn set_can_freeze(&self, shard: usize, can: bool) {
+        self.can_freeze[shard].store(can, Relaxed);
+    }
+
+    pub(super) fn note_frozen(&self, departures: Vec<Departure>, deleted: Vec<Arc<[u8]>>) {
+        let mut frozen = self.frozen.0.lock().expect(NO_PANIC);
+        frozen.workers += 1;
+        frozen.departures.extend(departures);
+        deleted.into_iter().for_each(|prefix| frozen.deleted.add(prefix));
+        self.frozen.1.notify_one();
+    }
+
+    pub(super) fn note_step_done(&self) {
+        // Release, so that whoever sees the step done also finds the messages that were sent in it.
+        if (self.steps_done.fetch_add(1, Release) + 1).is_multiple_of(self.wakers.len()) {
+            self.wakers.iter().for_each(Waker::wake);
+        }
+    }
+
+    pub(super) fn have_all_done(&self, steps: usize) -> bool {
+        self.steps_done.load(Acquire) >= steps * self.wakers.len()
     }
 }

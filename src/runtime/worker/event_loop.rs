@@ -10,7 +10,7 @@ use std::sync::Arc;
 use socket2::Socket;
 
 use super::acceptor::Acceptor;
-use super::context::Context;
+use super::context::{Context, Departure, Phase};
 use super::datagrams::Datagrams;
 use super::driver::Driver;
 use super::inputs::Inputs;
@@ -44,6 +44,8 @@ pub struct Worker {
     last_active_micros: u64,
     /// The server is stopping, so no more input is taken.
     is_draining: bool,
+    /// What the ring had received by then is kept all the same, for a successor.
+    keeps_input: bool,
 
     ring_streams: Option<RingStreams>,
     polled_streams: PolledStreams,
@@ -79,6 +81,7 @@ impl Worker {
             clock,
             last_active_micros: 0,
             is_draining: false,
+            keeps_input: true,
             ring_streams,
             polled_streams: PolledStreams::default(),
             datagrams: Datagrams::new(datagram_sockets, &context.shared().config, &poller),
@@ -91,23 +94,116 @@ impl Worker {
         }
     }
 
-    /// Returns the shard once the server is stopping, with every socket closed.
-    pub fn serve(mut self) -> Shard {
-        while !self.context.is_stopping() {
-            self.turn();
+    /// Returns the shard once the server is stopping, with every socket closed, or nothing after a handover.
+    pub fn serve(mut self) -> Option<Shard> {
+        loop {
+            match self.context.phase() {
+                Phase::Serving => self.turn(),
+                Phase::PreparingToFreeze => self.prepare_to_freeze(),
+                Phase::Freezing => break self.freeze(),
+                Phase::Stopping => return Some(self.drain()),
+            }
         }
+        None
+    }
+
+    /// Returns the deadline for what follows.
+    fn stop_reading(&mut self) -> u64 {
         (self.acceptor, self.is_draining) = (Acceptor::default(), true);
-        let deadline = self.now.micros + DRAIN_MICROS;
-        while !self.shard.is_drained() && self.now.micros < deadline {
+        self.read_clock();
+        self.now.micros + DRAIN_MICROS
+    }
+
+    fn turn_until(&mut self, deadline: u64, mut is_done: impl FnMut(&mut Self) -> bool) {
+        while !is_done(self) && self.now.micros < deadline {
             self.turn();
         }
+    }
+
+    fn drain(mut self) -> Shard {
+        let deadline = self.stop_reading();
+        self.keeps_input = false;
+        self.turn_until(deadline, |worker| worker.shard.is_drained());
         // Other shards may still have requests for this one.
-        self.context.note_drained();
-        while !self.context.are_all_drained() && self.now.micros < deadline {
-            self.turn();
-        }
+        self.context.note_step_done();
+        self.turn_until(deadline, |worker| worker.context.have_all_done(1));
         self.send_and_wait();
         self.shard
+    }
+
+    /// `None` for a datagram, and for a connection that has closed.
+    fn security(&self, id: ConnectionId) -> Option<Security> {
+        self.shard.peer(id).listener.map(|listener| self.context.listener_settings(listener).1)
+    }
+
+    fn has_tls(&self, id: ConnectionId) -> bool {
+        self.security(id).is_some_and(|security| security != Security::Plain)
+    }
+
+    /// A TLS session cannot move, so its connection closes between two requests.
+    #[cold]
+    fn prepare_to_freeze(&mut self) {
+        self.acceptor.hold_tls_back(true);
+        let mut closing: Vec<_> = self.shard.connections().collect();
+        while self.context.phase() == Phase::PreparingToFreeze {
+            closing.retain(|&id| self.has_tls(id));
+            closing.iter().for_each(|&id| self.shard.end_between_requests(id));
+            self.act_on_notices();
+            let has_tls = closing.iter().any(|&id| self.has_tls(id));
+            self.context.set_can_freeze(self.number, !has_tls && !self.shard.is_listing());
+            self.turn();
+        }
+        self.context.set_can_freeze(self.number, false);
+        self.acceptor.hold_tls_back(false);
+    }
+
+    /// Ends the rounds that are under way, and leaves the connections with the context.
+    #[cold]
+    fn freeze(mut self) {
+        let (deadline, mut deleted) = (self.stop_reading(), Vec::new());
+        let mut receiving: Vec<_> = self.shard.connections().filter(|&id| !self.has_tls(id)).collect();
+        if let Some(streams) = &mut self.ring_streams {
+            receiving.iter().for_each(|&id| streams.cancel_receive(id));
+        }
+        // A datagram's request cannot move either.
+        self.turn_until(deadline, |worker| worker.datagrams.is_empty());
+        self.shard.freeze();
+        self.turn_until(deadline, |worker| {
+            receiving.retain(|&id| worker.ring_streams.as_ref().is_some_and(|it| it.is_receiving(id)));
+            receiving.is_empty() && !worker.shard.has_parked_rounds()
+        });
+        self.context.note_step_done();
+        self.turn_until(deadline, |worker| worker.context.have_all_done(1));
+
+        // No request runs anywhere now, so a `delete_prefix` is as good as done.
+        let mut is_at_rest = false;
+        self.turn_until(deadline, |worker| {
+            worker.shard.abandon_purges(&mut deleted);
+            if !is_at_rest && worker.shard.is_at_rest() {
+                is_at_rest = true;
+                worker.context.note_step_done();
+            }
+            let has_mail = worker.context.shared().inbox(worker.number).has_mail();
+            worker.context.have_all_done(2) && !has_mail
+        });
+        if !self.shard.output().transmits().is_empty() {
+            self.send_and_wait();
+            self.report_sends();
+        }
+        self.act_on_notices();
+        let connections: Vec<_> = self.shard.connections().collect();
+        let departures = connections.into_iter().filter_map(|id| self.detach(id)).collect();
+        self.context.note_frozen(departures, deleted);
+    }
+
+    fn detach(&mut self, id: ConnectionId) -> Option<Departure> {
+        self.security(id).filter(|&security| security == Security::Plain)?;
+        let connection = self.shard.detach(id)?;
+        let socket = match serving(&mut self.ring_streams, id) {
+            Some(streams) => streams.detach(id),
+            None => self.polled_streams.detach(id),
+        };
+        Some(Departure { socket: socket?.into(), connection })
     }
 
     fn turn(&mut self) {
@@ -123,7 +219,7 @@ impl Worker {
         }
 
         let inputs = self.inputs.iter(self.ring_streams.as_ref().map(RingStreams::ring));
-        self.shard.turn(inputs.filter(|_| !self.is_draining));
+        self.shard.turn(inputs.filter(|_| self.keeps_input));
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
             self.last_active_micros = self.now.micros;
         }
@@ -261,11 +357,14 @@ impl Worker {
         self.notices = notices;
     }
 
-    fn adopt(&mut self, Arrival { socket, listener, peer }: Arrival) {
+    fn adopt(&mut self, Arrival { socket, listener, peer, past }: Arrival) {
         let (socket, (protocol, security)) = (Socket::from(socket), self.context.listener_settings(listener));
         let id = self
             .shard
             .open(Endpoint { descriptor: socket.as_raw_fd(), listener: Some(listener), peer }, protocol);
+        if let Some(past) = past {
+            self.shard.attach(id, *past);
+        }
         if let Some(streams) = self.ring_streams.as_mut().filter(|_| security == Security::Plain) {
             return streams.open(id, socket);
         }

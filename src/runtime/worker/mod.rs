@@ -15,6 +15,6 @@ mod poller;
 mod ring_streams;
 mod table;
 
-pub use context::Context;
+pub use context::{Context, Departure, Phase};
 pub use driver::{Driver, Waker};
 pub use event_loop::{Assignment, Worker};

@@ -115,6 +115,10 @@ impl PolledStream {
         }
     }
 
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+
     pub fn close(self) {
         if let Some(mut tls) = self.tls {
             tls.close(&self.socket);

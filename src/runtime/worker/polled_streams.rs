@@ -48,6 +48,10 @@ impl PolledStreams {
         self.streams.remove(id).expect("a connection closes once").close();
     }
 
+    pub fn detach(&mut self, id: ConnectionId) -> Option<Socket> {
+        self.streams.remove(id).map(PolledStream::into_socket)
+    }
+
     pub fn resume_reading(&mut self, id: ConnectionId) {
         if self.streams.get(id).is_some() {
             self.to_read.push_back(id);

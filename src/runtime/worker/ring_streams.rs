@@ -70,6 +70,21 @@ impl RingStreams {
         self.ring.close(socket.into(), tag, is_receiving);
     }
 
+    pub fn cancel_receive(&mut self, id: ConnectionId) {
+        if let Some(stream) = self.streams.get(id).filter(|stream| stream.is_receiving) {
+            self.ring.cancel_receive(stream.tag);
+        }
+    }
+
+    pub fn is_receiving(&self, id: ConnectionId) -> bool {
+        self.streams.get(id).is_some_and(|stream| stream.is_receiving)
+    }
+
+    /// `None` if the ring may still take some of its input.
+    pub fn detach(&mut self, id: ConnectionId) -> Option<Socket> {
+        (!self.is_receiving(id)).then(|| self.streams.remove(id))?.map(|stream| stream.socket)
+    }
+
     pub fn resume_reading(&mut self, id: ConnectionId) {
         self.to_arm.push_back(id);
     }

@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use slab::Slab;
 
 use super::connection::{Connection, Endpoint, Next, Reply};
+use super::detached::Detached;
 use super::hold::Allowance;
 use super::input::InputBuffers;
 use super::reader::Work;
@@ -22,7 +23,7 @@ use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
-use crate::shard::context::{ConnectionId, Context, Notice};
+use crate::shard::context::{ConnectionId, Context, Notice, Past};
 use crate::shard::output::{Output, Piece};
 use crate::shard::route::{ROUND_REQUESTS_MAX, Router};
 use crate::store::Pool;
@@ -294,6 +295,30 @@ impl Clients {
             }
         }
         closed
+    }
+
+    pub fn end_between_requests(&mut self, id: ConnectionId, cx: &mut Context) {
+        if self.connections[id].end_between_requests() {
+            self.settle(id, cx);
+        }
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = ConnectionId> {
+        self.connections.iter().map(|(id, _)| id)
+    }
+
+    pub fn is_any_running(&self) -> bool {
+        self.connections.iter().any(|(_, connection)| connection.is_running())
+    }
+
+    pub fn detach(&mut self, id: ConnectionId, cx: &Context) -> Option<Detached> {
+        self.connections[id].detach(&cx.peers[id])
+    }
+
+    pub fn attach(&mut self, id: ConnectionId, past: Past, cx: &mut Context) {
+        self.connections[id].attach(past, &mut cx.peers[id], cx.now.micros);
+        self.writable.push(id);
+        self.settle(id, cx);
     }
 
     /// Call it once a second.

@@ -19,22 +19,24 @@ use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 
+use super::detached::{Detached, Part};
 use super::hold::{Allowance, Hold, Shortage};
 use super::input::InputBuffers;
 use super::pace::Pace;
 use super::reader::{Limits, Reader, Stop, Work};
 use super::traffic::Traffic;
-use super::transfer::Transfer;
+use super::transfer::{Content, Transfer};
 use crate::observe::clients::ClientRow;
 use crate::observe::latency::Kind;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
-use crate::shard::context::Context;
+use crate::shard::context::{Context, Past};
 use crate::shard::output::{Output, Piece};
 use crate::shard::route::Router;
 use crate::store::Pass;
+use crate::transfer::handover::Session;
 
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
 const READ_BYTES: usize = 16 << 10;
@@ -516,6 +518,68 @@ impl Connection {
             reason.or(self.is_broken.then_some(CloseReason::Error)).unwrap_or(self.close_reason);
         (self.state, self.stream, self.needs_input) = (State::Closed, Stream::Quit, true);
         (self.transfer, self.unparsed, self.backlog) = Default::default();
+    }
+
+    // Handover
+
+    /// Makes it close once it has been answered. False if it is in the middle of a request.
+    pub fn end_between_requests(&mut self) -> bool {
+        let is_between = self.unparsed.is_empty() && self.transfer.is_none();
+        if is_between && !self.stream.is_over() {
+            self.stream = if self.stream == Stream::Open { Stream::Ended } else { Stream::Quit };
+        }
+        is_between
+    }
+
+    pub fn is_running(&self) -> bool {
+        matches!(self.state, State::Running | State::RunningDetached)
+    }
+
+    /// All that another process needs to go on with it, if one can. Nothing may use it afterwards.
+    pub fn detach(&mut self, peer: &Peer) -> Option<Detached> {
+        if self.is_running() || self.has_more_reply || self.stream == Stream::Watching {
+            return None;
+        }
+        let (protocol, skip, line_start) = self.parser.suspend();
+        let mut input = vec![Part::Bytes(line_start.into())];
+        match self.transfer.take().map(|transfer| transfer.content) {
+            Some(Content::Upload(upload)) => input.extend(upload.into_input()?),
+            Some(Content::Line { is_refused: true }) => return None,
+            _ => {}
+        }
+        input.push(Part::Bytes(mem::take(&mut self.unparsed).freeze()));
+        let unsent = self.backlog.drain(..).map(|piece| match piece {
+            Piece::Owned(bytes) => Some(Part::Bytes(bytes)),
+            Piece::Body(body, offset) => Some(Part::Pages(Arc::clone(&body), offset..body.len())),
+            _ => None,
+        });
+        let session = Session {
+            listener: peer.listener?,
+            peer: peer.address,
+            protocol,
+            user: peer.user().map(str::to_owned),
+            skip,
+            has_quit: self.stream == Stream::Quit,
+        };
+        Some(Detached { session, input, unsent: unsent.collect::<Option<_>>()? })
+    }
+
+    /// Makes a new connection go on where a detached one stood.
+    pub fn attach(&mut self, Past { session, input, unsent }: Past, peer: &mut Peer, now_micros: u64) {
+        self.parser.resume(session.protocol, session.skip);
+        if let Some(user) = &session.user {
+            self.parser.unlock();
+            peer.stay_logged_in(user);
+        }
+        if session.has_quit {
+            self.stream = Stream::Quit;
+        }
+        (self.needs_input, self.unparsed) = (input.is_empty(), input);
+        if !unsent.is_empty() {
+            self.backlog.push_back(Piece::Owned(unsent.into()));
+            self.state = State::Blocked;
+        }
+        self.pace.restart(now_micros);
     }
 
     // What others may know

@@ -2,6 +2,7 @@
 
 mod clients;
 mod connection;
+mod detached;
 mod hold;
 mod input;
 mod pace;
@@ -13,4 +14,5 @@ mod upload;
 
 pub use clients::Clients;
 pub use connection::{Endpoint, Reply};
+pub use detached::{Detached, Part};
 pub use reader::Work;

@@ -126,7 +126,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                     break if self.rest.is_empty() { Stop::NeedsInput } else { Stop::Enough };
                 }
                 Command::Upload { key, options, value_len } => {
-                    let (upload, hold) = Upload::new(key, options, value_len, allowance);
+                    let (upload, hold) = Upload::new(&self.rest[..taken], key, options, value_len, allowance);
                     *transfer = Some(Box::new(Transfer { hold, content: Content::Upload(upload) }));
                 }
                 Command::Skipped => {}

@@ -3,6 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::detached::Part;
 use super::hold::{Allowance, Hold, Kind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
@@ -10,8 +11,9 @@ use crate::store::Body;
 
 pub struct Upload {
     options: Options,
+    command_len: usize,
     key_len: usize,
-    /// The key, and then what has arrived of the inline value and the terminator.
+    /// The command, the key, and then what has arrived of the inline value and the terminator.
     bytes: Vec<u8>,
     /// `None` once the write has been refused.
     body: Option<Body>,
@@ -20,11 +22,26 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub fn new(key: &[u8], options: Options, value_len: usize, allowance: &Arc<Allowance>) -> (Self, Hold) {
-        let mut bytes = Vec::with_capacity(key.len() + value_len % PAGE_BYTES + 2);
+    pub fn new(
+        command: &[u8],
+        key: &[u8],
+        options: Options,
+        value_len: usize,
+        allowance: &Arc<Allowance>,
+    ) -> (Self, Hold) {
+        let mut bytes = Vec::with_capacity(command.len() + key.len() + value_len % PAGE_BYTES + 2);
+        bytes.extend_from_slice(command);
         bytes.extend_from_slice(key);
         let body = Some(Body::new(allowance.pool(), value_len.min(1 << 20)));
-        let upload = Self { options, key_len: key.len(), bytes, body, value_len, received: 0 };
+        let upload = Self {
+            options,
+            command_len: command.len(),
+            key_len: key.len(),
+            bytes,
+            body,
+            value_len,
+            received: 0,
+        };
         (upload, Hold::new(allowance, Kind::Upload))
     }
 
@@ -88,8 +105,18 @@ impl Upload {
         }
     }
 
+    /// The input that it has taken so far, unless it has been refused.
+    pub fn into_input(self) -> Option<[Part; 3]> {
+        let (body, bytes) = (self.body?, bytes::Bytes::from(self.bytes));
+        let (command, inline) =
+            (bytes.slice(..self.command_len), bytes.slice(self.command_len + self.key_len..));
+        let paged = 0..self.received - inline.len();
+        Some([Part::Bytes(command), Part::Pages(Arc::new(body), paged), Part::Bytes(inline)])
+    }
+
     pub fn finish(&mut self) -> Result<(Request<'_>, &Options, Option<Body>), (Answer, Dialect)> {
-        let ((key, rest), dialect) = (self.bytes.split_at(self.key_len), self.options.dialect);
+        let ((key, rest), dialect) =
+            (self.bytes[self.command_len..].split_at(self.key_len), self.options.dialect);
         let value = match self.body {
             Some(_) => rest.strip_suffix(dialect.terminator()).ok_or(Answer::bad_terminator(dialect))?,
             None => &[],

@@ -57,6 +57,14 @@ impl Broadcasts {
         self.all.is_empty()
     }
 
+    pub fn awaits_results(&self) -> bool {
+        self.all.iter().any(|(_, broadcast)| broadcast.awaited > 0)
+    }
+
+    pub fn is_listing(&self) -> bool {
+        self.all.iter().any(|(_, broadcast)| matches!(broadcast.task, Task::List(_)))
+    }
+
     pub(super) fn shard(&self) -> usize {
         self.shard
     }

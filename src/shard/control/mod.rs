@@ -2,6 +2,7 @@
 
 mod admin;
 mod broadcasts;
+mod imports;
 mod purges;
 mod report;
 mod surveys;
@@ -9,5 +10,6 @@ mod tasks;
 
 pub use admin::administer;
 pub use broadcasts::Broadcasts;
+pub use imports::PrefixSet;
 pub use report::report;
 pub use tasks::Tasks;

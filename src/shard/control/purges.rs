@@ -69,6 +69,12 @@ impl Purges {
         Vec::new()
     }
 
+    /// Ends them all where they stand, for a caller that leaves the prefixes out of the cache itself.
+    pub fn abandon(&mut self) -> impl Iterator<Item = (Arc<[u8]>, Requester)> {
+        self.prefixes.clear();
+        self.requesters.drain(..).chain(self.waiting.drain(..))
+    }
+
     /// Finishes them all in one walk. For use once nothing is being written any more.
     pub fn finish(&mut self, store: &mut Store, counters: &mut Counters) {
         if !self.waiting.is_empty() {

@@ -1,7 +1,9 @@
 //! The answering side of commands that need every shard. Tasks run while the shard is in its partition.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::imports::Imports;
 use super::purges::Purges;
 use super::report::report;
 use super::surveys::Surveys;
@@ -10,7 +12,7 @@ use crate::observe::usage::Grouping;
 use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
-use crate::shard::message::{Message, Requester, Task, TaskResult};
+use crate::shard::message::{Import, Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
 use crate::store::{Store, Verdict};
 
@@ -19,27 +21,59 @@ pub struct Tasks {
     waiting: Vec<(Requester, Task)>,
     purges: Purges,
     surveys: Surveys,
+    /// While another server sends items.
+    imports: Option<Imports>,
 }
 
 impl Tasks {
     pub fn new(shard: usize) -> Self {
-        Self { shard, waiting: Vec::new(), purges: Purges::default(), surveys: Surveys::default() }
+        Self {
+            shard,
+            waiting: Vec::new(),
+            purges: Purges::default(),
+            surveys: Surveys::default(),
+            imports: None,
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty() && self.purges.is_empty() && self.surveys.is_empty()
+        self.waiting.is_empty()
+            && self.purges.is_empty()
+            && self.surveys.is_empty()
+            && self.imports.as_ref().is_none_or(Imports::is_empty)
     }
 
     pub fn add(&mut self, requester: Requester, task: Task) {
         match task {
-            Task::DeletePrefix(prefix) => self.purges.add(prefix, requester),
+            Task::DeletePrefix(prefix) => {
+                if let Some(imports) = &mut self.imports {
+                    imports.note_deleted(&prefix);
+                }
+                self.purges.add(prefix, requester);
+            }
             task => self.waiting.push((requester, task)),
         }
     }
 
+    /// `generation` is that of the flushes.
+    pub fn begin_imports(&mut self, generation: u32) {
+        self.imports = Some(Imports::new(generation));
+    }
+
+    pub fn import(&mut self, import: Import) {
+        self.imports.as_mut().expect("items come only to a shard that expects them").add(import);
+    }
+
+    pub fn end_imports(&mut self) {
+        self.imports = None;
+    }
+
     /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
     pub fn run(&mut self, store: &mut Store, clients: &mut Clients, shared: &Shared, cx: &mut Context) {
+        if let Some(imports) = &mut self.imports {
+            imports.run(store, &mut cx.counters);
+        }
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
                 Task::Ping => TaskResult::Done,
@@ -91,6 +125,14 @@ impl Tasks {
             for (requester, removed) in self.purges.run_slice(store, &mut cx.counters) {
                 deliver(requester, TaskResult::Removed(removed), shared, cx);
             }
+        }
+    }
+
+    /// Answers each `delete_prefix` at once. Its prefix must be left out of what the successor gets.
+    pub fn abandon_purges(&mut self, prefixes: &mut Vec<Arc<[u8]>>, shared: &Shared, cx: &mut Context) {
+        for (prefix, requester) in self.purges.abandon() {
+            prefixes.push(prefix);
+            deliver(requester, TaskResult::Removed(0), shared, cx);
         }
     }
 

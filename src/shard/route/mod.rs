@@ -1,5 +1,6 @@
 //! Takes each request to the partition that has its key, in the order that its connection sent them.
 
+mod awaited;
 mod copies;
 mod execute;
 mod housekeeping;
@@ -10,6 +11,7 @@ mod router;
 mod steps;
 mod visitor;
 
+pub use awaited::Wanted;
 pub use housekeeping::Housekeeping;
 pub use partitions::Partitions;
 pub use router::{ROUND_REQUESTS_MAX, Router, Staged};

@@ -103,9 +103,14 @@ impl Parked {
         self.spare_rounds.pop().unwrap_or_default()
     }
 
-    pub fn park(&mut self, round: Box<Round>) {
+    /// Counts a round until its replies are written, wherever it waits.
+    pub fn count(&mut self, round: &Round) {
         self.requests += round.steps.len();
         self.bytes += round.weight;
+    }
+
+    pub fn park(&mut self, round: Box<Round>) {
+        self.count(&round);
         self.enqueue(round.steps.target(0).partition.into(), round);
     }
 
@@ -117,7 +122,7 @@ impl Parked {
         rounds.push(round);
     }
 
-    fn move_on(
+    pub fn move_on(
         &mut self,
         rounds: &mut Vec<Box<Round>>,
         copies: &mut Copies,

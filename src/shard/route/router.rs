@@ -6,12 +6,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
+use super::awaited::{Awaited, Wanted};
 use super::copies::{Copies, Loan, Lookup};
 use super::execute::{self, Origin};
 use super::parked::Parked;
 use super::partitions::Partitions;
-use super::round::PREFETCH_GROUP;
+use super::round::{PREFETCH_GROUP, Round};
 use super::steps::{Side, Steps, Target};
 use super::visitor::{Attempt, Visitor};
 use crate::base::counters::Event;
@@ -61,6 +63,8 @@ pub struct Router {
     copies: Copies,
     parked: Parked,
     to_revisit: Vec<usize>,
+    /// While the items of a predecessor are arriving.
+    awaited: Option<Box<Awaited>>,
 }
 
 impl Router {
@@ -75,6 +79,7 @@ impl Router {
             copies: Copies::new(pool),
             parked: Parked::new(shard, pool.budget.shards(), config.always_forward),
             to_revisit: Vec::new(),
+            awaited: None,
         }
     }
 
@@ -140,10 +145,19 @@ impl Router {
 
     /// Runs the staged rounds. Each ends with its replies sealed in the output, or is parked.
     pub fn run(&mut self, staged: &mut Staged, output: &mut Output, cx: &mut Context) {
-        let Self { shard, partitions, steps, copies, parked, to_revisit, .. } = self;
+        let Self { shard, partitions, steps, copies, parked, to_revisit, awaited, .. } = self;
         let mut visitor = Visitor::new(partitions, to_revisit);
         let (mut next, mut prefetched) = (0, 0);
         for round in staged.0.drain(..) {
+            if let Some(awaited) = awaited
+                && awaited.wants_any((steps, next..round.end), round.input, &mut visitor, cx)
+            {
+                let rest = set_aside(&round, steps, next, parked, output, cx);
+                parked.count(&rest);
+                awaited.hold(rest);
+                next = round.end;
+                continue;
+            }
             let blocked = loop {
                 if next == round.end {
                     break None;
@@ -206,13 +220,31 @@ impl Router {
                 None => output.seal(round.connection),
                 Some(wants_loan) => {
                     visitor.leave(cx);
-                    park(&round, steps, next, wants_loan, parked, output, cx);
+                    let mut rest = set_aside(&round, steps, next, parked, output, cx);
+                    rest.missed_copy(wants_loan);
+                    parked.park(rest);
                     next = round.end;
                 }
             }
         }
         visitor.leave(cx);
         steps.clear();
+        if let Some(awaited) = awaited {
+            awaited.ask();
+        }
+    }
+
+    /// From now on a round runs only once `predecessor` has been asked for its keys that are not here.
+    pub fn await_items(&mut self, predecessor: Sender<Wanted>) {
+        self.awaited = Some(Box::new(Awaited::new(self.shard, predecessor)));
+    }
+
+    /// Lets the oldest rounds that wait for items run. With `None`, no more items will come.
+    pub fn release_awaited(&mut self, rounds: Option<usize>, cx: &mut Context) {
+        let Some(awaited) = &mut self.awaited else { return };
+        let mut released = awaited.release(rounds.unwrap_or(usize::MAX));
+        self.awaited.take_if(|_| rounds.is_none());
+        self.parked.move_on(&mut released, &mut self.copies, cx, &mut [0; REPLY_BYTES_MAX]);
     }
 
     /// Moves the parked rounds on, and runs the batches that other shards have left for this thread.
@@ -323,16 +355,16 @@ fn prefetch_items(
     visitor.leave(cx);
 }
 
+/// Makes what is left of a round, from `next` on, independent of its input.
 #[cold]
-fn park(
+fn set_aside(
     staged: &StagedRound,
     steps: &mut Steps,
     next: usize,
-    wants_loan: bool,
     parked: &mut Parked,
     output: &mut Output,
     cx: &Context,
-) {
+) -> Box<Round> {
     let mut round = parked.new_round();
     output.take_unsealed(&mut round.replies);
     (next..staged.end).for_each(|index| steps.move_to(index, staged.input, &mut round.steps));
@@ -340,6 +372,5 @@ fn park(
     round.peer.clone_from(&cx.peers[staged.connection]);
     round.weight =
         round.steps.owned_bytes() + round.replies.len() + round.steps.len() * usize::from(staged.reply_len);
-    round.missed_copy(wants_loan);
-    parked.park(round);
+    round
 }

@@ -1,0 +1,234 @@
+//! The predecessor's part: it freezes, sends its connections, and then its items, freeing each.
+//!
+//! The shards' threads have ended by then, so this thread has every partition to itself.
+
+use std::io::{self, ErrorKind};
+use std::time::{Duration, Instant};
+
+use super::listener::Successor;
+use crate::base::counters::Counters;
+use crate::base::operation::{Key, NEVER};
+use crate::config::Failure;
+use crate::runtime::channel::{Reader, Writer};
+use crate::runtime::clock::Clock;
+use crate::runtime::notify;
+use crate::runtime::worker::{Context, Departure};
+use crate::shard::{PrefixSet, Shared};
+use crate::store::{Body, Chore, Portable, Store};
+use crate::sys::latch::Guard;
+use crate::transfer::frame::{self, malformed};
+use crate::transfer::handover::{self, Frozen};
+use crate::transfer::item;
+
+/// What is sent between two looks for keys that the successor's clients wait for.
+const SLICE_BYTES: usize = 64 << 10;
+/// A successor that takes nothing for this long is given up.
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn give(successor: Successor, context: &Context, clock: Clock) -> Result<(), Failure> {
+    let (Successor { pid, reader, writer }, started) = (successor, Instant::now());
+    notify::main_pid(pid);
+    let (departures, deleted) = context.freeze();
+    let connections = departures.len();
+    let mut giver = Giver::new(context.shared(), reader, writer, deleted, clock);
+    match giver.run(departures) {
+        Ok(()) => {
+            let (items, seconds) = (giver.out.items, started.elapsed().as_secs_f64());
+            log::info!(
+                "handed {connections} connections and {items} items to process {pid} in {seconds:.2} s"
+            );
+            Ok(())
+        }
+        Err(error) => Err(Failure::system(format!("the handover to process {pid} broke off: {error}"))),
+    }
+}
+
+struct Giver<'a> {
+    shared: &'a Shared,
+    stores: Vec<Guard<'a, Store>>,
+    clock: Clock,
+    reader: Reader,
+    out: ItemWriter,
+}
+
+impl<'a> Giver<'a> {
+    fn new(shared: &'a Shared, reader: Reader, writer: Writer, deleted: PrefixSet, mut clock: Clock) -> Self {
+        let enter = |number| shared.partitions.latch(number).try_enter_first(false).expect("no shard runs");
+        let mut stores: Vec<_> = (0..shared.shards()).map(enter).collect();
+        stores.iter_mut().for_each(|store| store.set_time(clock.now()));
+        let item_bytes = stores.iter().map(|store| store.holdings(false).bytes()).sum();
+        let memory = Memory { held_bytes: shared.pool.budget.used(), item_bytes, given_bytes: 0 };
+        let out = ItemWriter { writer, deleted, records: Vec::new(), memory, items: 0, outcome: Ok(()) };
+        Self { shared, stores, clock, reader, out }
+    }
+
+    fn run(&mut self, departures: Vec<Departure>) -> io::Result<()> {
+        self.reader.socket().set_read_timeout(Some(TIMEOUT))?;
+        self.reader.socket().set_write_timeout(Some(TIMEOUT))?;
+        let frozen = Frozen {
+            items: self.stores.iter().map(|store| store.items() as u64).sum(),
+            last_cas: self.stores.iter().map(|store| store.last_cas()).max().unwrap_or(0),
+            flush_at: self.stores.last().and_then(|store| store.pending_flush()).unwrap_or(NEVER),
+            limit_bytes: self.shared.pool.budget.limit(),
+            held_bytes: self.out.memory.held_bytes,
+        };
+        self.out.writer.send(handover::FROZEN, &frozen.encode())?;
+        // With room to spare, housekeeping gives memory back and evicts nothing.
+        self.shared.pool.budget.set_limit(usize::MAX / 4);
+        match self.send_connections(departures).and_then(|()| self.send_items()) {
+            // It has been flushed or is stopping, and wants no more.
+            Err(error) if error.kind() == ErrorKind::ConnectionAborted => Ok(()),
+            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error),
+            _ => self.await_end(),
+        }
+    }
+
+    /// Those with least to send go first, since all are paused until their turn.
+    fn send_connections(&mut self, mut departures: Vec<Departure>) -> io::Result<()> {
+        departures.sort_by_cached_key(|departure| departure.connection.bytes());
+        for Departure { socket, connection } in departures {
+            for (kind, parts) in
+                [(handover::INPUT, &connection.input), (handover::UNSENT, &connection.unsent)]
+            {
+                for chunk in parts.iter().flat_map(|part| part.chunks()) {
+                    frame::put(self.out.writer.buffer(), kind, chunk);
+                    self.end_slice_if_full()?;
+                }
+            }
+            self.out.writer.attach(socket);
+            frame::put(self.out.writer.buffer(), handover::CONNECTION, &connection.session.encode());
+            self.end_slice_if_full()?;
+        }
+        frame::put(self.out.writer.buffer(), handover::ALL_CONNECTIONS, &[]);
+        self.end_slice()
+    }
+
+    fn send_items(&mut self) -> io::Result<()> {
+        let mut counters = Counters::default();
+        while self.stores.iter().any(|store| store.items() > 0) {
+            for number in 0..self.stores.len() {
+                let store = &mut self.stores[number];
+                store.set_time(self.clock.now());
+                store.give_up_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
+                // Bounded, because many items may expire at once.
+                _ = (0..4).all(|_| store.keep_house(&mut counters) == Chore::More);
+                self.end_slice()?;
+            }
+        }
+        self.out.writer.send(handover::END, &[])
+    }
+
+    fn end_slice_if_full(&mut self) -> io::Result<()> {
+        if self.out.writer.buffer().len() >= SLICE_BYTES { self.end_slice() } else { Ok(()) }
+    }
+
+    fn end_slice(&mut self) -> io::Result<()> {
+        self.out.flush()?;
+        while self.reader.becomes_readable(Duration::ZERO) {
+            match self.reader.frame()? {
+                (handover::WANTED, payload) => self.send_wanted(&payload)?,
+                (handover::END, _) => return Err(ErrorKind::ConnectionAborted.into()),
+                _ => return Err(malformed("request")),
+            }
+        }
+        self.out.flush()
+    }
+
+    fn send_wanted(&mut self, payload: &[u8]) -> io::Result<()> {
+        let (token, keys) = payload.split_at_checked(8).ok_or_else(|| malformed("request"))?;
+        let hasher = self.shared.pool.hasher();
+        for bytes in handover::keys(keys) {
+            let key = Key { bytes, hash: hasher.hash(bytes) };
+            self.stores[hasher.shard(key.hash)].give_up(key, |record, body| self.out.push(&record, body));
+        }
+        self.out.end_frame();
+        frame::put(self.out.writer.buffer(), handover::MOVED, token);
+        Ok(())
+    }
+
+    /// The successor has written its pid file by the time that it says this.
+    fn await_end(&mut self) -> io::Result<()> {
+        while self.reader.frame()?.0 != handover::END {}
+        Ok(())
+    }
+}
+
+/// How much memory the items that are left stand for, with their share of the index and of waste.
+struct Memory {
+    held_bytes: usize,
+    item_bytes: u64,
+    given_bytes: u64,
+}
+
+impl Memory {
+    fn left_bytes(&self) -> u64 {
+        let left = u128::from(self.item_bytes.saturating_sub(self.given_bytes));
+        (self.held_bytes as u128 * left / u128::from(self.item_bytes.max(1))) as u64
+    }
+}
+
+struct ItemWriter {
+    writer: Writer,
+    /// By commands that had been accepted, and were not finished.
+    deleted: PrefixSet,
+    records: Vec<u8>,
+    memory: Memory,
+    items: u64,
+    /// The store's visits cannot fail, so a failure waits here for the next `flush`.
+    outcome: io::Result<()>,
+}
+
+impl ItemWriter {
+    #[inline]
+    fn push(&mut self, record: &Portable, body: Option<&Body>) {
+        self.memory.given_bytes += u64::from(record.item.size);
+        if self.deleted.covers(record.key) {
+            return;
+        }
+        self.items += 1;
+        let (head, len) = (item::encode_record_head(record), item::record_bytes(record));
+        let pages = body.into_iter().flat_map(|body| body.chunks(0));
+        let parts = [&head[..], record.key].into_iter().chain(pages).chain([record.item.inline]);
+        if len < SLICE_BYTES / 2 {
+            parts.for_each(|part| self.records.extend_from_slice(part));
+            if self.records.len() >= 2 * SLICE_BYTES {
+                self.end_frame();
+                self.write();
+            }
+            return;
+        }
+        self.report_memory();
+        self.writer.buffer().extend_from_slice(&frame::head(handover::LARGE_ITEM, len));
+        for part in parts {
+            self.writer.buffer().extend_from_slice(part);
+            if self.writer.buffer().len() >= SLICE_BYTES {
+                self.write();
+            }
+        }
+    }
+
+    fn report_memory(&mut self) {
+        frame::put_number(self.writer.buffer(), handover::HELD, self.memory.left_bytes());
+    }
+
+    fn end_frame(&mut self) {
+        if !self.records.is_empty() {
+            self.report_memory();
+            frame::put(self.writer.buffer(), handover::ITEMS, &self.records);
+            self.records.clear();
+        }
+    }
+
+    fn write(&mut self) {
+        match self.outcome {
+            Ok(()) => self.outcome = self.writer.flush(),
+            Err(_) => self.writer.buffer().clear(),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.end_frame();
+        self.write();
+        std::mem::replace(&mut self.outcome, Ok(()))
+    }
+}

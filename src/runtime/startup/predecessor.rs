@@ -1,0 +1,102 @@
+//! The server that already listens at `--handover`, and the sockets that it offers.
+//!
+//! Until [`Predecessor::take`] it goes on serving, and is not affected if this process fails.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{process, thread};
+
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
+
+use crate::runtime::channel::{self, Reader, Writer};
+use crate::runtime::clock::Clock;
+use crate::transfer::frame::malformed;
+use crate::transfer::handover::{FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
+
+/// The names of the descriptors that are not sockets for clients.
+pub const HANDOVER_SOCKET: &str = "handover";
+pub const MEMORY_FILE_LOCK: &str = "memory-file-lock";
+
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+
+/// Descriptors by name. Those that nothing claims are closed with it.
+#[derive(Default)]
+pub struct Inheritance(Vec<(String, OwnedFd)>);
+
+impl Inheritance {
+    pub fn claim(&mut self, is_wanted: impl Fn(&str) -> bool) -> Option<OwnedFd> {
+        let index = self.0.iter().position(|(name, _)| is_wanted(name))?;
+        Some(self.0.remove(index).1)
+    }
+}
+
+pub struct Predecessor {
+    pub offer: Offer,
+    /// When the offer's clock was current.
+    offered_at: Instant,
+    pub reader: Reader,
+    pub writer: Writer,
+}
+
+impl Predecessor {
+    /// `None` if nobody is there. The process must have the effective user that it will serve as.
+    pub fn find(path: &Path) -> io::Result<Option<(Self, Inheritance)>> {
+        loop {
+            match UnixStream::connect(path).and_then(|socket| Self::greet(socket, path)) {
+                Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {
+                    return Ok(None);
+                }
+                // It stopped while this process waited for its turn.
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => thread::sleep(QUIET_WAIT / 100),
+                greeted => return greeted.map(Some),
+            }
+        }
+    }
+
+    fn greet(socket: UnixStream, path: &Path) -> io::Result<(Self, Inheritance)> {
+        let (theirs, ours) = (getsockopt(&socket, PeerCredentials)?.uid(), geteuid());
+        if theirs != ours.as_raw() {
+            return Err(io::Error::other(format!("it runs as user {theirs}, and this one as {ours}")));
+        }
+        let (mut reader, mut writer) = channel::split(socket)?;
+        writer
+            .send(HELLO, &Hello { version: VERSION, release: env!("CARGO_PKG_VERSION").into() }.encode())?;
+        if !reader.becomes_readable(QUIET_WAIT) {
+            log::info!("waiting for the server at {path:?}, which may be loading or taking over itself");
+        }
+        let offer = Offer::decode(&expect(&mut reader, OFFER)?)?;
+        if !(1..=VERSION).contains(&offer.version) {
+            return Err(io::Error::other(format!("it speaks version {} of the protocol", offer.version)));
+        }
+        let named = offer.descriptors.iter().map(|name| Ok((name.clone(), reader.descriptor()?)));
+        let inheritance = Inheritance(named.collect::<io::Result<_>>()?);
+        Ok((Self { offer, offered_at: Instant::now(), reader, writer }, inheritance))
+    }
+
+    /// Goes on from its own, so that expiries keep their meaning.
+    pub fn clock(&self) -> Clock {
+        Clock::continuing(self.offer.clock, self.offered_at)
+    }
+
+    /// Tells it to stop serving, and returns once it has. `None` if it has died instead.
+    pub fn take(&mut self) -> io::Result<Option<Frozen>> {
+        // One that is stopping has left a refusal to read.
+        _ = self.writer.send(TAKE, &Take { pid: process::id() }.encode());
+        match expect(&mut self.reader, FROZEN) {
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
+            frozen => Frozen::decode(&frozen?).map(Some),
+        }
+    }
+}
+
+fn expect(reader: &mut Reader, wanted: u8) -> io::Result<Vec<u8>> {
+    match reader.frame()? {
+        (kind, payload) if kind == wanted => Ok(payload),
+        (REFUSAL, reason) => Err(io::Error::other(format!("it refuses: {}", reason.escape_ascii()))),
+        _ => Err(malformed("answer")),
+    }
+}

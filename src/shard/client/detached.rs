@@ -1,0 +1,52 @@
+//! A connection on its way to the server's successor.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::store::Body;
+use crate::transfer::handover::Session;
+
+/// Large values stay where they are until they are sent, so that detaching copies little.
+pub enum Part {
+    Bytes(Bytes),
+    Pages(Arc<Body>, Range<usize>),
+}
+
+impl Part {
+    pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
+        let (bytes, pages) = match self {
+            Self::Bytes(bytes) => (&bytes[..], None),
+            Self::Pages(body, range) => (&[][..], Some((body, range))),
+        };
+        let pages = pages.into_iter().flat_map(|(body, range)| {
+            body.chunks(range.start).scan(range.len(), |left, page| {
+                let chunk = &page[..page.len().min(*left)];
+                *left -= chunk.len();
+                (!chunk.is_empty()).then_some(chunk)
+            })
+        });
+        bytes.chunks(32 << 10).chain(pages)
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Pages(_, range) => range.len(),
+        }
+    }
+}
+
+pub struct Detached {
+    pub session: Session,
+    /// What has not run, as a client would have sent it.
+    pub input: Vec<Part>,
+    pub unsent: Vec<Part>,
+}
+
+impl Detached {
+    pub fn bytes(&self) -> usize {
+        self.input.iter().chain(&self.unsent).map(Part::len).sum()
+    }
+}

@@ -1,0 +1,228 @@
+//! The messages between a server and its successor. `docs/handover.md` specifies them.
+//!
+//! ```text
+//! successor                      predecessor
+//!     HELLO              ->
+//!                        <-      OFFER, with the listeners; or REFUSAL
+//!     TAKE               ->      stops serving
+//!                        <-      FROZEN, then CONNECTION for each client
+//!     WANTED             ->
+//!                        <-      ITEMS and LARGE_ITEM, with MOVED after those that were wanted
+//!                        <-      END
+//!     END                ->      exits
+//! ```
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::frame::{Fields, malformed, put, put_number};
+use crate::config::Protocol;
+
+/// The highest version that this release speaks. It speaks every lower one too.
+pub const VERSION: u32 = 1;
+const MAGIC: &[u8] = b"shardcached handover";
+
+pub const HELLO: u8 = 1;
+pub const OFFER: u8 = 2;
+/// The reason, as text.
+pub const REFUSAL: u8 = 3;
+pub const TAKE: u8 = 4;
+pub const FROZEN: u8 = 5;
+/// A piece of the input that the next `CONNECTION` has sent, and that has not run.
+pub const INPUT: u8 = 6;
+/// A piece of the replies that it has not been sent.
+pub const UNSENT: u8 = 7;
+pub const CONNECTION: u8 = 8;
+/// A token of eight bytes, and keys that each follow a byte with their length.
+pub const WANTED: u8 = 9;
+/// Records.
+pub const ITEMS: u8 = 10;
+/// One record, which may be too large to buffer.
+pub const LARGE_ITEM: u8 = 11;
+/// The token of a `WANTED` whose items have all been sent.
+pub const MOVED: u8 = 12;
+/// Eight bytes: the memory that the predecessor's items still take.
+pub const HELD: u8 = 13;
+/// From the predecessor, that it has no more items. From the successor, that it wants none.
+pub const END: u8 = 14;
+/// No `CONNECTION` follows.
+pub const ALL_CONNECTIONS: u8 = 15;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub version: u32,
+    pub release: String,
+}
+
+impl Hello {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put(&mut bytes, 1, MAGIC);
+        put_number(&mut bytes, 2, self.version);
+        put(&mut bytes, 3, self.release.as_bytes());
+        bytes
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<Self> {
+        let fields = Fields::decode(payload)?;
+        if fields.bytes(1) != Some(MAGIC) {
+            return Err(malformed("greeting"));
+        }
+        Ok(Self { version: fields.number(2)?, release: fields.text(3).unwrap_or_default() })
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Offer {
+    /// The version that both speak from here on.
+    pub version: u32,
+    pub release: String,
+    pub pid: u32,
+    /// The clock in which all expiries are given.
+    pub clock: Duration,
+    /// What each descriptor that comes with it is for, such as `tcp:127.0.0.1:11211`.
+    pub descriptors: Vec<String>,
+}
+
+impl Offer {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put_number(&mut bytes, 1, self.version);
+        put(&mut bytes, 2, self.release.as_bytes());
+        put_number(&mut bytes, 3, self.clock.as_micros() as u64);
+        self.descriptors.iter().for_each(|name| put(&mut bytes, 4, name.as_bytes()));
+        put_number(&mut bytes, 5, self.pid);
+        bytes
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<Self> {
+        let fields = Fields::decode(payload)?;
+        Ok(Self {
+            version: fields.number(1)?,
+            release: fields.text(2).unwrap_or_default(),
+            pid: fields.number(5)?,
+            clock: Duration::from_micros(fields.number(3)?),
+            descriptors: fields.all(4).map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
+        })
+    }
+}
+
+pub struct Take {
+    pub pid: u32,
+}
+
+impl Take {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put_number(&mut bytes, 1, self.pid);
+        bytes
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<Self> {
+        Ok(Self { pid: Fields::decode(payload)?.number(1)? })
+    }
+}
+
+/// The cache, as it stands once the predecessor has run its last request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Frozen {
+    pub items: u64,
+    pub last_cas: u64,
+    /// When a delayed `flush_all` is due, or `NEVER`.
+    pub flush_at: u32,
+    pub limit_bytes: usize,
+    pub held_bytes: usize,
+}
+
+impl Frozen {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put_number(&mut bytes, 1, self.items);
+        put_number(&mut bytes, 2, self.last_cas);
+        put_number(&mut bytes, 3, self.flush_at);
+        put_number(&mut bytes, 4, self.limit_bytes as u64);
+        put_number(&mut bytes, 5, self.held_bytes as u64);
+        bytes
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<Self> {
+        let fields = Fields::decode(payload)?;
+        Ok(Self {
+            items: fields.number(1)?,
+            last_cas: fields.number(2)?,
+            flush_at: fields.number(3)?,
+            limit_bytes: fields.number(4)?,
+            held_bytes: fields.number(5)?,
+        })
+    }
+}
+
+/// What the start of a connection's input is the rest of, if it is not a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Skip {
+    /// The value of a refused write, or nothing.
+    Bytes(usize),
+    /// A refused line.
+    Line,
+}
+
+/// A connection, apart from its socket, its input and its unsent replies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Session {
+    /// Its place among the offer's descriptors.
+    pub listener: usize,
+    pub peer: Option<SocketAddr>,
+    pub protocol: Protocol,
+    /// As the log shows it, if it has logged in.
+    pub user: Option<String>,
+    pub skip: Skip,
+    /// It closes once its replies are sent.
+    pub has_quit: bool,
+}
+
+const PROTOCOLS: [Protocol; 3] = [Protocol::Auto, Protocol::Text, Protocol::Binary];
+
+impl Session {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        put_number(&mut bytes, 1, self.listener as u64);
+        self.peer.inspect(|peer| put(&mut bytes, 2, peer.to_string().as_bytes()));
+        let protocol = PROTOCOLS.iter().position(|&protocol| protocol == self.protocol);
+        put_number(&mut bytes, 3, protocol.expect("all are listed") as u64);
+        self.user.as_ref().inspect(|user| put(&mut bytes, 4, user.as_bytes()));
+        match self.skip {
+            Skip::Bytes(count) => put_number(&mut bytes, 5, count as u64),
+            Skip::Line => put(&mut bytes, 6, &[]),
+        }
+        if self.has_quit {
+            put(&mut bytes, 7, &[]);
+        }
+        bytes
+    }
+
+    pub fn decode(payload: &[u8]) -> io::Result<Self> {
+        let fields = Fields::decode(payload)?;
+        Ok(Self {
+            listener: fields.number(1)?,
+            peer: fields.text(2).and_then(|peer| peer.parse().ok()),
+            protocol: *PROTOCOLS.get(fields.number::<usize>(3)?).ok_or_else(|| malformed("connection"))?,
+            user: fields.text(4),
+            skip: if fields.bytes(6).is_some() { Skip::Line } else { Skip::Bytes(fields.number(5)?) },
+            has_quit: fields.bytes(7).is_some(),
+        })
+    }
+}
+
+/// Appends a key to a list of them.
+pub fn put_key(keys: &mut Vec<u8>, key: &[u8]) {
+    keys.push(key.len() as u8);
+    keys.extend_from_slice(key);
+}
+
+pub fn keys(mut list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let len = usize::from(*list.split_off_first()?);
+        list.split_off(..len)
+    })
+}

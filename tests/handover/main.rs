@@ -1,0 +1,88 @@
+//! `--handover` and SIGUSR2, between real processes.
+
+mod connections;
+mod failures;
+mod items;
+mod process;
+mod relay;
+#[path = "../support/mod.rs"]
+mod support;
+mod traffic;
+mod versions;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use support::{Client, PATIENCE, Port, Server, eventually, program};
+use tempfile::TempDir;
+
+/// A port and a handover socket, which one server after the other has.
+struct Site {
+    directory: TempDir,
+    port: Port,
+}
+
+impl Site {
+    fn new() -> Self {
+        Self { directory: tempfile::tempdir().unwrap(), port: Port::reserve() }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// Relative paths in `flags` lie in the site's directory.
+    fn command(&self, program: &Path, flags: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.directory).args(["-l", "127.0.0.1", "-p", &self.port.to_string()]);
+        command.args(["--handover", "handover", "-t", "2"]).args(flags.split_whitespace());
+        command
+    }
+
+    fn spawn(&self, flags: &str) -> Server {
+        Server::spawn_exactly(&mut self.command(&program(), flags), Port::reserve())
+    }
+
+    fn start(&self, flags: &str) -> Server {
+        let server = self.spawn(flags);
+        await_log(&server, "listening on");
+        server
+    }
+
+    /// Returns the successor, once `old` has ended well.
+    fn replace(&self, mut old: Server, flags: &str) -> Server {
+        let new = self.start(flags);
+        assert_eq!(old.wait().code(), Some(0));
+        await_log(&new, "took over");
+        new
+    }
+
+    fn client(&self) -> Client {
+        Client::connect(self.port.address())
+    }
+}
+
+#[track_caller]
+fn await_log(server: &Server, words: &str) {
+    eventually(PATIENCE, || server.log().contains(words));
+}
+
+fn key(number: usize) -> String {
+    format!("key:{number}")
+}
+
+fn value(number: usize, len: usize) -> Vec<u8> {
+    format!("{number},").bytes().cycle().take(len).collect()
+}
+
+fn fill(client: &mut Client, numbers: Range<usize>, len: usize) {
+    client.set_all(numbers.map(|number| (key(number), value(number, len))));
+}
+
+/// Every item that is there must have its own value.
+fn count_held(client: &mut Client, numbers: Range<usize>, len: usize) -> usize {
+    let keys: Vec<_> = numbers.map(key).collect();
+    let found = keys.chunks(200).flat_map(|keys| client.get_many(keys));
+    found.inspect(|(key, found)| assert!(*found == value(key[4..].parse().unwrap(), len), "{key}")).count()
+}
