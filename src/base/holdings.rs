@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::counters::CLASSES;
+use super::classes::CLASSES;
 
 /// The items of one size class that a partition holds now.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,5 +1,6 @@
 //! The vocabulary that the other modules share. It imports none of them.
 
+pub mod classes;
 pub mod countdown;
 pub mod counters;
 pub mod curve;

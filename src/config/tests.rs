@@ -197,6 +197,7 @@ fn command_lines_of_real_deployments_are_understood() {
              --memory-file=/m",
             |c| {
                 (c.shards, c.unix_socket, c.unix_mask) = (Some(8), Some("/s".into()), 0o755);
+                c.watch_enabled = false;
                 (c.item_bytes_max, c.lock_memory, c.requests_per_round) = (2 << 20, true, Some(20));
                 (c.dump_enabled, c.flush_enabled, c.memory_file) = (false, false, Some("/m".into()));
             },
@@ -215,7 +216,6 @@ fn what_has_no_effect_gets_one_note() {
         ("-f 1.05", "-f has no effect"),
         ("-n 5", "-n has no effect"),
         ("--napi-ids 2", "-N has no effect"),
-        ("-W", "-W has no effect"),
         ("-o hashpower=20 -o hashpower=22", "hashpower has no effect"),
         ("-o slab_automove", "slab_automove has no effect"),
         ("-o slab_automove=0", "slab_automove has no effect"),

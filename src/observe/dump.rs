@@ -1,7 +1,7 @@
 //! Listings of keys: `stats cachedump`, and `lru_crawler metadump` and `mgdump`.
 
 use super::escape::escape;
-use crate::base::counters::class_of;
+use crate::base::classes::class_of;
 use crate::base::operation::{Item, NEVER, Now};
 use crate::protocol::{DumpFormat, reply};
 

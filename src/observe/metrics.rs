@@ -83,6 +83,7 @@ const OPTIONAL: Table = &[
 const ITEMS: Table = &[
     ("number", "memcached_slab_current_items", "Items held in a size class."),
     ("age", "memcached_slab_items_age_seconds", "How long an unused item stays, in any class."),
+    ("mem_requested", "memcached_slab_mem_requested_bytes", "Size of the items held."),
     ("evicted", "memcached_slab_items_evicted_total", "Live items dropped to make room."),
     ("evicted_nonzero", "memcached_slab_items_evicted_nonzero_total", "Evicted items that had an expiry."),
     ("evicted_time", "memcached_slab_items_evicted_time_seconds", "Idle time of the item evicted last."),
@@ -101,7 +102,6 @@ const SLABS: Table = &[
     ("used_chunks", "memcached_slab_chunks_used", "Items held."),
     ("free_chunks", "memcached_slab_chunks_free", "Always 0: no room is set aside for a class."),
     ("free_chunks_end", "memcached_slab_chunks_free_end", "Always 0: no room is set aside for a class."),
-    ("mem_requested", "memcached_slab_mem_requested_bytes", "Size of the items held."),
 ];
 
 #[rustfmt::skip]
@@ -125,7 +125,11 @@ const QUEUES: Table = &[
 ];
 
 /// Counters end in `_total`, but for these, whose type is the exporter's choice.
-const OTHER_COUNTERS: &[&str] = &["memcached_uptime_seconds", "memcached_slab_items_evicted_time_seconds"];
+const OTHER_COUNTERS: &[&str] = &[
+    "memcached_uptime_seconds",
+    "memcached_slab_items_evicted_time_seconds",
+    "memcached_slab_mem_requested_bytes",
+];
 
 /// A stat, and its `command` and `status`.
 const COMMANDS: &[(&str, &str, &str)] = &[

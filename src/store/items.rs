@@ -16,7 +16,7 @@ use super::memory::arena::Arena;
 use super::memory::body::Body;
 use super::memory::pool::Pool;
 use super::policy::Position;
-use crate::base::counters::{CLASSES, class_of};
+use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, Key};
 use crate::sys::mapping::prefetch;

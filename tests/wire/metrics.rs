@@ -116,8 +116,12 @@ fn metrics_have_the_exporters_types() {
     with_metrics(|server, port| {
         server.client().set("k", "v");
         let page = get(port, "/metrics").1;
-        let types =
-            ["uptime_seconds counter", "slab_items_evicted_time_seconds counter", "time_seconds gauge"];
+        let types = [
+            "uptime_seconds counter",
+            "slab_items_evicted_time_seconds counter",
+            "slab_mem_requested_bytes counter",
+            "time_seconds gauge",
+        ];
         for name_and_type in types {
             assert!(page.contains(&format!("# TYPE memcached_{name_and_type}\n")), "{name_and_type}");
         }

@@ -103,6 +103,8 @@ fn slab_classes_are_complete_and_add_up() {
             for field in MONITORED_PER_SLAB_CLASS.split_whitespace() {
                 stats.number(&format!("{class}:{field}"));
             }
+            // memcached_exporter makes one metric of this and of the key in `stats items`, and fails on both.
+            assert!(!stats.0.contains_key(&format!("{class}:mem_requested")));
         }
         let total =
             |field| classes.iter().map(|class| stats.number(&format!("{class}:{field}"))).sum::<u64>();

@@ -7,7 +7,8 @@ use super::prefixes::prefixes;
 use super::server::Server;
 use super::settings::settings;
 use super::values::{Stats, Value};
-use crate::base::counters::{CLASSES, Event, class_bytes_max};
+use crate::base::classes::{CLASSES, class_bytes_max};
+use crate::base::counters::Event;
 use crate::base::holdings::Queue;
 use crate::observe::escape::escape;
 use crate::observe::latency::Kind;
@@ -194,7 +195,6 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
         // Items are packed, so no room is ever set aside for a class.
         row.add("free_chunks", 0_u64);
         row.add("free_chunks_end", 0_u64);
-        row.add("mem_requested", census.bytes);
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
     stats.add("active_slabs", classes.len());

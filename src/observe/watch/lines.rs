@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, from_fn};
 
-use crate::base::counters::class_of;
+use crate::base::classes::class_of;
 use crate::base::holdings::Queue;
 use crate::base::operation::{Item, Mode, NEVER, Now, Op, Outcome, Refusal};
 use crate::base::removals::{Cause, Removal};

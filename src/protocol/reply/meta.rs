@@ -4,7 +4,7 @@ use base64::Engine;
 
 use super::classic;
 use super::writer::Writer;
-use crate::base::counters::class_of;
+use crate::base::classes::class_of;
 use crate::base::operation::{Item, Lifetime, NEVER, Now, Op, Outcome};
 use crate::protocol::dialect::{BASE64, ECHOES, Wants};
 use crate::protocol::request::Options;
