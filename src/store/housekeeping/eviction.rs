@@ -123,6 +123,7 @@ impl Evictor {
         self.fit_ghosts(cx.items);
         cx.items.log_mut().find_middles();
         self.policy.set_capacity(self.capacity(cx.items));
+        cx.items.log_mut().close_older_than(self.policy.batch_span_max());
         let pool = cx.items.pool();
         if let Ok(mut balance) = pool.balance.try_lock() {
             self.policy.consult(&mut balance, pool.budget.shards());

@@ -295,6 +295,15 @@ impl Log {
         }
     }
 
+    /// Appends no more to segments that were opened over `age` ago. Their items are judged together.
+    pub fn close_older_than(&mut self, age: u64) {
+        for [newest, _] in self.queues.iter_mut().map(|ends| &mut ends.open) {
+            if self.segments.get(*newest as usize).is_some_and(|open| self.clock - open.arrival.clock > age) {
+                *newest = NONE;
+            }
+        }
+    }
+
     /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest of `queue`.
     pub fn requeue(&mut self, number: u32, queue: Queue, body_len: usize, micros: u64) {
         self.close(number);

@@ -86,6 +86,11 @@ impl Policy {
         self.shares = balance.weigh(mem::take(&mut self.evidence), self.capacity * partitions as u64);
     }
 
+    /// Items that are judged together may differ in age by this much, which leaves the youngest a turnover.
+    pub fn batch_span_max(&self) -> u64 {
+        ((AGE_MAX_TURNOVERS - 1.0) * self.capacity as f32) as u64
+    }
+
     fn target_bytes(&self, queue: Queue) -> u64 {
         (self.shares.of(queue) * self.capacity as f32) as u64
     }
