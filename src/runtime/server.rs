@@ -57,7 +57,7 @@ impl Server {
     fn start(config: Config, mut prepared: Prepared, signals: &SigSet) -> Result<Self, Failure> {
         heap::keep_trimmed();
         let (shards, addresses) = (prepared.cpus.len(), addresses(&prepared));
-        let (shared, system) = share(config, &prepared);
+        let (shared, system) = share(config, &prepared)?;
         let clock = prepared.predecessor.as_ref().map_or_else(Clock::start, Predecessor::clock);
         let handover = listen_for_successors(&mut prepared, signals, clock)
             .map_err(|error| Failure::system(format!("--handover: {error}")))?;
@@ -153,17 +153,18 @@ impl Server {
     }
 }
 
-fn share(config: Config, prepared: &Prepared) -> (Arc<Shared>, Arc<System>) {
+fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
     let shards = prepared.cpus.len();
     let limit = config.memory_bytes.max(shards * SHARD_BYTES_MIN);
     if limit > config.memory_bytes {
         log::warn!("{shards} shards need {} KiB, so that is the memory limit", limit >> 10);
     }
     let pool = Pool::new(limit, shards, config.large_pages, RandomState::new().hash_one("seed"));
+    pool.check_system_limits().map_err(Failure::system)?;
     let listeners =
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
     let system = Arc::new(System::new(listeners.collect(), prepared.secrets.certificates()));
-    (Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system))), system)
+    Ok((Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system))), system))
 }
 
 fn addresses(prepared: &Prepared) -> String {

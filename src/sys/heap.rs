@@ -13,6 +13,11 @@ pub fn keep_trimmed() {
         // SAFETY: `mallopt` takes any value, under the allocator's own lock.
         unsafe { libc::mallopt(threshold, 1 << 20) };
     }
+    // Each thread's own heap would take 64 MiB of the address space.
+    if super::mapping::is_address_space_limited() {
+        // SAFETY: as above.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
     std::thread::spawn(|| {
         loop {
             std::thread::sleep(std::time::Duration::from_secs(2));

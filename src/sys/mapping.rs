@@ -96,6 +96,10 @@ pub fn address_bytes_left() -> usize {
     bytes_left(Resource::RLIMIT_AS, 0).unwrap_or(usize::MAX)
 }
 
+pub fn is_address_space_limited() -> bool {
+    getrlimit(Resource::RLIMIT_AS).is_ok_and(|(soft, _)| soft != RLIM_INFINITY)
+}
+
 fn bytes_left(resource: Resource, statm_column: usize) -> Option<usize> {
     let (limit, _) = getrlimit(resource).ok().filter(|&(soft, _)| soft != RLIM_INFINITY)?;
     let pages: usize =

@@ -14,7 +14,8 @@ use super::mapping::{self, system_page_bytes};
 
 /// The step by which regions grow, and so the largest huge page that they can use.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-pub const REGION_BYTES: usize = 32 << 20;
+/// Small, because even an empty partition has three, and `ulimit -v` counts them whole.
+pub const REGION_BYTES: usize = 8 << 20;
 
 /// With 16 or 64 KiB pages, Arm's huge pages have 32 or 512 MiB. The kernel would stall a shard to
 /// build one, and keep all of it when a part is given back.

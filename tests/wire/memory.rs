@@ -80,9 +80,8 @@ fn a_limit_on_writable_memory_is_a_shortage_like_any_other() {
 #[test]
 fn so_is_a_limit_on_address_space_even_across_a_flush() {
     let mut command = Command::new("sh");
-    // Otherwise glibc reserves 64 MiB for each thread that allocates.
-    command.env("MALLOC_ARENA_MAX", "1").args(["-c", r#"ulimit -v 307200 && exec "$0" "$@""#]).arg(program());
-    let server = Server::start_with(command.args(["-t", "1", "-m", "1024"]));
+    command.args(["-c", r#"ulimit -v 307200 && exec "$0" "$@""#]).arg(program());
+    let server = Server::start_with(command.args(["-t", "2", "-m", "1024"]));
     let mut client = server.client();
     for size in [3000, 50_000, 3000] {
         let keys = fill(&mut client, "k", 150, size);
@@ -90,4 +89,28 @@ fn so_is_a_limit_on_address_space_even_across_a_flush() {
         assert_eq!(client.line("flush_all"), "OK");
     }
     assert!(server.log().contains("refuses more memory"));
+}
+
+#[test]
+fn the_index_takes_its_room_from_items_when_the_system_has_no_more() {
+    let mut command = Command::new("sh");
+    command.args(["-c", r#"ulimit -d 122880 && exec "$0" "$@""#]).arg(program());
+    let server = Server::start_with(command.args(["-t", "1", "-m", "1024"]));
+    let mut client = server.client();
+    fill(&mut client, "large", 120, 3000);
+    for thousand in 0..2_500 {
+        client.send((0..1000).map(|id| format!("ms {thousand}.{id} 0 q\r\n\r\n")).collect::<String>());
+    }
+    assert_eq!(client.get("2499.999"), Some(Vec::new()));
+    assert!(client.stat("index_bytes") > 10 << 20);
+}
+
+#[test]
+fn a_limit_that_leaves_the_shards_nothing_stops_the_start() {
+    for limit in ["ulimit -v", "ulimit -d"] {
+        let script = format!(r#"{limit} 102400 && exec "$0" -l 127.0.0.1 -p -1 -t 16"#);
+        let output = Command::new("sh").args(["-c", &script]).arg(program()).output().unwrap();
+        assert_eq!(output.status.code(), Some(71));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(&format!("MiB more than `{limit}` allows")));
+    }
 }

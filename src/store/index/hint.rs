@@ -8,13 +8,18 @@ use super::tables::{self, Tables};
 use crate::store::memory::arena::REGION_BYTES;
 
 /// Enough for 100 million items in a partition. Tables beyond get no hint.
-const REGIONS: usize = 31;
+const REGIONS: usize = 127;
 
-#[derive(Default)]
 #[repr(C, align(64))]
 pub struct IndexHint {
     tables: AtomicUsize,
     regions: [AtomicPtr<u8>; REGIONS],
+}
+
+impl Default for IndexHint {
+    fn default() -> Self {
+        Self { tables: AtomicUsize::new(0), regions: std::array::from_fn(|_| AtomicPtr::default()) }
+    }
 }
 
 impl IndexHint {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
-use crate::sys::mapping::out_of_memory;
+use crate::sys::mapping::{is_address_space_limited, out_of_memory};
 /// Address space comes in pieces of this size. Nothing stored may straddle two.
 pub use crate::sys::region::REGION_BYTES;
 use crate::sys::region::{HUGE_PAGE_BYTES, Region};
@@ -46,8 +46,11 @@ impl Arena {
 
     /// Makes at least the first `needed` bytes usable, whether or not the budget has room.
     ///
-    /// For small steps that cannot wait. The pool's headroom is there for them.
+    /// For small steps that cannot wait. The pool's headroom is there for them, and items make it good.
     pub fn grow_to(&mut self, needed: usize) {
+        if needed > self.resident && !self.can_grow_to(needed) {
+            self.pool.stop_growing();
+        }
         if !self.grow(needed) {
             out_of_memory(needed - self.resident);
         }
@@ -56,22 +59,25 @@ impl Arena {
     /// The same, unless the system is short of memory.
     #[must_use]
     pub fn try_grow_to(&mut self, needed: usize) -> bool {
-        let is_reserved = needed <= self.regions.len().max(1) * REGION_BYTES;
-        let has_grown = self.pool.has_headroom(needed.saturating_sub(self.resident))
-            && (is_reserved || self.pool.has_address_space(REGION_BYTES))
-            && self.grow(needed);
+        let has_grown = self.can_grow_to(needed) && self.grow(needed);
         if !has_grown {
             self.pool.warn_of_shortage();
         }
         has_grown
     }
 
+    /// Whether the system would have the pool's headroom left.
+    fn can_grow_to(&self, needed: usize) -> bool {
+        let is_reserved = needed <= self.regions.len().max(1) * REGION_BYTES;
+        self.pool.has_headroom(needed.saturating_sub(self.resident))
+            && (is_reserved || self.pool.has_address_space(REGION_BYTES))
+    }
+
     fn grow(&mut self, needed: usize) -> bool {
         while self.resident < needed {
             if self.resident == self.regions.len() * REGION_BYTES {
                 // More at once as it grows, since the kernel allows a process only so many mappings.
-                let count = 1 + self.regions.len() / 2;
-                let count = if self.pool.has_address_space(count * REGION_BYTES) { count } else { 1 };
+                let count = if is_address_space_limited() { 1 } else { 1 + self.regions.len() / 2 };
                 let Some(more) = Region::reserve(count) else { return false };
                 self.regions.extend(more);
             }
@@ -103,6 +109,9 @@ impl Arena {
         self.regions[extent / REGION_BYTES].shrink(top - (extent - extent % REGION_BYTES));
         self.pool.budget.refund(self.resident - top);
         self.resident = top;
+        if top > 0 && top.is_multiple_of(REGION_BYTES) && is_address_space_limited() {
+            self.regions.truncate(top / REGION_BYTES);
+        }
         true
     }
 }
@@ -131,6 +140,6 @@ mod tests {
             |offset| starts.partition_point(|&start| start <= arena.pointer(offset).addr().get());
         let mut mappings: Vec<_> = (0..bytes).step_by(HUGE_PAGE_BYTES).map(mapping_of).collect();
         mappings.dedup();
-        assert!(mappings.len() <= 20, "{}", mappings.len());
+        assert!(mappings.len() <= 24, "{}", mappings.len());
     }
 }

@@ -25,6 +25,10 @@ const HEADROOM_BYTES: usize = 8 << 20;
 const HEADROOM_BYTES_PER_SHARD: usize = 1 << 20;
 /// The same of a limit on address space: a flush gives a partition new arenas before the old have gone.
 const SPARE_REGIONS_PER_SHARD: usize = 4;
+/// For its segments, its index and its ghosts.
+const FIRST_REGIONS_PER_SHARD: usize = 3;
+/// A shard's thread, stack and buffers.
+const SHARD_START_BYTES: usize = 8 << 20;
 
 pub struct Pool {
     pub budget: Budget,
@@ -116,6 +120,22 @@ impl Pool {
             && self.pages.release(usize::MAX, &self.budget)
     }
 
+    /// Call it before the shards start. The error says which limit is too low for them, and by how much.
+    pub fn check_system_limits(&self) -> Result<(), String> {
+        let shards = self.budget.shards();
+        let writable = self.headroom_bytes() + shards * SHARD_START_BYTES;
+        let address = writable + shards * (FIRST_REGIONS_PER_SHARD + SPARE_REGIONS_PER_SHARD) * REGION_BYTES;
+        for (flag, needed, left) in
+            [('d', writable, writable_bytes_left()), ('v', address, address_bytes_left())]
+        {
+            if left < needed {
+                let mib = (needed - left).div_ceil(1 << 20);
+                return Err(format!("-t {shards} needs {mib} MiB more than `ulimit -{flag}` allows"));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether the system would still give the headroom after `bytes` more.
     pub(super) fn has_headroom(&self, bytes: usize) -> bool {
         writable_bytes_left() >= bytes + self.headroom_bytes()
@@ -139,9 +159,14 @@ impl Pool {
         });
     }
 
+    /// The system runs short. The limit comes down to what is in use, so that evicting supplies the rest.
+    pub(super) fn stop_growing(&self) {
+        self.warn_of_shortage();
+        let in_use = self.budget.used().max(self.headroom_bytes());
+        self.budget.set_limit(in_use.min(self.budget.limit()));
+    }
+
     /// Appends `count` pages that have been charged, or else none, if the system refuses them.
-    ///
-    /// When it runs short, the limit comes down to what is in use, so that evicting supplies the next.
     pub(super) fn take_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
         let len = into.len();
         loop {
@@ -153,9 +178,7 @@ impl Pool {
             if self.has_headroom(bytes) && self.has_address_space(bytes) && self.pages.map(bytes) {
                 continue;
             }
-            self.warn_of_shortage();
-            let in_use = self.budget.used().max(self.headroom_bytes());
-            self.budget.set_limit(in_use.min(self.budget.limit()));
+            self.stop_growing();
             // Half of the headroom stays for the heap.
             if writable_bytes_left() < self.headroom_bytes() / 2 || !self.pages.map(0) {
                 self.pages.give_back(into.split_off(len));
