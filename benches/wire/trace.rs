@@ -155,7 +155,7 @@ fn check_curves(program: &Program, options: &Options) -> Result<()> {
         &["Trace", "-m", "× 1/4", "× 1/2", "× 1", "× 2", "× 4", "× 8"],
     );
     let limits: BTreeSet<_> = options.memory.iter().flat_map(|&mib| curve_limits(mib)).collect();
-    ensure!(!limits.contains(&0), "--curve needs a --memory of at least 4");
+    ensure!(limits.iter().all(|&mib| mib >= 2), "--curve needs a --memory of at least 8");
     for path in &options.files {
         let (name, requests) = read(path, options)?;
         let mut runs = HashMap::new();
