@@ -1,7 +1,7 @@
 //! Answers what shards ask of the system.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -21,6 +21,7 @@ pub struct System {
     certificates: Option<Arc<Certificates>>,
     uses_rings: AtomicBool,
     registered_bytes: AtomicUsize,
+    unregistered_notice: Once,
 }
 
 impl System {
@@ -30,6 +31,7 @@ impl System {
             certificates,
             uses_rings: AtomicBool::new(false),
             registered_bytes: AtomicUsize::new(0),
+            unregistered_notice: Once::new(),
         }
     }
 
@@ -39,6 +41,14 @@ impl System {
 
     pub fn add_registered_bytes(&self, bytes: usize) {
         self.registered_bytes.fetch_add(bytes, Relaxed);
+        if bytes == 0 {
+            self.unregistered_notice.call_once(|| {
+                log::info!(
+                    "a shard sends its replies from unregistered buffers: \
+                     the kernel is too old to send from registered ones, or `ulimit -l` has no room for them"
+                );
+            });
+        }
     }
 
     pub fn start_tls(&self, security: Security) -> io::Result<Session> {
