@@ -55,6 +55,28 @@ pub enum Event {
     ProtectedGhostHit,
     Compacted,
     DirectReclaim,
+    /// A reply needed a value that was on flash.
+    FlashWanted,
+    /// It then had to say that the item is missing.
+    FlashMiss,
+    /// Why reads failed.
+    FlashUnreadable,
+    FlashDamaged,
+    FlashNoMemory,
+    FlashAbandoned,
+    /// A read that reached the disk, for a request or for a rewrite.
+    FlashRead,
+    FlashBytesRead,
+    FlashWritten,
+    FlashBytesWritten,
+    FlashRecached,
+    FlashEvicted,
+    FlashBytesEvicted,
+    FlashRewritten,
+    FlashRewriteSkipped,
+    FlashRewriteLost,
+    /// A round with writes waited for the disk.
+    FlashThrottled,
     Opened,
     Rejected,
     ListenDisabled,
@@ -114,12 +136,14 @@ impl Counters {
         self.counts.iter().map(|class| class[event as usize]).sum()
     }
 
-    /// The reads since the last call, and how many of them missed.
+    /// The reads since the last call, and how many of them RAM could not answer.
     pub fn take_reads(&mut self) -> (u64, u64) {
         use Event::*;
         let absent = self.in_class(GetMiss, 0) + self.in_class(TouchMiss, 0);
-        let totals =
-            (absent + self.total(GetHit) + self.total(TouchHit), absent + self.in_class(GetCreated, 0));
+        let totals = (
+            absent + self.total(GetHit) + self.total(TouchHit),
+            absent + self.in_class(GetCreated, 0) + self.in_class(FlashWanted, 0),
+        );
         let (reads, misses) = std::mem::replace(&mut self.taken, totals);
         (totals.0 - reads, totals.1 - misses)
     }

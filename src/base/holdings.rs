@@ -22,11 +22,14 @@ pub enum Queue {
     SecondChance,
     /// Items that were in use when they were judged, or that came back soon after eviction.
     Protected,
+    /// With a flash tier: stubs, and the small items that the other queues have judged to be unused.
+    Cold,
 }
 
 impl Queue {
+    /// Those that the eviction policy manages.
     pub const ALL: [Self; 3] = [Self::Probation, Self::SecondChance, Self::Protected];
-    pub const NAMES: [&str; 3] = ["probation", "second_chance", "protected"];
+    pub const NAMES: [&str; 4] = ["probation", "second_chance", "protected", "cold"];
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,6 +47,8 @@ pub struct Holdings {
     pub segment_bytes: u64,
     pub garbage_bytes: u64,
     pub queues: [QueueHoldings; 3],
+    pub cold_bytes: u64,
+    pub flash_items: u64,
 }
 
 impl Holdings {
@@ -73,6 +78,8 @@ impl Holdings {
         self.index_bytes += other.index_bytes;
         self.segment_bytes += other.segment_bytes;
         self.garbage_bytes += other.garbage_bytes;
+        self.cold_bytes += other.cold_bytes;
+        self.flash_items += other.flash_items;
         for (sum, queue) in self.queues.iter_mut().zip(other.queues) {
             sum.bytes += queue.bytes;
             sum.age_seconds = sum.age_seconds.max(queue.age_seconds);

@@ -4,6 +4,7 @@ pub mod classes;
 pub mod countdown;
 pub mod counters;
 pub mod curve;
+pub mod flash;
 pub mod holdings;
 pub mod keys;
 pub mod operation;

@@ -183,6 +183,12 @@ impl Op {
         matches!(self, Self::Get | Self::Touch(_) | Self::Fetch(_))
     }
 
+    /// Whether it makes the new value out of the old one.
+    #[inline]
+    pub fn changes_value(&self) -> bool {
+        matches!(self, Self::Count(_) | Self::Write(Write { mode: Mode::Append | Mode::Prepend, .. }))
+    }
+
     /// A read that changes nothing a client can see, so that a copy of the item may answer it.
     #[inline]
     pub fn is_plain_read(&self) -> bool {
@@ -259,6 +265,8 @@ pub struct Item<'a> {
     /// This reader did.
     pub won: bool,
     pub created: bool,
+    /// The value is on flash, and `inline` says where.
+    pub on_flash: bool,
 }
 
 impl Item<'_> {

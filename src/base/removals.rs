@@ -17,6 +17,10 @@ pub enum Cause {
     Unused(Queue),
     /// It was in use, but so was all around it, and a write could not wait.
     Forced(Queue),
+    /// Its extent was the oldest of a full flash tier.
+    FlashFull,
+    /// It is still there, with its value on flash. These are listed whenever all evictions are.
+    Spilled,
 }
 
 #[derive(Clone, Copy)]
@@ -33,6 +37,7 @@ pub struct Removal {
 pub struct Removals {
     evictions: Countdown,
     lists_expiries: bool,
+    lists_spills: bool,
     entries: Vec<Removal>,
     keys: Vec<u8>,
 }
@@ -40,14 +45,14 @@ pub struct Removals {
 impl Default for Removals {
     fn default() -> Self {
         let evictions = Countdown::new(Countdown::NEVER, 0);
-        Self { evictions, lists_expiries: false, entries: Vec::new(), keys: Vec::new() }
+        Self { evictions, lists_expiries: false, lists_spills: false, entries: Vec::new(), keys: Vec::new() }
     }
 }
 
 impl Removals {
     pub fn listen(&mut self, eviction_rarity: u8, lists_expiries: bool) {
         self.evictions.set_rarity(eviction_rarity);
-        self.lists_expiries = lists_expiries;
+        (self.lists_expiries, self.lists_spills) = (lists_expiries, eviction_rarity == 0);
     }
 
     /// Call it once for each eviction, and `add` that if it says so.
@@ -61,8 +66,13 @@ impl Removals {
         self.lists_expiries
     }
 
+    pub fn wants_spill(&self) -> bool {
+        self.lists_spills
+    }
+
     pub fn add(&mut self, cause: Cause, key: &[u8], item: Item) {
-        let rarity = if cause == Cause::Expired { 0 } else { self.evictions.restart() };
+        let rarity =
+            if matches!(cause, Cause::Expired | Cause::Spilled) { 0 } else { self.evictions.restart() };
         self.entries.push(Removal { cause, item: item.without_value(), rarity, key_len: key.len() as u8 });
         self.keys.extend_from_slice(key);
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::failure::Failure;
+use super::flash;
 use super::settings::{Config, Tls};
 use super::values::{INT_MAX, number};
 
@@ -29,14 +30,16 @@ const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ("TLS sessions are resumed from tickets, with or without it", "ssl_session_cache"),
     ("TLS runs in the process", "ssl_kernel_tls"),
     (
-        "there is no external storage",
-        "ext_page_size= ext_wbuf_size= ext_threads= ext_io_depth= ext_item_size= ext_item_age= ext_low_ttl= \
-         ext_recache_rate= ext_compact_under= ext_drop_under= ext_max_sleep= ext_max_frag= ext_drop_unread",
+        "the flash tier sizes its own extents, buffers and queues",
+        "ext_page_size= ext_wbuf_size= ext_io_depth=",
+    ),
+    (
+        "flash is reclaimed when it runs short, keeping what is in use",
+        "ext_low_ttl= ext_compact_under= ext_drop_under= ext_max_sleep= ext_drop_unread",
     ),
 ];
 
 const REFUSED: &[(&str, &str)] = &[
-    ("there is no external storage, and the cache would be smaller than planned", "ext_path"),
     ("there is no built-in proxy", "proxy_config proxy_arg proxy_uring proxy_memprofile"),
     ("the server installs no system call filter; use systemd's or the container's", "drop_privileges"),
     ("sockets are not marked, so firewall rules would not match them", "sock_cookie_id"),
@@ -60,6 +63,12 @@ pub fn apply(lists: &[String], tls_enabled: bool, config: &mut Config) -> Result
         if !option.is_empty() {
             apply_one(name, value, config, &mut tls)?;
         }
+    }
+    let Config { flash_settings, flash_readers, .. } = Config::default();
+    if config.flash_files.is_empty()
+        && (config.flash_settings, config.flash_readers) != (flash_settings, flash_readers)
+    {
+        config.notes.push("the ext_* options have no effect without ext_path".into());
     }
     if tls_enabled {
         let TlsOptions { chain_cert, key, ca_cert, verify_mode, tls13_only } = tls;
@@ -101,6 +110,7 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
             let advice = "convert the key with `openssl pkey -inform DER`";
             return Err(Failure::invalid(format!("{flag} supports only PEM (1); {advice}")));
         }
+        _ if flash::OPTIONS.contains(&name) => flash::apply(name, required()?, config)?,
         _ => {
             if let Some((why, _)) = find(REFUSED, name) {
                 return Err(Failure::invalid(format!("{flag} is not supported: {why}")));

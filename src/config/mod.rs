@@ -6,6 +6,7 @@ mod environment;
 mod extended;
 mod failure;
 mod flags;
+mod flash;
 mod listen;
 mod manual;
 mod settings;
@@ -16,4 +17,6 @@ mod values;
 pub use credentials::Credentials;
 pub use failure::Failure;
 pub use flags::parse;
-pub use settings::{Config, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls};
+pub use settings::{
+    Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls,
+};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::credentials::Credentials;
+use crate::base::flash::Settings;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -35,6 +36,10 @@ pub struct Config {
     pub lock_memory: bool,
     /// `-L`: use huge pages from the first byte, not only once a shard is large.
     pub large_pages: bool,
+    pub flash_files: Vec<FlashFile>,
+    pub flash_settings: Settings,
+    /// The threads that read the flash files if the shards are on epoll.
+    pub flash_readers: usize,
 
     /// `None` leaves the count to the host's CPUs and memory.
     pub shards: Option<usize>,
@@ -72,6 +77,13 @@ pub struct Config {
     pub verbosity: u8,
     /// One log line each, for options that were accepted but have no effect here.
     pub notes: Vec<String>,
+}
+
+/// One `ext_path`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FlashFile {
+    pub path: PathBuf,
+    pub bytes: u64,
 }
 
 /// One entry of `-l`.
@@ -173,6 +185,9 @@ impl Default for Config {
             handover: None,
             lock_memory: false,
             large_pages: false,
+            flash_files: Vec::new(),
+            flash_settings: Settings::default(),
+            flash_readers: 8,
             shards: None,
             pinning: Pinning::Auto,
             io: Io::Auto,

@@ -219,7 +219,9 @@ fn what_has_no_effect_gets_one_note() {
         ("-o hashpower=20 -o hashpower=22", "hashpower has no effect"),
         ("-o slab_automove", "slab_automove has no effect"),
         ("-o slab_automove=0", "slab_automove has no effect"),
-        ("-o ext_wbuf_size=16", "no external storage"),
+        ("-o ext_wbuf_size=16", "sizes its own extents"),
+        ("-o ext_item_size=900", "without ext_path"),
+        ("-o ext_path=/data/file:9G:compact", "bucket \"compact\" has no effect"),
         ("-o relaxed_privileges", "relaxed_privileges has no effect"),
         ("-o ssl_chain_cert=c.pem", "not encrypted"),
         ("-Z -o ssl_chain_cert=c.pem,ssl_min_version=0", "TLS 1.2"),
@@ -264,7 +266,12 @@ fn mistakes_get_memcacheds_exit_code_and_their_cause() {
         ("--metrics 9150", 1, "ADDR:PORT"),
         ("-o bogus", 1, "bogus"),
         ("-o hashpower", 1, "needs a value"),
-        ("-o ext_path=/data/file:9G,ext_wbuf_size=16", 1, "ext_path is not supported"),
+        ("-o ext_path=/data/file", 1, "ext_path takes FILE:SIZE"),
+        ("-o ext_path=/data/file:64", 1, "ext_path takes FILE:SIZE"),
+        ("-o ext_path=/data/file:1m", 1, "of 4M or more"),
+        ("-o ext_path=/data/file:99999999p", 1, "ext_path takes FILE:SIZE"),
+        ("-o ext_path=a:8m,ext_path=a:9m", 1, "twice"),
+        ("-o ext_item_size=big", 1, "takes a number"),
         ("-o proxy_config=routes.lua", 1, "no built-in proxy"),
         ("-o drop_privileges", 1, "not supported"),
         ("-o sock_cookie_id=1", 1, "firewall"),
@@ -312,7 +319,7 @@ fn help_names_what_is_supported_and_nothing_refused() {
     for feature in ["sasl", "enable-ssl", "unix-socket", "idle_timeout"] {
         assert!(help.message.contains(feature), "{feature}");
     }
-    for refused in ["ext_path", "proxy_config", "drop_privileges", "ssl_ciphers"] {
+    for refused in ["proxy_config", "drop_privileges", "ssl_ciphers"] {
         assert!(!help.message.contains(refused), "{refused}");
     }
 }

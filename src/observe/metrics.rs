@@ -77,6 +77,33 @@ const GENERAL: Table = &[
 const OPTIONAL: Table = &[
     ("resident_bytes", "shardcached_resident_memory_bytes", "Memory of the process that is in RAM."),
     ("ssl_cert_expiry", "shardcached_tls_certificate_expiry_timestamp_seconds", "When the chain expires."),
+    ("extstore_compact_lost", "memcached_extstore_compact_lost_total", "Values lost while being rewritten."),
+    ("extstore_compact_rescues", "memcached_extstore_compact_rescued_total", "Values rewritten to keep them."),
+    ("extstore_compact_skipped", "memcached_extstore_compact_skipped_total", "Rewrites no longer needed."),
+    ("extstore_page_allocs", "memcached_extstore_pages_allocated_total", "Extents opened."),
+    ("extstore_page_evictions", "memcached_extstore_pages_evicted_total", "Extents emptied by evicting."),
+    ("extstore_page_reclaims", "memcached_extstore_pages_reclaimed_total", "Extents freed."),
+    ("extstore_pages_free", "memcached_extstore_pages_free", "Free extents."),
+    ("extstore_pages_used", "memcached_extstore_pages_used", "Extents in use."),
+    ("extstore_objects_evicted", "memcached_extstore_objects_evicted_total", "Items evicted from full flash."),
+    ("extstore_objects_read", "memcached_extstore_objects_read_total", "Values read from disk."),
+    ("extstore_objects_written", "memcached_extstore_objects_written_total", "Values written to flash."),
+    ("extstore_objects_used", "memcached_extstore_objects_used", "Items whose values are on flash."),
+    ("extstore_bytes_evicted", "memcached_extstore_bytes_evicted_total", "Values evicted from full flash."),
+    ("extstore_bytes_written", "memcached_extstore_bytes_written_total", "Values written to flash."),
+    ("extstore_bytes_read", "memcached_extstore_bytes_read_total", "Blocks read from disk."),
+    ("extstore_bytes_used", "memcached_extstore_bytes_used", "Size of the values on flash."),
+    ("extstore_bytes_fragmented", "memcached_extstore_bytes_fragmented", "Garbage in extents."),
+    ("extstore_limit_maxbytes", "memcached_extstore_bytes_limit", "Size of all extents."),
+    ("extstore_io_queue", "memcached_extstore_io_queue_depth", "Write buffers that wait for the disk."),
+    ("get_extstore", "shardcached_flash_replies_total", "Replies that needed a value from flash."),
+    ("miss_from_extstore", "shardcached_flash_misses_total", "Those of them that became misses."),
+    ("badcrc_from_extstore", "shardcached_flash_damaged_total", "Values that failed their checksum."),
+    ("flash_read_errors", "shardcached_flash_read_errors_total", "Reads that the disk failed."),
+    ("flash_write_errors", "shardcached_flash_write_errors_total", "Writes that the disk failed."),
+    ("flash_failed_devices", "shardcached_flash_failed_devices", "Files left alone after a failed write."),
+    ("flash_device_bytes_written", "shardcached_flash_device_written_bytes_total", "Writes, with padding."),
+    ("flash_throttled_rounds", "shardcached_flash_throttled_total", "Times a writer waited for the disk."),
 ];
 
 #[rustfmt::skip]
@@ -167,7 +194,7 @@ pub fn render(report: &Report, server: &Server) -> String {
         general.number(stat).inspect(|&value| page.add(name, help, &[], value));
     }
     page.add_commands("memcached_commands_total", general, &[]);
-    for queue in Queue::NAMES {
+    for queue in Queue::ALL.map(|queue| Queue::NAMES[queue as usize]) {
         for &(stat, name, help) in QUEUES {
             page.add(name, help, &[("queue", queue)], number(general, &format!("{queue}_{stat}")));
         }

@@ -127,7 +127,7 @@ impl Observer {
     fn drain_removals(&mut self, counters: &mut Counters, now: Now) {
         counters.removals.drain(|key, removal| {
             let topic = if removal.cause == Cause::Expired { Topic::Expirations } else { Topic::Evictions };
-            if topic == Topic::Evictions {
+            if !matches!(removal.cause, Cause::Expired | Cause::Spilled) {
                 self.eviction_samples.add(key, removal.rarity, false);
             }
             let audience = self.publisher.audience(topic, Some(key));

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::watch::Watch;
+use crate::base::flash::Setting;
 use crate::base::operation::Ttl;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub enum Admin<'a> {
     MemoryLimit {
         mebibytes: u32,
     },
+    /// `extstore`. `None` is a setting that has no effect.
+    TuneFlash(Option<(Setting, u32)>),
     Shutdown {
         is_well_formed: bool,
     },
@@ -62,6 +65,8 @@ pub enum Group {
     Shards,
     HotKeys,
     Mrc,
+    /// `stats extstore`
+    Extents,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,6 +17,7 @@
 
 mod channel;
 mod clock;
+mod flash;
 mod handover;
 mod host;
 mod importer;

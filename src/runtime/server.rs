@@ -9,6 +9,7 @@ use std::{io, panic, process};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::clock::Clock;
+use super::flash::Heir;
 use super::handover::{self, Event, HandoverListener, Program, Transfer};
 use super::host::System;
 use super::secrets::Reloader;
@@ -61,8 +62,9 @@ impl Server {
         let clock = prepared.predecessor.as_ref().map_or_else(Clock::start, Predecessor::clock);
         let handover = listen_for_successors(&mut prepared, signals, clock)
             .map_err(|error| Failure::system(format!("--handover: {error}")))?;
-        let Prepared { cpus, listeners, datagram_sockets, memory_file, status_files, predecessor, .. } =
-            prepared;
+        let Prepared {
+            cpus, listeners, datagram_sockets, memory_file, flash, status_files, predecessor, ..
+        } = prepared;
         // Before anybody can be answered, unless the file is still the predecessor's.
         let pid_file = predecessor.is_none().then(|| status_files.write());
 
@@ -71,10 +73,16 @@ impl Server {
         shared.warming.is_loading.store(memory_file.is_some() && predecessor.is_none(), Relaxed);
         let metrics_ports = monitor::start(prepared.metrics_listeners, threads.context(), clock)?;
         let reloader = prepared.secrets.start_reloader()?;
+        if let Some(files) = &flash {
+            threads.context().read_flash_from(files)?;
+            predecessor.as_ref().map_or_else(|| files.prepare(), |_| Ok(()))?;
+        }
 
         // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
-        let mut restart =
-            Restart { save: memory_file.as_ref().map(|file| Save::new(file, shards)), ..Restart::default() };
+        let mut restart = Restart {
+            save: memory_file.as_ref().map(|file| Save::new(file, flash.as_ref(), shards)),
+            ..Restart::default()
+        };
         let mut transfer = None;
         if let Some(predecessor) = predecessor {
             let begun = memory_file
@@ -83,12 +91,15 @@ impl Server {
                 .and_then(|()| Transfer::begin(predecessor, &listeners, threads.context(), clock));
             (transfer, restart.takeover) =
                 begun.map_err(|error| Failure::system(format!("cannot take over: {error}")))?.unzip();
-        } else if let Some(file) = &memory_file {
-            restart.load = Load::begin(file, &shared)?;
+        } else {
+            restart.load = memory_file.as_ref().map(|file| Load::begin(file, &shared)).transpose()?.flatten();
+            let seal = restart.load.as_ref().and_then(|load| load.flash_seal());
+            threads.context().start_flash((seal, Heir::SavedCache), clock)?;
         }
         let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
         threads.start(listeners, datagram_sockets, restart);
         shared.warming.is_loading.store(false, Relaxed);
+        flash.filter(|_| transfer.is_none()).inspect(|files| files.flash().end_inheritance());
         let pid_file = pid_file.unwrap_or_else(|| status_files.write());
         drop(takeover);
         if let Some(file) = &memory_file {
@@ -161,6 +172,8 @@ fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System
     }
     let pool = Pool::new(limit, shards, config.large_pages, RandomState::new().hash_one("seed"));
     pool.check_system_limits().map_err(Failure::system)?;
+    let flash = prepared.flash.as_ref();
+    flash.inspect(|files| pool.set_flash(Arc::clone(files.flash())));
     let listeners =
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
     let system = Arc::new(System::new(listeners.collect(), prepared.secrets.certificates()));

@@ -12,8 +12,10 @@
 mod client;
 mod context;
 mod control;
+mod flash;
 mod message;
 mod output;
+mod replies;
 mod route;
 mod shared;
 
@@ -24,6 +26,7 @@ use std::sync::mpsc::Sender;
 pub use client::{Detached, Endpoint, Part};
 pub use context::{Arrival, ConnectionId, Notice, Past};
 pub use control::PrefixSet;
+pub use flash::Job;
 pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
 pub use route::Wanted;
@@ -32,6 +35,7 @@ pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
 use self::client::{Clients, Work};
 use self::context::Context;
 use self::control::{Broadcasts, Tasks};
+use self::flash::FlashReads;
 use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
@@ -53,6 +57,7 @@ pub struct Shard {
     staged: Staged<'static>,
     output: Output,
     housekeeping: Housekeeping,
+    flash: Option<Box<FlashReads>>,
     broadcasts: Broadcasts,
     tasks: Tasks,
     last_tick: u32,
@@ -72,6 +77,7 @@ impl Shard {
             staged: Staged::default(),
             output: Output::new(),
             housekeeping: Housekeeping::new(number, pool),
+            flash: FlashReads::new(number, pool),
             broadcasts: Broadcasts::new(number, shared.shards()),
             tasks: Tasks::new(number),
             last_tick: now.seconds,
@@ -90,6 +96,7 @@ impl Shard {
     pub fn forget(&mut self, id: ConnectionId) {
         self.clients.forget(id, &mut self.cx);
         self.broadcasts.forget(id);
+        self.flash.iter_mut().for_each(|flash| flash.forget(id));
     }
 
     /// How many bytes the driver may read next. After a zero it waits for [`Notice::Read`].
@@ -112,6 +119,9 @@ impl Shard {
         }
         self.clients.resend_backlogs(&mut self.output);
         self.read_mail();
+        if let Some(flash) = &self.flash {
+            self.clients.throttle_writers(flash.is_behind(self.cx.now.micros));
+        }
         self.router.run_parked(&mut self.output, &mut self.cx);
         self.run_queue();
 
@@ -126,6 +136,13 @@ impl Shard {
         self.run_queue();
 
         self.router.run_parked(&mut self.output, &mut self.cx);
+        if let Some(flash) = &mut self.flash {
+            if self.is_frozen {
+                // A reply that has begun must end, though no round starts.
+                self.clients.resume_replies(|id| flash.resume(id, &self.cx));
+            }
+            flash.run(&mut self.router, &mut self.clients, &mut self.output, &mut self.cx);
+        }
         self.clients.end_silent_rounds(&mut self.output, &mut self.cx);
         self.keep_house();
         self.clients.manage_transfers(&mut self.cx);
@@ -185,9 +202,15 @@ impl Shard {
             if !self.can_start_round() {
                 return;
             }
-            match self.clients.dequeue().expect("counted above") {
-                (id, None) => self.broadcasts.resume(id, &self.shared, &mut self.cx),
-                (id, Some(input)) => {
+            match self.clients.dequeue(&mut self.cx) {
+                None => {}
+                Some((id, None)) => {
+                    let is_from_flash = self.flash.as_mut().is_some_and(|flash| flash.resume(id, &self.cx));
+                    if !is_from_flash {
+                        self.broadcasts.resume(id, &self.shared, &mut self.cx);
+                    }
+                }
+                Some((id, Some(input))) => {
                     let mut staged = mem::take(&mut self.staged).recycle();
                     let taken = self.start_round(id, &input, &mut staged);
                     self.router.run(&mut staged, &mut self.output, &mut self.cx);
@@ -264,6 +287,16 @@ impl Shard {
         self.clients.sent(&self.output, transmit, accepted, &mut self.cx)
     }
 
+    /// The next read for the driver to start on a flash file.
+    pub fn pop_flash_job(&mut self) -> Option<Box<Job>> {
+        self.flash.as_mut()?.pop_job()
+    }
+
+    /// `delivered` is how many bytes the disk has put into the job, or `None` after an error.
+    pub fn return_flash_job(&mut self, job: Box<Job>, delivered: Option<usize>) {
+        self.flash.as_mut().expect("the job is its own").return_job(job, delivered);
+    }
+
     pub fn writable(&mut self, id: ConnectionId) {
         self.clients.note_writable(id);
     }
@@ -274,6 +307,7 @@ impl Shard {
         self.clients.queued() > 0 && self.can_start_round()
             || self.clients.has_backlogs_to_resend()
             || self.router.has_work()
+            || self.flash.as_ref().is_some_and(|flash| flash.has_work())
             || self.cx.observer.has_unflushed_lines()
             || self.housekeeping.has_work()
             || !self.tasks.is_empty() && !self.housekeeping.is_kept_out()
@@ -288,11 +322,12 @@ impl Shard {
         if self.has_work() || !self.shared.inbox(self.number).try_sleep() {
             return None;
         }
-        let is_starved = self.clients.queued() > 0 && !self.router.is_full();
+        let is_starved = self.clients.queued() > 0 && !self.router.is_full() || self.clients.has_throttled();
         let limits = [
             self.clients.sleep_micros_max(),
             self.router.sleep_micros_max(),
             self.housekeeping.sleep_micros_max(),
+            self.flash.as_ref().map_or(u64::MAX, |flash| flash.sleep_micros_max()),
         ];
         Some(limits.into_iter().fold(if is_starved { STARVED_RETRY_MICROS } else { u64::MAX }, u64::min))
     }
@@ -365,7 +400,7 @@ impl Shard {
     }
 
     pub fn has_parked_rounds(&self) -> bool {
-        !self.router.is_idle()
+        !self.router.is_idle() || self.flash.as_ref().is_some_and(|flash| flash.has_rounds())
     }
 
     /// For when every shard is frozen. Keys that start with `prefixes` must not reach the successor.

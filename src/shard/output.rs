@@ -4,13 +4,15 @@
 //! copied to its connection's backlog: a client that does not read holds none of it.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 
 use super::context::ConnectionId;
-use crate::protocol::reply::Room;
+use super::replies::{Deferred, Part, Replies};
+use crate::protocol::reply::{Rendered, Room};
 use crate::store::Body;
 use crate::sys::mapping::Mapping;
 
@@ -57,34 +59,6 @@ pub struct Transmit {
     pieces: Range<usize>,
 }
 
-/// Replies that wait outside the output for the rest of their round.
-#[derive(Default)]
-pub struct Replies {
-    bytes: Vec<u8>,
-    /// Each large value, and where among the bytes it belongs.
-    bodies: Vec<(usize, Arc<Body>)>,
-}
-
-impl Replies {
-    pub fn len(&self) -> usize {
-        self.bytes.len()
-    }
-
-    pub fn capacity(&self) -> usize {
-        self.bytes.capacity()
-    }
-
-    pub fn push(&mut self, reply: &[u8], body: Option<(usize, &Arc<Body>)>) {
-        self.bodies.extend(body.map(|(at, body)| (self.bytes.len() + at, Arc::clone(body))));
-        self.bytes.extend_from_slice(reply);
-    }
-
-    pub fn clear(&mut self) {
-        self.bytes.clear();
-        self.bodies.clear();
-    }
-}
-
 pub struct Output {
     buffer: Mapping,
     len: usize,
@@ -97,13 +71,28 @@ pub struct Output {
     transmits: Vec<Transmit>,
     /// Connections whose round ended with nothing to send.
     silent: Vec<ConnectionId>,
+    /// The replies of the round under way, up to the last that was deferred.
+    deferred: Replies,
+    /// Rounds that have ended with deferred replies.
+    unready: Vec<(ConnectionId, Replies)>,
 }
 
 impl Output {
     pub(super) fn new() -> Self {
         let buffer = Mapping::new(MAPPED_BYTES);
-        let (pieces, transmits, silent) = Default::default();
-        Self { buffer, len: 0, loose_from: 0, touched: 0, pieces, sealed: (0, 0), transmits, silent }
+        let (pieces, transmits, silent, deferred, unready) = Default::default();
+        Self {
+            buffer,
+            len: 0,
+            loose_from: 0,
+            touched: 0,
+            pieces,
+            sealed: (0, 0),
+            transmits,
+            silent,
+            deferred,
+            unready,
+        }
     }
 
     /// The memory, and how much of it keeps its pages for as long as the shard lives.
@@ -156,6 +145,33 @@ impl Output {
         self.len += len;
     }
 
+    /// `commit` for a value whose pages start at an offset.
+    pub(super) fn commit_from(&mut self, rendered: Rendered, pages: Option<(Arc<Body>, usize)>) {
+        if let Some((at, (body, offset))) = rendered.body_at.zip(pages) {
+            self.bundle_loose(self.len + at);
+            self.pieces.push(Piece::Body(body, offset));
+        }
+        self.len += rendered.len;
+    }
+
+    pub(super) fn put(&mut self, bytes: &[u8]) {
+        self.buffer.bytes_mut()[self.len..][..bytes.len()].copy_from_slice(bytes);
+        self.len += bytes.len();
+    }
+
+    /// Keeps the place of a reply that is not ready. Nothing of its round is sent until it is.
+    #[cold]
+    pub(super) fn defer(&mut self, deferred: Box<Deferred>) {
+        let mut replies = Replies::default();
+        self.take_unsealed(&mut replies);
+        replies.defer(deferred);
+        self.deferred = replies;
+    }
+
+    pub(super) fn drain_unready(&mut self) -> impl Iterator<Item = (ConnectionId, Replies)> {
+        self.unready.drain(..)
+    }
+
     #[inline]
     fn bundle_loose(&mut self, end: usize) {
         if end > self.loose_from {
@@ -174,6 +190,9 @@ impl Output {
     /// Addresses all that was added since the last call.
     #[inline]
     pub(super) fn seal(&mut self, connection: ConnectionId) {
+        if self.deferred.is_unready() {
+            return self.seal_unready(connection);
+        }
         self.bundle_loose(self.len);
         let pieces = self.sealed.0..self.pieces.len();
         self.sealed = (self.pieces.len(), self.len);
@@ -188,8 +207,18 @@ impl Output {
         }
     }
 
-    /// Moves the replies that were committed since the last `seal` out of the output.
+    #[cold]
+    fn seal_unready(&mut self, connection: ConnectionId) {
+        let mut replies = Replies::default();
+        self.take_unsealed(&mut replies);
+        self.unready.push((connection, replies));
+    }
+
+    /// Moves the replies that were committed since the last `seal` out of the output, into empty `replies`.
     pub(super) fn take_unsealed(&mut self, replies: &mut Replies) {
+        if self.deferred.is_unready() {
+            *replies = mem::take(&mut self.deferred);
+        }
         self.bundle_loose(self.len);
         for piece in self.pieces.drain(self.sealed.0..) {
             match piece {
@@ -202,10 +231,20 @@ impl Output {
         (self.len, self.loose_from) = (self.sealed.1, self.sealed.1);
     }
 
-    pub(super) fn append(&mut self, replies: &Replies) {
-        self.buffer.bytes_mut()[self.len..][..replies.len()].copy_from_slice(&replies.bytes);
-        replies.bodies.iter().for_each(|(at, body)| self.commit(0, Some((*at, body))));
-        self.len += replies.len();
+    /// Takes all the replies of a round, and seals them.
+    pub(super) fn append(&mut self, connection: ConnectionId, replies: &mut Replies) {
+        if replies.is_unready() {
+            return self.unready.push((connection, mem::take(replies)));
+        }
+        while replies.last_bytes().is_none() {
+            let (before, Part::Body(body)) = replies.pop_part() else {
+                unreachable!("no reply was deferred")
+            };
+            self.put(before);
+            self.commit(0, Some((0, &body)));
+        }
+        self.put(replies.last_bytes().expect("no part is left"));
+        self.seal(connection);
     }
 
     /// Treats the rounds of these connections as having nothing to send.
@@ -247,7 +286,7 @@ impl Output {
 
     /// Gives back the memory that an unusually heavy turn touched. Only between turns.
     pub(super) fn shrink(&mut self) {
-        if std::mem::take(&mut self.touched) > REGISTERED_BYTES {
+        if mem::take(&mut self.touched) > REGISTERED_BYTES {
             self.buffer.release(REGISTERED_BYTES..MAPPED_BYTES);
         }
     }

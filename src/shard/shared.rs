@@ -158,6 +158,7 @@ impl Shared {
             used_bytes: self.pool.budget.used(),
             transit_bytes: self.pool.transit.bytes() + self.pool.long_lines.bytes(),
             curve: self.pool.curve(),
+            flash: self.pool.flash().map(|flash| flash.status(now.micros)),
         }
     }
 }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::flash::{Flash, Locator, Read, Stubs};
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
-use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, STALE};
+use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, ON_FLASH, STALE};
 use super::log::{Address, Arrival, Log, Place};
 use super::memory::arena::Arena;
 use super::memory::body::Body;
@@ -40,6 +41,8 @@ pub struct Items {
     index: Index,
     calendar: Calendar,
     bodies: Slab<StoredBody>,
+    /// `None` without a flash tier.
+    stubs: Option<Box<Stubs>>,
     census: [Census; CLASSES],
     /// Items by size in steps of 32 bytes, if `track_sizes` is on.
     sizes: Option<BTreeMap<u32, u64>>,
@@ -55,6 +58,7 @@ impl Items {
             index: Index::new(pool, hint),
             calendar: Calendar::new(),
             bodies: Slab::new(),
+            stubs: pool.flash().map(|flash| Box::new(Stubs::new(flash))),
             census: [Census::default(); CLASSES],
             sizes: track_sizes.then(BTreeMap::new),
             scratch: Vec::new(),
@@ -71,6 +75,24 @@ impl Items {
 
     pub fn len(&self) -> usize {
         self.index.len()
+    }
+
+    /// The number of items whose values are in RAM.
+    pub fn resident_len(&self) -> usize {
+        self.len() - self.stubs.as_ref().map_or(0, |stubs| stubs.count())
+    }
+
+    pub fn bytes_from_class(&self, first: usize) -> u64 {
+        self.census[first..].iter().map(|class| class.bytes).sum()
+    }
+
+    #[inline]
+    pub fn flash(&self) -> Option<&Arc<Flash>> {
+        self.stubs.as_ref().map(|stubs| stubs.flash())
+    }
+
+    pub fn stubs_mut(&mut self) -> &mut Stubs {
+        self.stubs.as_mut().expect("there is a flash tier")
     }
 
     #[inline]
@@ -138,7 +160,8 @@ impl Items {
 
     /// Expiries fall between seconds, so a copy that lasts for the rest of `second` never outlives one.
     pub fn lend(&mut self, key: Key, value_len_max: usize, second: u32) -> Option<(Item<'_>, u64)> {
-        let is_plain = |found: &Found| found.header.expiry > second && !found.header.is(STALE | CLAIMED);
+        let is_plain =
+            |found: &Found| found.header.expiry > second && !found.header.is(STALE | CLAIMED | ON_FLASH);
         let mut found = self.find(key).filter(is_plain)?;
         if self.view(&found).0.value_len as usize > value_len_max {
             return None;
@@ -162,6 +185,8 @@ impl Items {
             segment_bytes: log.frames().resident() as u64,
             garbage_bytes: log.garbage_bytes() as u64,
             queues: Queue::ALL.map(queue),
+            cold_bytes: log.bytes_in(Queue::Cold) as u64,
+            flash_items: (self.len() - self.resident_len()) as u64,
         }
     }
 
@@ -202,6 +227,21 @@ impl Items {
         self.body_slot(found).map_or(0, |slot| self.bodies[slot].body.len())
     }
 
+    /// `None` unless it is a stub.
+    #[inline]
+    pub fn locator(&self, found: &Found) -> Option<Locator> {
+        found
+            .header
+            .is(ON_FLASH)
+            .then(|| Locator::of_stub(found.header.inline(self.log.record(found.address))))
+    }
+
+    pub fn start_read(&self, stub: &Found) -> Read {
+        let (flash, locator) = self.flash().zip(self.locator(stub)).expect("it is a stub");
+        Read::new(flash, Key { bytes: self.key(stub), hash: stub.hash }, locator)
+    }
+
+    /// What it takes of RAM.
     #[inline]
     pub fn size(&self, found: &Found) -> u32 {
         (found.header.record_len() + self.body_len(found)) as u32
@@ -231,9 +271,10 @@ impl Items {
     ) -> (Item<'a>, Option<&'a Arc<Body>>) {
         let body = header.body_slot(record).map(|slot| &bodies[slot].body);
         let (inline, body_len) = (header.inline(record), body.map_or(0, |body| body.len()));
+        let on_flash = header.is(ON_FLASH);
         let item = Item {
             inline,
-            value_len: (body_len + inline.len()) as u32,
+            value_len: if on_flash { stub_value_len(inline) } else { (body_len + inline.len()) as u32 },
             flags: header.flags(record),
             cas: header.cas,
             expiry: header.expiry,
@@ -244,6 +285,7 @@ impl Items {
             claimed: header.is(CLAIMED),
             won: false,
             created: false,
+            on_flash,
         };
         (item, body)
     }
@@ -301,7 +343,7 @@ impl Items {
     pub fn overwrite(&mut self, old: &Found, draft: Draft) -> bool {
         let header = draft.header(false);
         let (len, old_len) = (header.record_len(), old.header.record_len());
-        if !record::fits_over(len, old_len) || old.header.is(HAS_BODY) {
+        if !record::fits_over(len, old_len) || old.header.is(HAS_BODY | ON_FLASH) {
             return false;
         }
         self.revoke_copies(old);
@@ -321,14 +363,69 @@ impl Items {
     #[inline]
     pub fn replace(&mut self, old: &Found, draft: Draft, body: Option<Body>, now_micros: u64) {
         self.revoke_copies(old);
-        let address = self.append(self.queue_of(old), &draft, body, self.size(old) as usize, now_micros);
-        self.index.repoint(old.hash, old.address, address);
-        self.discard(old);
+        self.replace_in(self.queue_of(old), old, &draft, body, now_micros);
     }
 
+    /// The same in any queue. Copies of `old` stay good.
+    #[inline]
+    pub fn replace_in(
+        &mut self,
+        queue: Queue,
+        old: &Found,
+        draft: &Draft,
+        body: Option<Body>,
+        now_micros: u64,
+    ) -> Address {
+        let address = self.append(queue, draft, body, self.size(old) as usize, now_micros);
+        self.index.repoint(old.hash, old.address, address);
+        self.discard(old);
+        address
+    }
+
+    /// Stores the stub of an earlier server under a key that has none. False if its value is not there.
+    pub fn insert_stub(&mut self, hash: u64, draft: Draft, now_micros: u64) -> bool {
+        let is_inherited = |locator: &Locator| self.flash().is_some_and(|flash| flash.inherit(*locator));
+        let Some(locator) = Locator::decode(draft.inline).filter(is_inherited) else { return false };
+        let address = self.insert(
+            hash,
+            Queue::Cold,
+            &Draft { state: draft.state | ON_FLASH, ..draft },
+            None,
+            now_micros,
+        );
+        self.stubs_mut().add(locator, address.segment());
+        true
+    }
+
+    /// For an item whose value has been appended to flash.
+    pub fn replace_by_stub(&mut self, old: &Found, locator: Locator, now_micros: u64) {
+        let mut key = mem::take(&mut self.scratch);
+        self.key(old).clone_into(&mut key);
+        let Item { flags, expiry, last_access, cas, size, .. } = self.view(old).0;
+        let state = ON_FLASH | old.header.state(FETCHED | STALE | CLAIMED | LENT);
+        let draft = Draft { key: &key, inline: &locator.encode(), flags, state, expiry, last_access, cas };
+        // To the queues' clock, the value has left the cache.
+        self.log.note_eviction(size);
+        let address = self.replace_in(Queue::Cold, old, &draft, None, now_micros);
+        self.stubs_mut().add(locator, address.segment());
+        self.scratch = key;
+    }
+
+    /// For a value that has been appended to flash again.
+    pub fn repoint_stub(&mut self, stub: &Found, locator: Locator) {
+        let (old, end) = (self.locator(stub).expect("it is a stub"), stub.header.record_len());
+        self.log.record_mut(stub.address)[end - Locator::BYTES..end].copy_from_slice(&locator.encode());
+        self.stubs_mut().add(locator, stub.address.segment());
+        self.stubs_mut().remove(old);
+    }
+
+    /// The queue for an item's next value: its own, unless that is the cold one.
     #[inline]
     pub fn queue_of(&self, found: &Found) -> Queue {
-        self.log.segments()[found.address.segment() as usize].queue
+        match self.log.segments()[found.address.segment() as usize].queue {
+            Queue::Cold => Queue::Probation,
+            queue => queue,
+        }
     }
 
     #[inline(always)]
@@ -380,6 +477,9 @@ impl Items {
 
     #[inline]
     fn retire(&mut self, found: &Found) -> Option<Arc<Body>> {
+        if let Some(locator) = self.locator(found) {
+            self.stubs_mut().remove(locator);
+        }
         let body = self.body_slot(found).map(|slot| self.bodies.remove(slot).body);
         let body_len = body.as_ref().map_or(0, |body| body.len());
         self.enrol(found.header.record_len() + body_len, -1);
@@ -408,6 +508,9 @@ impl Items {
         let address = self.log.append(place, len, body_len, arrival);
         self.log.record_mut(address)[..len].copy_from_slice(&self.scratch);
         self.calendar.note(address.segment(), found.header.expiry);
+        if let Some(locator) = self.locator(found) {
+            self.stubs_mut().note_place(locator, address.segment());
+        }
         self.index.repoint(found.hash, found.address, address);
         self.kill_record(found, body_len);
     }
@@ -443,6 +546,11 @@ impl Items {
         let arenas = vec![self.log.into_arena(), self.index.into_arena(), other];
         Remains { arenas, bodies: self.bodies.into_iter() }
     }
+}
+
+#[cold]
+fn stub_value_len(inline: &[u8]) -> u32 {
+    Locator::of_stub(inline).len
 }
 
 /// The memory of flushed items, which goes back a slice at a time.

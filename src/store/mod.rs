@@ -6,6 +6,7 @@
 mod cas;
 mod commands;
 mod context;
+pub mod flash;
 mod housekeeping;
 mod index;
 mod items;
@@ -32,13 +33,15 @@ pub use survey::Survey;
 use self::cas::CasSequence;
 use self::commands::Transaction;
 use self::context::Context;
+use self::flash::{Read, Victim};
 use self::housekeeping::Housekeeper;
 use self::items::Items;
 use self::memory::flushes::FlushState;
 use self::mrc::Access;
 use self::sampler::Sampler;
 use crate::base::counters::Counters;
-use crate::base::holdings::Holdings;
+use crate::base::flash::Setting;
+use crate::base::holdings::{Holdings, Queue};
 use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
 
 #[derive(Clone, Copy)]
@@ -167,6 +170,55 @@ impl Store {
         items.find(key).map(|found| items.view(&found).0.without_value())
     }
 
+    /// The read that fetches a key's value if that is on flash, and whether the value is read often.
+    pub fn read_flash(&mut self, key: Key) -> Option<(Read, bool)> {
+        let items = &mut self.parts.items;
+        let read = items.start_read(&items.find(key).filter(|found| items.locator(found).is_some())?);
+        let room = self.pool.budget.limit() / self.pool.budget.shards() / read.locator().len as usize;
+        let recaches = items.flash().is_some_and(|flash| flash.tuning.get(Setting::RecacheRate) > 0);
+        Some((read, recaches && items.stubs_mut().note_read(key.hash, room)))
+    }
+
+    /// Call it before an operation that [`Op::changes_value`]. If it returns a read, that must run and be
+    /// given to `restore` first. Otherwise the value stays in RAM until the partition is left.
+    #[inline]
+    pub fn prepare_change(&mut self, key: Key) -> Option<Read> {
+        let Parts { items, housekeeper, .. } = &mut *self.parts;
+        items.flash()?;
+        housekeeper.pause_spills();
+        let is_live_stub =
+            |found: &_| items.locator(found).is_some() && found.header.expiry > self.now.seconds;
+        items.find(key).filter(is_live_stub).map(|stub| items.start_read(&stub))
+    }
+
+    /// Brings the value of a finished read back to RAM, or removes its item if the read failed. Neither
+    /// happens to an item that has changed since. False if memory is short.
+    pub fn restore(&mut self, counters: &mut Counters, read: &Read, is_read_often: bool) -> bool {
+        let queue = if is_read_often { Queue::Protected } else { Queue::Probation };
+        commands::flash::restore(self.begin(counters), read, queue)
+    }
+
+    pub fn has_stubs_in(&mut self, extent: u32) -> bool {
+        self.parts.items.stubs_mut().has_any_in(extent)
+    }
+
+    /// Evicts a slice of the victim's stubs from `cursor` (zero at first), or adds reads of them to `rescues`.
+    /// Returns where to go on.
+    pub fn reclaim(
+        &mut self,
+        counters: &mut Counters,
+        victim: Victim,
+        cursor: u32,
+        rescues: &mut Vec<Read>,
+    ) -> Option<u32> {
+        commands::flash::reclaim(self.begin(counters), victim, cursor, rescues)
+    }
+
+    /// Takes a finished read that `reclaim` asked for. False if it must be offered again.
+    pub fn rewrite(&mut self, counters: &mut Counters, read: &Read) -> bool {
+        commands::flash::rewrite(self.begin(counters), read)
+    }
+
     /// The first of two hints before `apply`, for threads that do not have the store yet.
     pub fn index_hint(&self) -> Arc<IndexHint> {
         self.parts.items.index().hint()
@@ -217,9 +269,11 @@ impl Store {
     }
 
     /// Frees memory until there is room, in this partition alone. For use while not serving.
-    pub fn make_room_alone(&mut self, counters: &mut Counters) {
+    ///
+    /// False if it must be called again, once the flash tier has had time to write.
+    pub fn make_room_alone(&mut self, counters: &mut Counters) -> bool {
         let Parts { items, housekeeper, .. } = &mut *self.parts;
-        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now }, 0);
+        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now }, 0)
     }
 
     /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::commands::Transaction;
+use super::flash::Locator;
 use super::index::position;
 use super::items::{Found, Items};
 use super::log::record::{self, CLAIMED, Draft, FETCHED, STALE};
@@ -20,6 +21,8 @@ pub enum Verdict {
 }
 
 /// An item apart from how it is stored. Its value starts with the pages handed over beside it.
+///
+/// The value of a stub is its locator, which means something only beside the same flash files.
 #[derive(Clone, Copy)]
 pub struct Portable<'a> {
     pub key: &'a [u8],
@@ -64,6 +67,7 @@ pub fn walk(
 fn portable<'a>(items: &'a Items, found: &Found) -> (Portable<'a>, Option<&'a Body>) {
     let (item, body) = items.view(found);
     let (used, protected) = (found.header.mark() != Use::Never, items.queue_of(found) != Queue::Probation);
+    let item = if item.on_flash { Item { value_len: item.inline.len() as u32, ..item } } else { item };
     (Portable { key: items.key(found), item, used, protected }, body.map(|body| &**body))
 }
 
@@ -83,7 +87,7 @@ pub fn give_up_oldest(
     bytes_max: usize,
     mut take: impl FnMut(Portable, Option<&Body>),
 ) {
-    let queues = [Queue::Probation, Queue::SecondChance, Queue::Protected];
+    let queues = [Queue::Cold, Queue::Probation, Queue::SecondChance, Queue::Protected];
     let Some(segment) = queues.into_iter().find_map(|queue| items.log().oldest(queue)) else { return };
     let (mut listed, mut bytes) = (Vec::new(), 0);
     for found in items.addresses_in(segment).map(|address| items.rediscover(address)) {
@@ -105,7 +109,7 @@ pub fn export<E>(
     // Nothing is looked up any more, and the file's records are a little longer than ours.
     items.drop_index();
     let (pool, mut listed) = (Arc::clone(items.pool()), Vec::new());
-    for queue in [Queue::Protected, Queue::SecondChance, Queue::Probation] {
+    for queue in [Queue::Cold, Queue::Protected, Queue::SecondChance, Queue::Probation] {
         while let Some(segment) = items.log().oldest(queue) {
             listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
             for found in listed.drain(..) {
@@ -149,7 +153,9 @@ pub fn import(
     let pages = item.inline.len() / PAGE_BYTES;
     tx.prepare_write();
     // A shard with waste may be waiting for this one, and frees it only afterwards.
-    if !tx.size_limit().admits(key.len(), item.flags, item.value_len as usize)
+    let stub_len =
+        item.on_flash.then(|| Locator::decode(item.inline).map_or(u32::MAX, |locator| locator.len));
+    if !tx.size_limit().admits(key.len(), item.flags, stub_len.unwrap_or(item.value_len) as usize)
         || !(overdraws || tx.items.pool().budget.has_waste() || tx.can_afford(pages * PAGE_BYTES))
         || tx.find(Key { bytes: key, hash }).is_some()
     {
@@ -173,6 +179,10 @@ pub fn import(
     let state = states.iter().map(|&(is_set, bit)| if is_set { bit } else { 0 }).sum();
     let Item { flags, expiry, last_access, cas, .. } = item;
     let draft = Draft { key, inline, flags, state, expiry, last_access, cas: tx.next_cas(Some(cas)) };
+    if item.on_flash {
+        let now_micros = tx.now.micros;
+        return tx.items.insert_stub(hash, draft, now_micros);
+    }
     let queue = if protected { Queue::Protected } else { Queue::Probation };
     let now_micros = tx.now.micros;
     tx.items.insert(hash, queue, &draft, body, now_micros);

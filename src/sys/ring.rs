@@ -3,6 +3,7 @@
 //! Sends are told not to wait, so each completes during the call that submits it, and `exchange`
 //! does not return before all have. The kernel therefore never refers to a reply after that call,
 //! and the only operations that stay in flight, receives and polls, refer to no connection's memory.
+//! A read of a file takes over the memory that it fills.
 
 #![allow(unsafe_code)]
 
@@ -15,6 +16,8 @@ use std::{mem, process, ptr};
 use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
+use super::file_reads::FileReads;
+pub use super::file_reads::{CHUNKS_MAX, ReadTarget};
 pub use super::receive_buffers::{BUFFERS, Filled};
 use super::receive_buffers::{GROUP, ReceiveBuffers};
 use crate::sys::mapping::Mapping;
@@ -22,8 +25,6 @@ use crate::sys::mapping::Mapping;
 pub const SUBMISSIONS: u32 = 256;
 /// Beyond this the kernel keeps completions in a list, and ends the multishot receives concerned.
 const COMPLETIONS: u32 = 1024;
-/// The most that `sendmsg` takes.
-pub const CHUNKS_MAX: usize = 1024;
 
 /// `IORING_RECVSEND_POLL_FIRST` and `IORING_RECVSEND_FIXED_BUF`.
 const POLL_FIRST: u16 = 1 << 0;
@@ -40,6 +41,7 @@ const SEND: u64 = 2 << KIND_SHIFT;
 const POLL: u64 = 3 << KIND_SHIFT;
 const WAKE: u64 = 4 << KIND_SHIFT;
 const IGNORED: u64 = 5 << KIND_SHIFT;
+const READ: u64 = 6 << KIND_SHIFT;
 
 pub enum Completion {
     Received {
@@ -72,6 +74,7 @@ pub enum FixedSend {
 pub struct Ring {
     ring: IoUring,
     buffers: ReceiveBuffers,
+    reads: FileReads,
     /// Whether a multishot receive can be told to end after so many bytes (Linux 6.17). One that
     /// cannot would let a single socket take every buffer, so older kernels receive a shot at a time.
     pub bounds_multishot: bool,
@@ -146,6 +149,7 @@ impl Ring {
         let mut ring = Self {
             ring,
             buffers,
+            reads: FileReads::default(),
             bounds_multishot: true,
             fixed_send: FixedSend::Unregistered,
             registered: 0..0,
@@ -251,6 +255,18 @@ impl Ring {
     /// Completes once, when the descriptor has one of `events` or an error, or its peer has half-closed.
     pub fn poll(&mut self, descriptor: RawFd, tag: Tag, events: i16) {
         self.push_unborrowed(opcode::PollAdd::new(Fd(descriptor), events as u32).build(), POLL | tag);
+    }
+
+    /// Fills `target`, or its first `CHUNKS_MAX` parts, from a file. It comes back through `pop_read`.
+    pub fn read(&mut self, file: RawFd, offset: u64, target: Box<dyn ReadTarget>) {
+        let (entry, number) = self.reads.begin(file, offset, target);
+        // SAFETY: `reads` keeps that memory until `reap` has seen this completion.
+        unsafe { self.push(&entry.user_data(READ | number as u64)) };
+    }
+
+    /// A read that has ended, with the number of bytes, or `None` after an error.
+    pub fn pop_read(&mut self) -> Option<(Box<dyn ReadTarget>, Option<usize>)> {
+        self.reads.pop_finished()
     }
 
     /// Ends the wait of another ring.
@@ -398,6 +414,8 @@ impl Ring {
                     done.push(Completion::Sent { number: tag as usize, accepted });
                     sends += 1;
                 }
+                // SAFETY: this is the completion of that entry.
+                READ => unsafe { self.reads.finish(tag as usize, result) },
                 POLL => done.push(Completion::Ready(tag)),
                 WAKE => done.push(Completion::WakeFailed(tag as usize)),
                 _ => {}

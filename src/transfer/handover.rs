@@ -133,6 +133,8 @@ pub struct Frozen {
     pub flush_at: u32,
     pub limit_bytes: usize,
     pub held_bytes: usize,
+    /// What the flash files have been sealed with, if there are any.
+    pub flash_seal: Option<u64>,
 }
 
 impl Frozen {
@@ -143,6 +145,7 @@ impl Frozen {
         put_number(&mut bytes, 3, self.flush_at);
         put_number(&mut bytes, 4, self.limit_bytes as u64);
         put_number(&mut bytes, 5, self.held_bytes as u64);
+        self.flash_seal.inspect(|&seal| put_number(&mut bytes, 6, seal));
         bytes
     }
 
@@ -154,6 +157,7 @@ impl Frozen {
             flush_at: fields.number(3)?,
             limit_bytes: fields.number(4)?,
             held_bytes: fields.number(5)?,
+            flash_seal: fields.number(6).ok(),
         })
     }
 }

@@ -12,6 +12,7 @@ const STALE: u8 = 1 << 1;
 const CLAIMED: u8 = 1 << 2;
 const USED: u8 = 1 << 3;
 const PROTECTED: u8 = 1 << 4;
+const ON_FLASH: u8 = 1 << 5;
 
 #[inline]
 pub fn record_bytes(record: &Portable) -> usize {
@@ -26,6 +27,7 @@ pub fn encode_record_head(Portable { key, item, used, protected }: &Portable) ->
         (item.claimed, CLAIMED),
         (*used, USED),
         (*protected, PROTECTED),
+        (item.on_flash, ON_FLASH),
     ];
     let mut bytes = [0; RECORD_HEAD_BYTES];
     let mut rest = &mut bytes[..];
@@ -61,6 +63,7 @@ pub fn decode_record_start(bytes: &[u8]) -> Option<Portable<'_>> {
         fetched: state & FETCHED != 0,
         stale: state & STALE != 0,
         claimed: state & CLAIMED != 0,
+        on_flash: state & ON_FLASH != 0,
         ..Item::default()
     };
     Some(Portable { key, item, used: state & USED != 0, protected: state & PROTECTED != 0 })

@@ -106,9 +106,10 @@ fn puppet_on_a_unix_socket() {
 }
 
 #[test]
-fn loki_with_external_storage_is_refused() {
+fn loki_with_external_storage() {
     let directory = furnished();
-    let mut server = start(directory.path(), "-m_8192 --extended=modern,ext_path=file:9G,ext_wbuf_size=16");
-    assert_eq!(server.wait().code(), Some(1));
-    assert!(server.log().contains("ext_path is not supported"));
+    let line = "-m_256 -I_5m --extended=modern,track_sizes,ext_path=file:256M,ext_wbuf_size=16";
+    let mut server = start(directory.path(), line);
+    server.wait_until_serving();
+    assert!(server.client().stat("extstore_limit_maxbytes") > 255 << 20);
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::flash;
 use super::mrc::mrc;
 use super::prefixes::prefixes;
 use super::server::Server;
@@ -34,6 +35,13 @@ pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
         Group::Shards => shards(&mut stats, report),
         Group::Mrc => stats = mrc(&server.curve),
         Group::HotKeys => hot_keys(&mut stats, report),
+        Group::Extents => {}
+    }
+    match (group, &server.flash) {
+        (Group::General, Some(status)) => flash::general(&mut stats, report, status),
+        (Group::Extents, Some(status)) => flash::extents(&mut stats, status),
+        (Group::Mrc, Some(_)) => flash::hit_ratio(&mut stats, report),
+        _ => {}
     }
     stats
 }

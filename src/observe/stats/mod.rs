@@ -1,5 +1,6 @@
 //! The groups of `stats`. `docs/compatibility.md` says what each stat means.
 
+mod flash;
 mod groups;
 mod mrc;
 mod prefixes;

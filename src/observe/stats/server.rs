@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::base::curve::Curve;
+use crate::base::flash::Status;
 use crate::base::operation::Now;
 use crate::config::Config;
 
@@ -40,4 +41,5 @@ pub struct Server<'a> {
     pub used_bytes: usize,
     pub transit_bytes: usize,
     pub curve: Curve,
+    pub flash: Option<Status>,
 }

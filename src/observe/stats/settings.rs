@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::flash;
 use super::server::Server;
 use super::values::{Stats, Value};
 use crate::config::Protocol;
@@ -72,6 +73,7 @@ pub fn settings(server: &Server) -> Stats {
         stats.add("ssl_verify_mode", tls.verify_mode);
         stats.add("ssl_min_version", if tls.tls13_only { "tlsv1.3" } else { "tlsv1.2" });
     }
+    server.flash.as_ref().inspect(|status| flash::settings(&mut stats, status));
     stats.add("io_driver", server.process.io_driver);
     stats.add("spin_us", config.spin.as_micros() as u64);
     stats

@@ -126,9 +126,15 @@ pub fn removal(key: &[u8], removal: &Removal, now: Now) -> impl Display {
         let Item { expiry, last_access, size, value_len, fetched, .. } = removal.item;
         let (key, fetch, class) = (escape(key), if fetched { "yes" } else { "no" }, class_of(size));
         let idle = now.seconds.saturating_sub(last_access);
+        let ttl = if expiry == NEVER { -1 } else { i64::from(expiry.saturating_sub(now.seconds)) };
         let (reason, queue) = match removal.cause {
             Cause::Unused(queue) => ("unused", queue),
             Cause::Forced(queue) => ("forced", queue),
+            Cause::FlashFull => ("flash_full", Queue::Cold),
+            Cause::Spilled => {
+                write!(out, "type=extwrite key={key} fetch={fetch} ttl={ttl} la={idle} clsid={class} ")?;
+                return write!(out, "bucket=0 size={value_len}");
+            }
             Cause::Expired => {
                 return write!(
                     out,
@@ -136,7 +142,6 @@ pub fn removal(key: &[u8], removal: &Removal, now: Now) -> impl Display {
                 );
             }
         };
-        let ttl = if expiry == NEVER { -1 } else { i64::from(expiry.saturating_sub(now.seconds)) };
         write!(
             out,
             "type=eviction key={key} fetch={fetch} ttl={ttl} la={idle} clsid={class} size={value_len} "

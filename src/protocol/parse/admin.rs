@@ -2,6 +2,7 @@
 
 use super::watch;
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
+use crate::base::flash::Setting;
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 use crate::protocol::admin::{Admin, ClientName, DumpFormat, Group};
 use crate::protocol::answer::Answer;
@@ -42,6 +43,7 @@ pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
         (b"shutdown", mode) => Ok(Admin::Shutdown { is_well_formed: matches!(mode, [] | [b"graceful"]) }),
         (b"refresh_certs", _) => Ok(Admin::RefreshCertificates),
         (b"lru_crawler", arguments) => crawler(arguments),
+        (b"extstore", arguments) => extstore(arguments).map(Admin::TuneFlash).ok_or("ERROR"),
         (b"slabs", arguments) => Err(slabs(arguments)),
         (b"lru", arguments) => Err(lru(arguments)),
         (_, [.., last]) if last.starts_with(b"HTTP/") => return Command::Close(None),
@@ -79,6 +81,7 @@ pub fn stats(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"shards", ..] => Group::Shards,
         [b"hotkeys", ..] => Group::HotKeys,
         [b"mrc", ..] => Group::Mrc,
+        [b"extstore", ..] => Group::Extents,
         [b"prefixes"] => Group::Usage { depth: 1 },
         [b"prefixes", depth, ..] => match number(depth) {
             Some(depth @ 1..) => Group::Usage { depth },
@@ -129,6 +132,21 @@ fn crawler(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"enable" | b"disable"] => "OK",
         _ => "ERROR",
     })
+}
+
+fn extstore(arguments: &[&[u8]]) -> Option<Option<(Setting, u32)>> {
+    match arguments {
+        [b"free_memchunks", class, limit, ..] => {
+            number::<u32>(limit).and(number::<u32>(class).filter(|class| *class <= CLASS_MAX)).map(|_| None)
+        }
+        [b"low_ttl" | b"compact_under" | b"drop_under" | b"max_sleep" | b"drop_unread", value, ..] => {
+            number::<u32>(value).map(|_| None)
+        }
+        [name, value, ..] => {
+            Setting::parse(str::from_utf8(name).ok()?, str::from_utf8(value).ok()?).map(Some)
+        }
+        _ => None,
+    }
 }
 
 /// There are no slabs to tune; this only checks the arguments as memcached does.

@@ -11,6 +11,7 @@ use crate::base::operation::{Key, NEVER};
 use crate::config::Failure;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
+use crate::runtime::flash::Heir;
 use crate::runtime::notify;
 use crate::runtime::worker::{Context, Departure};
 use crate::shard::{PrefixSet, Shared};
@@ -30,8 +31,9 @@ pub fn give(successor: Successor, context: &Context, clock: Clock) -> Result<(),
     notify::main_pid(pid);
     let (departures, deleted) = context.freeze();
     let connections = departures.len();
+    let flash_seal = context.flash().map(|(files, _)| files.seal(Heir::Successor));
     let mut giver = Giver::new(context.shared(), reader, writer, deleted, clock);
-    match giver.run(departures) {
+    match giver.run(departures, flash_seal) {
         Ok(()) => {
             let (items, seconds) = (giver.out.items, started.elapsed().as_secs_f64());
             log::info!(
@@ -62,7 +64,7 @@ impl<'a> Giver<'a> {
         Self { shared, stores, clock, reader, out }
     }
 
-    fn run(&mut self, departures: Vec<Departure>) -> io::Result<()> {
+    fn run(&mut self, departures: Vec<Departure>, flash_seal: Option<u64>) -> io::Result<()> {
         self.reader.socket().set_read_timeout(Some(TIMEOUT))?;
         self.reader.socket().set_write_timeout(Some(TIMEOUT))?;
         let frozen = Frozen {
@@ -71,6 +73,7 @@ impl<'a> Giver<'a> {
             flush_at: self.stores.last().and_then(|store| store.pending_flush()).unwrap_or(NEVER),
             limit_bytes: self.shared.pool.budget.limit(),
             held_bytes: self.out.memory.held_bytes,
+            flash_seal,
         };
         self.out.writer.send(handover::FROZEN, &frozen.encode())?;
         // With room to spare, housekeeping gives memory back and evicts nothing.

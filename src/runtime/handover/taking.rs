@@ -16,6 +16,7 @@ use crate::base::operation::{NEVER, PAGE_BYTES};
 use crate::config::Security;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
+use crate::runtime::flash::Heir;
 use crate::runtime::importer::Importer;
 use crate::runtime::startup::{Listener, Predecessor};
 use crate::runtime::worker::Context;
@@ -64,7 +65,13 @@ impl Transfer {
         let ask = move || for_asker.recv().ok().map(|writer| ask(writer, &wants));
         let asking = thread::Builder::new().name("handover-keys".into()).spawn(ask)?;
 
-        let Some(frozen) = predecessor.take()? else {
+        let frozen = predecessor.take()?;
+        let seal = frozen.and_then(|frozen| frozen.flash_seal);
+        if let Err(failure) = context.start_flash((seal, Heir::Successor), clock) {
+            log::error!("going on without the flash tier: {}", failure.message);
+            context.shared().pool.flash().inspect(|flash| flash.close());
+        }
+        let Some(frozen) = frozen else {
             log::warn!("starting empty: the predecessor has died");
             return Ok(None);
         };
@@ -182,6 +189,7 @@ impl Receiver {
         let outcome = self.receive();
         self.reservation.lower_to(0);
         self.importer.end();
+        self.context.shared().pool.flash().inspect(|flash| flash.end_inheritance());
         let (warming, stored) = (&self.context.shared().warming, self.importer.total().stored);
         self.context.shared().restored_items.store(stored, Relaxed);
         let (connections, total) = (self.connections, self.total_items);

@@ -11,7 +11,8 @@ pub const RANKS: usize = 480;
 pub type Histogram = [u64; RANKS];
 
 const MAGIC: &[u8; 8] = b"SHRDCACH";
-const VERSION: u32 = 1;
+/// A cache without a flash tier is saved as version 1, which every release reads.
+const VERSION: u32 = 2;
 pub const HEADER_BYTES: usize = 4096;
 pub const BLOCK_HEAD_BYTES: usize = 16;
 /// The records of a block take no more than this, unless there is only one.
@@ -22,7 +23,7 @@ pub const BLOCK_BYTES: usize = 1 << 20;
 pub enum Damage {
     #[error("it is not a cache that shardcached saved")]
     Foreign,
-    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    #[error("it has format version {0}, and this release reads versions up to {VERSION}")]
     Version(u32),
     #[error("its header is damaged")]
     Header,
@@ -48,16 +49,21 @@ pub struct Header {
     /// When a delayed `flush_all` is due, or `NEVER`.
     pub flush_at: u32,
     pub histogram: Histogram,
+    /// Present if it may have stubs. They are good only for flash files with this seal.
+    pub flash_seal: Option<u64>,
 }
 
 impl Header {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
-        [VERSION, self.writers].into_iter().for_each(|field| bytes.put_u32_le(field));
+        [if self.flash_seal.is_some() { VERSION } else { 1 }, self.writers]
+            .into_iter()
+            .for_each(|field| bytes.put_u32_le(field));
         let counts = [self.id, self.file_bytes, self.items, self.last_cas];
         counts.into_iter().for_each(|field| bytes.put_u64_le(field));
         [self.saved_at, self.flush_at].into_iter().for_each(|field| bytes.put_u32_le(field));
         self.histogram.iter().for_each(|&field| bytes.put_u64_le(field));
+        bytes.put_u64_le(self.flash_seal.unwrap_or(0));
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
@@ -66,11 +72,11 @@ impl Header {
     /// `start` is the first `HEADER_BYTES` of a file of `file_bytes`, or all of a shorter one.
     pub fn decode(start: &[u8], file_bytes: u64) -> Result<Self, Damage> {
         let mut fields = start.strip_prefix(MAGIC).ok_or(Damage::Foreign)?;
-        match fields.try_get_u32_le() {
-            Ok(version) if version != VERSION => return Err(Damage::Version(version)),
-            _ if start.len() != HEADER_BYTES || !ends_with_checksum(start) => return Err(Damage::Header),
-            _ => {}
-        }
+        let version = match fields.try_get_u32_le() {
+            Ok(version) if !(1..=VERSION).contains(&version) => return Err(Damage::Version(version)),
+            Ok(version) if start.len() == HEADER_BYTES && ends_with_checksum(start) => version,
+            _ => return Err(Damage::Header),
+        };
         let header = Self {
             writers: fields.get_u32_le(),
             id: fields.get_u64_le(),
@@ -80,6 +86,7 @@ impl Header {
             saved_at: fields.get_u32_le(),
             flush_at: fields.get_u32_le(),
             histogram: [(); RANKS].map(|()| fields.get_u64_le()),
+            flash_seal: (version > 1).then(|| fields.get_u64_le()),
         };
         if header.writers == 0 || header.last_cas > u64::MAX / 2 {
             return Err(Damage::Header);

@@ -4,11 +4,12 @@
 //! each takes its own from all those blocks. A barrier follows either step, so the locks are never
 //! contended, and every shard sees the same reason to stop.
 
-use std::fs;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier, OnceLock, RwLock};
+use std::time::Duration;
+use std::{fs, thread};
 
 use super::blocks::{Block, BlockReader};
 use super::files::{MemoryFile, unusable};
@@ -26,6 +27,8 @@ use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// How many records have their place in the index loaded at once.
 const BATCH_RECORDS: usize = 16;
+/// How long to wait when the flash tier is behind.
+const FLASH_PAUSE: Duration = Duration::from_micros(200);
 const NO_PANIC: &str = "a panic aborts the process";
 
 pub struct Load {
@@ -53,6 +56,7 @@ struct Importer<'a> {
     store: &'a mut Store,
     /// What does not fit is reported in the log, and is no eviction that a client has caused.
     counters: Counters,
+    clock: Clock,
     filter: RecencyFilter,
     expired_items: u64,
 }
@@ -88,6 +92,9 @@ impl Load {
         }
         files.rename(&files.path, &files.loading)?;
         log::info!("loading {} items from {:?}", header.items, files.path);
+        if header.flash_seal.is_some() && shared.pool.flash().is_none() {
+            log::warn!("there is no ext_path, so the items that were on flash are lost");
+        }
         let (shards, budget) = (shared.shards(), &shared.pool.budget);
         let limit_bytes = budget.limit();
         if !shared.config.evictions && header.file_bytes <= limit_bytes as u64 {
@@ -117,12 +124,19 @@ impl Load {
         let streams = u64::from(header.writers) * self.blocks.len() as u64;
         let filter = RecencyFilter::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
-        let mut importer =
-            Importer { load: self, number, store, counters: Counters::default(), filter, expired_items: 0 };
+        let mut importer = Importer {
+            load: self,
+            number,
+            store,
+            counters: Counters::default(),
+            clock: *clock,
+            filter,
+            expired_items: 0,
+        };
         let (hasher, mut imported) = (self.shared.pool.hasher(), Ok(()));
         loop {
             // Another shard may have run out of memory after this one had finished its round.
-            importer.store.make_room_alone(&mut importer.counters);
+            importer.make_room();
             // Damage is made known only in this step, so that all shards see it in the same round.
             match imported.and_then(|()| {
                 self.reader.read_next(&mut self.blocks[number].write().expect(NO_PANIC), &hasher)
@@ -163,8 +177,13 @@ impl Load {
         self.all_done.wait();
     }
 
+    pub fn flash_seal(&self) -> Option<u64> {
+        self.header.flash_seal
+    }
+
+    /// With a flash tier, what RAM has no room for moves there.
     fn fits_whole(&self) -> bool {
-        self.header.file_bytes <= self.limit_bytes as u64
+        self.header.file_bytes <= self.limit_bytes as u64 || self.shared.pool.flash().is_some()
     }
 
     /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
@@ -207,6 +226,13 @@ impl Load {
 }
 
 impl Importer<'_> {
+    fn make_room(&mut self) {
+        while !self.store.make_room_alone(&mut self.counters) {
+            thread::sleep(FLASH_PAUSE);
+            self.store.set_time(self.clock.now());
+        }
+    }
+
     fn import(&mut self, block: &Block, now: Now) -> Result<(), Damage> {
         self.store.set_time(now);
         if block.is_oversized() {
@@ -224,7 +250,7 @@ impl Importer<'_> {
                     self.store.import(&mut self.counters, hash, record, None);
                 }
             }
-            self.store.make_room_alone(&mut self.counters);
+            self.make_room();
         }
         Ok(())
     }

@@ -14,12 +14,14 @@ use super::recency;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
 use crate::runtime::clock::Clock;
+use crate::runtime::flash::{FlashFiles, Heir};
 use crate::shard::Shard;
 use crate::store::{Body, Portable, Store};
 use crate::transfer::item;
 
 pub struct Save {
     files: Arc<MemoryFile>,
+    flash: Option<Arc<FlashFiles>>,
     shards: usize,
     all_stopped: Barrier,
     /// Made by the first shard to need it.
@@ -39,9 +41,9 @@ struct Draft {
 }
 
 impl Save {
-    pub fn new(files: &Arc<MemoryFile>, shards: usize) -> Arc<Self> {
+    pub fn new(files: &Arc<MemoryFile>, flash: Option<&Arc<FlashFiles>>, shards: usize) -> Arc<Self> {
         let (files, all_stopped) = (Arc::clone(files), Barrier::new(shards));
-        Arc::new(Self { files, shards, all_stopped, draft: OnceLock::new() })
+        Arc::new(Self { files, flash: flash.cloned(), shards, all_stopped, draft: OnceLock::new() })
     }
 
     /// Every shard calls this once it has stopped serving.
@@ -87,6 +89,7 @@ impl Save {
             saved_at,
             flush_at: NEVER,
             histogram: [0; RANKS],
+            flash_seal: self.flash.as_ref().map(|files| files.seal(Heir::SavedCache)),
         };
         Ok(Draft {
             file: self.files.create_draft()?,

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::{shards, sockets, user};
 use crate::config::{Config, Failure};
+use crate::runtime::flash;
 use crate::runtime::secrets::Secrets;
 
 pub fn check(config: &Config) -> Result<(), Failure> {
@@ -20,6 +21,7 @@ pub fn check(config: &Config) -> Result<(), Failure> {
     for entry in listen.chain(&config.metrics) {
         sockets::resolve(entry.host.as_deref(), 0)?;
     }
+    config.flash_files.iter().try_for_each(flash::check)?;
     config.memory_file.as_deref().map_or(Ok(()), |path| check_directory("-e", path))
 }
 

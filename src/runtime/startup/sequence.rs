@@ -17,6 +17,7 @@ use super::sockets::{self, Listener};
 use super::status_files::StatusFiles;
 use super::{limits, shards, user};
 use crate::config::{Config, Failure, Security};
+use crate::runtime::flash::FlashFiles;
 use crate::runtime::secrets::Secrets;
 use crate::runtime::snapshot::MemoryFile;
 
@@ -29,6 +30,7 @@ pub struct Prepared {
     pub metrics_listeners: Vec<TcpListener>,
     pub secrets: Secrets,
     pub memory_file: Option<Arc<MemoryFile>>,
+    pub flash: Option<Arc<FlashFiles>>,
     pub ready: Ready,
     pub status_files: StatusFiles,
     pub handover_socket: Option<UnixListener>,
@@ -49,6 +51,7 @@ impl Prepared {
         }
         named.extend(self.handover_socket.iter().map(|socket| (HANDOVER_SOCKET.into(), socket.as_fd())));
         named.extend(self.memory_file.iter().map(|file| (MEMORY_FILE_LOCK.into(), file.lock().as_fd())));
+        named.extend(self.flash.iter().flat_map(|files| files.descriptors()));
         named.into_iter().map(|(name, descriptor)| Ok((name, descriptor.try_clone_to_owned()?))).collect()
     }
 }
@@ -79,6 +82,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     let shared_lock = inheritance.claim(|name| name == MEMORY_FILE_LOCK).map(Into::into);
     let memory_file = config.memory_file.as_deref().map(|path| MemoryFile::claim(path, shared_lock));
     let memory_file = memory_file.transpose()?.map(Arc::new);
+    let flash = FlashFiles::open(config, |wanted| inheritance.claim(|name| name == wanted))?;
     let handover_socket =
         config.handover.as_deref().map(|path| sockets::bind_handover(path, inheritance)).transpose()?;
     if let Some(path) = &config.unix_socket {
@@ -111,6 +115,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         metrics_listeners,
         secrets,
         memory_file,
+        flash,
         ready,
         status_files,
         handover_socket,

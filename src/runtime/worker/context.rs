@@ -3,12 +3,14 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use super::driver::Waker;
-use crate::config::{Protocol, Security};
+use crate::config::{Failure, Protocol, Security};
+use crate::runtime::clock::Clock;
+use crate::runtime::flash::{FlashFiles, Heir, Readers};
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
 use crate::shard::{Detached, Message, PrefixSet, Shared};
@@ -47,6 +49,8 @@ pub struct Context {
     /// By shard.
     wakers: Vec<Waker>,
     listener_settings: Vec<(Protocol, Security)>,
+    /// With the threads that read them, if the shards have no rings.
+    flash: OnceLock<(Arc<FlashFiles>, Option<Arc<Readers>>)>,
     phase: AtomicU8,
     /// By shard, whether all its connections could move.
     can_freeze: Box<[AtomicBool]>,
@@ -60,8 +64,31 @@ impl Context {
         let listener_settings =
             listeners.iter().map(|listener| (listener.protocol, listener.security)).collect();
         let can_freeze = wakers.iter().map(|_| AtomicBool::new(false)).collect();
-        let (phase, steps_done, frozen) = Default::default();
-        Self { shared, system, wakers, listener_settings, phase, can_freeze, steps_done, frozen }
+        let (flash, phase, steps_done, frozen) = Default::default();
+        Self { shared, system, wakers, listener_settings, flash, phase, can_freeze, steps_done, frozen }
+    }
+
+    /// Call it before the workers start.
+    pub fn read_flash_from(self: &Arc<Self>, files: &Arc<FlashFiles>) -> Result<(), Failure> {
+        let context = Arc::clone(self);
+        let start = || {
+            Readers::start(files, self.shared.config.flash_readers, move |shard| context.wakers[shard].wake())
+        };
+        let readers = self.wakers[0].ring().is_none().then(start).transpose();
+        let readers = readers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?;
+        self.flash.get_or_init(|| (Arc::clone(files), readers.map(Arc::new)));
+        Ok(())
+    }
+
+    /// See [`FlashFiles::start`]. It does nothing without a flash tier.
+    pub fn start_flash(self: &Arc<Self>, past: (Option<u64>, Heir), clock: Clock) -> Result<(), Failure> {
+        let context = Arc::clone(self);
+        let wake_shards = move || context.wakers.iter().for_each(Waker::wake);
+        self.flash().map_or(Ok(()), |(files, _)| files.start(past, clock, wake_shards))
+    }
+
+    pub fn flash(&self) -> Option<&(Arc<FlashFiles>, Option<Arc<Readers>>)> {
+        self.flash.get()
     }
 
     pub fn shared(&self) -> &Shared {

@@ -13,6 +13,7 @@ use super::acceptor::Acceptor;
 use super::context::{Context, Departure, Phase};
 use super::datagrams::Datagrams;
 use super::driver::Driver;
+use super::flash_reads::FlashReads;
 use super::inputs::Inputs;
 use super::polled_streams::PolledStreams;
 use super::poller::{Poller, Source};
@@ -51,6 +52,7 @@ pub struct Worker {
     polled_streams: PolledStreams,
     datagrams: Datagrams,
     acceptor: Acceptor,
+    flash_reads: Option<FlashReads>,
     poller: Poller,
 
     inputs: Inputs,
@@ -86,6 +88,9 @@ impl Worker {
             polled_streams: PolledStreams::default(),
             datagrams: Datagrams::new(datagram_sockets, &context.shared().config, &poller),
             acceptor: Acceptor::new(listeners, &poller),
+            flash_reads: context
+                .flash()
+                .map(|(files, readers)| FlashReads::new(number, files, readers.as_ref())),
             poller,
             context,
             inputs: Inputs::new(),
@@ -218,6 +223,9 @@ impl Worker {
             self.accept();
         }
 
+        if let Some(reads) = &mut self.flash_reads {
+            reads.collect(&mut self.shard, self.ring_streams.as_mut().map(RingStreams::ring_mut));
+        }
         let inputs = self.inputs.iter(self.ring_streams.as_ref().map(RingStreams::ring));
         self.shard.turn(inputs.filter(|_| self.keeps_input));
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
@@ -236,6 +244,9 @@ impl Worker {
 
     /// Sends the last turn's replies, waits if there is nothing to do, and notes what has happened.
     fn send_and_wait(&mut self) {
+        if let Some(reads) = &mut self.flash_reads {
+            reads.submit(&mut self.shard, self.ring_streams.as_mut().map(RingStreams::ring_mut));
+        }
         let has_ring_sends = self.send_outside_ring();
         if !has_ring_sends && !self.sent.is_empty() {
             self.read_clock();

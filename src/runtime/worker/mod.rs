@@ -8,6 +8,7 @@ mod context;
 mod datagrams;
 mod driver;
 mod event_loop;
+mod flash_reads;
 mod inputs;
 mod polled_stream;
 mod polled_streams;

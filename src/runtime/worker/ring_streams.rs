@@ -50,6 +50,10 @@ impl RingStreams {
         &self.ring
     }
 
+    pub fn ring_mut(&mut self) -> &mut Ring {
+        &mut self.ring
+    }
+
     pub fn serves(&self, id: ConnectionId) -> bool {
         self.streams.get(id).is_some()
     }

@@ -40,6 +40,8 @@ pub struct Clients {
     connections: Slab<Connection>,
     /// Those that wait for a round, oldest first.
     queue: VecDeque<ConnectionId>,
+    /// While the flash tier is behind, the writers that would be in the queue.
+    throttled: Option<Vec<ConnectionId>>,
     /// Those whose socket may take more of its backlog.
     writable: Vec<ConnectionId>,
     broken: usize,
@@ -61,6 +63,7 @@ impl Clients {
         Self {
             connections: Slab::new(),
             queue: VecDeque::new(),
+            throttled: None,
             writable: Vec::new(),
             broken: 0,
             buffered_bytes: 0,
@@ -101,7 +104,25 @@ impl Clients {
     /// Whether new input could run at once, without overtaking any that waits.
     #[inline]
     pub fn is_ready(&self, id: ConnectionId) -> bool {
-        self.queue.is_empty() && self.connections[id].is_ready()
+        self.queue.is_empty() && self.connections[id].is_ready() && !self.is_throttled(id)
+    }
+
+    #[inline]
+    fn is_throttled(&self, id: ConnectionId) -> bool {
+        self.throttled.is_some() && self.connections[id].is_writer()
+    }
+
+    /// Holds back, or lets go, the connections that write. Those that only read go on either way.
+    pub fn throttle_writers(&mut self, is_on: bool) {
+        if is_on {
+            self.throttled.get_or_insert_default();
+        } else {
+            self.queue.extend(self.throttled.take().into_iter().flatten());
+        }
+    }
+
+    pub fn has_throttled(&self) -> bool {
+        self.throttled.as_ref().is_some_and(|throttled| !throttled.is_empty())
     }
 
     /// Keeps what a round has not `taken` of new input. No input at all is the end of the stream.
@@ -118,8 +139,21 @@ impl Clients {
     }
 
     /// The connection whose turn it is, with its input, or with none if it waits for more of a reply.
-    pub fn dequeue(&mut self) -> Option<(ConnectionId, Option<BytesMut>)> {
-        self.queue.pop_front().map(|id| (id, self.connections[id].dequeue()))
+    ///
+    /// `None` if it is held back instead.
+    pub fn dequeue(&mut self, cx: &mut Context) -> Option<(ConnectionId, Option<BytesMut>)> {
+        let id = self.queue.pop_front()?;
+        if self.is_throttled(id) {
+            cx.counters.count(Event::FlashThrottled);
+            self.throttled.get_or_insert_default().push(id);
+            return None;
+        }
+        Some((id, self.connections[id].dequeue()))
+    }
+
+    /// Takes those connections out of the queue for which `resume` has more of a reply.
+    pub fn resume_replies(&mut self, mut resume: impl FnMut(ConnectionId) -> bool) {
+        self.queue.retain(|&id| !(resume(id) && self.connections[id].dequeue().is_none()));
     }
 
     pub fn put_back(&mut self, id: ConnectionId, input: BytesMut, taken: usize, cx: &mut Context) {

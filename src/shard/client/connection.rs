@@ -127,6 +127,8 @@ pub struct Connection {
     is_paused: bool,
     has_more_reply: bool,
     was_answered: bool,
+    /// Its last round stored something.
+    is_writer: bool,
     /// The length of a reply lately, which sizes the next round.
     reply_len: u16,
     /// The requests and commands of the round under way.
@@ -158,6 +160,7 @@ impl Connection {
             is_paused: false,
             has_more_reply: false,
             was_answered: false,
+            is_writer: false,
             reply_len: FIRST_REPLY_LEN,
             requests: 0,
             kinds: [0; Kind::COUNT],
@@ -287,7 +290,7 @@ impl Connection {
             return (Work::Nothing, round.taken);
         }
         (self.state, self.requests, self.kinds) = (State::Running, round.requests as u16, round.kinds);
-        self.round_started = now_micros;
+        (self.round_started, self.is_writer) = (now_micros, round.kinds[Kind::Set as usize] > 0);
         self.traffic.requests += round.requests as u64;
         match round.admin {
             Some((command, dialect)) => {
@@ -600,6 +603,11 @@ impl Connection {
     #[inline]
     pub fn is_broken(&self) -> bool {
         self.is_broken
+    }
+
+    /// Whether its next round is likely to store something.
+    pub fn is_writer(&self) -> bool {
+        self.is_writer && !self.has_more_reply
     }
 
     pub fn was_answered(&self) -> bool {

@@ -97,6 +97,12 @@ pub fn administer(
             log::set_max_level(crate::observe::log_level(level));
             Answer::OK
         }
+        Admin::TuneFlash(change) => {
+            if let Some((flash, (setting, value))) = shared.pool.flash().zip(change) {
+                flash.tuning.set(setting, value);
+            }
+            Answer::OK
+        }
         Admin::MemoryLimit { mebibytes } => {
             let limit = (mebibytes as usize) << 20;
             if limit < 2 * config.item_bytes_max {

@@ -1,20 +1,47 @@
 //! Runs one request and renders its reply. Every route to a partition ends here.
 
+use std::hint;
 use std::sync::Arc;
 
 use super::steps::Side;
 use crate::base::counters::Event;
-use crate::base::operation::{Item, Key, Outcome};
+use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::observe::observer::Change;
 use crate::observe::peer::Peer;
 use crate::observe::watch::lines::Access;
 use crate::protocol::reply::{self, Room};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
-use crate::store::{Body, Store};
+use crate::shard::replies::Deferred;
+use crate::store::flash::Read;
+use crate::store::{Applied, Body, Store};
 
-/// The length of a reply, and its large value with the place where that belongs.
-pub type Reply<'a> = (usize, Option<(usize, &'a Arc<Body>)>);
+pub enum Executed<'a> {
+    /// The length of its reply, and its large value with the place where that belongs.
+    Answered(usize, Option<(usize, &'a Arc<Body>)>),
+    /// It has run, but its reply needs a value from flash.
+    Deferred(Box<Deferred>),
+    /// It cannot run until this read has brought its item's value back.
+    Blocked(Box<Read>),
+}
+
+#[inline(always)]
+fn render<'a>(
+    room: &mut Room,
+    key: &[u8],
+    options: &Options,
+    (outcome, body): Applied<'a>,
+    now: Now,
+) -> Executed<'a> {
+    let rendered = reply::render(room, key, options, &outcome, now);
+    match outcome {
+        Outcome::Found(item) if item.on_flash && rendered.body_at.is_some() => {
+            hint::cold_path();
+            Executed::Deferred(Deferred::new(*options, key, item.without_value(), now))
+        }
+        _ => Executed::Answered(rendered.len, rendered.body_at.zip(body)),
+    }
+}
 
 /// Whose request it is.
 #[derive(Clone, Copy)]
@@ -41,23 +68,22 @@ pub fn in_store<'a>(
     (request, side): (Request, Option<&mut Side>),
     (hash, origin): (u64, Origin),
     room: &mut Room,
-) -> Reply<'a> {
+) -> Executed<'a> {
     let key = Key { bytes: request.key, hash };
     match side {
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
                 let now = store.now();
-                let (outcome, body) = store.apply(&mut cx.counters, &options.op, key, value, None);
-                let rendered = reply::render(room, key.bytes, options, &outcome, now);
-                (rendered.len, rendered.body_at.zip(body))
+                let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
+                render(room, key.bytes, options, applied, now)
             },
         ),
         None => {
             request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
         }
         Some(Side::Options(options, body)) => {
-            with_options(store, cx, (options, origin), key, (request.data, body.take()), room)
+            with_options(store, cx, (options, origin), key, (request.data, body), room)
         }
         Some(Side::Answer(..)) => unreachable!("an answer has no partition"),
     }
@@ -69,16 +95,21 @@ fn with_options<'a>(
     cx: &'a mut Context,
     (options, origin): (&Options, Origin),
     key: Key,
-    (value, body): (&[u8], Option<Body>),
+    (value, body): (&[u8], &mut Option<Body>),
     room: &mut Room,
-) -> Reply<'a> {
+) -> Executed<'a> {
+    if options.op.changes_value()
+        && let Some(read) = store.prepare_change(key)
+    {
+        return Executed::Blocked(Box::new(read));
+    }
+    let body = body.take();
     if cx.observer.is_due(options.op.is_read()) {
         return observed(store, cx, (options, origin), key, (value, body), room);
     }
     let now = store.now();
-    let (outcome, body) = store.apply(&mut cx.counters, &options.op, key, value, body);
-    let rendered = reply::render(room, key.bytes, options, &outcome, now);
-    (rendered.len, rendered.body_at.zip(body))
+    let applied = store.apply(&mut cx.counters, &options.op, key, value, body);
+    render(room, key.bytes, options, applied, now)
 }
 
 /// The same for a request that somebody listens for.
@@ -91,7 +122,7 @@ fn observed<'a>(
     key: Key,
     (value, body): (&[u8], Option<Body>),
     room: &mut Room,
-) -> Reply<'a> {
+) -> Executed<'a> {
     let (Context { observer, counters, peers, .. }, now) = (cx, store.now());
     observer.take_removals(counters, now);
     let (interest, peer) = (observer.expect(key.bytes, &options.op), origin.peer(peers));
@@ -104,12 +135,11 @@ fn observed<'a>(
         let outcome = store.apply(counters, &options.op, key, value, body).0.without_value();
         change.after = store.peek(key);
         observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
-        return (reply::render(room, key.bytes, options, &outcome, now).len, None);
+        return render(room, key.bytes, options, (outcome, None), now);
     }
     let (outcome, body) = store.apply(counters, &options.op, key, value, body);
     observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
-    let rendered = reply::render(room, key.bytes, options, &outcome, now);
-    (rendered.len, rendered.body_at.zip(body))
+    render(room, key.bytes, options, (outcome, body), now)
 }
 
 /// Answers a read with a hot copy's item, and returns the length of the reply.

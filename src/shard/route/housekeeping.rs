@@ -20,7 +20,7 @@ const KEPT_OUT_MICROS_MAX: u64 = 10_000;
 enum State {
     Done,
     HasMore,
-    /// Memory is short, and the partition that could free some is taken.
+    /// Memory is short, and the partition that could free some is taken or waits for flash.
     Waiting,
     KeptOut {
         since: u64,
@@ -67,12 +67,13 @@ impl Housekeeping {
             None => State::KeptOut { since },
             Some(Chore::None) => State::Done,
             Some(Chore::More) => State::HasMore,
+            Some(Chore::Waiting) => State::Waiting,
             Some(Chore::Elsewhere(partition)) => {
                 match router
                     .visit(partition, Attempt::Spinning, cx, |store, cx| store.keep_house(&mut cx.counters))
                 {
                     Some(Chore::None | Chore::More) => State::HasMore,
-                    Some(Chore::Elsewhere(_)) | None => State::Waiting,
+                    Some(Chore::Elsewhere(_) | Chore::Waiting) | None => State::Waiting,
                 }
             }
         };

@@ -14,4 +14,6 @@ mod visitor;
 pub use awaited::Wanted;
 pub use housekeeping::Housekeeping;
 pub use partitions::Partitions;
+pub use round::Round;
 pub use router::{ROUND_REQUESTS_MAX, Router, Staged};
+pub use visitor::Attempt;

@@ -40,6 +40,8 @@ pub struct Parked {
     /// The partitions that have rounds, so that a sweep's cost does not grow with idle ones.
     due: VecDeque<usize>,
     complete: VecDeque<Box<Round>>,
+    /// They need a read from flash. Until they are back they do not count, so they keep no other round out.
+    blocked: Vec<Box<Round>>,
     batches_away: usize,
     retry_at: u64,
     requests: usize,
@@ -56,6 +58,7 @@ impl Parked {
             queues: (0..partitions).map(|_| Queue::default()).collect(),
             due: VecDeque::new(),
             complete: VecDeque::new(),
+            blocked: Vec::new(),
             batches_away: 0,
             retry_at: 0,
             requests: 0,
@@ -111,7 +114,16 @@ impl Parked {
 
     pub fn park(&mut self, round: Box<Round>) {
         self.count(&round);
-        self.enqueue(round.steps.target(0).partition.into(), round);
+        self.enqueue(round.partition(), round);
+    }
+
+    fn discount(&mut self, round: &Round) {
+        self.requests -= round.steps.len();
+        self.bytes -= round.weight;
+    }
+
+    pub fn pop_blocked(&mut self) -> Option<Box<Round>> {
+        self.blocked.pop()
     }
 
     fn enqueue(&mut self, partition: usize, round: Box<Round>) {
@@ -130,6 +142,11 @@ impl Parked {
         room: &mut Room,
     ) {
         for mut round in rounds.drain(..) {
+            if round.read.is_some() {
+                self.discount(&round);
+                self.blocked.push(round);
+                continue;
+            }
             match round.run_locally(copies, cx, room) {
                 Some(partition) => self.enqueue(partition, round),
                 None => self.complete.push_back(round),
@@ -201,10 +218,8 @@ impl Parked {
     /// Writes the replies of the rounds that have ended, while the output has room.
     pub fn write_complete(&mut self, output: &mut Output) {
         while let Some(mut round) = self.complete.pop_front_if(|_| !output.is_full()) {
-            output.append(&round.replies);
-            output.seal(round.connection);
-            self.requests -= round.steps.len();
-            self.bytes -= round.weight;
+            output.append(round.connection, &mut round.replies);
+            self.discount(&round);
             round.clear();
             self.spare_rounds.push(round);
         }

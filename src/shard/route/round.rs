@@ -6,15 +6,16 @@
 use std::mem;
 
 use super::copies::{Copies, Loan, Lookup};
-use super::execute::{self, Origin};
-use super::steps::Steps;
+use super::execute::{self, Executed, Origin};
+use super::steps::{Side, Steps};
 use crate::base::counters::Event;
-use crate::base::operation::{Key, Now};
+use crate::base::operation::{Key, Now, Op, Refusal, Refused};
 use crate::observe::peer::Peer;
 use crate::protocol::reply::Room;
 use crate::shard::context::{ConnectionId, Context};
-use crate::shard::output::Replies;
+use crate::shard::replies::Replies;
 use crate::store::Store;
+use crate::store::flash::Read;
 
 #[derive(Default)]
 pub struct Round {
@@ -30,6 +31,8 @@ pub struct Round {
     /// With the step that took it, and the value.
     loan: Option<(Loan, usize)>,
     lent_value: Vec<u8>,
+    /// The read that the next request waits for, and later the same read when it has ended.
+    pub read: Option<Box<Read>>,
 }
 
 /// Rounds whose next requests are for one partition, on their way through its channel and back.
@@ -86,10 +89,20 @@ impl Round {
         let (first, partition) = (self.next, self.steps.target(self.next).partition);
         loop {
             let hash = self.steps.target(self.next).hash;
+            if let Some(read) = self.read.take()
+                && !store.restore(&mut cx.counters, &read, false)
+            {
+                self.refuse_next();
+            }
             let (request, side) = self.steps.get(self.next, &[]);
-            let (len, body) =
-                execute::in_store(store, cx, (request, side), (hash, Origin::Parked(&self.peer)), room);
-            self.replies.push(&room[..len], body);
+            match execute::in_store(store, cx, (request, side), (hash, Origin::Parked(&self.peer)), room) {
+                Executed::Answered(len, body) => self.replies.push(&room[..len], body),
+                Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, hash)),
+                Executed::Blocked(read) => {
+                    self.read = Some(read);
+                    return self.next - first;
+                }
+            }
             if mem::take(&mut self.wants_loan) == Some(true)
                 && let Some((loan, value)) = Loan::take(store, Key { bytes: request.key, hash })
             {
@@ -102,6 +115,18 @@ impl Round {
                 return self.next - first;
             }
         }
+    }
+
+    /// Makes the next request fail for want of memory, and leave its item alone.
+    pub fn refuse_next(&mut self) {
+        if let (_, Some(Side::Options(options, body))) = self.steps.get(self.next, &[]) {
+            (options.op, *body) =
+                (Op::Refuse(Refused { why: Refusal::NoMemory, removes: false, value_len: 0 }), None);
+        }
+    }
+
+    pub fn partition(&self) -> usize {
+        self.steps.target(self.next).partition.into()
     }
 
     fn hash(&self) -> u64 {

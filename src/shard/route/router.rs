@@ -10,7 +10,7 @@ use std::sync::mpsc::Sender;
 
 use super::awaited::{Awaited, Wanted};
 use super::copies::{Copies, Loan, Lookup};
-use super::execute::{self, Origin};
+use super::execute::{self, Executed, Origin};
 use super::parked::Parked;
 use super::partitions::Partitions;
 use super::round::{PREFETCH_GROUP, Round};
@@ -23,6 +23,7 @@ use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::{self, Output};
+use crate::store::flash::Read;
 use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
@@ -203,14 +204,19 @@ impl Router {
                 }
                 cx.counters.add(Event::Visit, usize::from(partition != *shard));
                 visitor.note_write(!request.form.is_read());
-                let (len, body) = execute::in_store(
+                let executed = execute::in_store(
                     visitor.store(),
                     cx,
                     (request, side),
                     (key.hash, Origin::Own(round.connection)),
                     output.room(),
                 );
-                output.commit(len, body);
+                match executed {
+                    Executed::Answered(len, body) => output.commit(len, body),
+                    Executed::Deferred(deferred) => output.defer(deferred.pin(visitor.store(), key.hash)),
+                    // The parked round will find the same, and take it from there.
+                    Executed::Blocked(_) => break Some(false),
+                }
                 if wants_loan && let Some((loan, value)) = Loan::take(visitor.store(), key) {
                     copies.install(&loan, key.bytes, value);
                 }
@@ -276,7 +282,7 @@ impl Router {
 
     /// Runs `work` in a partition, unless that is taken.
     #[inline]
-    pub(super) fn visit<T>(
+    pub fn visit<T>(
         &mut self,
         partition: usize,
         attempt: Attempt,
@@ -284,6 +290,22 @@ impl Router {
         work: impl FnOnce(&mut Store, &mut Context) -> T,
     ) -> Option<T> {
         Visitor::new(&self.partitions, &mut self.to_revisit).run(partition, attempt, cx, work)
+    }
+
+    /// A round whose next request changes a value that is on flash, and the read for that value.
+    pub fn pop_blocked(&mut self) -> Option<(Box<Round>, Read)> {
+        let mut round = self.parked.pop_blocked()?;
+        let read = *round.read.take().expect("it is blocked by its read");
+        Some((round, read))
+    }
+
+    /// Takes such a round back. Without its read, the request is refused.
+    pub fn unblock(&mut self, mut round: Box<Round>, read: Option<Read>) {
+        match read {
+            Some(read) => round.read = Some(Box::new(read)),
+            None => round.refuse_next(),
+        }
+        self.parked.park(round);
     }
 
     /// Whether new rounds must wait for parked ones to end.

@@ -27,6 +27,10 @@ pub fn join(
     }
     let now_micros = tx.now.micros;
     let (item, old_body) = tx.items.view(&old);
+    // Only for a caller that has not brought the value back: a locator is never taken for one.
+    if item.on_flash {
+        return Outcome::NotStored;
+    }
     let (flags, expiry) = (item.flags, item.expiry);
     let value_len = item.value_len as usize + body.as_ref().map_or(0, Body::len) + inline.len();
     if !tx.size_limit().admits(key.bytes.len(), flags, value_len) {

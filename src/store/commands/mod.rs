@@ -2,6 +2,7 @@
 
 mod arithmetic;
 mod delete;
+pub mod flash;
 mod join;
 mod read;
 mod transaction;

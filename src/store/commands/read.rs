@@ -19,7 +19,8 @@ fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
 #[cold]
 fn describe_hit(items: &Items, address: Address) -> Access {
     let found = items.at(0, address);
-    Access::Hit { size: items.size(&found), expiry: found.header.expiry }
+    let size = items.size(&found) + items.locator(&found).map_or(0, |locator| locator.len);
+    Access::Hit { size, expiry: found.header.expiry }
 }
 
 #[inline(always)]

@@ -4,13 +4,15 @@ use std::mem;
 use std::sync::Arc;
 
 use super::ghosts::Ghosts;
+use super::spill::{self, Outlets, Plan};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
 use crate::base::removals::Cause;
 use crate::store::context::{Context, list_removal};
+use crate::store::flash::Refusal;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::FETCHED;
+use crate::store::log::record::{FETCHED, ON_FLASH};
 use crate::store::log::{Address, Log, Place};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
@@ -23,14 +25,22 @@ const REPRIEVES_MAX: u32 = 256;
 pub struct Evictor {
     policy: Policy,
     ghosts: Ghosts,
+    /// Under `-M` it only moves values to flash.
+    evicts: bool,
     reprieves: u32,
     /// When the items that left probation last had joined it.
     judged_micros: Option<u64>,
 }
 
 impl Evictor {
-    pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { policy: Policy::default(), ghosts: Ghosts::new(pool), reprieves: 0, judged_micros: None }
+    pub fn new(pool: &Arc<Pool>, evicts: bool) -> Self {
+        Self {
+            policy: Policy::default(),
+            ghosts: Ghosts::new(pool),
+            evicts,
+            reprieves: 0,
+            judged_micros: None,
+        }
     }
 
     /// The queue for an item whose key has none.
@@ -54,7 +64,13 @@ impl Evictor {
     #[inline(never)]
     fn judge_use(&mut self, items: &Items, address: Address, now: u32) -> Use {
         let found = items.at(0, address);
-        self.policy.note_use(found.header.mark(), found.header.last_access == now, || items.position(&found))
+        let mark = found.header.mark();
+        if items.log().segments()[address.segment() as usize].queue == Queue::Cold {
+            let is_young =
+                items.flash().zip(items.locator(&found)).is_some_and(|(flash, at)| flash.is_young(at));
+            return if mark == Use::Never && is_young { Use::Early } else { Use::Late };
+        }
+        self.policy.note_use(mark, found.header.last_access == now, || items.position(&found))
     }
 
     #[inline]
@@ -88,12 +104,12 @@ impl Evictor {
     }
 
     pub fn fit_ghosts(&mut self, items: &Items) {
-        self.ghosts.adapt(items.len(), items.log().live_bytes());
+        self.ghosts.adapt(items.resident_len(), items.log().live_bytes());
     }
 
     /// Forgets every key, and returns the memory that this frees.
     pub fn reset(&mut self, pool: &Arc<Pool>) -> Arena {
-        mem::replace(self, Self::new(pool)).ghosts.into_arena()
+        mem::replace(self, Self::new(pool, self.evicts)).ghosts.into_arena()
     }
 
     fn next_queue(&self, log: &Log, now_micros: u64) -> Option<Queue> {
@@ -109,50 +125,89 @@ impl Evictor {
     /// The time by which partitions take turns to evict. The other queues have their shares in each
     /// partition, so it is probation whose length differs, and its age that is kept equal.
     #[inline]
-    pub fn seniority_micros(&self, log: &Log, now_micros: u64) -> Option<u64> {
+    pub fn seniority_micros(&self, items: &Items, now_micros: u64) -> Option<u64> {
+        let log = items.log();
+        if !self.evicts && !spill::is_open(items, now_micros) {
+            return None;
+        }
         let first = |queue| log.first_arrival(queue).map(|arrival| arrival.micros);
         let next_queue = || self.next_queue(log, now_micros);
         // A promotion frees nothing, so the turn lasts until room has been made for it.
         let is_unfinished = self.reprieves > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
         let judged = self.judged_micros.filter(|_| is_unfinished);
-        judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?))
+        // Cold items take little room, so a partition that has nothing else comes last.
+        let cold = || first(Queue::Cold).filter(|_| self.evicts).map(|_| now_micros);
+        judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?)).or_else(cold)
     }
 
     /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.
-    pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>) {
+    ///
+    /// False if it waits for the flash tier, which it does only if `may_wait`.
+    pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>, may_wait: bool) -> bool {
         self.fit_ghosts(cx.items);
         cx.items.log_mut().find_middles();
-        self.policy.set_capacity(self.capacity(cx.items));
+        let (capacity, cold_bytes) = (self.capacity(cx.items), cx.items.log().bytes_in(Queue::Cold) as u64);
+        self.policy.set_capacity(capacity.saturating_sub(cold_bytes).max(capacity / 16));
         cx.items.log_mut().close_older_than(self.policy.batch_span_max());
         let pool = cx.items.pool();
         if let Ok(mut balance) = pool.balance.try_lock() {
             self.policy.consult(&mut balance, pool.budget.shards());
         }
-        let Some(queue) = self.next_queue(cx.items.log(), cx.now.micros) else { return };
-        let victim = cx.items.log().oldest(queue).expect("the queue is not empty");
+        let (may_keep, now_micros) = (self.reprieves < REPRIEVES_MAX, cx.now.micros);
+        let plan = cx.items.flash().map(|flash| spill::plan(cx.items, flash, capacity, may_keep, now_micros));
+        let due = self.next_queue(cx.items.log(), now_micros);
+        let (queue, outlets) = match plan {
+            _ if !self.evicts => (due, Outlets { flash: true, cold: true }),
+            Some(Plan::Wait) if may_wait => return false,
+            None | Some(Plan::Wait) => (due, Outlets::default()),
+            Some(Plan::EvictCold) => (Some(Queue::Cold), Outlets::default()),
+            Some(Plan::Judge(outlets)) => (due, outlets),
+        };
+        queue.is_none_or(|queue| self.judge(cx, items, queue, outlets))
+    }
+
+    fn judge(&mut self, cx: &mut Context, items: &mut Vec<Found>, queue: Queue, outlets: Outlets) -> bool {
+        let Some(victim) = cx.items.log().oldest(queue) else { return true };
+        let arrival = cx.items.log().segments()[victim as usize].arrival;
         if queue == Queue::Probation {
-            self.judged_micros = Some(cx.items.log().segments()[victim as usize].arrival.micros);
+            self.judged_micros = Some(arrival.micros);
         }
         let is_whole = self.gather_oldest(cx, victim, items);
 
         let spares_used = self.reprieves < REPRIEVES_MAX;
-        let destination = |found: &Found| Policy::destination(found.header.mark()).filter(|_| spares_used);
-        let mut bound_for = [0; 3];
-        items.iter().filter_map(destination).for_each(|to| bound_for[to as usize] += 1);
+        let destination = |all: &Items, found: &Found| match Policy::destination(found.header.mark()) {
+            Some(_) if spares_used && found.header.is(ON_FLASH) => Some(Queue::Cold),
+            Some(to) if spares_used => Some(to),
+            _ => (outlets.cold && !spill::is_movable(all, found)).then_some(Queue::Cold),
+        };
+        let mut bound_for = [0; 4];
+        items
+            .iter()
+            .filter_map(|found| destination(cx.items, found))
+            .for_each(|to| bound_for[to as usize] += 1);
         let is_most = |count: usize| count * 8 > items.len() * 7;
         self.reprieves = if is_most(bound_for.iter().sum()) { self.reprieves + 1 } else { 0 };
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
-        let common = Queue::ALL.into_iter().find(|&to| is_whole && is_most(bound_for[to as usize]));
+        let may_relink = is_whole && queue != Queue::Cold;
+        let common = Queue::ALL.into_iter().find(|&to| may_relink && is_most(bound_for[to as usize]));
         let mut body_len = 0;
         for mut found in items.drain(..) {
-            let Some(to) = common.or(destination(&found)) else {
-                self.evict_item(cx, &found, queue);
+            let Some(to) = common.or_else(|| destination(cx.items, &found)) else {
+                if !(outlets.flash
+                    && found.header.expiry > cx.now.seconds
+                    && spill::is_movable(cx.items, &found))
+                {
+                    self.evict_item(cx, &found, queue);
+                } else if !self.spill_item(cx, &found, queue) {
+                    cx.items.log_mut().advance_start(victim, found.address.offset() as u32, arrival);
+                    return false;
+                }
                 continue;
             };
             // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
-            if to == Queue::Protected || found.header.mark() != Use::Late {
+            if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
                 found.header.set_mark(Use::Never);
             }
             if common.is_some() {
@@ -165,6 +220,20 @@ impl Evictor {
         if let Some(to) = common {
             cx.items.log_mut().requeue(victim, to, body_len, cx.now.micros);
         }
+        true
+    }
+
+    /// False if the item must wait.
+    #[cold]
+    fn spill_item(&mut self, cx: &mut Context, found: &Found, queue: Queue) -> bool {
+        let size = cx.items.size(found);
+        match spill::spill(cx, found) {
+            Ok(()) => _ = self.policy.note_eviction(queue, size),
+            Err(Refusal::Stalled | Refusal::Failed) if self.evicts => self.evict_item(cx, found, queue),
+            Err(_) => return false,
+        }
+        self.reprieves = 0;
+        true
     }
 
     /// The bytes of items like these that an even part of the memory holds.
@@ -219,14 +288,16 @@ impl Evictor {
             let cause = if was_used { Cause::Forced(queue) } else { Cause::Unused(queue) };
             list_removal(cx.counters, cx.items, found, cause);
         }
-        self.ghosts.remember(found.hash, self.policy.note_eviction(queue, size));
+        if queue != Queue::Cold {
+            self.ghosts.remember(found.hash, self.policy.note_eviction(queue, size));
+        }
         cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
         cx.items.remove(found);
     }
 }
 
-fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 3]) {
-    let [_, second_chance, protected] = bound_for;
+fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 4]) {
+    let [_, second_chance, protected, _] = bound_for;
     if from == Queue::Protected {
         counters.add(Event::Demoted, second_chance);
         counters.add(Event::Requeued, protected);

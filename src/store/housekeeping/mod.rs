@@ -8,6 +8,7 @@ mod compaction;
 mod eviction;
 mod expiry;
 mod ghosts;
+mod spill;
 
 use std::sync::Arc;
 
@@ -42,6 +43,8 @@ pub enum Chore {
     More,
     /// Memory is short, and that other partition is the one to free some.
     Elsewhere(usize),
+    /// Memory is short, and the flash tier must first write what it has been given.
+    Waiting,
 }
 
 #[derive(Clone, Copy)]
@@ -58,6 +61,9 @@ pub struct Housekeeper {
     pool: Arc<Pool>,
     partition: usize,
     evicts: bool,
+    has_flash: bool,
+    /// An item that is being changed must not move to flash, so for the moment none does.
+    is_paused: bool,
     evictor: Evictor,
     compactor: Compactor,
     remains: Vec<Remains>,
@@ -83,7 +89,9 @@ impl Housekeeper {
             pool: Arc::clone(pool),
             partition,
             evicts,
-            evictor: Evictor::new(pool),
+            has_flash: pool.flash().is_some(),
+            is_paused: false,
+            evictor: Evictor::new(pool, evicts),
             compactor: Compactor::default(),
             remains: Vec::new(),
             found: Vec::new(),
@@ -97,6 +105,16 @@ impl Housekeeper {
     #[inline]
     pub fn evicts(&self) -> bool {
         self.evicts
+    }
+
+    /// Keeps every value in RAM until the next `publish_changes` or `run_slice`.
+    pub fn pause_spills(&mut self) {
+        self.is_paused = true;
+    }
+
+    /// Whether it can count on freeing more than waste.
+    fn can_free(&self) -> bool {
+        self.evicts || self.has_flash && self.published != HAS_NOTHING
     }
 
     #[inline]
@@ -121,8 +139,9 @@ impl Housekeeper {
     /// Publishes the standing if it may be far off. That is cheaper than working it out after each write.
     #[inline]
     pub fn publish_changes(&mut self, items: &Items, now: Now) {
+        self.is_paused = false;
         if unused_bytes(items) > self.published_unused_bytes + self.pool.segment_bytes
-            || self.evicts && self.published == HAS_NOTHING
+            || (self.evicts || self.has_flash) && self.published == HAS_NOTHING
             || items.len() == 0
         {
             self.publish(items, now);
@@ -132,6 +151,7 @@ impl Housekeeper {
     /// Does a bounded slice of whatever is due.
     #[inline]
     pub fn run_slice(&mut self, cx: &mut Context) -> Chore {
+        self.is_paused = false;
         for _ in 0..STEPS_PER_SLICE {
             let chore = if self.pool.budget.has_room(0) { self.tidy(cx) } else { self.free_memory(cx) };
             self.publish(cx.items, cx.now);
@@ -165,7 +185,7 @@ impl Housekeeper {
         }
         self.publish(cx.items, cx.now);
         let may_grow =
-            self.evicts || self.pool.budget.has_room(segment_bytes) || self.pool.budget.has_waste();
+            self.can_free() || self.pool.budget.has_room(segment_bytes) || self.pool.budget.has_waste();
         if may_grow && !cx.items.log_mut().frames_mut().add_spare() {
             self.reuse_segments(cx);
         }
@@ -176,7 +196,9 @@ impl Housekeeper {
         while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) => self.reclaim(cx, waste),
-                None if self.evicts && cx.items.len() > 0 => self.evictor.evict(cx, &mut self.found),
+                None if self.evicts && cx.items.len() > 0 && !self.is_paused => {
+                    self.evictor.evict(cx, &mut self.found, false);
+                }
                 None => break,
             }
         }
@@ -185,7 +207,7 @@ impl Housekeeper {
 
     /// Whether a value may grow by `bytes` of pages. It may overdraw the budget, but only once.
     pub fn can_afford(&mut self, cx: &mut Context, bytes: usize) -> bool {
-        if !self.evicts {
+        if !self.can_free() {
             let frames = cx.items.log().frames();
             return frames.spare_bytes() >= frames.frame_bytes()
                 && (bytes == 0 || self.pool.budget.has_room(bytes));
@@ -194,12 +216,16 @@ impl Housekeeper {
         bytes == 0 || self.pool.budget.used() <= self.pool.budget.ceiling() + self.pool.transit_share()
     }
 
-    /// Frees memory until there is room for `bytes`, in this partition alone.
-    pub fn make_room_alone(&mut self, cx: &mut Context, bytes: usize) {
+    /// Frees memory until there is room for `bytes`, in this partition alone. False if that takes waiting for flash.
+    pub fn make_room_alone(&mut self, cx: &mut Context, bytes: usize) -> bool {
         self.publish(cx.items, cx.now);
-        while !self.pool.budget.has_room(bytes) && self.free_memory(cx) == Chore::More {
-            self.publish(cx.items, cx.now);
+        while !self.pool.budget.has_room(bytes) {
+            match self.free_memory(cx) {
+                Chore::More => self.publish(cx.items, cx.now),
+                chore => return chore != Chore::Waiting,
+            }
         }
+        true
     }
 
     fn free_memory(&mut self, cx: &mut Context) -> Chore {
@@ -211,7 +237,10 @@ impl Housekeeper {
         let mine = self.published;
         let is_among_oldest = |oldest: Standing| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
         let budget = &self.pool.budget;
-        if budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen) {
+        // Moving a value to flash loses nothing, so in need it does not wait for this partition's turn.
+        let is_urgent =
+            self.has_flash && budget.is_overdrawn() && spill::can_make_room(cx.items, cx.now.micros);
+        if !is_urgent && (budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen)) {
             match budget.first_to_give() {
                 (HAS_NOTHING, _) => return Chore::None,
                 (oldest, shard) if oldest == HAS_WASTE || !is_among_oldest(oldest) => {
@@ -220,8 +249,11 @@ impl Housekeeper {
                 (oldest, _) => self.oldest_seen = oldest,
             }
         }
-        self.evictor.evict(cx, &mut self.found);
-        Chore::More
+        if !self.is_paused && self.evictor.evict(cx, &mut self.found, true) {
+            Chore::More
+        } else {
+            Chore::Waiting
+        }
     }
 
     fn tidy(&mut self, cx: &mut Context) -> Chore {
@@ -232,6 +264,9 @@ impl Housekeeper {
         };
         if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_AT_EASE) {
             self.reclaim(cx, waste);
+            return Chore::More;
+        }
+        if self.has_flash && spill::spill_idle(cx, &mut self.found) {
             return Chore::More;
         }
         // Once a second, so that a steady flow of large values keeps reusing its pages.
@@ -278,7 +313,7 @@ impl Housekeeper {
         } else if log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
         {
             Some(Waste::Garbage { percent })
-        } else if index.is_oversized() || self.evictor.is_oversized(index.len()) {
+        } else if index.is_oversized() || self.evictor.is_oversized(items.resident_len()) {
             Some(Waste::SparseIndex)
         } else {
             None
@@ -302,8 +337,7 @@ impl Housekeeper {
         if self.waste_when_full(items, now).is_some() {
             return HAS_WASTE;
         }
-        let seniority = self.evictor.seniority_micros(items.log(), now.micros).filter(|_| self.evicts);
-        seniority.map_or(HAS_NOTHING, |micros| micros + 1)
+        self.evictor.seniority_micros(items, now.micros).map_or(HAS_NOTHING, |micros| micros + 1)
     }
 
     #[inline]

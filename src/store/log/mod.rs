@@ -85,7 +85,7 @@ pub struct Log {
     frames: Frames,
     segments: Vec<Segment>,
     unused_numbers: Vec<u32>,
-    queues: [Ends; 3],
+    queues: [Ends; 4],
     /// Counts the bytes that were added. Those that replace deleted, overwritten or expired ones do
     /// not count, so that a key which is rewritten all the time does not age the others.
     clock: u64,
@@ -100,7 +100,7 @@ impl Log {
             frames: Frames::new(pool),
             segments: Vec::new(),
             unused_numbers: Vec::new(),
-            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], middle: u64::MAX, bytes: 0 }; 3],
+            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], middle: u64::MAX, bytes: 0 }; 4],
             clock: 0,
             evicted_bytes: 0,
             garbage_bytes: 0,

@@ -28,6 +28,8 @@ const HAS_FLAGS: u32 = 1 << 25;
 pub const HAS_BODY: u32 = 1 << 26;
 /// Two bits for its [`Use`].
 const MARK_SHIFT: u32 = 27;
+/// It is a stub, whose inline bytes say where on flash its value is.
+pub const ON_FLASH: u32 = 1 << 29;
 
 /// The state bits for `mark`.
 #[inline]

@@ -98,6 +98,24 @@ impl Body {
         self.pages[offset / PAGE_BYTES..].iter().map(move |page| &page.bytes()[mem::take(&mut skip)..])
     }
 
+    pub fn pages_mut(&mut self, first: usize) -> impl Iterator<Item = &mut [u8]> {
+        self.pages[first..].iter_mut().map(|page| &mut page.bytes_mut()[..])
+    }
+
+    /// Keeps only the first `pages`.
+    pub fn truncate(&mut self, pages: usize) {
+        let dropped = self.pages.split_off(pages);
+        self.pool.budget.refund(dropped.len() * PAGE_COST_BYTES);
+        self.pool.pages.give_back(dropped);
+    }
+
+    /// For a value that only a reply will hold, which therefore counts as in transit.
+    pub(in crate::store) fn into_orphan(self) -> Arc<Self> {
+        let body = Arc::new(self);
+        Arc::clone(&body).disown();
+        body
+    }
+
     /// Drops the store's reference. If a reply still holds one, the body now counts as in transit.
     pub(in crate::store) fn disown(self: Arc<Self>) {
         if Arc::strong_count(&self) > 1 {

@@ -1,6 +1,6 @@
 //! All that the shards' stores have in common.
 
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
@@ -12,6 +12,7 @@ use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
 use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
+use crate::store::flash::Flash;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
 use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
@@ -43,6 +44,7 @@ pub struct Pool {
     pub(super) pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
+    flash: OnceLock<Arc<Flash>>,
     hasher: KeyHasher,
     shortage_warning: Once,
     stamps: Box<[Stamps]>,
@@ -66,10 +68,21 @@ impl Pool {
             pages: PageBank::new(system_page_bytes()),
             large_pages,
             segment_bytes: segment_bytes(limit / shards),
+            flash: OnceLock::new(),
             hasher: KeyHasher::new(seed, shards),
             shortage_warning: Once::new(),
             stamps: (0..shards).map(|_| Stamps::new(STAMPS_PER_SHARD)).collect(),
         })
+    }
+
+    /// Call it before any store is made.
+    pub fn set_flash(&self, flash: Arc<Flash>) {
+        assert!(self.flash.set(flash).is_ok(), "a pool has one flash tier");
+    }
+
+    #[inline]
+    pub fn flash(&self) -> Option<&Arc<Flash>> {
+        self.flash.get()
     }
 
     #[inline]

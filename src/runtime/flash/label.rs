@@ -1,0 +1,82 @@
+//! The start of each flash file. `docs/flash.md` specifies the bytes.
+
+use bytes::{Buf, BufMut};
+
+const MAGIC: &[u8; 8] = b"SHRDFLSH";
+const VERSION: u32 = 1;
+const HEAD_BYTES: usize = 48;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Label {
+    /// The file's place on the command line, and the number of files there.
+    pub device: u32,
+    pub devices: u32,
+    pub file_bytes: u64,
+    pub slot_bytes: u64,
+    /// Zero while a server uses the file. Otherwise random, and known only to the items that refer to it.
+    pub seal: u64,
+    /// By extent: zero for a free one, and otherwise its place in the order of writing.
+    pub sequences: Vec<u64>,
+}
+
+impl Label {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        [VERSION, self.device, self.devices, self.sequences.len() as u32]
+            .into_iter()
+            .for_each(|field| bytes.put_u32_le(field));
+        let fields = [self.file_bytes, self.slot_bytes, self.seal];
+        fields.iter().chain(&self.sequences).for_each(|&field| bytes.put_u64_le(field));
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        bytes
+    }
+
+    /// The length of the label that begins with `start`, unless it is none that this release reads.
+    pub fn len_of(start: &[u8]) -> Option<usize> {
+        let mut fields = start.get(..HEAD_BYTES)?.strip_prefix(MAGIC)?;
+        let [version, _, _, extents] = [(); 4].map(|()| fields.get_u32_le());
+        let (file_bytes, slot_bytes) = (fields.get_u64_le(), fields.get_u64_le());
+        let is_sound = version == VERSION && file_bytes.checked_div(slot_bytes) == Some(extents.into());
+        is_sound.then_some(HEAD_BYTES + 8 * extents as usize + 4)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let (covered, checksum) = bytes.get(..Self::len_of(bytes)?)?.split_last_chunk()?;
+        let mut fields = &covered[MAGIC.len()..];
+        let [_, device, devices, extents] = [(); 4].map(|()| fields.get_u32_le());
+        let [file_bytes, slot_bytes, seal] = [(); 3].map(|()| fields.get_u64_le());
+        let sequences = (0..extents).map(|_| fields.get_u64_le()).collect();
+        (crc32fast::hash(covered).to_le_bytes() == *checksum).then_some(Self {
+            device,
+            devices,
+            file_bytes,
+            slot_bytes,
+            seal,
+            sequences,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_is_read_back_whole_or_not_at_all() {
+        let label = Label {
+            device: 1,
+            devices: 2,
+            file_bytes: 3 << 20,
+            slot_bytes: 1 << 20,
+            seal: 9,
+            sequences: vec![4, 0, 7],
+        };
+        let bytes = label.encode();
+        assert_eq!(Label::decode(&bytes), Some(label));
+        for at in 0..bytes.len() {
+            let mut damaged = bytes.clone();
+            damaged[at] ^= 4;
+            assert_eq!((Label::decode(&damaged), Label::decode(&bytes[..at])), (None, None), "byte {at}");
+        }
+    }
+}

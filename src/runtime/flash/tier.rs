@@ -1,0 +1,211 @@
+//! The life of the flash files: opened, started, and sealed for the next server.
+//!
+//! A *seal* is a random number in each file's label. Whoever has the items has the seal too, and starting
+//! wipes it, so stubs are only ever used with the files exactly as they were left.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{SigSet, Signal};
+
+use super::device::{self, Device, unusable};
+use super::label::Label;
+use crate::config::{Config, Failure, FlashFile};
+use crate::runtime::clock::Clock;
+use crate::store::flash::{Flash, Layout};
+
+/// A writer looks for an extent to reclaim this often even if nobody wakes it.
+const IDLE_PAUSE: Duration = Duration::from_secs(1);
+
+/// What carries the stubs from one server to the next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Heir {
+    /// It outlives a power cut, so the labels must too.
+    SavedCache,
+    /// It shares the locks, and clients are waiting for it.
+    Successor,
+}
+
+pub struct FlashFiles {
+    devices: Vec<Device>,
+    flash: Arc<Flash>,
+}
+
+impl FlashFiles {
+    /// Locks the files. `None` without `ext_path`. See [`Device::open`] for `inherit`.
+    ///
+    /// Call it before any thread starts.
+    pub fn open(
+        config: &Config,
+        mut inherit: impl FnMut(&str) -> Option<OwnedFd>,
+    ) -> Result<Option<Arc<Self>>, Failure> {
+        if config.flash_files.is_empty() {
+            return Ok(None);
+        }
+        // Passing `ulimit -f` is then an error of the write, not the end of the process.
+        _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+        config.flash_files.iter().try_for_each(device::check)?;
+        let open = |wanted: &FlashFile| {
+            let locked = Device::open(wanted, &mut inherit).and_then(|device| device.lock().map(|()| device));
+            locked.map_err(|error| unusable(&wanted.path, &error))
+        };
+        let devices = config.flash_files.iter().map(open).collect::<Result<Vec<_>, _>>()?;
+        let sizes: Vec<_> = config.flash_files.iter().map(|file| file.bytes).collect();
+        // Stubs are good only for extents of the same size, whatever -I now is.
+        let resumes = config.memory_file.is_some() || config.handover.is_some();
+        let earlier = read_labels(&devices)
+            .filter(|_| resumes)
+            .and_then(|labels| Layout::new(&sizes, labels[0].slot_bytes));
+        let layout = (earlier.or_else(|| Layout::plan(&sizes, config.item_bytes_max)))
+            .ok_or_else(|| Failure::invalid("-o ext_path takes at most 256 TiB in all"))?;
+        if layout.extent_bytes() + 4096 < config.item_bytes_max {
+            log::warn!(
+                "values over {} KiB do not fit an extent of the flash files, and will be evicted from RAM",
+                layout.extent_bytes() >> 10
+            );
+        }
+        let flash = Arc::new(Flash::new(layout, config.flash_settings, config.evictions));
+        Ok(Some(Arc::new(Self { devices, flash })))
+    }
+
+    pub fn flash(&self) -> &Arc<Flash> {
+        &self.flash
+    }
+
+    pub(in crate::runtime) fn device(&self, number: usize) -> &Device {
+        &self.devices[number]
+    }
+
+    fn each(&self, work: impl Fn(usize, &Device) -> io::Result<()>) -> Result<(), Failure> {
+        let mut devices = self.devices.iter().enumerate();
+        devices.try_for_each(|(number, device)| {
+            work(number, device).map_err(|error| unusable(&device.wanted.path, &error))
+        })
+    }
+
+    /// For a successor, by name.
+    pub fn descriptors(&self) -> impl Iterator<Item = (String, BorrowedFd<'_>)> {
+        self.devices.iter().map(|device| (device.name.clone(), device.file().as_fd()))
+    }
+
+    /// Gives the files their sizes. No other server may be using them any more.
+    pub fn prepare(&self) -> Result<(), Failure> {
+        self.each(|_, device| device.prepare())
+    }
+
+    /// Starts to use the files. If they have this `seal`, their values stay until `Flash::end_inheritance`.
+    ///
+    /// `wake_shards` is called when the shards have an extent to reclaim.
+    pub fn start(
+        self: &Arc<Self>,
+        (seal, heir): (Option<u64>, Heir),
+        clock: Clock,
+        wake_shards: impl Fn() + Clone + Send + 'static,
+    ) -> Result<(), Failure> {
+        if heir == Heir::Successor {
+            self.prepare()?;
+        }
+        let slot_bytes = self.flash.layout().slot_bytes();
+        let is_ours = |label: &Label| Some(label.seal) == seal && label.slot_bytes == slot_bytes;
+        let labels = read_labels(&self.devices).filter(|labels| labels.iter().all(is_ours));
+        if seal.is_some() && labels.is_none() {
+            log::warn!(
+                "the flash files are not as the last server left them, so the items on flash are lost"
+            );
+        }
+        self.write_labels(0, &vec![0; self.flash.layout().extents()], heir)?;
+        self.flash.begin(&labels.into_iter().flatten().flat_map(|label| label.sequences).collect::<Vec<_>>());
+        let spawn = |number| {
+            let (files, wake_shards) = (Arc::clone(self), wake_shards.clone());
+            let builder = thread::Builder::new().name(format!("flash-write-{number}"));
+            builder
+                .spawn(move || files.write_forever(number, clock, wake_shards))
+                .map(|handle| handle.thread().clone())
+        };
+        let writers = (0..self.devices.len()).map(spawn).collect::<io::Result<_>>();
+        self.flash.set_writers(
+            writers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?,
+        );
+        Ok(())
+    }
+
+    fn write_forever(&self, number: usize, mut clock: Clock, wake_shards: impl Fn()) -> ! {
+        let (device, mut has_failed) = (&self.devices[number], false);
+        loop {
+            if self.flash.plan(clock.now().micros) {
+                wake_shards();
+            }
+            let Some((batch, offset)) = self.flash.next_write(number) else {
+                thread::park_timeout(IDLE_PAUSE);
+                continue;
+            };
+            let (written, path) = (device.write(batch.bytes(), offset), &device.wanted.path);
+            match &written {
+                Err(error) if !has_failed => {
+                    log::error!("cannot write to {path:?}, so it is left alone for now: {error}")
+                }
+                Ok(()) if has_failed => log::warn!("{path:?} takes writes again"),
+                _ => {}
+            }
+            has_failed = written.is_err();
+            self.flash.finish_write(batch, has_failed, clock.now().micros);
+        }
+    }
+
+    /// Writes what is buffered, and leaves the files to whoever knows the seal that is returned. No shard may
+    /// add to them any more, and the items must not be taken apart before this.
+    ///
+    /// If that fails, it is a seal that no file has.
+    pub fn seal(&self, heir: Heir) -> u64 {
+        self.try_seal(heir).unwrap_or_else(|failure| {
+            log::error!("the items on flash are lost: {}", failure.message);
+            u64::MAX
+        })
+    }
+
+    fn try_seal(&self, heir: Heir) -> Result<u64, Failure> {
+        self.flash.close();
+        let deadline = Instant::now() + Duration::from_secs(if heir == Heir::SavedCache { 20 } else { 1 });
+        while self.flash.has_queued_writes() {
+            if Instant::now() > deadline {
+                return Err(Failure::system("the flash files do not take their last writes"));
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+        let seal = RandomState::new().hash_one("seal").max(1);
+        self.write_labels(seal, &self.flash.sequences(), heir)?;
+        if heir == Heir::SavedCache {
+            self.each(|_, device| device.release())?;
+        }
+        Ok(seal)
+    }
+
+    fn write_labels(&self, seal: u64, sequences: &[u64], heir: Heir) -> Result<(), Failure> {
+        let layout = self.flash.layout();
+        self.each(|number, device| {
+            let extents = &layout.devices()[number];
+            device.write_label(&Label {
+                device: number as u32,
+                devices: self.devices.len() as u32,
+                file_bytes: device.wanted.bytes,
+                slot_bytes: layout.slot_bytes(),
+                seal,
+                sequences: sequences[extents.start as usize..extents.end as usize].to_vec(),
+            })?;
+            if heir == Heir::SavedCache { device.sync() } else { Ok(()) }
+        })
+    }
+}
+
+/// `None` unless all were written for just these files, in this order.
+fn read_labels(devices: &[Device]) -> Option<Vec<Label>> {
+    let read = |(number, device): (usize, &Device)| {
+        let place = (number as u32, devices.len() as u32, device.wanted.bytes);
+        device.read_label().filter(|label| (label.device, label.devices, label.file_bytes) == place)
+    };
+    devices.iter().enumerate().map(read).collect()
+}

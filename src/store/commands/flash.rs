@@ -1,0 +1,112 @@
+//! What becomes of a stub when its value has been read, or when its extent is wanted back.
+
+use super::transaction::Transaction;
+use crate::base::counters::Event;
+use crate::base::holdings::Queue;
+use crate::base::operation::PAGE_BYTES;
+use crate::base::removals::Cause;
+use crate::store::context::list_removal;
+use crate::store::flash::{Locator, Purpose, Read, ReadFailure, Refusal, Victim};
+use crate::store::items::Found;
+use crate::store::log::record::{CLAIMED, Draft, FETCHED, LENT, STALE};
+use crate::store::memory::body::Body;
+use crate::store::policy::Use;
+
+/// The stub that `read` was made for, unless the item has changed or gone since.
+fn find_stub(tx: &Transaction, read: &Read) -> Option<Found> {
+    tx.items.find(read.key()).filter(|found| tx.items.locator(found) == Some(read.locator()))
+}
+
+/// Puts the value back in RAM, or removes the item if its value could not be read. False if memory is short.
+pub fn restore(mut tx: Transaction, read: &Read, queue: Queue) -> bool {
+    let len = read.locator().len as usize;
+    match read.outcome() {
+        Some(Ok(())) => {}
+        Some(Err(ReadFailure::NoMemory)) | None => return false,
+        Some(Err(_)) => {
+            find_stub(&tx, read).inspect(|stub| tx.items.remove(stub));
+            return true;
+        }
+    }
+    tx.prepare_write();
+    if !tx.can_afford(len / PAGE_BYTES * PAGE_BYTES) {
+        return false;
+    }
+    let Some(stub) = find_stub(&tx, read) else { return true };
+    let mut body = (len >= PAGE_BYTES).then(|| Body::new(tx.items.pool(), len));
+    if body.as_mut().is_some_and(|body| !body.grow(len / PAGE_BYTES)) {
+        return false;
+    }
+    let (mut inline, mut offset) = (Vec::with_capacity(len % PAGE_BYTES), 0);
+    for part in read.value() {
+        inline.extend_from_slice(body.as_mut().map_or(part, |body| body.fill(offset, part)));
+        offset += part.len();
+    }
+    let (item, state) = (tx.items.view(&stub).0, stub.header.state(FETCHED | STALE | CLAIMED | LENT));
+    let (flags, expiry, last_access, cas) = (item.flags, item.expiry, item.last_access, item.cas);
+    let draft = Draft { key: read.key().bytes, inline: &inline, flags, state, expiry, last_access, cas };
+    let now_micros = tx.now.micros;
+    tx.items.replace_in(queue, &stub, &draft, body, now_micros);
+    tx.counters.count(Event::FlashRecached);
+    true
+}
+
+/// Empties the next segment from `start` on of its stubs in the victim: they are evicted, or added to
+/// `rescues` to be read and rewritten. Returns where to go on, or `None` at the end of a pass.
+pub fn reclaim(mut tx: Transaction, victim: Victim, start: u32, rescues: &mut Vec<Read>) -> Option<u32> {
+    let segment = tx.items.stubs_mut().take_segment(victim.extent, start)?;
+    let flash = tx.items.flash().expect("it has stubs").clone();
+    for address in tx.items.addresses_in(segment).collect::<Vec<_>>() {
+        let Some(locator) = tx.items.locator(&tx.items.at(0, address)) else { continue };
+        tx.items.stubs_mut().note_place(locator, segment);
+        if flash.layout().extent_of(locator.address) != victim.extent {
+            continue;
+        }
+        let mut stub = tx.items.rediscover(address);
+        if stub.header.expiry <= tx.now.seconds {
+            tx.expire(&stub);
+        } else if !victim.evicts {
+            rescues.push(tx.items.start_read(&stub));
+        } else if stub.header.mark() == Use::Late && flash.may_rescue(locator.len as usize) {
+            stub.header.set_mark(Use::Never);
+            tx.items.mark(address, &stub.header);
+            rescues.push(tx.items.start_read(&stub));
+        } else {
+            evict(&mut tx, &stub, locator);
+        }
+    }
+    Some(segment + 1)
+}
+
+/// Moves a value that `reclaim` wanted to keep to the open extent. False if it must be offered again.
+pub fn rewrite(mut tx: Transaction, read: &Read) -> bool {
+    let (Some(stub), old) = (find_stub(&tx, read), read.locator()) else {
+        tx.counters.count(Event::FlashRewriteSkipped);
+        return true;
+    };
+    let flash = tx.items.flash().expect("it has stubs");
+    let append = || flash.append((old.len as usize, read.value()), Purpose::Rewrite, tx.now.micros);
+    match (read.outcome() == Some(Ok(()))).then(append) {
+        Some(Err(Refusal::Busy)) => return false,
+        Some(Ok(address)) => {
+            tx.items.repoint_stub(&stub, Locator { address, ..old });
+            tx.counters.count(Event::FlashRewritten);
+            tx.counters.add(Event::FlashBytesWritten, old.len as usize);
+        }
+        _ => {
+            tx.counters.count(Event::FlashRewriteLost);
+            evict(&mut tx, &stub, old);
+        }
+    }
+    true
+}
+
+fn evict(tx: &mut Transaction, stub: &Found, locator: Locator) {
+    tx.counters.count(Event::FlashEvicted);
+    tx.counters.add(Event::FlashBytesEvicted, locator.len as usize);
+    if tx.counters.removals.wants_eviction() {
+        let context = &mut **tx;
+        list_removal(context.counters, context.items, stub, Cause::FlashFull);
+    }
+    tx.items.remove(stub);
+}

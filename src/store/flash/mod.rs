@@ -1,0 +1,27 @@
+//! The flash tier's bookkeeping. It does no I/O: it says what to write and read, and is told the result.
+//!
+//! A value that moves to flash leaves a *stub* in its partition: the item's header and key, with a
+//! [`Locator`] for a value. The disk holds nothing but values, end to end, in large *extents*.
+//!
+//! ```text
+//! partition --append--> write buffer --batch--> extent --read--> reply
+//!     ^                                           |
+//!     +---------- recache, or rewrite ------------+
+//! ```
+
+mod buffers;
+mod extents;
+mod layout;
+mod locator;
+mod read;
+mod stubs;
+mod tier;
+mod tuning;
+
+pub use buffers::Batch;
+pub use extents::Victim;
+pub use layout::{BLOCK_BYTES, Layout};
+pub use locator::Locator;
+pub use read::{Read, ReadFailure};
+pub use stubs::Stubs;
+pub use tier::{Flash, Purpose, Refusal};

@@ -1,0 +1,117 @@
+//! With a flash tier, decides what leaves RAM in the stead of an eviction.
+//!
+//! An unused large item moves its value to flash. Its stub, and any unused small item, joins the cold
+//! queue, so that nothing is evicted while large values can still make room.
+
+use crate::base::classes::class_of;
+use crate::base::counters::Event;
+use crate::base::flash::Setting;
+use crate::base::holdings::Queue;
+use crate::base::removals::Cause;
+use crate::store::context::{Context, list_removal};
+use crate::store::flash::{Flash, Locator, Purpose, Refusal};
+use crate::store::items::{Found, Items};
+use crate::store::log::Place;
+use crate::store::log::record::HEADER_BYTES;
+
+/// Large values keep one part in this many of RAM, and so does the cold queue.
+const LEAST_PART: u64 = 8;
+
+/// Where unused items may go other than out of the cache.
+#[derive(Clone, Copy, Default)]
+pub struct Outlets {
+    pub flash: bool,
+    pub cold: bool,
+}
+
+pub enum Plan {
+    /// The disk is catching up.
+    Wait,
+    EvictCold,
+    Judge(Outlets),
+}
+
+/// `capacity` is the partition's part of RAM. Without `may_keep`, something must be freed now.
+pub fn plan(items: &Items, flash: &Flash, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
+    let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
+    let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
+    let movable = movable_bytes(items, flash);
+    let is_crowded =
+        !may_keep || readiness == Err(Refusal::Failed) || live - movable > capacity - capacity / LEAST_PART;
+    if cold == live || is_crowded && cold > capacity / LEAST_PART {
+        Plan::EvictCold
+    } else if readiness == Err(Refusal::Busy) {
+        Plan::Wait
+    } else {
+        Plan::Judge(Outlets { flash: readiness.is_ok(), cold: !is_crowded })
+    }
+}
+
+/// Size classes are coarse, so this counts a few items that are just too small.
+fn movable_bytes(items: &Items, flash: &Flash) -> u64 {
+    let size_min = flash.tuning.get(Setting::ItemSize).saturating_add(HEADER_BYTES as u32 + 1).max(256);
+    items.bytes_from_class(class_of(size_min))
+}
+
+/// Whether flash takes values now or soon.
+pub fn is_open(items: &Items, now_micros: u64) -> bool {
+    let readiness = items.flash().map(|flash| flash.readiness(Purpose::Spill, now_micros));
+    matches!(readiness, Some(Ok(()) | Err(Refusal::Busy)))
+}
+
+/// Whether, besides, the partition has values to give it.
+pub fn can_make_room(items: &Items, now_micros: u64) -> bool {
+    let log = items.log();
+    let has_values =
+        |flash: &_| movable_bytes(items, flash) > 0 && log.live_bytes() > log.bytes_in(Queue::Cold);
+    items.flash().is_some_and(|flash| has_values(flash)) && is_open(items, now_micros)
+}
+
+/// Whether the item's value is in RAM and belongs on flash.
+pub fn is_movable(items: &Items, found: &Found) -> bool {
+    let item = items.view(found).0;
+    !item.on_flash && items.flash().is_some_and(|flash| flash.suits(item.value_len as usize))
+}
+
+/// Moves the value of an item that `is_movable`.
+pub fn spill(cx: &mut Context, found: &Found) -> Result<(), Refusal> {
+    let (flash, (item, body)) = (cx.items.flash().expect("the item is movable"), cx.items.view(found));
+    let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
+    let len = item.value_len;
+    let address = flash.append((len as usize, value()), Purpose::Spill, cx.now.micros)?;
+    let checksum = Locator::checksum(cx.items.key(found), value());
+    cx.counters.count(Event::FlashWritten);
+    cx.counters.add(Event::FlashBytesWritten, len as usize);
+    if cx.counters.removals.wants_spill() {
+        list_removal(cx.counters, cx.items, found, Cause::Spilled);
+    }
+    cx.items.replace_by_stub(found, Locator { address, len, checksum }, cx.now.micros);
+    Ok(())
+}
+
+/// Under `ext_item_age`, goes through a segment that has stood for that long. False if there is nothing to do now.
+pub fn spill_idle(cx: &mut Context, listed: &mut Vec<Found>) -> bool {
+    let Some(flash) = cx.items.flash() else { return false };
+    let (age, now) = (flash.tuning.get(Setting::ItemAge), cx.now);
+    let is_old = |queue: &Queue| {
+        let first = cx.items.log().first_arrival(*queue);
+        first.is_some_and(|first| now.micros.saturating_sub(first.micros) / 1_000_000 >= age.max(1).into())
+    };
+    let Some(queue) = Queue::ALL.into_iter().find(is_old) else { return false };
+    if flash.readiness(Purpose::Spill, now.micros).is_err() {
+        return false;
+    }
+    let segment = cx.items.log().oldest(queue).expect("the queue is not empty");
+    cx.items.log_mut().close(segment);
+    listed.extend(cx.items.addresses_in(segment).map(|address| cx.items.rediscover(address)));
+    for found in listed.drain(..) {
+        if now.seconds.saturating_sub(found.header.last_access) < age {
+            cx.items.relocate(&found, Place::Newest(queue), now.micros);
+        } else if !is_movable(cx.items, &found) {
+            cx.items.relocate(&found, Place::Newest(Queue::Cold), now.micros);
+        } else if spill(cx, &found).is_err() {
+            return false;
+        }
+    }
+    true
+}

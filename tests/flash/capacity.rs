@@ -1,0 +1,107 @@
+//! What is kept, and what makes room.
+
+use crate::support::{PATIENCE, eventually, in_parallel, on_each_driver};
+use crate::{Home, count_held, fill, key, move_to_disk, value};
+
+#[test]
+fn nothing_is_evicted_while_flash_has_room() {
+    on_each_driver(|io| {
+        for len in [600, 2000, 100_000] {
+            let home = Home::new();
+            let server = home.start(&format!("-t 2 -m 16 --io {io} -o ext_path=a:32m,ext_path=b:64m"));
+            let each = (12 << 20) / len;
+            in_parallel(4, |part| fill(&mut server.client(), part * each..(part + 1) * each, len));
+            let mut client = server.client();
+            assert_eq!(count_held(&mut client, 0..4 * each, len), 4 * each, "values of {len}");
+            let stats = client.stats();
+            assert_eq!(stats.number("evictions"), 0);
+            assert!(stats.number("flash_device_bytes_written") <= (4 * each * len) as u64);
+            server.assert_peak_within(16 + 10, 2);
+        }
+    });
+}
+
+#[test]
+fn small_items_stay_while_large_values_can_make_room() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 16 -o ext_path=flash:128m");
+    let mut client = server.client();
+    for step in 0..50 {
+        fill(&mut client, 1000 * step..1000 * (step + 1), 100);
+        fill(&mut client, 100_000 + 100 * step..100_000 + 100 * (step + 1), 10_000);
+    }
+    assert_eq!(count_held(&mut client, 0..50_000, 100), 50_000);
+    assert_eq!(count_held(&mut client, 100_000..105_000, 10_000), 5000);
+}
+
+#[test]
+fn with_more_keys_than_ram_holds_the_oldest_go() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 4 -o ext_path=flash:128m");
+    let mut client = server.client();
+    fill(&mut client, 0..120_000, 512);
+    assert_eq!(count_held(&mut client, 0..1000, 512), 0);
+    assert_eq!(count_held(&mut client, 80_000..120_000, 512), 40_000);
+    let stats = client.stats();
+    assert_eq!(stats.number("extstore_bytes_used"), 512 * stats.number("extstore_objects_used"));
+    server.assert_peak_within(4 + 10, 2);
+}
+
+#[test]
+fn full_flash_evicts_the_oldest_and_keeps_what_is_in_use() {
+    on_each_driver(|io| {
+        let home = Home::new();
+        let server = home.start(&format!("-t 2 -m 8 --io {io} -o ext_path=flash:32m,ext_recache_rate=0"));
+        let mut client = server.client();
+        fill(&mut client, 0..100, 5000);
+        move_to_disk(&mut client, 100);
+        for step in 1..100 {
+            assert_eq!(count_held(&mut client, 0..50, 5000), 50, "step {step}");
+            fill(&mut client, 200 * step..200 * (step + 1), 5000);
+        }
+        assert_eq!(count_held(&mut client, 50..8000, 5000), 0);
+        assert_eq!(count_held(&mut client, 14_000..20_000, 5000), 6000);
+        let stats = client.stats();
+        assert!(
+            stats.number("extstore_page_evictions") > 0 && stats.number("extstore_compact_rescues") >= 50
+        );
+        assert_eq!(stats.number("evictions") + stats.number("extstore_compact_lost"), 0);
+    });
+}
+
+#[test]
+fn the_room_of_overwritten_items_is_used_before_anything_is_evicted() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 8 -o ext_path=flash:32m");
+    let (mut client, mut random) = (server.client(), fastrand::Rng::with_seed(1));
+    fill(&mut client, 0..4400, 5000);
+    client.set_all((0..20_000).map(|_| random.usize(..2200) * 2).map(|id| (key(id), value(id, 5000))));
+    assert_eq!(count_held(&mut client, 0..4400, 5000), 4400);
+    assert!(client.stat("extstore_compact_rescues") > 0);
+}
+
+#[test]
+fn deleted_expired_and_flushed_items_free_their_extents() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 8 -o ext_path=flash:32m");
+    let mut client = server.client();
+    for removal in ["delete K", "touch K 1", "flush_all", "delete_prefix key:"] {
+        fill(&mut client, 0..400, 50_000);
+        assert!(client.stat("extstore_pages_used") > 5);
+        (0..400).for_each(|id| _ = client.line(&removal.replace('K', &key(id))));
+        eventually(PATIENCE, || {
+            client.stat("extstore_pages_used") == 1 && client.stat("extstore_bytes_used") == 0
+        });
+    }
+}
+
+#[test]
+fn without_evictions_flash_fills_and_then_writes_are_refused() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 8 -M -o ext_path=flash:16m");
+    let mut client = server.client();
+    let stored =
+        (0..10_000).take_while(|&id| client.store("set", &key(id), 0, value(id, 5000)) == "STORED").count();
+    assert!((4000..5100).contains(&stored), "{stored}");
+    assert_eq!(count_held(&mut client, 0..stored, 5000), stored);
+}
