@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Compare shardcached with memcached under memtier_benchmark, and write a table and a chart."""
+"""Compare shardcached with memcached or another server under memtier_benchmark, and write a table and a chart."""
 
 import argparse
+import html
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import statistics
@@ -20,9 +22,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 KEYS = 1_000_000
 VALUE_BYTES = 100
-WORKLOADS = [(protocol, depth) for protocol in ("text", "binary") for depth in (1, 16)]
+DEPTHS = (1, 16)
 # Mid tones, which read on white and on near-black.
-COLOURS = {"memcached": "#9aa0a6", "shardcached": "#2f81f7"}
+OUR_COLOUR = "#2f81f7"
+RIVAL_COLOURS = ("#9aa0a6", "#d29922")
 INK = "#768390"
 
 
@@ -45,6 +48,7 @@ class Server:
     name: str
     port: int
     pid: int
+    has_tls: bool
 
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
@@ -74,21 +78,42 @@ def pinned(cpus: list[int], command: list[str]) -> list[str]:
     return ["taskset", "--cpu-list", ",".join(map(str, cpus)), *command]
 
 
-@contextmanager
-def serve(name: str, program: str, layout: Layout) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def make_certificate(directory: Path) -> list[str]:
+    """Return the flags that turn TLS on, with a new self-signed certificate."""
+    cert, key = directory / "cert.pem", directory / "key.pem"
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
+    subprocess.run([*request.split(), "-out", cert, "-keyout", key], capture_output=True, check=True)
+    return ["-Z", "-o", f"ssl_chain_cert={cert},ssl_key={key}"]
+
+
+def server_commands(options: argparse.Namespace, layout: Layout, directory: Path) -> dict[str, list[str]]:
     connections = len(layout.client_cpus) * layout.clients_per_thread + 1024
     # memcached will not run as root without -u, and both ignore it for other users.
-    flags = f"-l 127.0.0.1 -p {port} -u root -m 1024 -c {connections} -t {len(layout.server_cpus)}"
-    with subprocess.Popen(pinned(layout.server_cpus, [program, *flags.split()])) as process:
+    flags = f"-l 127.0.0.1 -p {{port}} -u root -m 1024 -c {connections} -t {{threads}}".split()
+    if options.tls:
+        flags += make_certificate(directory)
+    commands = {"memcached": [options.memcached, *flags]}
+    if options.other:
+        name = Path(options.other[0]).name
+        commands[f"other {name}" if name in ("memcached", "shardcached") else name] = options.other
+    ours = [options.server or build_server(), *flags, *shlex.split(options.server_flags)]
+    return commands | {"shardcached": ours}
+
+
+@contextmanager
+def serve(name: str, command: list[str], layout: Layout, has_tls: bool) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = str(len(layout.server_cpus))
+    command = [word.replace("{port}", str(port)).replace("{threads}", threads) for word in command]
+    with subprocess.Popen(pinned(layout.server_cpus, command), stdout=subprocess.DEVNULL) as process:
         try:
             deadline = time.monotonic() + 20
             while not is_listening(port):
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise Failure(f"{program} did not start")
+                    raise Failure(f"{shlex.join(command)} did not start")
                 time.sleep(0.05)
-            yield Server(name, port, process.pid)
+            yield Server(name, port, process.pid, has_tls)
         finally:
             process.kill()
 
@@ -105,6 +130,8 @@ def run_memtier(memtier: str, server: Server, layout: Layout, flags: str) -> Fig
             " --hide-histogram --distinct-client-seed"
         )
         command = [memtier, *common.split(), *flags.split(), "--json-out-file", report.name]
+        if server.has_tls:
+            command += ["--tls", "--tls-skip-verify"]
         cpu_before = server.cpu_seconds()
         run = subprocess.run(pinned(layout.client_cpus, command), capture_output=True, text=True, check=False)
         cpu_seconds = server.cpu_seconds() - cpu_before
@@ -128,8 +155,9 @@ def measure(options: argparse.Namespace, servers: list[Server], layout: Layout) 
         run_memtier(options.memtier, server, layout, fill)
 
     results: Results = {}
-    done, total = 0, len(WORKLOADS) * options.repeats * len(servers)
-    for protocol, depth in WORKLOADS:
+    workloads = [(protocol, depth) for protocol in options.protocols for depth in DEPTHS]
+    done, total = 0, len(workloads) * options.repeats * len(servers)
+    for protocol, depth in workloads:
         label = f"{protocol.capitalize()}, pipeline {depth}"
         flags = (
             f"-P memcache_{protocol} --pipeline {depth} --ratio 1:9 --test-time {options.seconds}"
@@ -170,19 +198,21 @@ def table(results: Results, caption: str) -> str:
 
 
 def svg_text(x: float, y: float, words: str, attributes: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{words}</text>'
+    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{html.escape(words)}</text>'
 
 
-def svg_bar(x: float, y: float, width: float, name: str) -> str:
-    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="14" rx="2" fill="{COLOURS[name]}"/>'
+def svg_bar(x: float, y: float, width: float, colour: str) -> str:
+    return f'<rect x="{x:.0f}" y="{y:.0f}" width="{width:.1f}" height="14" rx="2" fill="{colour}"/>'
 
 
 def chart(results: Results, caption: str) -> str:
-    top, row_height, bar_width_max = 72, 48, 250
+    *rivals, ours = next(iter(results.values()))
+    colours = dict(zip(rivals, RIVAL_COLOURS, strict=False)) | {ours: OUR_COLOUR}
+    top, row_height, bar_width_max = 72, 14 + 17 * len(colours), 250
     bottom = top + row_height * len(results)
     parts = [svg_text(10, bottom + 14, caption, 'font-size="11"')]
-    for column, name in enumerate(COLOURS):
-        parts += [svg_bar(150 + 120 * column, 10, 14, name), svg_text(170 + 120 * column, 22, name)]
+    for column, (name, colour) in enumerate(colours.items()):
+        parts += [svg_bar(150 + 120 * column, 10, 14, colour), svg_text(170 + 120 * column, 22, name)]
     for row, label in enumerate(results):
         parts.append(svg_text(138, top + row * row_height + 20, label, 'text-anchor="end"'))
     panels = [
@@ -197,7 +227,7 @@ def chart(results: Results, caption: str) -> str:
                 value, y = getattr(figures, field), top + row * row_height + place * 17
                 width = bar_width_max * value / largest
                 parts += [
-                    svg_bar(left, y, width, name),
+                    svg_bar(left, y, width, colours[name]),
                     svg_text(left + width + 6, y + 12, f"{value / unit:,.0f}"),
                 ]
     opening = (
@@ -224,6 +254,13 @@ def executable(name: str) -> str:
     return path
 
 
+def server_command(text: str) -> list[str]:
+    words = shlex.split(text)
+    if not any("{port}" in word for word in words[1:]):
+        raise argparse.ArgumentTypeError("give a program and its flags, with {port} in place of the port")
+    return [executable(words[0]), *words[1:]]
+
+
 def build_server() -> str:
     command = [
         "cargo",
@@ -244,6 +281,15 @@ def parse_options() -> argparse.Namespace:
     add("--memcached", type=executable, default="memcached", metavar="PATH", help="default: from PATH")
     add("--memtier", type=executable, default="memtier_benchmark", metavar="PATH", help="default: from PATH")
     add("--server", type=executable, metavar="PATH", help="default: a release build of this checkout")
+    add("--server-flags", default="", metavar="FLAGS", help="more flags for it, as in --server-flags='--io epoll'")
+    add(
+        "--other",
+        type=server_command,
+        metavar="COMMAND",
+        help="a third server, such as 'pogocache -h 127.0.0.1 -p {port} --threads {threads}'",
+    )
+    add("--protocols", nargs="+", choices=("text", "binary"), help="default: both, or text with --other")
+    add("--tls", action="store_true", help="needs openssl, and TLS in memcached and memtier")
     add("--threads", type=positive, help="threads of each server; default: a third of the CPUs")
     add("--seconds", type=positive, default=4, help="length of one run; default: %(default)s")
     add("--repeats", type=positive, default=3, help="runs of each workload; default: %(default)s")
@@ -254,22 +300,24 @@ def parse_options() -> argparse.Namespace:
         metavar="DIR",
         help="for compare.md and .svg; default: target",
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    options.protocols = options.protocols or (["text"] if options.other else ["text", "binary"])
+    return options
 
 
 def main() -> None:
     options = parse_options()
     layout = choose_layout(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
-    programs = {"memcached": options.memcached, "shardcached": options.server or build_server()}
     with ExitStack() as stack:
-        servers = [stack.enter_context(serve(name, path, layout)) for name, path in programs.items()]
+        commands = server_commands(options, layout, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        servers = [stack.enter_context(serve(name, it, layout, options.tls)) for name, it in commands.items()]
         results = measure(options, servers, layout)
 
     version = subprocess.check_output([options.memcached, "-V"], text=True).strip()
     caption = (
         f"memtier_benchmark -t {len(layout.client_cpus)} -c {layout.clients_per_thread}, {KEYS:,} keys,"
-        f" {VALUE_BYTES} B values, a tenth writes. Servers at -t {len(layout.server_cpus)}"
+        f" {VALUE_BYTES} B values, a tenth writes{', TLS' if options.tls else ''}. Servers at -t {len(layout.server_cpus)}"
         f" on a host with {len(os.sched_getaffinity(0))} CPUs; {version}."
     )
     (options.out / "compare.md").write_text(table(results, caption))

@@ -2,8 +2,9 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::str::FromStr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -35,33 +36,56 @@ pub struct Server {
     process: Child,
 }
 
+/// The command line of a server that takes other flags than memcached's.
+#[derive(Clone)]
+pub struct Other {
+    pub name: &'static str,
+    path: PathBuf,
+    flags: String,
+}
+
+impl FromStr for Other {
+    type Err = anyhow::Error;
+
+    fn from_str(command: &str) -> Result<Self> {
+        let (path, flags) = command.trim().split_once(char::is_whitespace).unwrap_or_default();
+        ensure!(flags.contains("{port}"), "give a program and its flags, with {{port}} in place of the port");
+        let name = Path::new(path).file_name().context("no program is named")?.to_string_lossy();
+        Ok(Self { name: name.into_owned().leak(), path: path.into(), flags: flags.into() })
+    }
+}
+
 impl Program {
     pub fn start(&self, flags: &str) -> Result<Server> {
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
-        let log = NamedTempFile::new()?;
         // memcached will not run as root without -u, and both ignore it for other users.
-        let process = Command::new(&self.path)
-            .args(["-l", "127.0.0.1", "-p", &address.port().to_string(), "-u", "root"])
-            .args(flags.split_whitespace())
-            .stdin(Stdio::null())
-            .stderr(log.reopen()?)
-            .spawn()
-            .with_context(|| format!("cannot run {}", self.path.display()))?;
-        let mut server = Server { name: self.name, address, process };
-
-        let started = Instant::now();
-        while TcpStream::connect(address).is_err() {
-            if let Some(status) = server.process.try_wait()? {
-                bail!("{} {flags}: {status}: {}", self.name, fs::read_to_string(&log)?.trim());
-            }
-            ensure!(started.elapsed() < START_TIMEOUT, "{} {flags} does not listen", self.name);
-            sleep(Duration::from_millis(10));
-        }
-        Ok(server)
+        Server::start(self.name, &self.path, &format!("-l 127.0.0.1 -p {{port}} -u root {flags}"))
     }
 }
 
 impl Server {
+    fn start(name: &'static str, path: &Path, flags: &str) -> Result<Self> {
+        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+        let (log, flags) = (NamedTempFile::new()?, flags.replace("{port}", &address.port().to_string()));
+        let process = Command::new(path)
+            .args(flags.split_whitespace())
+            .stdin(Stdio::null())
+            .stdout(Stdio::null())
+            .stderr(log.reopen()?)
+            .spawn()
+            .with_context(|| format!("cannot run {}", path.display()))?;
+        let mut server = Self { name, address, process };
+
+        let started = Instant::now();
+        while TcpStream::connect(address).is_err() {
+            if let Some(status) = server.process.try_wait()? {
+                bail!("{name} {flags}: {status}: {}", fs::read_to_string(&log)?.trim());
+            }
+            ensure!(started.elapsed() < START_TIMEOUT, "{name} {flags} does not listen");
+            sleep(Duration::from_millis(10));
+        }
+        Ok(server)
+    }
+
     pub fn connect(&self) -> Result<Client> {
         Client::connect(self.address).with_context(|| format!("cannot reach {}", self.name))
     }
@@ -128,9 +152,19 @@ impl Placement {
     }
 
     pub fn start(&self, program: &Program, flags: &str) -> Result<Server> {
+        self.on_server_cpus(|| program.start(&format!("-t {} {flags}", self.shards)))
+    }
+
+    pub fn start_other(&self, Other { name, path, flags }: &Other) -> Result<Server> {
+        self.on_server_cpus(|| {
+            Server::start(name, path, &flags.replace("{threads}", &self.shards.to_string()))
+        })
+    }
+
+    fn on_server_cpus(&self, start: impl FnOnce() -> Result<Server>) -> Result<Server> {
         // A child inherits the affinity of the thread that starts it.
         sched_setaffinity(THIS_THREAD, &self.server)?;
-        let server = program.start(&format!("-t {} {flags}", self.shards));
+        let server = start();
         sched_setaffinity(THIS_THREAD, &self.client)?;
         server
     }

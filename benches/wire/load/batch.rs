@@ -92,8 +92,9 @@ impl Batch {
             binary::push_head(&mut self.request, REQUEST, binary::NO_OP, &[], &[], 0);
             self.expect_packet(binary::NO_OP, &[], 0);
         } else {
-            self.request.extend_from_slice(b"mn\r\n");
-            self.reply.extend_from_slice(b"MN\r\n");
+            // Not `mn`, which other servers lack.
+            self.request.extend_from_slice(b"get absent\r\n");
+            self.reply.extend_from_slice(b"END\r\n");
         }
     }
 

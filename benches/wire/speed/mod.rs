@@ -14,7 +14,7 @@ use anyhow::Result;
 
 use crate::load::{Load, Protocol, Sample};
 use crate::report::{Table, median, progress};
-use crate::server::{Placement, Program, Programs, Server};
+use crate::server::{Other, Placement, Programs, Server};
 use rows::{HEAD_TO_HEAD, PIPELINE, Row, SINGLE};
 
 /// Room for every key of every row: a miss is a wrong reply.
@@ -36,6 +36,10 @@ pub struct Options {
     /// More flags for shardcached, such as "--io epoll".
     #[arg(long, value_name = "FLAGS", default_value = "", allow_hyphen_values = true)]
     server_flags: String,
+    /// A rival in place of memcached, such as "pogocache -h 127.0.0.1 -p {port} --threads {threads}". It must
+    /// stay in the foreground, listen on 127.0.0.1 and speak the classic text protocol.
+    #[arg(long, value_name = "COMMAND")]
+    other: Option<Other>,
 }
 
 fn seconds(text: &str) -> Result<Duration> {
@@ -43,7 +47,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
-    let mut tables = Tables::new();
+    let mut tables = Tables::new(options.other.as_ref().map_or(programs.memcached.name, |other| other.name));
     let named: Vec<usize> = options.shards.iter().map(|count| count.get()).collect();
     for shards in if named.is_empty() { vec![1, 2, 16] } else { named } {
         let placement = Placement::new(shards)?;
@@ -57,36 +61,54 @@ pub fn run(programs: &Programs, options: &Options) -> Result<()> {
 
 struct Tables {
     head_to_head: Table,
+    paced: Table,
     variants: Table,
     growth: Table,
     idle: Table,
 }
 
 impl Tables {
-    fn new() -> Self {
+    fn new(rival: &str) -> Self {
         Self {
             head_to_head: Table::new(
-                "64 connections, 1M keys, 100 B values and a tenth writes, unless stated. Pairs \
-                 are memcached / shardcached.",
+                format!(
+                    "64 connections, 1M keys, 100 B values and a tenth writes, unless stated. Pairs \
+                 are {rival} / shardcached."
+                ),
                 &["Workload", "Shards", "CPU ratio", "CPU ns per key", "1,000 keys/s", "p99 µs"],
+            ),
+            paced: Table::new(
+                format!("An open loop, at a share of {rival}'s peak rate. Pairs are {rival} / shardcached."),
+                &[
+                    "Share",
+                    "Shards",
+                    "1,000 keys/s",
+                    "CPU ratio",
+                    "CPU ns per key",
+                    "p50 µs",
+                    "p99 µs",
+                    "p99.9 µs",
+                ],
             ),
             variants: Table::new(
                 "shardcached's CPU per key, against its own baseline",
                 &["Variant", "Shards", "Baseline ns", "Variant ns", "Ratio"],
             ),
             growth: Table::new(
-                "Growth of CPU per key. Pairs are memcached / shardcached.",
+                format!("Growth of CPU per key. Pairs are {rival} / shardcached."),
                 &["Change", "Shards", "Growth", "ns before", "ns after", "p99 µs after"],
             ),
             idle: Table::new(
                 "Share of one core used with no requests",
-                &["Cache", "Shards", "memcached", "shardcached"],
+                &["Cache", "Shards", rival, "shardcached"],
             ),
         }
     }
 
     fn print(&self) {
-        [&self.head_to_head, &self.variants, &self.growth, &self.idle].into_iter().for_each(Table::print);
+        [&self.head_to_head, &self.paced, &self.variants, &self.growth, &self.idle]
+            .into_iter()
+            .for_each(Table::print);
     }
 }
 
@@ -124,6 +146,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     fn measure(&self, tables: &mut Tables) -> Result<()> {
         self.head_to_head(&mut tables.head_to_head)?;
+        self.paced(&mut tables.paced)?;
         self.protocols(&mut tables.variants)?;
         self.growth(&mut tables.growth)?;
         self.idle(&mut tables.idle)?;
@@ -140,20 +163,23 @@ impl Bench<'_> {
         self.placement.shards.to_string()
     }
 
-    fn start_filled(&self, program: &Program, flags: &str, load: &Load) -> Result<Server> {
-        progress(format!("{} -t {}: storing {} keys", program.name, self.shards(), load.keys));
-        let server = self.placement.start(program, &format!("{FLAGS} {flags}"))?;
+    fn filled(&self, server: Server, load: &Load) -> Result<Server> {
+        progress(format!("{} -t {}: storing {} keys", server.name, self.shards(), load.keys));
         load.fill(&server)?;
         Ok(server)
     }
 
     fn start_ours(&self, flags: &str, load: &Load) -> Result<Server> {
-        let flags = format!("{} {flags}", self.options.server_flags);
-        self.start_filled(&self.programs.ours, &flags, load)
+        let flags = format!("{FLAGS} {} {flags}", self.options.server_flags);
+        self.filled(self.placement.start(&self.programs.ours, &flags)?, load)
     }
 
     fn start_both(&self, load: &Load) -> Result<[Server; 2]> {
-        Ok([self.start_filled(&self.programs.memcached, "", load)?, self.start_ours("", load)?])
+        let rival = match &self.options.other {
+            Some(other) => self.placement.start_other(other)?,
+            None => self.placement.start(&self.programs.memcached, FLAGS)?,
+        };
+        Ok([self.filled(rival, load)?, self.start_ours("", load)?])
     }
 
     fn alternate<const N: usize>(
@@ -184,7 +210,7 @@ impl Bench<'_> {
         }
         let servers = self.start_both(&Load::STANDARD)?;
         for workload in selected {
-            if workload.row == Row::Large {
+            if workload.load.value_bytes != Load::STANDARD.value_bytes {
                 servers.iter().try_for_each(|server| workload.load.fill(server))?;
             }
             let driver = if workload.row == Row::Connect { Load::run_reconnecting } else { Load::run };
@@ -197,6 +223,31 @@ impl Bench<'_> {
                 theirs.beside(&ours, cpu),
                 theirs.beside(&ours, |sample| sample.keys_per_second / 1e3),
                 theirs.beside(&ours, |sample| sample.p99_us),
+            ]);
+        }
+        Ok(())
+    }
+
+    fn paced(&self, table: &mut Table) -> Result<()> {
+        if !self.selects(Row::Paced) {
+            return Ok(());
+        }
+        let servers = self.start_both(&SINGLE.load)?;
+        let peak_runs = (0..3).map(|seed| SINGLE.load.run(&servers[0], self.options.length, seed));
+        let peak = median(peak_runs.collect::<Result<Vec<_>>>()?.iter().map(|run| run.keys_per_second));
+        for (name, share) in [("A tenth", 0.1), ("Half", 0.5)] {
+            let load = Load { batches_per_second: Some(peak * share), ..SINGLE.load };
+            let [theirs, ours] =
+                self.alternate(Load::run, servers.each_ref().map(|server| (server, load)))?;
+            table.row([
+                name.into(),
+                self.shards(),
+                format!("{:.1}", peak * share / 1e3),
+                theirs.cpu_over(&ours),
+                theirs.beside(&ours, cpu),
+                theirs.beside(&ours, |sample| sample.p50_us),
+                theirs.beside(&ours, |sample| sample.p99_us),
+                theirs.beside(&ours, |sample| sample.p999_us),
             ]);
         }
         Ok(())

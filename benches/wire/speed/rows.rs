@@ -22,8 +22,16 @@ pub enum Row {
     LoneMultiget,
     /// One connection with 16 sets in flight.
     LoneSets,
+    /// 4 KiB values, 8 in flight.
+    Medium,
     /// 32 KiB values.
     Large,
+    /// Gets of 500 kB values.
+    HugeGets,
+    /// Sets of 500 kB values over existing keys.
+    HugeSets,
+    /// An open loop at a tenth and at half of the rival's peak rate.
+    Paced,
     /// Zipf 1.2 with 1% writes.
     Zipf,
     /// Connect, get, close.
@@ -57,9 +65,11 @@ pub const PIPELINE: Workload = Workload {
     load: Load { in_flight: 16, ..Load::STANDARD },
 };
 
-/// The rows that set one server against the other. `Large` overwrites keys that the others read,
-/// so it comes last.
-pub const HEAD_TO_HEAD: [Workload; 11] = [
+const HUGE: Load = Load { connections: 8, value_bytes: 500_000, keys: 500, ..Load::STANDARD };
+
+/// The rows that set one server against the other. Those with larger values overwrite keys that the
+/// others read, so they come last.
+pub const HEAD_TO_HEAD: [Workload; 14] = [
     Workload { row: Row::Lone, description: "1 connection", load: Load { connections: 1, ..Load::STANDARD } },
     Workload { row: Row::Few, description: "4 connections", load: Load { connections: 4, ..Load::STANDARD } },
     Workload {
@@ -91,9 +101,24 @@ pub const HEAD_TO_HEAD: [Workload; 11] = [
     },
     Workload { row: Row::Connect, description: "Connect, get, close", load: Load::STANDARD },
     Workload {
+        row: Row::Medium,
+        description: "4 KiB values (50,000 keys), 8 in flight",
+        load: Load { value_bytes: 4 << 10, keys: 50_000, in_flight: 8, ..Load::STANDARD },
+    },
+    Workload {
         row: Row::Large,
         description: "32 KiB values (10,000 keys), 1 in flight",
         load: Load { value_bytes: 32 << 10, keys: 10_000, ..Load::STANDARD },
+    },
+    Workload {
+        row: Row::HugeGets,
+        description: "500 kB gets (500 keys), 8 connections",
+        load: Load { set_percent: 0, ..HUGE },
+    },
+    Workload {
+        row: Row::HugeSets,
+        description: "500 kB sets over those keys, 8 connections",
+        load: Load { set_percent: 100, ..HUGE },
     },
 ];
 
@@ -101,11 +126,12 @@ impl Row {
     /// The shard counts to measure at, unless the command line names some.
     pub fn shard_counts(self) -> &'static [usize] {
         match self {
-            Self::Single | Self::Pipeline | Self::Multiget | Self::Sets => &[1, 2, 16],
-            Self::Lone | Self::Few | Self::LoneMultiget | Self::LoneSets => &[2, 16],
+            Self::Single | Self::Pipeline | Self::Multiget | Self::Sets | Self::Lone => &[1, 2, 16],
+            Self::Few | Self::LoneMultiget | Self::LoneSets | Self::Paced => &[2, 16],
             Self::Connect => &[1, 2],
             Self::Zipf | Self::Idle => &[2],
-            Self::Large | Self::Meta | Self::Binary => &[1],
+            Self::Medium | Self::Large | Self::HugeGets | Self::HugeSets => &[1],
+            Self::Meta | Self::Binary => &[1],
             Self::Keys | Self::Connections | Self::Epoll => &[1],
         }
     }
