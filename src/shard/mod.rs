@@ -19,6 +19,7 @@ mod replies;
 mod route;
 mod shared;
 
+use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -103,6 +104,23 @@ impl Shard {
     #[inline]
     pub fn read_limit(&mut self, id: ConnectionId) -> usize {
         self.clients.read_limit(id)
+    }
+
+    /// Whether the connection's next bytes are the middle of a large value, and worth a `fill_upload`.
+    #[inline]
+    pub fn can_fill_upload(&self, id: ConnectionId) -> bool {
+        self.clients.can_fill_upload(id)
+    }
+
+    /// Lets `read` put up to `arrived` bytes straight into that value's pages, and returns how many it
+    /// did. The shard must have had all earlier input. A value's last byte always comes through `turn`.
+    pub fn fill_upload(
+        &mut self,
+        id: ConnectionId,
+        arrived: usize,
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+    ) -> usize {
+        self.clients.fill_upload(id, arrived, read, &mut self.cx)
     }
 
     /// The time must have been read after the input of the coming turn arrived.

@@ -119,7 +119,7 @@ impl Output {
             let (bytes, pages) = match piece {
                 Piece::Buffered(range) => (Some(&self.buffer.bytes()[range.clone()]), None),
                 Piece::Owned(bytes) => (Some(&bytes[..]), None),
-                Piece::Body(body, offset) => (None, Some(body.chunks(*offset))),
+                Piece::Body(body, offset) => (None, Some(body.slices(*offset))),
             };
             bytes.into_iter().chain(pages.into_iter().flatten())
         })

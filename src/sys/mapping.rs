@@ -125,6 +125,22 @@ pub unsafe fn release(start: NonNull<u8>, len: usize) {
     }
 }
 
+/// Makes a range resident, as one huge page if the system has one.
+///
+/// The advice is taken back at once. Otherwise the kernel would later fill in again what `release` has
+/// given back of it.
+///
+/// # Safety
+/// As for `release`. The range must be the size of a huge page, and aligned to that.
+pub unsafe fn populate_huge(start: NonNull<u8>, len: usize) {
+    // SAFETY: the range is the caller's to write, and neither advice changes its contents.
+    unsafe {
+        libc::madvise(start.as_ptr().cast(), len, libc::MADV_HUGEPAGE);
+        start.write_volatile(0);
+        libc::madvise(start.as_ptr().cast(), len, libc::MADV_NOHUGEPAGE);
+    }
+}
+
 /// Starts loading the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch(address: *const u8) {

@@ -12,3 +12,4 @@ pub mod preemption;
 mod receive_buffers;
 pub mod region;
 pub mod ring;
+pub mod socket;

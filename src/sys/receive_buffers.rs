@@ -16,7 +16,7 @@ use crate::sys::mapping::Mapping;
 
 pub const GROUP: u16 = 0;
 pub const BUFFERS: usize = 96;
-const BUFFER_BYTES: usize = 8 << 10;
+pub const BUFFER_BYTES: usize = 8 << 10;
 /// An odd cache line apart, so that the buffers' first lines do not compete for one cache set.
 const STRIDE_BYTES: usize = BUFFER_BYTES + 64;
 const ENTRIES: usize = BUFFERS.next_power_of_two();

@@ -18,7 +18,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 use super::file_reads::FileReads;
 pub use super::file_reads::{CHUNKS_MAX, ReadTarget};
-pub use super::receive_buffers::{BUFFERS, Filled};
+pub use super::receive_buffers::{BUFFER_BYTES, BUFFERS, Filled};
 use super::receive_buffers::{GROUP, ReceiveBuffers};
 use crate::sys::mapping::Mapping;
 
@@ -114,18 +114,9 @@ impl<'data> Sends<'_, 'data> {
     /// Sends the first `CHUNKS_MAX` chunks.
     pub fn send_chunks(&mut self, socket: RawFd, number: usize, chunks: impl Iterator<Item = &'data [u8]>) {
         let start = self.ring.chunks.len();
-        for chunk in chunks.take(CHUNKS_MAX) {
-            // Pages that lie side by side are cheaper to copy as one.
-            match self.ring.chunks[start..].last_mut() {
-                Some(last) if last.iov_base.addr() + last.iov_len == chunk.as_ptr().addr() => {
-                    last.iov_len += chunk.len()
-                }
-                _ => self
-                    .ring
-                    .chunks
-                    .push(libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len: chunk.len() }),
-            }
-        }
+        let describe =
+            |chunk: &[u8]| libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len: chunk.len() };
+        self.ring.chunks.extend(chunks.take(CHUNKS_MAX).map(describe));
         // SAFETY: all zeros is a valid, empty header.
         let mut header: libc::msghdr = unsafe { mem::zeroed() };
         header.msg_iovlen = (self.ring.chunks.len() - start) as _;

@@ -8,6 +8,7 @@
 
 #![allow(dead_code, reason = "each user takes a different part")]
 
+use std::io::Read;
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
@@ -342,6 +343,11 @@ impl Cluster {
         self.seats[*number].to_read.retain(|&client| {
             let socket = &mut self.sockets[client];
             let Some(id) = socket.id else { return false };
+            if !socket.is_datagram && shard.can_fill_upload(id) {
+                let mut arrived = &socket.requests[socket.read_len..];
+                let len = arrived.len().min(socket.piece_len);
+                socket.read_len += shard.fill_upload(id, len, |pages| arrived.read_vectored(pages).unwrap());
+            }
             let limit = if socket.is_datagram { socket.requests.len() + 1 } else { shard.read_limit(id) };
             let end = socket.requests.len().min(socket.read_len + limit);
             let is_at_end = socket.is_shut && (socket.read_len == end || socket.is_datagram);

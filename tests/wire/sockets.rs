@@ -8,6 +8,7 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use crate::noise;
+use crate::support::binary::Packet;
 use crate::support::{Client, PATIENCE, Server, Signal, eventually, on_each_driver};
 
 /// Enough replies of `VALUE_BYTES` to overflow the largest socket buffers that Linux grants by default.
@@ -41,6 +42,34 @@ fn blocked_reader(server: &Server, half_closes: bool) -> Client {
     client.stream().peek(&mut [0]).unwrap();
     eventually(PATIENCE, || shard_is(server, 'S'));
     client
+}
+
+#[test]
+fn uploads_end_where_they_should_wherever_their_pages_do() {
+    on_one_shard(|server| {
+        let (mut text, mut binary, mut sent_bytes) = (server.client(), server.client(), 0);
+        let lengths =
+            [9, 25, 128, 200].map(|pages| [pages * 4096 - 1, pages * 4096, pages * 4096 + 1]).concat();
+        for &length in &lengths {
+            // A second upload follows at once, and a binary one has no terminator.
+            let line = format!("set t{length} 0 0 {length}\r\n");
+            let request = [line.as_bytes(), &noise(length), b"\r\n"].concat().repeat(2);
+            let packets = Packet::set(&format!("b{length}"), noise(length)).encode().repeat(2);
+            text.send(&request);
+            binary.send(&packets);
+            for _ in 0..2 {
+                assert_eq!((text.read_line().as_str(), binary.read_packet().status), ("STORED", 0));
+            }
+            sent_bytes += request.len() + packets.len();
+        }
+        assert!(text.stat("bytes_read").abs_diff(sent_bytes as u64) < 100);
+        for length in lengths {
+            assert!(
+                ["t", "b"].map(|side| text.get(&format!("{side}{length}")))
+                    == [(); 2].map(|()| Some(noise(length)))
+            );
+        }
+    });
 }
 
 #[test]

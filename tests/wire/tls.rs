@@ -150,6 +150,41 @@ fn a_pipeline_whose_replies_outgrow_the_socket_stays_in_order() {
 }
 
 #[test]
+fn small_replies_that_fill_the_socket_all_arrive() {
+    // With -R, each send is one record of four replies, until the socket takes only a part of one.
+    with_tls(&["-R", "4"], |authority, server| {
+        let (mut client, mut watcher, value) =
+            (authority.client(server), authority.client(server), noise(3_999));
+        client.set("k", &value);
+        client.send("get k\r\n".repeat(3_000));
+        eventually(PATIENCE, || {
+            watcher.lines("stats conns").iter().any(|line| line.ends_with("conn_mwrite"))
+        });
+        for _ in 0..3_000 {
+            assert!(client.read_values() == [("k".to_owned(), value.clone())]);
+        }
+    });
+}
+
+#[test]
+fn a_crowd_that_sends_more_than_a_turn_can_decrypt_loses_nothing() {
+    with_tls(&["-t", "1"], |authority, server| {
+        let mut clients: Vec<_> = (0..48).map(|_| authority.client(server)).collect();
+        clients.iter_mut().for_each(|client| assert_eq!(client.line("mn"), "MN"));
+        server.signal(Signal::SIGSTOP);
+        for (index, client) in clients.iter_mut().enumerate() {
+            let line = format!("set k{index} 0 0 {}\r\n", 40_000 + index);
+            client.send([line.as_bytes(), &noise(40_000 + index), b"\r\n"].concat());
+        }
+        server.signal(Signal::SIGCONT);
+        for (index, client) in clients.iter_mut().enumerate() {
+            assert_eq!(client.read_line(), "STORED");
+            assert!(client.get(&format!("k{index}")) == Some(noise(40_000 + index)));
+        }
+    });
+}
+
+#[test]
 fn binary_is_detected_inside_tls() {
     with_tls(&[], |authority, server| {
         authority.client(server).set("k", "v");

@@ -7,4 +7,4 @@ mod refusals;
 mod session;
 
 pub use certificates::Certificates;
-pub use session::Session;
+pub use session::{End, RECORD_BYTES_MAX, Session};

@@ -1,4 +1,7 @@
 //! A TLS session over a non-blocking socket.
+//!
+//! The driver receives for it. The driver may also send small replies for it, among its other sends;
+//! all else the session writes to the socket itself.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::Shutdown;
@@ -9,52 +12,105 @@ use socket2::Socket;
 
 use super::refusals;
 
+/// The most plaintext in a record. So much can come of the last byte of one.
+pub const RECORD_BYTES_MAX: usize = 16 << 10;
+
 pub struct Session {
     connection: ServerConnection,
+    /// What a driver's send left over. It goes before all that `connection` holds.
+    unsent: Vec<u8>,
     /// Bytes that are encrypted but not sent. They are reported as sent only when they are, so that
     /// the connection neither closes nor goes on before then.
     unreported: usize,
+    has_ended: bool,
+}
+
+/// Why no more plaintext will come.
+pub enum End {
+    Closed,
+    Failed { error: io::Error, is_handshaking: bool },
 }
 
 impl Session {
     pub fn new(config: Arc<ServerConfig>) -> Result<Self, rustls::Error> {
-        Ok(Self { connection: ServerConnection::new(config)?, unreported: 0 })
-    }
-
-    pub fn is_handshaking(&self) -> bool {
-        self.connection.is_handshaking()
+        let connection = ServerConnection::new(config)?;
+        Ok(Self { connection, unsent: Vec::new(), unreported: 0, has_ended: false })
     }
 
     pub fn wants_write(&self) -> bool {
-        self.connection.wants_write()
+        self.connection.wants_write() || !self.unsent.is_empty()
     }
 
-    /// As a socket's `read`, but a short result does not mean that the socket is drained.
-    pub fn read(&mut self, mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
-        // Bounded, so that records without data cannot keep the shard here.
-        for _ in 0..16 {
-            match self.connection.reader().read(buffer) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                result => return result,
-            }
-            self.connection.read_tls(&mut socket)?;
-            let processed =
-                self.connection.process_new_packets().inspect_err(|error| refusals::log(error, socket));
-            // The next step of the handshake, or an alert. A broken socket shows in the next read.
-            _ = self.flush(socket);
-            processed.map_err(io::Error::other)?;
+    /// Returns the length of the plaintext, for which `room` must be `RECORD_BYTES_MAX` longer than
+    /// `ciphertext`. The end is reported once, and what follows it is ignored.
+    pub fn decrypt(
+        &mut self,
+        socket: &Socket,
+        mut ciphertext: &[u8],
+        room: &mut [u8],
+    ) -> (usize, Option<End>) {
+        let (mut len, mut end) = (0, None);
+        while !ciphertext.is_empty() && !self.has_ended {
+            end = match self.take_records(socket, &mut ciphertext, &mut room[len..]) {
+                Ok((more, has_closed)) => {
+                    len += more;
+                    has_closed.then_some(End::Closed)
+                }
+                Err(error) => Some(End::Failed { error, is_handshaking: self.connection.is_handshaking() }),
+            };
+            self.has_ended = end.is_some();
         }
-        Err(ErrorKind::Interrupted.into())
+        // The next step of the handshake, or an alert. A broken socket shows in the next read.
+        _ = self.flush(socket);
+        (len, end)
+    }
+
+    /// Returns the length of the plaintext, and whether the client has closed the session.
+    fn take_records(
+        &mut self,
+        socket: &Socket,
+        ciphertext: &mut &[u8],
+        room: &mut [u8],
+    ) -> io::Result<(usize, bool)> {
+        self.connection.read_tls(ciphertext)?;
+        let processed = self.connection.process_new_packets();
+        let state = processed.inspect_err(|error| refusals::log(error, socket)).map_err(io::Error::other)?;
+        let plaintext = &mut room[..state.plaintext_bytes_to_read()];
+        self.connection.reader().read_exact(plaintext)?;
+        Ok((plaintext.len(), state.peer_has_closed()))
+    }
+
+    /// Appends the records of `plaintext` for the driver to send, and returns how much of it they hold.
+    /// `None` if something else must be sent first, which `write` does.
+    pub fn encrypt(&mut self, plaintext: &[u8], ciphertext: &mut Vec<u8>) -> Option<usize> {
+        if self.unreported > 0 || self.wants_write() {
+            return None;
+        }
+        let len = self.connection.writer().write(plaintext).ok()?;
+        while self.connection.wants_write() {
+            self.connection.write_tls(ciphertext).expect("a vector takes all");
+        }
+        Some(len)
+    }
+
+    /// Takes back what the socket refused of the records for `plaintext_len` bytes. Those bytes count as
+    /// not sent, and must be offered to `write`.
+    pub fn keep_unsent(&mut self, ciphertext: &[u8], plaintext_len: usize) {
+        (self.unsent, self.unreported) = (ciphertext.into(), plaintext_len);
     }
 
     /// False if the socket is full. A failure shuts the socket down.
     pub fn flush(&mut self, mut socket: &Socket) -> io::Result<bool> {
-        while self.connection.wants_write() {
-            match self.connection.write_tls(&mut socket) {
+        while self.wants_write() {
+            let result = match self.unsent.is_empty() {
+                true => self.connection.write_tls(&mut socket).map(drop),
+                false => socket.write(&self.unsent).map(|len| self.unsent = self.unsent[len..].into()),
+            };
+            match result {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 // Also for what no reply is behind, such as the handshake: the client must not wait for it.
-                result => _ = result.inspect_err(|_| _ = socket.shutdown(Shutdown::Both))?,
+                result => result.inspect_err(|_| _ = socket.shutdown(Shutdown::Both))?,
             }
         }
         Ok(true)

@@ -216,6 +216,9 @@ impl Worker {
         if !self.is_draining {
             self.datagrams.read(&mut self.shard, &mut self.inputs);
             self.polled_streams.read(&mut self.shard, &mut self.inputs, &self.poller);
+            if let Some(streams) = &mut self.ring_streams {
+                streams.decrypt(&mut self.shard, &mut self.inputs, &self.poller);
+            }
         }
         self.read_clock();
         self.report_sends();
@@ -281,7 +284,7 @@ impl Worker {
 
     /// `None` if there is something to do.
     fn wait_micros(&self) -> Option<u64> {
-        let has_input = self.ring_streams.as_ref().is_some_and(RingStreams::has_receives_to_start)
+        let has_input = self.ring_streams.as_ref().is_some_and(RingStreams::has_input_to_fetch)
             || self.polled_streams.can_read()
             || self.datagrams.can_read();
         let spin_micros = self.context.shared().config.spin.as_micros() as u64;
@@ -376,13 +379,15 @@ impl Worker {
         if let Some(past) = past {
             self.shard.attach(id, *past);
         }
-        if let Some(streams) = self.ring_streams.as_mut().filter(|_| security == Security::Plain) {
-            return streams.open(id, socket);
-        }
         let tls = (security != Security::Plain).then(|| self.context.system().start_tls(security));
-        if let Err(error) =
-            tls.transpose().and_then(|tls| self.polled_streams.open(id, socket, tls, &self.poller))
-        {
+        let opened = tls.transpose().and_then(|tls| match &mut self.ring_streams {
+            Some(streams) => {
+                streams.open(id, socket, tls);
+                Ok(())
+            }
+            None => self.polled_streams.open(id, socket, tls, &self.poller),
+        });
+        if let Err(error) = opened {
             log::warn!("cannot serve {}: {error}", self.shard.peer(id));
             self.shard.forget(id);
             self.context.shared().connection_closed(self.number);

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::shard::ConnectionId;
+use crate::base::counters::Event;
+use crate::runtime::tls::End;
+use crate::shard::{ConnectionId, Shard};
 use crate::sys::mapping::Mapping;
 use crate::sys::ring::{Filled, Ring};
 
@@ -52,6 +54,22 @@ impl Inputs {
 
     pub fn push_end(&mut self, id: ConnectionId) {
         self.list.push((id, Input::Read(0..0)));
+    }
+
+    /// Takes what a TLS session has decrypted into `room`.
+    pub fn push_plaintext(&mut self, id: ConnectionId, (len, end): (usize, Option<End>), shard: &mut Shard) {
+        if len > 0 {
+            self.push_read(id, 0..len);
+        }
+        if let Some(End::Failed { error, is_handshaking }) = &end {
+            log::debug!("{}: {error}", shard.peer(id));
+            if *is_handshaking {
+                shard.count(Event::HandshakeFailed);
+            }
+        }
+        if end.is_some() {
+            self.push_end(id);
+        }
     }
 
     #[inline]

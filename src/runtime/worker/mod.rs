@@ -6,6 +6,7 @@
 mod acceptor;
 mod context;
 mod datagrams;
+mod direct_reads;
 mod driver;
 mod event_loop;
 mod flash_reads;
@@ -14,6 +15,7 @@ mod polled_stream;
 mod polled_streams;
 mod poller;
 mod ring_streams;
+mod ring_tls;
 mod table;
 
 pub use context::{Context, Departure, Phase};

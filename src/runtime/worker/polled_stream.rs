@@ -8,7 +8,7 @@ use mio::event::Event;
 use socket2::Socket;
 
 use super::poller::{Poller, Source};
-use crate::runtime::tls::Session;
+use crate::runtime::tls::{End, RECORD_BYTES_MAX, Session};
 use crate::shard::{ConnectionId, Output, Transmit};
 use crate::sys::ring::CHUNKS_MAX;
 
@@ -25,13 +25,9 @@ pub struct PolledStream {
 
 pub enum ReadOutcome {
     Data(usize),
+    Plaintext(usize, Option<End>),
     Nothing,
     Ended,
-    /// TLS has ended the connection.
-    Failed {
-        error: io::Error,
-        is_handshaking: bool,
-    },
 }
 
 impl PolledStream {
@@ -68,33 +64,36 @@ impl PolledStream {
         }
     }
 
+    /// The socket, unless its bytes must be decrypted.
     #[inline]
-    pub fn read(&mut self, buffer: &mut [u8], poller: &Poller) -> ReadOutcome {
-        let result = match &mut self.tls {
-            Some(tls) => {
-                let result = tls.read(&self.socket, buffer);
+    pub fn plain_socket(&self) -> Option<&Socket> {
+        self.tls.is_none().then_some(&self.socket)
+    }
+
+    /// Reads about `bytes_max` into the start of `room`, which must hold more than a TLS record.
+    #[inline]
+    pub fn read(&mut self, room: &mut [u8], bytes_max: usize, poller: &Poller) -> ReadOutcome {
+        let Some(tls) = &mut self.tls else {
+            let bytes_max = bytes_max.min(room.len());
+            return receive(
+                &self.socket,
+                &mut room[..bytes_max],
+                &mut self.is_readable,
+                self.peer_has_closed,
+            );
+        };
+        let bytes_max = bytes_max.min((room.len() - RECORD_BYTES_MAX) / 2);
+        let (room, ciphertext) = room.split_at_mut(bytes_max + RECORD_BYTES_MAX);
+        match receive(&self.socket, &mut ciphertext[..bytes_max], &mut self.is_readable, self.peer_has_closed)
+        {
+            ReadOutcome::Data(len) => {
+                let (len, end) = tls.decrypt(&self.socket, &ciphertext[..len], room);
                 if tls.wants_write() {
                     self.await_room(true, poller);
                 }
-                result
+                ReadOutcome::Plaintext(len, end)
             }
-            // A short read has drained the socket, which saves the call that would say so.
-            None => (self.socket.read(buffer))
-                .inspect(|&len| self.is_readable = len == buffer.len() || self.peer_has_closed),
-        };
-        let failure = match result {
-            Ok(len @ 1..) => return ReadOutcome::Data(len),
-            Err(error) if error.kind() == ErrorKind::Interrupted => return ReadOutcome::Nothing,
-            ended => ended.err(),
-        };
-        self.is_readable = false;
-        match failure {
-            Some(error) if error.kind() == ErrorKind::WouldBlock => ReadOutcome::Nothing,
-            Some(error) if error.kind() == ErrorKind::Other => {
-                let is_handshaking = self.tls.as_ref().is_some_and(|tls| tls.is_handshaking());
-                ReadOutcome::Failed { error, is_handshaking }
-            }
-            _ => ReadOutcome::Ended,
+            other => other,
         }
     }
 
@@ -124,4 +123,22 @@ impl PolledStream {
             tls.close(&self.socket);
         }
     }
+}
+
+#[inline]
+fn receive(
+    mut socket: &Socket,
+    buffer: &mut [u8],
+    is_readable: &mut bool,
+    peer_has_closed: bool,
+) -> ReadOutcome {
+    let outcome;
+    (outcome, *is_readable) = match socket.read(buffer) {
+        // A short read has drained the socket, which saves the call that would say so.
+        Ok(len @ 1..) => (ReadOutcome::Data(len), len == buffer.len() || peer_has_closed),
+        Err(error) if error.kind() == ErrorKind::Interrupted => (ReadOutcome::Nothing, true),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => (ReadOutcome::Nothing, false),
+        _ => (ReadOutcome::Ended, false),
+    };
+    outcome
 }

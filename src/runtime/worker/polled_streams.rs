@@ -1,15 +1,15 @@
-//! The connections that epoll watches: all of them on that driver, and those with TLS on both.
+//! The connections of the epoll driver.
 
 use std::collections::VecDeque;
 use std::io;
 
 use socket2::Socket;
 
+use super::direct_reads::DirectReads;
 use super::inputs::Inputs;
 use super::polled_stream::{PolledStream, ReadOutcome};
 use super::poller::Poller;
 use super::table::Table;
-use crate::base::counters::Event;
 use crate::runtime::tls::Session;
 use crate::shard::{ConnectionId, Shard};
 
@@ -78,24 +78,28 @@ impl PolledStreams {
     /// Reads once from each socket that is ready, for as long as `inputs` has room.
     #[inline]
     pub fn read(&mut self, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
+        // These come first, because they must not overtake a connection's bytes in `inputs`.
+        let mut direct_reads = DirectReads::default();
+        for &id in &self.to_read {
+            if let Some(socket) = self.streams.get(id).and_then(PolledStream::plain_socket)
+                && shard.can_fill_upload(id)
+                && !direct_reads.is_full()
+            {
+                direct_reads.read(id, socket, shard);
+            }
+        }
         for _ in 0..self.to_read.len() {
             let room = inputs.room();
             let Some(id) = self.to_read.pop_front_if(|_| room.len() >= READ_ROOM_BYTES_MIN) else { return };
             let Some(stream) = self.streams.get_mut(id).filter(|stream| stream.is_readable()) else {
                 continue;
             };
-            let bytes_max @ 1.. = shard.read_limit(id).min(room.len()) else { continue };
-            match stream.read(&mut room[..bytes_max], poller) {
+            let bytes_max @ 1.. = shard.read_limit(id) else { continue };
+            match stream.read(room, bytes_max, poller) {
                 ReadOutcome::Data(len) => inputs.push_read(id, 0..len),
                 ReadOutcome::Nothing => {}
                 ReadOutcome::Ended => inputs.push_end(id),
-                ReadOutcome::Failed { error, is_handshaking } => {
-                    log::debug!("{}: {error}", shard.peer(id));
-                    if is_handshaking {
-                        shard.count(Event::HandshakeFailed);
-                    }
-                    inputs.push_end(id);
-                }
+                ReadOutcome::Plaintext(len, end) => inputs.push_plaintext(id, (len, end), shard),
             }
             if stream.is_readable() {
                 self.to_read.push_back(id);

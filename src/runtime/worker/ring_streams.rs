@@ -8,12 +8,15 @@ use std::os::fd::{AsRawFd, RawFd};
 use mio::Interest;
 use socket2::Socket;
 
+use super::direct_reads::DirectReads;
 use super::driver::Waker;
 use super::inputs::Inputs;
 use super::poller::{Poller, Source};
+use super::ring_tls::{Content, Received, RingTls};
 use super::table::Table;
+use crate::runtime::tls::{RECORD_BYTES_MAX, Session};
 use crate::shard::{ConnectionId, Output, Shard};
-use crate::sys::ring::{BUFFERS, Completion, Filled, Ring, Tag};
+use crate::sys::ring::{BUFFER_BYTES, BUFFERS, Completion, Filled, Ring, Tag};
 
 const POLLER_TAG: Tag = u32::MAX as Tag;
 
@@ -30,6 +33,7 @@ pub struct RingStreams {
     poller_descriptor: RawFd,
     completions: Vec<Completion>,
     streams: Table<Stream>,
+    tls: RingTls,
     opened: u32,
     /// Connections whose receive is to be started.
     to_arm: VecDeque<ConnectionId>,
@@ -42,8 +46,8 @@ impl RingStreams {
         let registered_bytes = ring.register(memory, len);
         let poller_descriptor = poller.as_raw_fd();
         ring.poll(poller_descriptor, POLLER_TAG, libc::POLLIN);
-        let (completions, streams, to_arm) = Default::default();
-        (Self { ring, poller_descriptor, completions, streams, opened: 0, to_arm }, registered_bytes)
+        let (completions, streams, tls, to_arm) = Default::default();
+        (Self { ring, poller_descriptor, completions, streams, tls, opened: 0, to_arm }, registered_bytes)
     }
 
     pub fn ring(&self) -> &Ring {
@@ -58,7 +62,10 @@ impl RingStreams {
         self.streams.get(id).is_some()
     }
 
-    pub fn open(&mut self, id: ConnectionId, socket: Socket) {
+    pub fn open(&mut self, id: ConnectionId, socket: Socket, session: Option<Session>) {
+        if let Some(session) = session {
+            self.tls.open(id, session);
+        }
         self.opened = (self.opened + 1) % (1 << 24);
         let tag = u64::from(self.opened) << 32 | id as u64;
         self.streams.insert(id, Stream { socket, tag, is_receiving: false, awaits_room: false });
@@ -71,6 +78,7 @@ impl RingStreams {
         if awaits_room {
             poller.deregister(&socket);
         }
+        self.tls.close(id, &socket);
         self.ring.close(socket.into(), tag, is_receiving);
     }
 
@@ -94,19 +102,71 @@ impl RingStreams {
     }
 
     #[inline]
-    pub fn has_receives_to_start(&self) -> bool {
-        !self.to_arm.is_empty()
+    pub fn has_input_to_fetch(&self) -> bool {
+        !self.to_arm.is_empty() || self.tls.has_received()
     }
 
     /// Starts only as many as there are buffers, or a crowd would run out again at once.
     #[inline]
     pub fn start_receives(&mut self, shard: &mut Shard) {
-        for id in self.to_arm.drain(..self.to_arm.len().min(BUFFERS / 2)) {
-            if let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving)
-                && let bytes_max @ 1.. = shard.read_limit(id)
-            {
+        let mut direct_reads = DirectReads::default();
+        for _ in 0..BUFFERS / 2 {
+            let Some(id) = self.to_arm.pop_front_if(|_| !direct_reads.is_full()) else { return };
+            let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving) else {
+                continue;
+            };
+            let mut bytes_max = shard.read_limit(id);
+            if shard.can_fill_upload(id) && !self.tls.serves(id) {
+                direct_reads.read(id, &stream.socket, shard);
+                // Enough to learn that more has come.
+                bytes_max = bytes_max.min(BUFFER_BYTES);
+            }
+            if bytes_max > 0 {
                 stream.is_receiving = true;
                 self.ring.receive(stream.socket.as_raw_fd(), stream.tag, bytes_max);
+            }
+        }
+    }
+
+    /// Decrypts what TLS connections have received, for as long as `inputs` has room.
+    #[inline]
+    pub fn decrypt(&mut self, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
+        while self.tls.has_received() && inputs.room().len() >= BUFFER_BYTES + RECORD_BYTES_MAX {
+            let received = self.tls.pop_received().expect("checked above");
+            self.decrypt_one(received, shard, inputs, poller);
+        }
+    }
+
+    fn decrypt_one(&mut self, received: Received, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
+        let Received { tag, content, goes_on } = received;
+        if let Some((id, stream)) = find(&mut self.streams, tag) {
+            stream.is_receiving = goes_on;
+            if matches!(content, Content::End) {
+                return inputs.push_end(id);
+            } else if !goes_on {
+                self.to_arm.push_back(id);
+            }
+            if let (Content::Records(data), Some(session)) = (&content, self.tls.session(id)) {
+                let plaintext = session.decrypt(&stream.socket, self.ring.bytes(data), inputs.room());
+                inputs.push_plaintext(id, plaintext, shard);
+                if session.wants_write() && self.await_room(id, poller).is_err() {
+                    inputs.push_end(id);
+                }
+            }
+        }
+        if let Content::Records(data) = content {
+            self.ring.give_back(data);
+        }
+    }
+
+    /// Prepares the transmits of TLS connections for the ring, or sends them at once.
+    fn encrypt(&mut self, output: &Output, sent: &mut Vec<(usize, Option<usize>)>) {
+        for (number, transmit) in output.transmits().iter().enumerate() {
+            if self.tls.serves(transmit.connection)
+                && !self.tls.encrypt(output, number)
+                && let Some(stream) = self.streams.get(transmit.connection)
+            {
+                sent.push((number, self.tls.write(&stream.socket, output, transmit)));
             }
         }
     }
@@ -121,7 +181,9 @@ impl RingStreams {
     }
 
     pub fn note_room(&mut self, id: ConnectionId, poller: &Poller) {
-        if let Some(stream) = self.streams.get_mut(id) {
+        if let Some(stream) = self.streams.get_mut(id)
+            && self.tls.session(id).is_none_or(|session| session.flush(&stream.socket).unwrap_or(true))
+        {
             poller.deregister(&stream.socket);
             stream.awaits_room = false;
         }
@@ -153,16 +215,26 @@ impl RingStreams {
         inputs: &mut Inputs,
         sent: &mut Vec<(usize, Option<usize>)>,
     ) -> bool {
+        self.tls.clear();
+        if let Some(output) = output.filter(|_| !self.tls.is_empty()) {
+            self.encrypt(output, sent);
+        }
         let exchanged = self.ring.exchange(
             |sends| {
                 let Some(output) = output else { return };
                 for (number, transmit) in output.transmits().iter().enumerate() {
-                    if let Some(Stream { socket, .. }) = self.streams.get(transmit.connection) {
+                    if let Some(Stream { socket, .. }) = self.streams.get(transmit.connection)
+                        && !self.tls.serves(transmit.connection)
+                    {
                         match output.contiguous(transmit) {
                             Some(bytes) => sends.send(socket.as_raw_fd(), number, bytes),
                             None => sends.send_chunks(socket.as_raw_fd(), number, output.chunks(transmit)),
                         }
                     }
+                }
+                for (number, records) in self.tls.records() {
+                    let stream = self.streams.get(output.transmits()[number].connection).expect("it is open");
+                    sends.send(stream.socket.as_raw_fd(), number, records);
                 }
             },
             wait_micros,
@@ -174,14 +246,26 @@ impl RingStreams {
         for completion in self.completions.drain(..) {
             match completion {
                 Completion::Sent { number, accepted } => {
+                    let id = output.expect("it had sends").transmits()[number].connection;
                     // The client would wait for the lost replies, or take later ones for them.
                     if accepted.is_none()
-                        && let Some(output) = output
-                        && let Some(stream) = self.streams.get(output.transmits()[number].connection)
+                        && let Some(stream) = self.streams.get(id)
                     {
                         _ = stream.socket.shutdown(Shutdown::Both);
                     }
-                    sent.push((number, accepted));
+                    let of_replies =
+                        |len| if self.tls.serves(id) { self.tls.sent(id, number, len) } else { len };
+                    sent.push((number, accepted.map(of_replies)));
+                }
+                // All that concerns a TLS connection's receive waits in one queue, and so stays in order.
+                Completion::Received { tag, data, goes_on } if self.tls.serves(id_of(tag)) => {
+                    self.tls.push_received(Received { tag, content: Content::Records(data), goes_on });
+                }
+                Completion::Interrupted(tag) if self.tls.serves(id_of(tag)) => {
+                    self.tls.push_received(Received { tag, content: Content::Nothing, goes_on: false });
+                }
+                Completion::Ended(tag) if self.tls.serves(id_of(tag)) => {
+                    self.tls.push_received(Received { tag, content: Content::End, goes_on: false });
                 }
                 Completion::Received { tag, data, goes_on } => match find(&mut self.streams, tag) {
                     Some((id, stream)) => {
@@ -214,7 +298,12 @@ impl RingStreams {
 }
 
 #[inline]
+fn id_of(tag: Tag) -> ConnectionId {
+    tag as u32 as ConnectionId
+}
+
+#[inline]
 fn find(streams: &mut Table<Stream>, tag: Tag) -> Option<(ConnectionId, &mut Stream)> {
-    let id = tag as u32 as ConnectionId;
+    let id = id_of(tag);
     streams.get_mut(id).filter(|stream| stream.tag == tag).map(|stream| (id, stream))
 }

@@ -1,6 +1,7 @@
 //! All of a shard's connections, and the order in which they get their rounds.
 
 use std::collections::VecDeque;
+use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
@@ -99,6 +100,23 @@ impl Clients {
     #[inline]
     pub fn read_limit(&mut self, id: ConnectionId) -> usize {
         self.connections[id].read_limit()
+    }
+
+    #[inline]
+    pub fn can_fill_upload(&self, id: ConnectionId) -> bool {
+        self.connections[id].can_fill_upload()
+    }
+
+    pub fn fill_upload(
+        &mut self,
+        id: ConnectionId,
+        arrived: usize,
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+        cx: &mut Context,
+    ) -> usize {
+        let len = self.connections[id].fill_upload(arrived, read, cx.now.micros);
+        cx.counters.add(Event::BytesRead, len);
+        len
     }
 
     /// Whether new input could run at once, without overtaking any that waits.

@@ -13,6 +13,7 @@
 //! client that does not read holds one round of replies and a little input, and stalls only itself.
 
 use std::collections::VecDeque;
+use std::io::IoSliceMut;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use super::pace::Pace;
 use super::reader::{Limits, Reader, Stop, Work};
 use super::traffic::Traffic;
 use super::transfer::{Content, Transfer};
+use super::upload::Upload;
 use crate::observe::clients::ClientRow;
 use crate::observe::latency::Kind;
 use crate::observe::peer::{CloseReason, Peer};
@@ -239,6 +241,36 @@ impl Connection {
         if let rest @ [_, ..] = &input[taken.unwrap_or(0)..] {
             buffers.append(&mut self.unparsed, rest);
         }
+    }
+
+    #[inline]
+    pub fn can_fill_upload(&self) -> bool {
+        self.transfer.as_ref().and_then(|transfer| transfer.upload()).is_some_and(Upload::is_worth_filling)
+            && self.stream == Stream::Open
+            && self.unparsed.is_empty()
+            && self.shortage().is_none()
+    }
+
+    /// Returns how many bytes `read` has put into the pages of its upload.
+    pub fn fill_upload(
+        &mut self,
+        arrived: usize,
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+        now_micros: u64,
+    ) -> usize {
+        let can_fill = self.can_fill_upload();
+        let len = match self.transfer.as_deref_mut() {
+            Some(Transfer { hold, content: Content::Upload(upload) }) if can_fill => {
+                upload.fill(arrived, hold, read)
+            }
+            _ => 0,
+        };
+        if len > 0 {
+            self.traffic.bytes_in += len as u64;
+            self.pace.advance(len, now_micros);
+            self.last_active = now_micros;
+        }
+        len
     }
 
     // Rounds

@@ -151,8 +151,12 @@ impl Hold {
     /// every limit, so only this allows a large one. Returns the bytes held.
     pub fn try_grow_ahead(&mut self, arrived: usize, bytes_max: usize) -> usize {
         // In proportion to what has arrived, so that a client that stalls holds little beyond that.
-        let wanted = (arrived + READ_AHEAD_BYTES_MAX.min(arrived)).min(bytes_max);
-        if self.shortage.is_none() && !self.try_grow_to(wanted) {
+        self.grow_if_free((arrived + READ_AHEAD_BYTES_MAX.min(arrived)).min(bytes_max))
+    }
+
+    /// Grows to `bytes` if that needs no wait. Returns the bytes held.
+    pub fn grow_if_free(&mut self, bytes: usize) -> usize {
+        if self.shortage.is_none() && !self.try_grow_to(bytes) {
             self.shortage = None;
         }
         self.bytes

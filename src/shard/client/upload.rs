@@ -1,5 +1,6 @@
 //! Collects a large value into pages as it arrives.
 
+use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
@@ -8,6 +9,15 @@ use super::hold::{Allowance, Hold, Kind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
 use crate::store::Body;
+
+/// Less than this is cheaper to copy than to read with a system call of its own.
+const FILL_BYTES_MIN: usize = 16 << 10;
+const FILL_PAGES_MAX: usize = 128;
+
+/// A body grows by whole runs of pages, once its client has sent as much as one.
+fn step_bytes(arrived: usize) -> usize {
+    if arrived < Body::RUN_BYTES { PAGE_BYTES } else { Body::RUN_BYTES }
+}
 
 pub struct Upload {
     options: Options,
@@ -88,13 +98,47 @@ impl Upload {
         }
         self.bytes.extend_from_slice(body.fill(self.received, data));
         (self.received, *input) = (self.received + data.len(), &input[data.len()..]);
-        if !is_last
-            && let pages @ 1.. =
-                hold.try_grow_ahead(self.received, body_len).saturating_sub(body.len()) / PAGE_BYTES
-        {
-            _ = body.try_grow(pages);
+        if !is_last {
+            let held = hold.try_grow_ahead(self.received, body_len);
+            let step = if held == body_len { PAGE_BYTES } else { step_bytes(self.received) };
+            if let pages @ 1.. = held.saturating_sub(body.len()) / step * step / PAGE_BYTES {
+                _ = body.try_grow(pages);
+            }
         }
         is_last
+    }
+
+    /// Where `fill` stops: at the end of the whole pages, and before the upload's last byte.
+    fn fill_end(&self) -> usize {
+        (self.value_len / PAGE_BYTES * PAGE_BYTES).min(self.received + self.unread_len() - 1)
+    }
+
+    pub fn is_worth_filling(&self) -> bool {
+        self.body.is_some() && self.fill_end() >= self.received + FILL_BYTES_MIN
+    }
+
+    /// Offers `read` the pages for bytes that have `arrived`, as far as memory for them is free, and
+    /// returns how much it put there. Waiting and refusing are left to `absorb`.
+    pub fn fill(
+        &mut self,
+        arrived: usize,
+        hold: &mut Hold,
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+    ) -> usize {
+        let end_max = self.fill_end().min((self.received / PAGE_BYTES + FILL_PAGES_MAX) * PAGE_BYTES);
+        let end = end_max.min(self.received + arrived);
+        let Some(body) = self.body.as_mut().filter(|_| end > self.received) else { return 0 };
+        let more = end.saturating_sub(body.len()).next_multiple_of(step_bytes(end));
+        let held = hold.grow_if_free((body.len() + more).min(self.value_len / PAGE_BYTES * PAGE_BYTES));
+        if let pages @ 1.. = held.saturating_sub(body.len()) / PAGE_BYTES {
+            _ = body.try_grow(pages);
+        }
+        let mut pages: [_; FILL_PAGES_MAX] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let chunks = body.slices_mut(self.received..end.min(body.len()));
+        let count = pages.iter_mut().zip(chunks).map(|(page, chunk)| *page = IoSliceMut::new(chunk)).count();
+        let len = if count > 0 { read(&mut pages[..count]) } else { 0 };
+        self.received += len;
+        len
     }
 
     /// Frees the memory at once. The client is told when its connection next runs.

@@ -269,9 +269,8 @@ impl Housekeeper {
         if self.has_flash && spill::spill_idle(cx, &mut self.found) {
             return Chore::More;
         }
-        // Once a second, so that a steady flow of large values keeps reusing its pages.
         if self.pages_released_at != cx.now.seconds {
-            if self.pool.release_idle(self.pool.budget.reserve()) {
+            if self.pool.release_surplus(cx.now.seconds) {
                 return Chore::More;
             }
             self.pages_released_at = cx.now.seconds;

@@ -4,10 +4,12 @@
 //! reference goes.
 
 use std::mem;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::pages::Page;
+use super::idle::RUN_PAGES;
+use super::page::{self, Page};
 use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
 
@@ -22,6 +24,9 @@ pub struct Body {
 }
 
 impl Body {
+    /// Growing by multiples of this gets adjacent pages.
+    pub const RUN_BYTES: usize = RUN_PAGES * PAGE_BYTES;
+
     /// An empty body that expects to grow to `len` bytes.
     pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
         pool.budget.charge(OVERHEAD_BYTES);
@@ -114,6 +119,22 @@ impl Body {
         let body = Arc::new(self);
         Arc::clone(&body).disown();
         body
+    }
+
+    /// The same, with adjacent pages as one slice.
+    pub fn slices(&self, offset: usize) -> impl Iterator<Item = &[u8]> {
+        let mut skip = offset % PAGE_BYTES;
+        page::joined(&self.pages[offset / PAGE_BYTES..]).map(move |bytes| &bytes[mem::take(&mut skip)..])
+    }
+
+    pub fn slices_mut(&mut self, range: Range<usize>) -> impl Iterator<Item = &mut [u8]> {
+        let (mut skip, mut left) = (range.start % PAGE_BYTES, range.len());
+        page::joined_mut(&mut self.pages[range.start / PAGE_BYTES..]).map_while(move |bytes| {
+            let room = &mut bytes[mem::take(&mut skip)..];
+            let len = room.len().min(left);
+            left -= len;
+            (len > 0).then(|| &mut room[..len])
+        })
     }
 
     /// Drops the store's reference. If a reply still holds one, the body now counts as in transit.

@@ -5,6 +5,8 @@ pub mod body;
 pub mod budget;
 pub mod flushes;
 pub mod hasher;
+mod idle;
+mod page;
 mod pages;
 pub mod pool;
 pub mod stamps;

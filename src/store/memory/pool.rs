@@ -7,7 +7,8 @@ use crossbeam_utils::CachePadded;
 use super::budget::Budget;
 use super::flushes::Flushes;
 use super::hasher::KeyHasher;
-use super::pages::{Page, PageBank};
+use super::page::Page;
+use super::pages::PageBank;
 use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
 use crate::base::curve::Curve;
@@ -147,6 +148,11 @@ impl Pool {
             }
         }
         Ok(())
+    }
+
+    /// Gives back a few idle pages that recent values have not needed. False once there are none.
+    pub(in crate::store) fn release_surplus(&self, second: u32) -> bool {
+        self.idle_bytes() > self.budget.reserve() && self.pages.release_surplus(second, &self.budget)
     }
 
     /// Whether the system would still give the headroom after `bytes` more.
