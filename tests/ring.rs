@@ -76,7 +76,7 @@ fn send(ring: &mut Ring, socket: &TcpStream, chunks: &[&[u8]]) -> Option<usize> 
             [bytes] => sends.send(socket.as_raw_fd(), 7, bytes),
             _ => sends.send_chunks(socket.as_raw_fd(), 7, chunks.iter().copied()),
         },
-        Some(FOREVER_MICROS),
+        None,
         &mut done,
     );
     exchanged.unwrap();
@@ -100,6 +100,23 @@ fn on_each_way_to_send(mut test: impl FnMut(&mut Ring, &[&[u8]])) {
             ring.fixed_send = FixedSend::Write;
             test(ring, &[&bytes[1..]]);
         }
+    });
+}
+
+#[test]
+fn a_call_that_sends_and_waits_ends_with_the_next_input_and_not_with_its_send() {
+    on_each_ring(|ring| {
+        let ((ours, mut theirs), mut done) = (connection(), Vec::new());
+        ring.receive(ours.as_raw_fd(), 1, 1);
+        thread::scope(|scope| {
+            scope.spawn(|| theirs.read_exact(&mut [0]).and_then(|()| theirs.write_all(b"!")).unwrap());
+            ring.exchange(|sends| sends.send(ours.as_raw_fd(), 7, b"?"), Some(FOREVER_MICROS), &mut done)
+                .unwrap();
+        });
+        assert!(matches!(
+            done[..],
+            [Completion::Sent { accepted: Some(1), .. }, Completion::Received { .. }, ..]
+        ));
     });
 }
 

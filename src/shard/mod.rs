@@ -315,6 +315,13 @@ impl Shard {
         self.flash.as_mut().expect("the job is its own").return_job(job, delivered);
     }
 
+    /// Whether the transmits are few and small, and nothing waits for them to be sent. A driver may then
+    /// sleep before it reports them.
+    #[inline]
+    pub fn are_sends_final(&self) -> bool {
+        self.clients.are_sends_final(self.output.transmits())
+    }
+
     pub fn writable(&mut self, id: ConnectionId) {
         self.clients.note_writable(id);
     }

@@ -291,7 +291,7 @@ impl Ring {
     }
 
     /// Submits all that is queued and the sends that `fill` adds, and collects completions: in one
-    /// system call, as a rule. With no sends it waits up to `wait_micros` for the first completion.
+    /// system call, as a rule. It waits up to `wait_micros` for a completion beside those of the sends.
     #[inline]
     pub fn exchange<'data>(
         &mut self,
@@ -315,9 +315,9 @@ impl Ring {
         fill(&mut sends);
         let mut unfinished = sends.count;
         self.push_vectored();
-        let mut wait_micros = wait_micros.filter(|_| unfinished == 0);
+        let mut wait = wait_micros.map(|micros| (unfinished + 1, micros));
         loop {
-            match self.enter(wait_micros.take()) {
+            match self.enter(wait.take()) {
                 Err(error) if !is_transient(&error) => {
                     // Returning would free memory that a queued send refers to.
                     assert_eq!(unfinished, 0, "io_uring_enter: {error}");
@@ -347,9 +347,10 @@ impl Ring {
         self.vectored.clear();
     }
 
+    /// `wait` is for how many completions, and for how many microseconds at most.
     #[inline]
-    fn enter(&mut self, wait_micros: Option<u64>) -> io::Result<usize> {
-        let Some(micros) = wait_micros else {
+    fn enter(&mut self, wait: Option<(usize, u64)>) -> io::Result<usize> {
+        let Some((completions, micros)) = wait else {
             let queued = self.ring.submission().len() as u32;
             // SAFETY: there is no argument. `GETEVENTS` runs the deferred work, which is what receives.
             return unsafe {
@@ -363,7 +364,11 @@ impl Ring {
         } else {
             EnterFlags::empty()
         };
-        self.ring.submitter().submit_with_args_and_flags(1, &SubmitArgs::new().timespec(&timeout), flags)
+        self.ring.submitter().submit_with_args_and_flags(
+            completions,
+            &SubmitArgs::new().timespec(&timeout),
+            flags,
+        )
     }
 
     /// Returns the number of sends among the completions.

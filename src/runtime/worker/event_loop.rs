@@ -28,6 +28,12 @@ use crate::sys::ring::CHUNKS_MAX;
 /// How long a stopping shard goes on with the requests that have been received.
 const DRAIN_MICROS: u64 = 1_000_000;
 
+/// A turn with few, small replies sends them and sleeps in one system call. A socket that refuses a part of
+/// one does not end that sleep, so it lasts no longer than this.
+const SLEEP_AFTER_SENDS_MICROS_MAX: u64 = 20_000;
+/// With more time than this between requests, that limit would cost more wake-ups than the call saves.
+const PAUSE_MICROS_MAX: u64 = SLEEP_AFTER_SENDS_MICROS_MAX / 4;
+
 /// What one worker is to serve.
 pub struct Assignment {
     pub context: Arc<Context>,
@@ -43,6 +49,8 @@ pub struct Worker {
     now: Now,
     /// When input or output last happened, for `--spin`.
     last_active_micros: u64,
+    /// The time without either before that.
+    last_pause_micros: u64,
     /// The server is stopping, so no more input is taken.
     is_draining: bool,
     /// What the ring had received by then is kept all the same, for a successor.
@@ -82,6 +90,7 @@ impl Worker {
             now: clock.now(),
             clock,
             last_active_micros: 0,
+            last_pause_micros: u64::MAX,
             is_draining: false,
             keeps_input: true,
             ring_streams,
@@ -232,7 +241,8 @@ impl Worker {
         let inputs = self.inputs.iter(self.ring_streams.as_ref().map(RingStreams::ring));
         self.shard.turn(inputs.filter(|_| self.keeps_input));
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
-            self.last_active_micros = self.now.micros;
+            self.last_pause_micros =
+                self.now.micros - mem::replace(&mut self.last_active_micros, self.now.micros);
         }
         for data in self.inputs.clear() {
             self.ring_streams.as_mut().expect("only a ring provides buffers").give_back(data);
@@ -259,11 +269,15 @@ impl Worker {
         if let Some(streams) = self.ring_streams.as_mut().filter(|_| !self.is_draining) {
             streams.start_receives(&mut self.shard);
         }
-        let wait_micros = if has_ring_sends { None } else { self.wait_micros() };
+        let wait_micros = if has_ring_sends { self.wait_micros_after_sends() } else { self.wait_micros() };
         let Some(streams) = &mut self.ring_streams else { return self.poll(wait_micros.unwrap_or(0)) };
         let output = has_ring_sends.then(|| self.shard.output());
         if streams.exchange(output, wait_micros, self.context.wakers(), &mut self.inputs, &mut self.sent) {
             self.poll(0);
+        }
+        if has_ring_sends && wait_micros.is_some() {
+            // Before the clock is read again, or the sleep would count as the commands' latency.
+            self.report_sends();
         }
     }
 
@@ -280,6 +294,15 @@ impl Worker {
             }
         }
         self.sent.len() < output.transmits().len()
+    }
+
+    /// `None` unless the coming sends will all but surely leave nothing to do.
+    fn wait_micros_after_sends(&mut self) -> Option<u64> {
+        if self.last_pause_micros > PAUSE_MICROS_MAX || self.is_draining || !self.shard.are_sends_final() {
+            return None;
+        }
+        self.read_clock();
+        Some(self.wait_micros()?.min(SLEEP_AFTER_SENDS_MICROS_MAX))
     }
 
     /// `None` if there is something to do.

@@ -202,7 +202,7 @@ impl RingStreams {
         }
     }
 
-    /// Sends what `output` has for its connections, or else waits, and collects what has
+    /// Sends what `output` has for its connections, waits if asked to, and collects what has
     /// completed. `sent` gets each transmit's number, and how much its socket took.
     ///
     /// Returns whether the poller has events.
@@ -237,7 +237,8 @@ impl RingStreams {
                     sends.send(stream.socket.as_raw_fd(), number, records);
                 }
             },
-            wait_micros,
+            // A send that was made outside the ring has to be reported first.
+            wait_micros.filter(|_| sent.is_empty()),
             &mut self.completions,
         );
         exchanged.expect("io_uring_enter");

@@ -25,7 +25,7 @@ use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice, Past};
-use crate::shard::output::{Output, Piece};
+use crate::shard::output::{Output, Piece, Transmit};
 use crate::shard::route::{ROUND_REQUESTS_MAX, Router};
 use crate::store::Pool;
 
@@ -36,6 +36,9 @@ const BUFFERED_BYTES_TIGHT: usize = 2 << 20;
 const ROUND_BYTES_WHEN_TIGHT: usize = 8 << 10;
 const BUFFERED_BYTES_MAX: usize = 6 << 20;
 const ROUND_REQUESTS_WHEN_OVER: usize = 4;
+/// Beyond these, more input is likely to be there already, or a socket to be full.
+const FINAL_SENDS_MAX: usize = 4;
+const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
 
 pub struct Clients {
     connections: Slab<Connection>,
@@ -243,6 +246,15 @@ impl Clients {
         let has_rest = self.connections[id].sent(output, transmit, accepted, cx);
         self.settle(id, cx);
         has_rest
+    }
+
+    #[inline]
+    pub fn are_sends_final(&self, transmits: &[Transmit]) -> bool {
+        let is_final = |transmit: &Transmit| {
+            let connection = &self.connections[transmit.connection];
+            transmit.len <= FINAL_SEND_BYTES_MAX && connection.is_settled() && !connection.has_been_blocked()
+        };
+        transmits.len() <= FINAL_SENDS_MAX && transmits.iter().all(is_final)
     }
 
     pub fn note_writable(&mut self, id: ConnectionId) {

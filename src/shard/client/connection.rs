@@ -131,6 +131,7 @@ pub struct Connection {
     was_answered: bool,
     /// Its last round stored something.
     is_writer: bool,
+    has_been_blocked: bool,
     /// The length of a reply lately, which sizes the next round.
     reply_len: u16,
     /// The requests and commands of the round under way.
@@ -163,6 +164,7 @@ impl Connection {
             has_more_reply: false,
             was_answered: false,
             is_writer: false,
+            has_been_blocked: false,
             reply_len: FIRST_REPLY_LEN,
             requests: 0,
             kinds: [0; Kind::COUNT],
@@ -382,7 +384,7 @@ impl Connection {
             return false;
         };
         output.keep_rest(transmit, accepted, &mut self.backlog);
-        self.state = State::Blocked;
+        (self.state, self.has_been_blocked) = (State::Blocked, true);
         if self.blocked_at.is_none() && self.stream != Stream::Watching {
             self.blocked_at = Some(cx.now.micros);
             cx.latency.record(mem::take(&mut self.kinds), cx.now.micros - self.round_started);
@@ -626,6 +628,11 @@ impl Connection {
 
     pub fn buffered_bytes(&self) -> usize {
         self.buffered_bytes
+    }
+
+    #[inline]
+    pub fn has_been_blocked(&self) -> bool {
+        self.has_been_blocked
     }
 
     pub fn is_blocked(&self) -> bool {
