@@ -23,9 +23,16 @@ fn counted_turn(cluster: &mut Cluster, shard: usize) -> bool {
 }
 
 /// Returns keys, rounds that found a partition taken, batches and wake-ups.
-pub fn uniform(shards: usize, connections: usize, depth: usize, held_percent: usize) -> Vec<u64> {
+pub fn uniform(
+    shards: usize,
+    connections: usize,
+    depth: usize,
+    held_percent: usize,
+    avoids_fast_path: bool,
+) -> Vec<u64> {
     let mut load = Load::new(shards, Config::default(), 0..UNIFORM_KEYS);
     load.connect(connections);
+    load.avoids_fast_path = avoids_fast_path;
     load.held_share = held_percent as f64 / 100.0;
     let keys = (2 * connections * depth).max(if connections == 1 { 5_000 } else { 20_000 });
     let pick = |random: &mut Rng| (random.usize(..UNIFORM_KEYS), random.u32(..10) == 0);
@@ -72,7 +79,9 @@ fn under_callgrind(case: &str, sizes: &[usize]) -> Result<(f64, Vec<f64>)> {
     let collected =
         log.lines().find_map(|line| line.split_once("Collected : ")).context("no count from callgrind")?;
     let printed = String::from_utf8(output.stdout)?.lines().map(str::parse).collect::<Result<_, _>>()?;
-    Ok((collected.1.trim().parse()?, printed))
+    let instructions = collected.1.trim().parse()?;
+    ensure!(instructions > 0.0, "the linker has dropped the symbols: set CARGO_PROFILE_BENCH_STRIP=none");
+    Ok((instructions, printed))
 }
 
 pub fn print_costs(shard_counts: &[usize]) -> Result<()> {
@@ -94,6 +103,18 @@ pub fn print_costs(shard_counts: &[usize]) -> Result<()> {
                 "| {shards} | {connections} | {depth} | {held}% | {taken:.3} | {batches:.3} | {wakes:.4} | {instructions:.0} |"
             );
         }
+    }
+    Ok(())
+}
+
+pub fn print_grammar_costs() -> Result<()> {
+    println!("\n| In flight | Fast path | Full grammar |\n|---|---|---|");
+    for depth in [1, 16] {
+        let [fast, full] = ["uniform", "unusual"].map(|case| {
+            under_callgrind(case, &[2, 2 * CONNECTIONS_PER_SHARD, depth, 0])
+                .map(|(instructions, counts)| instructions / counts[0])
+        });
+        println!("| {depth} | {:.0} | {:.0} |", fast?, full?);
     }
     Ok(())
 }

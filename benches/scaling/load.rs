@@ -37,6 +37,8 @@ pub struct Load {
     pub random: Rng,
     /// The chance that a partition is held by some other thread throughout a turn.
     pub held_share: f64,
+    /// A second space after each verb, which only the full grammar takes.
+    pub avoids_fast_path: bool,
 }
 
 impl Load {
@@ -52,7 +54,13 @@ impl Load {
             cluster.shut(loader);
         }
         cluster.run_until_asleep();
-        Self { cluster, clients: Vec::new(), random: Rng::with_seed(1), held_share: 0.0 }
+        Self {
+            cluster,
+            clients: Vec::new(),
+            random: Rng::with_seed(1),
+            held_share: 0.0,
+            avoids_fast_path: false,
+        }
     }
 
     pub fn connect(&mut self, connections: usize) {
@@ -81,7 +89,11 @@ impl Load {
                     requests.clear();
                     for _ in 0..depth {
                         let (key, is_write) = pick(&mut self.random);
+                        let start = requests.len();
                         *awaited += put_request(&mut requests, key, is_write);
+                        if self.avoids_fast_path {
+                            requests.insert(start + "get".len(), b' ');
+                        }
                     }
                     self.cluster.send(*client, &requests);
                     sent += depth;
