@@ -17,7 +17,7 @@ pub struct Sampler {
     samples: Vec<Sample>,
     partition: usize,
     generation: u32,
-    /// The rate depends on the size of the items, so the first ones are reported at once.
+    /// The rate depends on the size of the items, so the first ones are reported early.
     was_empty: bool,
     turns: u32,
     second: u32,
@@ -59,6 +59,14 @@ impl Sampler {
     pub fn flush(&mut self, generation: u32) {
         self.samples.clear();
         self.generation = generation;
+    }
+
+    /// Call it after writes. All keys are wanted after the first, which soon fills a batch.
+    #[inline]
+    pub fn note_writes(&mut self, items: &Items) {
+        if self.was_empty && items.len() > 0 {
+            (self.was_empty, self.rank_limit) = (false, u64::MAX);
+        }
     }
 
     /// Call it once a turn.
