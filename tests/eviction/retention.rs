@@ -86,6 +86,15 @@ fn favourites_outlast_a_scan_but_leave_when_abandoned() {
 }
 
 #[test]
+fn a_new_item_that_is_taken_for_a_ghost_leaves_no_sooner_than_others() {
+    let mut stores = Stores::new(2 * MIB, 1, 7);
+    for first in (0..200_000).step_by(500) {
+        set_all(&mut stores, first..first + 500, 100);
+        assert_eq!(count_hits(&mut stores, first..first + 500), 500, "from {first}");
+    }
+}
+
+#[test]
 fn the_reported_retention_is_that_of_new_items() {
     let mut stores = Stores::new(4 * MIB, 2, 5);
     set_all(&mut stores, 0..1_000, 1_000);

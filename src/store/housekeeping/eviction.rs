@@ -46,7 +46,7 @@ impl Evictor {
     /// The queue for an item whose key has none.
     #[inline]
     pub fn admit(&mut self, log: &Log, hash: u64, size: u32) -> Queue {
-        self.policy.admit(self.ghosts.take(hash), size, || log.age(Queue::Protected).unwrap_or(u64::MAX))
+        self.policy.admit(self.ghosts.take(hash), size, |queue| log.age(queue))
     }
 
     /// The mark of an item that is being used in the second `now`.

@@ -137,8 +137,9 @@ impl Miniature {
 
     /// Adds a key that is not held.
     pub fn add(&mut self, slot: usize, expiry: u32, sizes: &[u32]) {
-        let protected_age = self.queue_age(Queue::Protected).unwrap_or(u64::MAX);
-        let queue = self.policy.admit(self.nodes[slot].state.ghost(), sizes[slot], || protected_age);
+        let ages = Queue::ALL.map(|queue| self.queue_age(queue));
+        let queue =
+            self.policy.admit(self.nodes[slot].state.ghost(), sizes[slot], |queue| ages[queue as usize]);
         self.expiries[slot] = expiry;
         self.push(slot, queue, sizes[slot]);
         // As in a partition, what takes the place of deleted items ages nothing.

@@ -49,9 +49,14 @@ impl Ghost {
         (ticks < TURNOVERS_MAX * TICKS_PER_TURNOVER).then(|| f32::from(ticks) / f32::from(TICKS_PER_TURNOVER))
     }
 
+    /// Whether a read has missed it.
+    pub(super) fn was_read(self) -> bool {
+        self.0 & COUNTED != 0
+    }
+
     /// True the first time.
     pub(super) fn count_once(&mut self) -> bool {
-        let is_first = self.0 & COUNTED == 0;
+        let is_first = !self.was_read();
         self.0 |= COUNTED;
         is_first
     }

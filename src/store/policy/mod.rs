@@ -162,9 +162,9 @@ impl Policy {
         true
     }
 
-    /// The queue for an item whose key has none. `protected_age` is that of the oldest protected item.
+    /// The queue for an item whose key has none. `age` gives that of the oldest item of a queue.
     #[inline]
-    pub fn admit(&mut self, ghost: Option<Ghost>, bytes: u32, protected_age: impl FnOnce() -> u64) -> Queue {
+    pub fn admit(&mut self, ghost: Option<Ghost>, bytes: u32, age: impl Fn(Queue) -> Option<u64>) -> Queue {
         self.evidence.added_items += 1;
         self.evidence.added_bytes += u64::from(bytes);
         let Some((turnovers, ghost)) = ghost.and_then(|ghost| ghost.turnovers(self.tick()).zip(Some(ghost)))
@@ -172,9 +172,14 @@ impl Policy {
             return Queue::Probation;
         };
         // As in LIRS, a key is protected if it came back sooner than the protected ones have to.
-        let is_soon = turnovers < 1.0 && (turnovers * self.capacity as f32) as u64 <= protected_age();
+        let is_soon = turnovers < 1.0
+            && (turnovers * self.capacity as f32) as u64 <= age(Queue::Protected).unwrap_or(u64::MAX);
         let queue =
             if is_soon && ghost.queue() != Queue::Protected { Queue::Protected } else { Queue::SecondChance };
-        if 2 * u64::from(bytes) <= self.target_bytes(queue) { queue } else { Queue::Probation }
+        // A refill may be passed quickly, but any other write stays as long as that of a new key.
+        let is_brief = queue == Queue::SecondChance
+            && !ghost.was_read()
+            && age(queue).zip(age(Queue::Probation)).is_some_and(|(second, first)| second < first);
+        if !is_brief && 2 * u64::from(bytes) <= self.target_bytes(queue) { queue } else { Queue::Probation }
     }
 }
