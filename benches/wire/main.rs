@@ -10,9 +10,11 @@
 mod abuse;
 mod binary;
 mod client;
+mod handover;
 mod items;
 mod load;
 mod memory;
+mod peer_fill;
 mod report;
 mod restart;
 #[path = "../../tests/limits/scenarios.rs"]
@@ -67,6 +69,10 @@ enum Benchmark {
     Abuse(abuse::Options),
     /// The speed and peak memory of saving and loading with -e.
     Restart(restart::Options),
+    /// The longest wait and the peak memory of a handover under checked traffic.
+    Handover(handover::Options),
+    /// The speed of --warm-from.
+    PeerFill(peer_fill::Options),
 }
 
 fn main() -> Result<()> {
@@ -91,6 +97,8 @@ fn main() -> Result<()> {
         Benchmark::Speed(options) => speed::run(&programs, &options),
         Benchmark::Soak(options) => soak::run(&programs.ours, &options),
         Benchmark::Restart(options) => restart::run(&programs.ours, &options),
+        Benchmark::Handover(options) => handover::run(&programs.ours, &options),
+        Benchmark::PeerFill(options) => peer_fill::run(&programs, &options),
         Benchmark::Abuse(options) => {
             abuse::run(&programs.ours, &options);
             Ok(())

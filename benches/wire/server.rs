@@ -55,16 +55,23 @@ impl FromStr for Other {
     }
 }
 
+fn free_address() -> Result<SocketAddr> {
+    Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?)
+}
+
 impl Program {
     pub fn start(&self, flags: &str) -> Result<Server> {
+        self.start_at(free_address()?, flags)
+    }
+
+    pub fn start_at(&self, address: SocketAddr, flags: &str) -> Result<Server> {
         // memcached will not run as root without -u, and both ignore it for other users.
-        Server::start(self.name, &self.path, &format!("-l 127.0.0.1 -p {{port}} -u root {flags}"))
+        Server::start(self.name, &self.path, address, &format!("-l 127.0.0.1 -p {{port}} -u root {flags}"))
     }
 }
 
 impl Server {
-    fn start(name: &'static str, path: &Path, flags: &str) -> Result<Self> {
-        let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
+    fn start(name: &'static str, path: &Path, address: SocketAddr, flags: &str) -> Result<Self> {
         let (log, flags) = (NamedTempFile::new()?, flags.replace("{port}", &address.port().to_string()));
         let process = Command::new(path)
             .args(flags.split_whitespace())

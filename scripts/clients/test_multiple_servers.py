@@ -1,15 +1,17 @@
-"""Three servers set up as in docs/multiple-servers.md. One is killed, and the others keep their keys."""
+"""Three servers set up as in docs/multiple-servers.md, of which one is killed, restarted or replaced."""
 
+import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 import pylibmc
 import pymemcache
 import pytest
-from processes import HERE, HOST, PATIENCE_SECONDS, Server, eventually, reserved_port, serving, shardcached
+from documented import code_blocks, following_steps
+from processes import HOST, PATIENCE_SECONDS, Server, eventually, reserved_port, serving, shardcached
 
 # The number comes first, since fnv1a_64 spreads keys that differ only at the end poorly.
 ITEMS = {f"{number}:user": f"value {number}".encode() for number in range(900)}
@@ -49,24 +51,75 @@ def check_losing_a_server(cache: Cache, servers: list[Server]) -> None:
     assert [share - lost for share in now_kept] == kept
 
 
-def test_twemproxy(servers: list[Server], tmp_path: Path) -> None:
-    documented = re.search(
-        r"```yaml\n(.*?)```", (HERE / "../../docs/multiple-servers.md").read_text(), re.DOTALL
-    )
-    assert documented
-    with reserved_port() as port, reserved_port() as stats_port:
-        config = documented[1].replace("127.0.0.1:22121", f"{HOST}:{port}")
-        config, count = re.subn(
-            r"10\.0\.0\.(\d):11211", lambda host: servers[int(host[1]) - 1].address, config
-        )
-        assert count == len(servers)
-        path = tmp_path / "nutcracker.yml"
-        path.write_text(config)
-        files = ["-c", str(path), "-o", str(tmp_path / "log"), "-p", str(tmp_path / "pid")]
-        with serving(["nutcracker", *files, "-a", HOST, "-s", str(stats_port)], port) as proxy:
-            client = pymemcache.Client(proxy.address, default_noreply=False, timeout=PATIENCE_SECONDS)
-            check_losing_a_server(client, servers)
-            assert client.get_many(ITEMS) == ITEMS
+def documented_config(servers: list[Server], port: int) -> str:
+    config = code_blocks("multiple-servers.md", "twemproxy", "yaml")[0]
+    config = config.replace("127.0.0.1:22121", f"{HOST}:{port}")
+    config, count = re.subn(r"10\.0\.0\.(\d):11211", lambda host: servers[int(host[1]) - 1].address, config)
+    assert count == len(servers)
+    return config
+
+
+@contextmanager
+def twemproxy(directory: Path, port: int) -> Iterator[pymemcache.Client]:
+    files = ["-c", str(directory / "nutcracker.yml"), "-o", str(directory / "log")]
+    with (
+        reserved_port() as stats_port,
+        serving(["nutcracker", *files, "-a", HOST, "-s", str(stats_port)], port) as proxy,
+    ):
+        yield pymemcache.Client(proxy.address, default_noreply=False, timeout=PATIENCE_SECONDS)
+
+
+def test_twemproxy_brings_no_deleted_key_back(servers: list[Server], tmp_path: Path) -> None:
+    with reserved_port() as port, reserved_port() as own_port:
+        command = [os.environ["SHARDCACHED_BIN"], "-l", HOST, "-p", str(own_port), "-e", f"{tmp_path}/cache"]
+        with serving(command, own_port) as first:
+            (tmp_path / "nutcracker.yml").write_text(documented_config([first, *servers[1:]], port))
+            with twemproxy(tmp_path, port) as client:
+                assert client.set_many(ITEMS) == []
+                away = keys_on(first)
+                assert len(ITEMS) / 10 < len(away) < len(ITEMS) / 2
+                first.process.terminate()
+                assert first.process.wait() == 0
+
+                deleted = set()
+                for key in ITEMS:
+                    with suppress(OSError, pymemcache.MemcacheError):
+                        client.delete(key)
+                        deleted.add(key)
+                assert deleted == set(ITEMS) - away
+                with serving(command, own_port):
+                    assert set(client.get_many(ITEMS)) == away
+
+
+def test_replacing_a_node_behind_twemproxy(servers: list[Server], tmp_path: Path) -> None:
+    fill, switch, finish = code_blocks("multiple-servers.md", "Replacing a node", "sh")
+    with reserved_port() as port, following_steps(servers[0], tmp_path) as (run_steps, _):
+        (tmp_path / "nutcracker.yml").write_text(documented_config(servers, port))
+        with twemproxy(tmp_path, port) as client:
+            assert client.set_many(ITEMS) == []
+            run_steps(fill)
+            changed, deleted = list(ITEMS)[:200], list(ITEMS)[200:400]
+            expected = {key: value for key, value in ITEMS.items() if key not in deleted}
+            expected |= dict.fromkeys(changed, b"changed")
+            assert client.set_many(dict.fromkeys(changed, b"changed")) == []
+            assert client.delete_many(deleted)
+            run_steps(switch)
+        with twemproxy(tmp_path, port) as client:
+            assert run_steps(finish) == "OK\n"
+            servers[0].kill()
+            assert client.get_many(ITEMS) == expected
+
+
+def test_moving_from_memcached(tmp_path: Path) -> None:
+    with (
+        reserved_port() as port,
+        serving(["memcached", "-u", "nobody", "-l", HOST, "-p", str(port)], port) as old,
+        following_steps(old, tmp_path) as (run_steps, address),
+    ):
+        assert pymemcache.Client(old.address, default_noreply=False).set_many(ITEMS) == []
+        run_steps(code_blocks("peer-fill.md", "Moving from memcached", "sh")[0])
+        old.kill()
+        assert pymemcache.Client(address).get_many(ITEMS) == ITEMS
 
 
 def test_pymemcache_hash_client(servers: list[Server]) -> None:

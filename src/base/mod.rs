@@ -8,4 +8,5 @@ pub mod flash;
 pub mod holdings;
 pub mod keys;
 pub mod operation;
+pub mod prefix_set;
 pub mod removals;

@@ -189,6 +189,16 @@ impl Op {
         matches!(self, Self::Count(_) | Self::Write(Write { mode: Mode::Append | Mode::Prepend, .. }))
     }
 
+    /// Whether it may change the value, the expiry or the existence of an item.
+    #[inline(always)]
+    pub fn may_change(&self) -> bool {
+        match self {
+            Self::Get | Self::Inspect => false,
+            Self::Fetch(fetch) => fetch.lifetime.touch.is_some() || fetch.lifetime.create.is_some(),
+            _ => true,
+        }
+    }
+
     /// A read that changes nothing a client can see, so that a copy of the item may answer it.
     #[inline]
     pub fn is_plain_read(&self) -> bool {

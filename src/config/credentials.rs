@@ -89,6 +89,13 @@ impl Credentials {
         Ok(Self::new(vec![Account::new(user, password)?]))
     }
 
+    /// What a client sends to log in as the first account of such a file: the user, a space and the password.
+    pub fn login_token(file: &[u8]) -> Result<Vec<u8>, String> {
+        let accounts = Self::parse(file)?.accounts;
+        let first = &accounts.read().unwrap_or_else(PoisonError::into_inner)[0];
+        Ok([first.user.text(), b" ", first.password.text()].concat())
+    }
+
     /// Reads `user:password` lines, skipping blank ones and `#` comments. Errors never quote the file.
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let mut accounts = Vec::new();

@@ -9,7 +9,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use super::extended::NO_SLABS;
 use super::failure::Failure;
-use super::settings::{Config, Pinning, SHARDS_MAX};
+use super::settings::{Config, Pinning, SHARDS_MAX, WarmFrom};
 use super::values::{self, INT_MAX, number};
 use super::{checks, environment, extended, listen, manual};
 
@@ -108,6 +108,21 @@ struct Flags {
     /// Take the clients and the cache over from the server at this Unix socket, and wait there for the next
     #[arg(long, value_name = "SOCKET", value_parser = path(), help_heading = WARM)]
     handover: Option<PathBuf>,
+    /// Copy the items of this shardcached or memcached while serving, and follow a shardcached's changes
+    #[arg(long, value_name = "HOST:PORT", help_heading = WARM)]
+    warm_from: Option<String>,
+    /// Copy at most this much a second [default: 0, no limit]
+    #[arg(long, value_name = "MEGABYTES", help_heading = WARM)]
+    warm_rate: Option<String>,
+    /// Log in there with the first user:password line of this file
+    #[arg(long, value_name = "FILE", value_parser = path(), help_heading = WARM)]
+    warm_login: Option<PathBuf>,
+    /// Connect there with TLS, and trust the authorities in this PEM file
+    #[arg(long, value_name = "FILE", value_parser = path(), help_heading = WARM)]
+    warm_tls_ca: Option<PathBuf>,
+    /// Show it the certificate chain in this PEM file, which also has the key
+    #[arg(long, value_name = "FILE", value_parser = path(), help_heading = WARM)]
+    warm_tls_cert: Option<PathBuf>,
 
     /// Shards, each a thread [default: one for each usable CPU]
     #[arg(short = 't', long, value_name = "N", help_heading = SHARDS)]
@@ -249,6 +264,7 @@ impl Flags {
     fn into_config(self) -> Result<Config, Failure> {
         let default = Config::default();
         let mut notes = self.notes();
+        let warm_from = self.warm_from(&mut notes)?;
         let udp_port = given(&self.udp_port, |text| values::port("-U", text))?.unwrap_or(default.udp_port);
         // As in memcached, -U alone moves the TCP port too.
         let tcp_port_default = udp_port.or(default.tcp_port);
@@ -270,6 +286,7 @@ impl Flags {
             memory_file: self.memory_file,
             saved_age_max: given(&self.max_saved_age, |text| number("--max-saved-age", text, 0..=u32::MAX))?,
             handover: self.handover,
+            warm_from,
             lock_memory: self.lock_memory,
             large_pages: self.enable_largepages,
             shards: given(&self.threads, |text| number("-t", text, 1..=SHARDS_MAX))?,
@@ -311,6 +328,23 @@ impl Flags {
             failure
         })?;
         Ok(config)
+    }
+
+    fn warm_from(&self, notes: &mut Vec<String>) -> Result<Option<WarmFrom>, Failure> {
+        let rate = given(&self.warm_rate, |text| number("--warm-rate", text, 0..=1_000_000_u64))?;
+        let (login_file, tls_ca, tls_identity) =
+            (self.warm_login.clone(), self.warm_tls_ca.clone(), self.warm_tls_cert.clone());
+        if tls_identity.is_some() && tls_ca.is_none() {
+            return Err(Failure::usage("--warm-tls-cert needs --warm-tls-ca"));
+        }
+        let Some((host, port)) = given(&self.warm_from, values::source_address)? else {
+            if rate.is_some() || login_file.is_some() || tls_ca.is_some() {
+                notes.push("the --warm-* flags have no effect without --warm-from".into());
+            }
+            return Ok(None);
+        };
+        let bytes_per_second = rate.filter(|&rate| rate > 0).map(|rate| rate * 1_000_000);
+        Ok(Some(WarmFrom { host, port, bytes_per_second, login_file, tls_ca, tls_identity }))
     }
 
     fn notes(&self) -> Vec<String> {

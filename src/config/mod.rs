@@ -18,5 +18,5 @@ pub use credentials::Credentials;
 pub use failure::Failure;
 pub use flags::parse;
 pub use settings::{
-    Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls,
+    Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls, WarmFrom,
 };

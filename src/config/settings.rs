@@ -1,5 +1,6 @@
 //! What the operator asked for, checked and in plain units.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -33,6 +34,7 @@ pub struct Config {
     /// A saved cache that is more seconds old than this is not loaded.
     pub saved_age_max: Option<u32>,
     pub handover: Option<PathBuf>,
+    pub warm_from: Option<WarmFrom>,
     pub lock_memory: bool,
     /// `-L`: use huge pages from the first byte, not only once a shard is large.
     pub large_pages: bool,
@@ -139,6 +141,25 @@ pub struct Tls {
     pub tls13_only: bool,
 }
 
+/// The server to fill the cache from. It displays as `HOST:PORT`.
+#[derive(Clone, Debug)]
+pub struct WarmFrom {
+    pub host: String,
+    pub port: u16,
+    pub bytes_per_second: Option<u64>,
+    pub login_file: Option<PathBuf>,
+    /// With this, the connection uses TLS.
+    pub tls_ca: Option<PathBuf>,
+    pub tls_identity: Option<PathBuf>,
+}
+
+impl fmt::Display for WarmFrom {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { write!(out, "[{host}]:{port}") } else { write!(out, "{host}:{port}") }
+    }
+}
+
 /// Where the environment says that the accounts of `-S` are.
 #[derive(Clone, Debug)]
 pub enum SaslAccounts {
@@ -183,6 +204,7 @@ impl Default for Config {
             memory_file: None,
             saved_age_max: None,
             handover: None,
+            warm_from: None,
             lock_memory: false,
             large_pages: false,
             flash_files: Vec::new(),

@@ -120,3 +120,14 @@ pub fn metrics_address(text: &str) -> Result<Listen, Failure> {
     let host = Some(host.trim_matches(['[', ']'])).filter(|host| !matches!(*host, "" | "*"));
     Ok(Listen { host: host.map(Into::into), port: Some(port), protocol: None, security: None })
 }
+
+pub fn source_address(text: &str) -> Result<(String, u16), Failure> {
+    let parts =
+        text.trim().rsplit_once(':').map(|(host, port)| (host.trim_matches(['[', ']']), port.parse()));
+    match parts {
+        Some((host, Ok(port @ 1..))) if !host.is_empty() => Ok((host.into(), port)),
+        _ => Err(Failure::invalid(format!(
+            "--warm-from takes HOST:PORT, such as 10.0.0.1:11211, not {text:?}"
+        ))),
+    }
+}

@@ -18,9 +18,11 @@ pub enum Action {
     CloseClient,
     Shutdown,
     FailedLogin,
+    Replicate,
+    StopFill,
 }
 
-const NAMES: [&str; 7] = [
+const NAMES: [&str; 9] = [
     "flush_all",
     "delete_prefix",
     "cache_memlimit",
@@ -28,6 +30,8 @@ const NAMES: [&str; 7] = [
     "close_client",
     "shutdown",
     "failed login",
+    "replicate",
+    "warm_stop",
 ];
 
 /// How often each action has happened in this period.

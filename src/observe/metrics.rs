@@ -64,6 +64,8 @@ const GENERAL: Table = &[
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
     ("warm_start", "shardcached_warm_start", "1 if the last start loaded items from a saved cache."),
     ("restored_items", "shardcached_restored_items", "Items that the last start loaded."),
+    ("taking_over", "shardcached_taking_over", "1 while the items of a predecessor are arriving."),
+    ("followers", "shardcached_followers", "Servers that fill themselves from this one."),
     ("log_watchers", "shardcached_watchers", "Connections that are in watch."),
     ("log_watcher_skipped", "shardcached_watch_lines_skipped_total", "Lines that slow watchers lost."),
     ("batches_sent", "shardcached_batches_total", "Batches of requests sent between shards."),
@@ -104,6 +106,13 @@ const OPTIONAL: Table = &[
     ("flash_failed_devices", "shardcached_flash_failed_devices", "Files left alone after a failed write."),
     ("flash_device_bytes_written", "shardcached_flash_device_written_bytes_total", "Writes, with padding."),
     ("flash_throttled_rounds", "shardcached_flash_throttled_total", "Times a writer waited for the disk."),
+    ("warm_active", "shardcached_peer_fill_active", "1 while it copies from a peer or follows one."),
+    ("warm_source_items", "shardcached_peer_fill_source_items", "Items that the peer holds."),
+    ("warm_items", "shardcached_peer_fill_items_total", "Items stored from the peer."),
+    ("warm_bytes", "shardcached_peer_fill_bytes_total", "Size of the items received from the peer."),
+    ("warm_changes", "shardcached_peer_fill_changes_total", "Writes and deletes followed."),
+    ("warm_restarts", "shardcached_peer_fill_restarts_total", "Times the copies were dropped."),
+    ("warm_lag", "shardcached_peer_fill_lag_seconds", "Age of the oldest change that may be missing."),
 ];
 
 #[rustfmt::skip]

@@ -4,6 +4,7 @@ pub mod audit;
 pub mod clients;
 pub mod dump;
 mod escape;
+pub mod followers;
 pub mod hot_keys;
 pub mod latency;
 mod logging;

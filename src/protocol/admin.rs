@@ -22,6 +22,14 @@ pub enum Admin<'a> {
     },
     Watch(Watch<'a>),
     CloseClient(ClientName),
+    /// `replicate start`
+    StartFeed,
+    /// `replicate next`
+    Feed {
+        scan_bytes: u32,
+    },
+    /// `warm_stop`
+    StopFill,
     Verbosity(u32),
     MemoryLimit {
         mebibytes: u32,

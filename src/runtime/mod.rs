@@ -8,6 +8,7 @@
 //! monitor/    the thread behind --metrics
 //! snapshot/   saving and loading the cache
 //! handover/   passing the sockets and the cache to the next process, over a `channel`
+//! peer/       the thread behind --warm-from
 //! importer    the way of items from another server to the shards
 //! secrets     passwords and certificates, and reloading them
 //! notify      what systemd is told
@@ -23,6 +24,7 @@ mod host;
 mod importer;
 mod monitor;
 mod notify;
+mod peer;
 mod secrets;
 mod server;
 mod snapshot;

@@ -12,6 +12,7 @@ use super::clock::Clock;
 use super::flash::Heir;
 use super::handover::{self, Event, HandoverListener, Program, Transfer};
 use super::host::System;
+use super::peer::{Fill, Source};
 use super::secrets::Reloader;
 use super::snapshot::{Load, MemoryFile, Save};
 use super::startup::{PidFile, Predecessor, Prepared};
@@ -31,14 +32,16 @@ pub fn run(config: Config) -> Result<(), Failure> {
     start_logging(config.verbosity);
     if config.check_only {
         startup::check(&config)?;
+        config.warm_from.as_ref().map(Source::load).transpose()?;
         return Err(Failure::answer("the configuration is valid"));
     }
     let program = Program::find();
+    let source = config.warm_from.as_ref().map(Source::load).transpose()?;
     let prepared = startup::prepare(&config)?;
     // Threads inherit the mask, so only the main thread's wait ever sees these.
     let signals = SigSet::from_iter(SIGNALS);
     signals.thread_block().map_err(|error| Failure::system(format!("cannot block signals: {error}")))?;
-    Server::start(config, prepared, &signals)?.serve(&signals, program)
+    Server::start(config, prepared, source, &signals)?.serve(&signals, program)
 }
 
 struct Server {
@@ -55,7 +58,12 @@ struct Server {
 }
 
 impl Server {
-    fn start(config: Config, mut prepared: Prepared, signals: &SigSet) -> Result<Self, Failure> {
+    fn start(
+        config: Config,
+        mut prepared: Prepared,
+        source: Option<Source>,
+        signals: &SigSet,
+    ) -> Result<Self, Failure> {
         heap::keep_trimmed();
         let (shards, addresses) = (prepared.cpus.len(), addresses(&prepared));
         let (shared, system) = share(config, &prepared)?;
@@ -77,6 +85,7 @@ impl Server {
             threads.context().read_flash_from(files)?;
             predecessor.as_ref().map_or_else(|| files.prepare(), |_| Ok(()))?;
         }
+        let fill = source.map(|source| Fill::spawn(source, threads.context(), clock)).transpose()?;
 
         // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
         let mut restart = Restart {
@@ -95,6 +104,13 @@ impl Server {
             restart.load = memory_file.as_ref().map(|file| Load::begin(file, &shared)).transpose()?.flatten();
             let seal = restart.load.as_ref().and_then(|load| load.flash_seal());
             threads.context().start_flash((seal, Heir::SavedCache), clock)?;
+        }
+        match fill {
+            // Copies could not be told from what clients have written before, and would bring deleted keys back.
+            Some(_) if restart.takeover.is_some() || restart.load.is_some() => {
+                log::warn!("--warm-from has no effect: the cache comes from a predecessor or from -e");
+            }
+            fill => fill.into_iter().for_each(Fill::begin),
         }
         let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
         threads.start(listeners, datagram_sockets, restart);
@@ -144,6 +160,9 @@ impl Server {
                 Event::Signal(_) => return self.stop(),
                 Event::Successor(successor) => {
                     self.handover = None;
+                    if self.threads.context().shared().warming.stop_fill() {
+                        log::warn!("the peer fill ends here: a successor does not go on with it");
+                    }
                     return handover::give(successor, self.threads.context(), self.clock);
                 }
             }

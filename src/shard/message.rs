@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::context::Arrival;
+use crate::base::prefix_set::PrefixSet;
 use crate::observe::dump::Listing;
+use crate::observe::followers::Follower;
 use crate::observe::report::Report;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Group};
@@ -15,7 +17,13 @@ pub enum Message {
     /// For the broadcast with this number.
     Result(usize, TaskResult),
     Adopt(Arrival),
+    /// Items will come from a peer, until the generation of flushes is another.
+    BeginFill {
+        flushes: u32,
+    },
     Import(Import),
+    /// Remove the copies from a peer that are under these prefixes.
+    DropCopies(Arc<PrefixSet>, Sender<Imported>),
     /// The items that this many of the shard's waiting rounds have asked for are in.
     Moved(usize),
     /// No more items will come from another server.
@@ -27,8 +35,6 @@ pub struct Import {
     pub entries: Vec<Entry>,
     /// The record of each entry, without the part of its value that is in a body.
     pub bytes: Vec<u8>,
-    /// They are stored even if there is no room.
-    pub overdraws: bool,
     pub done: Sender<Imported>,
 }
 
@@ -36,12 +42,46 @@ pub struct Entry {
     pub hash: u64,
     pub len: usize,
     pub body: Option<Body>,
+    pub room: Room,
+}
+
+/// What becomes of an item that arrives at a full cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Room {
+    /// It is left out.
+    IfFree,
+    /// It is stored like any write.
+    Evict,
+    /// It is stored even without evictions.
+    Overdraw,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Imported {
     pub stored: u64,
     /// There has been a flush, which holds for all that is still to come.
+    pub was_flushed: bool,
+    pub was_full: bool,
+    /// Clients have written more keys than can be kept apart from copies.
+    pub has_lost_track: bool,
+}
+
+impl Imported {
+    pub fn merge(&mut self, other: Self) {
+        self.stored += other.stored;
+        self.was_flushed |= other.was_flushed;
+        self.was_full |= other.was_full;
+        self.has_lost_track |= other.has_lost_track;
+    }
+}
+
+/// One partition's part of the answer to a follower.
+pub struct Slice {
+    pub frames: Vec<u8>,
+    pub items: u64,
+    /// The follower has now had every change before this time. `None` if it has missed some.
+    pub current_micros: Option<u64>,
+    pub is_copying: bool,
     pub was_flushed: bool,
 }
 
@@ -57,6 +97,9 @@ pub enum Task {
     ResetStats,
     Report(Group),
     List(Listing),
+    OpenFeed(Arc<Follower>),
+    /// With the bytes that the scan may take in all partitions together.
+    Feed(Arc<Follower>, usize),
 }
 
 pub enum TaskResult {
@@ -65,6 +108,7 @@ pub enum TaskResult {
     Removed(u64),
     Report(Box<Report>),
     Listed(Listing, Vec<u8>),
+    Slice(Slice),
 }
 
 pub enum Requester {

@@ -26,9 +26,8 @@ use std::sync::mpsc::Sender;
 
 pub use client::{Detached, Endpoint, Part};
 pub use context::{Arrival, ConnectionId, Notice, Past};
-pub use control::PrefixSet;
 pub use flash::Job;
-pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult};
+pub use message::{Entry, Import, Imported, Message, Requester, Room, Task, TaskResult};
 pub use output::{Output, Transmit};
 pub use route::Wanted;
 pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
@@ -245,10 +244,12 @@ impl Shard {
             match letter.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
                 Message::Task(requester, task) => self.tasks.add(requester, task),
-                Message::Import(import) => self.tasks.import(import),
+                Message::BeginFill { flushes } => self.tasks.begin_imports(flushes),
+                Message::Import(import) => self.tasks.imports().add(import),
+                Message::DropCopies(prefixes, done) => self.tasks.imports().drop_copies(prefixes, done),
                 Message::Moved(rounds) => self.router.release_awaited(Some(rounds), &mut self.cx),
                 Message::EndOfImports => {
-                    self.tasks.end_imports();
+                    self.tasks.imports().end();
                     self.router.release_awaited(None, &mut self.cx);
                 }
                 Message::Result(number, result) => {
@@ -394,8 +395,7 @@ impl Shard {
     }
 
     /// Call it before serving, if a predecessor has the items. `flushes` is their generation here.
-    pub fn take_over(&mut self, last_cas: u64, flushes: u32, predecessor: Sender<Wanted>) {
-        self.with_store(|store| store.raise_cas(last_cas));
+    pub fn take_over(&mut self, flushes: u32, predecessor: Sender<Wanted>) {
         self.tasks.begin_imports(flushes);
         self.router.await_items(predecessor);
     }

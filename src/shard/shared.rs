@@ -12,11 +12,13 @@ use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::{Config, Credentials};
 use crate::observe::audit::Audit;
+use crate::observe::followers::Followers;
 use crate::observe::stats::{Process, Server};
 use crate::observe::warming::Warming;
 use crate::observe::watch::Watchers;
-use crate::store::{Pool, Rules};
+use crate::store::{Pool, Rules, Store};
 use crate::sys::inbox::{Inbox, Letter};
+use crate::sys::latch::Guard;
 
 /// What a shard asks of the system, for rare commands only.
 pub trait Host: Send + Sync {
@@ -55,6 +57,7 @@ pub struct Shared {
     pub audit: Audit,
     pub restored_items: AtomicU64,
     pub warming: Warming,
+    pub followers: Followers,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
@@ -85,6 +88,7 @@ impl Shared {
             audit: Audit::default(),
             restored_items: AtomicU64::new(0),
             warming: Warming::default(),
+            followers: Followers::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
@@ -98,6 +102,11 @@ impl Shared {
 
     pub fn shards(&self) -> usize {
         self.inboxes.len()
+    }
+
+    /// A partition, while no shard runs.
+    pub fn idle_store(&self, partition: usize) -> Guard<'_, Store> {
+        self.partitions.latch(partition).try_enter_first(false).expect("no shard runs")
     }
 
     pub fn inbox(&self, shard: usize) -> &Inbox<Message> {
@@ -152,6 +161,8 @@ impl Shared {
             is_accepting: self.is_accepting.load(Relaxed),
             watchers: self.watchers.count(),
             restored_items: self.restored_items.load(Relaxed),
+            warming: &self.warming,
+            followers: self.followers.count(),
             records_prefixes: self.records_prefixes.load(Relaxed),
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),

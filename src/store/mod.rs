@@ -10,6 +10,7 @@ pub mod flash;
 mod housekeeping;
 mod index;
 mod items;
+mod journal;
 mod log;
 mod memory;
 mod mrc;
@@ -17,6 +18,7 @@ mod policy;
 mod sampler;
 mod scan;
 mod survey;
+mod tracking;
 
 use std::sync::Arc;
 
@@ -35,14 +37,17 @@ use self::commands::Transaction;
 use self::context::Context;
 use self::flash::{Read, Victim};
 use self::housekeeping::Housekeeper;
-use self::items::Items;
+use self::items::{Found, Items};
+use self::journal::{Journal, Lease};
 use self::memory::flushes::FlushState;
 use self::mrc::Access;
 use self::sampler::Sampler;
+use self::tracking::{Tracking, Written};
 use crate::base::counters::Counters;
 use crate::base::flash::Setting;
 use crate::base::holdings::{Holdings, Queue};
 use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
+use crate::base::prefix_set::PrefixSet;
 
 #[derive(Clone, Copy)]
 pub struct Rules {
@@ -67,6 +72,8 @@ struct Parts {
     items: Items,
     housekeeper: Housekeeper,
     sampler: Sampler,
+    /// While it has followers, or is filled from a peer.
+    tracking: Option<Box<Tracking>>,
 }
 
 impl Store {
@@ -84,13 +91,14 @@ impl Store {
                 items,
                 housekeeper,
                 sampler: Sampler::new(number, flushes.generation()),
+                tracking: None,
             }),
         }
     }
 
     #[inline(always)]
     fn begin<'a>(&'a mut self, counters: &'a mut Counters) -> Transaction<'a> {
-        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         Transaction::new(
             Context { items, counters, now: self.now },
             housekeeper,
@@ -117,7 +125,7 @@ impl Store {
 
     #[cold]
     fn catch_up(&mut self, flushes: FlushState) {
-        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         if flushes.generation() != self.flushes.generation() {
             sampler.flush(flushes.generation());
             if items.len() > 0 {
@@ -161,7 +169,26 @@ impl Store {
         inline: &[u8],
         body: Option<Body>,
     ) -> Applied<'a> {
+        if op.may_change() && self.parts.tracking.is_some() {
+            self.track(op, key);
+        }
         commands::apply(self.begin(counters), op, key, inline, body)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn track(&mut self, op: &Op, key: Key) {
+        let (Parts { items, tracking, .. }, now) = (&mut *self.parts, self.now);
+        let old = || {
+            items
+                .find(key)
+                .map(|found| items.view(&found).0.without_value())
+                .filter(|old| old.expiry > now.seconds)
+        };
+        tracking.take_if(|tracking| {
+            tracking.note_request(op, key, old, now);
+            tracking.is_idle()
+        });
     }
 
     /// What a key holds, even if that has expired. It changes and counts nothing.
@@ -256,7 +283,7 @@ impl Store {
     /// Does a bounded slice of whatever housekeeping is due.
     #[inline]
     pub fn keep_house(&mut self, counters: &mut Counters) -> Chore {
-        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         sampler.tick(items, counters, self.now);
         housekeeper.run_slice(&mut Context { items, counters, now: self.now })
     }
@@ -280,9 +307,81 @@ impl Store {
     /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.
     ///
     /// An item that exists throughout a walk is visited exactly once, whatever happens in between.
-    pub fn walk(&mut self, cursor: u64, visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
+    pub fn walk(&mut self, cursor: u64, mut visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
         let Parts { items, sampler, .. } = &mut *self.parts;
+        let visit = |items: &Items, found: &_| visit(items.key(found), &items.view(found).0);
         scan::walk(items, self.now, cursor, visit, |hash| sampler.record(hash, Access::Delete, self.now))
+    }
+
+    /// The same with all that there is to an item, which `visit` may not remove.
+    pub fn walk_whole(
+        &mut self,
+        cursor: u64,
+        mut visit: impl FnMut(Portable, Option<&Body>) -> Verdict,
+    ) -> Option<u64> {
+        let visit = |items: &Items, found: &_| {
+            let (portable, body) = scan::portable(items, found);
+            visit(portable, body)
+        };
+        scan::walk(&mut self.parts.items, self.now, cursor, visit, |_| unreachable!("it only looks"))
+    }
+
+    /// Lists the keys that change from now on, in a part of the limit, for as long as `lease` holds.
+    pub fn open_journal(&mut self, lease: Lease) {
+        let journal = Journal::new(lease, &self.pool, self.now.micros);
+        self.parts.tracking.get_or_insert_default().journals.push(journal);
+    }
+
+    /// Shows `take` changed keys, with what they hold, for as long as it wants more. Returns the time up
+    /// to which the follower has then been shown all, or `None` if some changes have gone unlisted.
+    pub fn take_changes(
+        &mut self,
+        lease: &Lease,
+        mut take: impl FnMut(&[u8], Option<(Portable, Option<&Body>)>) -> bool,
+    ) -> Option<u64> {
+        let Parts { items, tracking, .. } = &mut *self.parts;
+        let journal = tracking.as_mut()?.journals.iter_mut().find(|journal| journal.lease.ptr_eq(lease))?;
+        journal.take(self.now.micros, |key| {
+            take(key.bytes, items.find(key).map(|found| scan::portable(items, &found)))
+        })
+    }
+
+    /// While it is on, the keys that clients write are kept apart from those of copies from a peer.
+    pub fn track_writes(&mut self, is_on: bool) {
+        self.parts.tracking.get_or_insert_default().written = is_on.then(|| Written::new(&self.pool));
+        self.parts.tracking.take_if(|tracking| tracking.is_idle());
+    }
+
+    /// Clients have written too many keys for that.
+    pub fn has_lost_track(&self) -> bool {
+        self.parts
+            .tracking
+            .as_ref()
+            .and_then(|tracking| tracking.written.as_ref())
+            .is_some_and(Written::is_full)
+    }
+
+    /// Removes the copy that a key has. False if a client has written the key, which no copy may then have.
+    #[inline]
+    pub fn clear_for_copy(&mut self, key: Key) -> bool {
+        let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return true };
+        let is_free = !tracking.is_written(key.hash);
+        if is_free {
+            tracking.note_change(key);
+            items.find(key).inspect(|found| items.remove(found));
+        }
+        is_free
+    }
+
+    /// A slice of a walk that removes the copies under `prefixes`.
+    pub fn drop_copies(&mut self, cursor: u64, prefixes: &PrefixSet) -> Option<u64> {
+        let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return None };
+        tracking.journals.iter_mut().for_each(Journal::lose);
+        let visit = |items: &Items, found: &Found| {
+            let is_dropped = prefixes.covers(items.key(found)) && !tracking.is_written(found.hash);
+            if is_dropped { Verdict::Remove } else { Verdict::Keep }
+        };
+        scan::walk(items, self.now, cursor, visit, |_| {})
     }
 
     pub fn start_survey(&self) -> Survey {

@@ -37,7 +37,7 @@ pub fn walk(
     items: &mut Items,
     now: Now,
     cursor: u64,
-    mut visit: impl FnMut(&[u8], &Item) -> Verdict,
+    mut visit: impl FnMut(&Items, &Found) -> Verdict,
     mut on_removal: impl FnMut(u64),
 ) -> Option<u64> {
     let mut listed = Vec::new();
@@ -51,7 +51,7 @@ pub fn walk(
         }
         let found = items.at(hash, address);
         if found.header.expiry > now.seconds {
-            match visit(items.key(&found), &items.view(&found).0) {
+            match visit(items, &found) {
                 Verdict::Keep => {}
                 Verdict::Remove => {
                     on_removal(hash);
@@ -64,7 +64,7 @@ pub fn walk(
     next_table
 }
 
-fn portable<'a>(items: &'a Items, found: &Found) -> (Portable<'a>, Option<&'a Body>) {
+pub fn portable<'a>(items: &'a Items, found: &Found) -> (Portable<'a>, Option<&'a Body>) {
     let (item, body) = items.view(found);
     let (used, protected) = (found.header.mark() != Use::Never, items.queue_of(found) != Queue::Probation);
     let item = if item.on_flash { Item { value_len: item.inline.len() as u32, ..item } } else { item };

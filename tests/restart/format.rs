@@ -120,3 +120,14 @@ fn a_clock_set_back_lengthens_no_life() {
     let ttl = meta_number(&mut home.start("-t 2").client(), "k", 't').unwrap();
     assert!((1..=1000).contains(&ttl), "{ttl}");
 }
+
+#[test]
+fn a_file_that_is_older_than_allowed_is_discarded() {
+    for (saved_at, items) in [(unix_time() - 100, 1), (unix_time() - 5000, 0), (unix_time() + 5000, 0)] {
+        let home = home_with(&Saved::new(saved_at, vec![record("k", b"v", NEVER, saved_at, 1)]).bytes());
+        let server = home.start("--max-saved-age 1000");
+        assert_eq!(server.client().stat("curr_items"), items);
+        assert_eq!(server.log().contains("--max-saved-age is 1000"), items == 0);
+        assert!(home.files().is_empty());
+    }
+}

@@ -8,6 +8,7 @@ use super::prefixes::prefixes;
 use super::server::Server;
 use super::settings::settings;
 use super::values::{Stats, Value};
+use super::warming::warming;
 use crate::base::classes::{CLASSES, class_bytes_max};
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
@@ -144,6 +145,7 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("registered_bytes", process.registered_bytes);
     stats.add("warm_start", u8::from(server.restored_items > 0));
     stats.add("restored_items", server.restored_items);
+    warming(stats, server);
     process.resident_bytes.inspect(|&bytes| stats.add("resident_bytes", bytes));
     process.certificate_expiry.inspect(|&time| stats.add("ssl_cert_expiry", time));
 }

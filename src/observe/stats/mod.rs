@@ -7,6 +7,7 @@ mod prefixes;
 mod server;
 mod settings;
 mod values;
+mod warming;
 
 pub use groups::view;
 pub use server::{Process, Server};

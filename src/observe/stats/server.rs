@@ -6,6 +6,7 @@ use crate::base::curve::Curve;
 use crate::base::flash::Status;
 use crate::base::operation::Now;
 use crate::config::Config;
+use crate::observe::warming::Warming;
 
 /// What only the system can tell.
 #[derive(Clone, Default)]
@@ -35,6 +36,8 @@ pub struct Server<'a> {
     pub watchers: usize,
     /// The items that the start loaded from a saved cache.
     pub restored_items: u64,
+    pub warming: &'a Warming,
+    pub followers: usize,
     pub records_prefixes: bool,
     pub verbosity: u8,
     pub limit_bytes: usize,

@@ -18,8 +18,8 @@ type AdminOrReply<'a> = Result<Admin<'a>, &'static str>;
 pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
     let mut arguments: Vec<&[u8]> = words.collect();
     // The only argument of `delete_prefix` is a prefix, whatever it spells.
-    let may_be_silent =
-        !matches!(name, b"stats" | b"watch") && (name != b"delete_prefix" || arguments.len() > 1);
+    let may_be_silent = !matches!(name, b"stats" | b"watch" | b"replicate")
+        && (name != b"delete_prefix" || arguments.len() > 1);
     let noreply = may_be_silent && arguments.pop_if(|last| last == b"noreply").is_some();
     let dialect = Dialect::Text { noreply };
     let parsed = match (name, &arguments[..]) {
@@ -33,6 +33,14 @@ pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
         (b"delete_prefix", _) => Err(BAD_FORMAT),
         (b"close_client", [name]) => client_name(name).map(Admin::CloseClient).ok_or(BAD_FORMAT),
         (b"close_client", _) => Err(BAD_FORMAT),
+        (b"replicate", [b"start", version]) => {
+            number::<u32>(version).filter(|&version| version > 0).map(|_| Admin::StartFeed).ok_or(BAD_FORMAT)
+        }
+        (b"replicate", [b"next", bytes]) => {
+            number(bytes).map(|scan_bytes| Admin::Feed { scan_bytes }).ok_or(BAD_FORMAT)
+        }
+        (b"warm_stop", []) => Ok(Admin::StopFill),
+        (b"replicate" | b"warm_stop", _) => Err(BAD_FORMAT),
         (b"verbosity", arguments) => first_number(arguments).map(Admin::Verbosity).ok_or(BAD_FORMAT),
         (b"cache_memlimit", arguments) => match first_number(arguments) {
             None => Err("ERROR"),

@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use super::listener::Successor;
 use crate::base::counters::Counters;
 use crate::base::operation::{Key, NEVER};
+use crate::base::prefix_set::PrefixSet;
 use crate::config::Failure;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
 use crate::runtime::flash::Heir;
 use crate::runtime::notify;
 use crate::runtime::worker::{Context, Departure};
-use crate::shard::{PrefixSet, Shared};
+use crate::shard::Shared;
 use crate::store::{Body, Chore, Portable, Store};
 use crate::sys::latch::Guard;
 use crate::transfer::frame::{self, malformed};
@@ -23,6 +24,8 @@ use crate::transfer::item;
 
 /// What is sent between two looks for keys that the successor's clients wait for.
 const SLICE_BYTES: usize = 64 << 10;
+/// About what the index takes for each item.
+const INDEX_BYTES: u64 = 9;
 /// A successor that takes nothing for this long is given up.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -55,10 +58,12 @@ struct Giver<'a> {
 
 impl<'a> Giver<'a> {
     fn new(shared: &'a Shared, reader: Reader, writer: Writer, deleted: PrefixSet, mut clock: Clock) -> Self {
-        let enter = |number| shared.partitions.latch(number).try_enter_first(false).expect("no shard runs");
-        let mut stores: Vec<_> = (0..shared.shards()).map(enter).collect();
+        let mut stores: Vec<_> = (0..shared.shards()).map(|number| shared.idle_store(number)).collect();
         stores.iter_mut().for_each(|store| store.set_time(clock.now()));
-        let item_bytes = stores.iter().map(|store| store.holdings(false).bytes()).sum();
+        let item_bytes = stores
+            .iter()
+            .map(|store| store.holdings(false).bytes() + store.items() as u64 * INDEX_BYTES)
+            .sum();
         let memory = Memory { held_bytes: shared.pool.budget.used(), item_bytes, given_bytes: 0 };
         let out = ItemWriter { writer, deleted, records: Vec::new(), memory, items: 0, outcome: Ok(()) };
         Self { shared, stores, clock, reader, out }
@@ -156,7 +161,7 @@ impl<'a> Giver<'a> {
     }
 }
 
-/// How much memory the items that are left stand for, with their share of the index and of waste.
+/// How much memory the items that are left stand for, with their share of what is unused.
 struct Memory {
     held_bytes: usize,
     item_bytes: u64,
@@ -184,7 +189,7 @@ struct ItemWriter {
 impl ItemWriter {
     #[inline]
     fn push(&mut self, record: &Portable, body: Option<&Body>) {
-        self.memory.given_bytes += u64::from(record.item.size);
+        self.memory.given_bytes += u64::from(record.item.size) + INDEX_BYTES;
         if self.deleted.covers(record.key) {
             return;
         }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 
-use crate::base::operation::{NEVER, PAGE_BYTES};
+use crate::base::operation::NEVER;
 use crate::config::Security;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
@@ -20,27 +20,25 @@ use crate::runtime::flash::Heir;
 use crate::runtime::importer::Importer;
 use crate::runtime::startup::{Listener, Predecessor};
 use crate::runtime::worker::Context;
-use crate::shard::{Arrival, Message, Past, Shard, Shared, Wanted};
-use crate::store::{Body, Pool};
+use crate::shard::{Arrival, Message, Past, Room, Shard, Shared, Wanted};
+use crate::store::Pool;
 use crate::transfer::frame::{self, malformed};
 use crate::transfer::handover::{self, Frozen, Session};
 use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// Clients wait for a predecessor that has stalled, so its items are then given up.
 const TIMEOUT: Duration = Duration::from_secs(5);
-const VALUE_PIECE_BYTES: usize = 16 * PAGE_BYTES;
 
 /// What each shard needs before it serves. The predecessor does not exit while one of these exists.
 #[derive(Clone)]
 pub struct Takeover {
-    last_cas: u64,
     flushes: u32,
     wanted: mpsc::Sender<Wanted>,
 }
 
 impl Takeover {
     pub fn prepare_shard(self, shard: &mut Shard) {
-        shard.take_over(self.last_cas, self.flushes, self.wanted);
+        shard.take_over(self.flushes, self.wanted);
     }
 }
 
@@ -87,6 +85,7 @@ impl Transfer {
         if frozen.flush_at != NEVER {
             shared.pool.flushes.request(frozen.flush_at, second);
         }
+        (0..shared.shards()).for_each(|number| shared.idle_store(number).raise_cas(frozen.last_cas));
         shared.warming.is_taking_over.store(true, Relaxed);
         let plain = |name: &String| {
             listeners.iter().position(|own| own.security == Security::Plain && own.identity() == *name)
@@ -98,7 +97,8 @@ impl Transfer {
             reader,
             asking,
             listeners: offer.descriptors.iter().map(plain).collect(),
-            importer: Importer::new(context, overdraws),
+            importer: Importer::new(context),
+            room: if overdraws { Room::Overdraw } else { Room::Evict },
             reservation: Reservation::new(shared, &frozen),
             total_items: frozen.items,
             connections: 0,
@@ -108,7 +108,7 @@ impl Transfer {
         };
         to_asker.send(writer).expect("it waits for this");
         to_receiver.send(receiver).expect("it waits for this");
-        let takeover = Takeover { last_cas: frozen.last_cas, flushes, wanted };
+        let takeover = Takeover { flushes, wanted };
         Ok(Some((Self { context: Arc::clone(context), receiving }, takeover)))
     }
 
@@ -155,7 +155,7 @@ impl Reservation {
         let limit = shared.pool.budget.limit();
         let larger = limit.max(frozen.limit_bytes);
         // The rest is for what clients write meanwhile, and for the segments that each shard keeps open.
-        let allowed_bytes = larger - limit + larger / 20 + shared.pool.slack_bytes();
+        let allowed_bytes = larger - limit + larger / 32 + shared.pool.slack_bytes();
         let charged_bytes = frozen.held_bytes.saturating_sub(allowed_bytes);
         shared.pool.budget.charge(charged_bytes);
         Self { pool: Arc::clone(&shared.pool), allowed_bytes, charged_bytes }
@@ -174,6 +174,7 @@ struct Receiver {
     /// For each descriptor of the offer, the listener here that can serve its connections.
     listeners: Vec<Option<usize>>,
     importer: Importer,
+    room: Room,
     reservation: Reservation,
     total_items: u64,
     connections: usize,
@@ -218,7 +219,7 @@ impl Receiver {
             let is_unwanted =
                 self.importer.total().was_flushed || !shared.warming.is_taking_over.load(Relaxed);
             if kind == handover::LARGE_ITEM {
-                self.receive_large_item(len, &mut payload)?;
+                self.receive_large_item(len)?;
                 continue;
             }
             self.reader.payload(len, &mut payload)?;
@@ -255,35 +256,22 @@ impl Receiver {
     fn receive_items(&mut self, mut records: &[u8]) -> io::Result<()> {
         while !records.is_empty() {
             let record = item::decode_record(records).ok_or_else(|| malformed("item"))?;
-            self.importer.add(&record, None);
+            self.importer.add(&record, None, self.room);
             records = &records[item::record_bytes(&record)..];
         }
         self.importer.send();
         Ok(())
     }
 
-    /// Its value goes straight to its pages, so that it is not held twice.
-    fn receive_large_item(&mut self, len: usize, piece: &mut Vec<u8>) -> io::Result<()> {
+    fn receive_large_item(&mut self, len: usize) -> io::Result<()> {
         let mut start = vec![0; RECORD_HEAD_BYTES];
         self.reader.fill(&mut start)?;
         start.resize(RECORD_HEAD_BYTES + usize::from(start[0]), 0);
         self.reader.fill(&mut start[RECORD_HEAD_BYTES..])?;
         let record = item::decode_record_start(&start).filter(|record| item::record_bytes(record) == len);
-        let (mut record, shared) = (record.ok_or_else(|| malformed("item"))?, self.context.shared());
-        let value_len = record.item.value_len as usize;
-        let body = (value_len <= shared.config.item_bytes_max).then(|| Body::new(&shared.pool, value_len));
-        let mut body = body.and_then(|mut body| body.grow(value_len / PAGE_BYTES).then_some(body));
-        for done in (0..value_len).step_by(VALUE_PIECE_BYTES) {
-            self.reader.payload(VALUE_PIECE_BYTES.min(value_len - done), piece)?;
-            if let Some(body) = &mut body {
-                body.fill(done, piece);
-            }
-        }
-        if let Some(body) = body {
-            record.item.inline = &piece[piece.len() - value_len % PAGE_BYTES..];
-            self.importer.add(&record, Some(body).filter(|body| !body.is_empty()));
-            self.importer.send();
-        }
+        let record = record.ok_or_else(|| malformed("item"))?;
+        self.importer.add_from(record, self.room, |piece| self.reader.fill(piece))?;
+        self.importer.send();
         Ok(())
     }
 

@@ -19,7 +19,7 @@ const KEY_TYPES: &str = "RSA of 2048 to 4096 bits, ECDSA on P-256, P-384 or P-52
 pub fn read(settings: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
     let Tls { chain_cert, key: key_path, .. } = settings;
     let chain = read_certificates("ssl_chain_cert", chain_cert)?;
-    let key = read_key(key_path, provider)?;
+    let key = read_key("ssl_key", key_path, provider)?;
     // rustls's own comparison refuses X.509 v1, which this way of reading a public key does not.
     let certified = webpki::anchor_from_trusted_cert(&chain[0])
         .map_err(|error| format!("cannot use ssl_chain_cert {chain_cert:?}: {error}"))?;
@@ -31,14 +31,14 @@ pub fn read(settings: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, S
     Ok(CertifiedKey::new(chain, key))
 }
 
-fn read_key(path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, String> {
+pub fn read_key(option: &str, path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, String> {
     let key = PrivateKeyDer::from_pem_file(path)
-        .map_err(|error| format!("cannot read an unencrypted PEM key from ssl_key {path:?}: {error}"))?;
+        .map_err(|error| format!("cannot read an unencrypted PEM key from {option} {path:?}: {error}"))?;
     if let Some(key) = P521Key::from_der(&key) {
         return Ok(Arc::new(key));
     }
     (provider.key_provider.load_private_key(key))
-        .map_err(|_| format!("cannot use ssl_key {path:?}: the key must be {KEY_TYPES}"))
+        .map_err(|_| format!("cannot use {option} {path:?}: the key must be {KEY_TYPES}"))
 }
 
 pub fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {

@@ -8,12 +8,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::driver::Waker;
+use crate::base::prefix_set::PrefixSet;
 use crate::config::{Failure, Protocol, Security};
 use crate::runtime::clock::Clock;
 use crate::runtime::flash::{FlashFiles, Heir, Readers};
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
-use crate::shard::{Detached, Message, PrefixSet, Shared};
+use crate::shard::{Detached, Message, Shared};
 
 /// How long a handover waits for dumps to end, and for TLS clients to be between requests.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);

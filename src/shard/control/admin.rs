@@ -91,6 +91,32 @@ pub fn administer(
             DumpFormat::Metadump => "ERROR metadump not allowed",
             DumpFormat::Mgdump => "ERROR key dump not allowed",
         }),
+        Admin::StartFeed | Admin::Feed { .. } if !config.dump_enabled || cx.peers[id].listener.is_none() => {
+            Answer::line("CLIENT_ERROR replicate not allowed")
+        }
+        Admin::StartFeed if shared.warming.is_taking_over.load(Relaxed) => {
+            Answer::line("BUSY the items of a predecessor are still arriving")
+        }
+        Admin::StartFeed => match broadcasts.open_feed(id, shared, cx) {
+            Ok(reply) => {
+                shared.audit.log(
+                    Action::Replicate,
+                    &cx.peers[id],
+                    "it copies the cache and follows its changes",
+                );
+                return reply;
+            }
+            Err(line) => Answer::line(line),
+        },
+        Admin::Feed { scan_bytes } => match broadcasts.feed(id, scan_bytes as usize, shared, cx) {
+            Ok(reply) => return reply,
+            Err(line) => Answer::line(line),
+        },
+        Admin::StopFill if shared.warming.stop_fill() => {
+            shared.audit.log(Action::StopFill, &cx.peers[id], "nothing more is copied");
+            Answer::OK
+        }
+        Admin::StopFill => Answer::line("NOT_FOUND"),
         Admin::Verbosity(level) => {
             let level = level.min(2) as u8;
             shared.verbosity.store(level, Relaxed);

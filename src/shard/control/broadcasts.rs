@@ -1,10 +1,13 @@
 //! The asking side of commands that need every shard: it sends the tasks and gathers the results.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use slab::Slab;
 
+use super::feeds::FeedReply;
 use crate::observe::audit::Action;
+use crate::observe::followers::Follower;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
 use crate::observe::{escape, stats};
@@ -13,6 +16,7 @@ use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::{Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
+use crate::transfer::feed;
 
 /// A `stats` has a report on its way from every shard, so a shard runs only a few at once.
 const REPORTS_MAX: usize = 4;
@@ -30,6 +34,7 @@ struct Broadcast {
     awaited: usize,
     removed: u64,
     report: Option<Box<Report>>,
+    feed: Option<FeedReply>,
 }
 
 /// Bounds the broadcasts of one kind that are under way.
@@ -42,6 +47,8 @@ pub struct Broadcasts {
     shard: usize,
     all: Slab<Broadcast>,
     by_connection: BTreeMap<ConnectionId, usize>,
+    /// The connections that have sent `replicate start`.
+    followers: BTreeMap<ConnectionId, Arc<Follower>>,
     reports: Limit,
     purges: Limit,
 }
@@ -50,7 +57,14 @@ impl Broadcasts {
     pub fn new(shard: usize, shards: usize) -> Self {
         let limit = |room| Limit { room, postponed: VecDeque::new() };
         let (reports, purges) = (limit(REPORTS_MAX), limit(PURGES_MAX / shards));
-        Self { shard, all: Slab::new(), by_connection: BTreeMap::new(), reports, purges }
+        Self {
+            shard,
+            all: Slab::new(),
+            by_connection: BTreeMap::new(),
+            followers: BTreeMap::new(),
+            reports,
+            purges,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -94,6 +108,7 @@ impl Broadcasts {
             awaited: 0,
             removed: 0,
             report: None,
+            feed: None,
         });
         self.by_connection.insert(connection, number);
         match self.limit_of(&task) {
@@ -108,6 +123,39 @@ impl Broadcasts {
         let is_silent_purge =
             matches!((task, dialect), (Task::DeletePrefix(_), Dialect::Text { noreply: true }));
         if is_silent_purge { Reply::Never } else { Reply::Later }
+    }
+
+    /// Makes a connection a follower, from the beginning.
+    pub(super) fn open_feed(
+        &mut self,
+        id: ConnectionId,
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Result<Reply, &'static str> {
+        self.followers.remove(&id);
+        let follower = shared.followers.open(cx.now.seconds).ok_or("SERVER_ERROR too many followers")?;
+        self.followers.insert(id, Arc::clone(&follower));
+        Ok(self.start(
+            id,
+            Task::OpenFeed(follower),
+            (Answer::line(feed::ACCEPTED), Dialect::TEXT),
+            shared,
+            cx,
+        ))
+    }
+
+    pub(super) fn feed(
+        &mut self,
+        id: ConnectionId,
+        scan_bytes: usize,
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Result<Reply, &'static str> {
+        let follower = self.followers.get(&id).cloned().ok_or("RESET the source knows no such follower")?;
+        let prefixes = follower.take_prefixes(cx.now.seconds).ok_or(FeedReply::TOO_FAR_BEHIND)?;
+        let reply = self.start(id, Task::Feed(follower, scan_bytes), (Answer::OK, Dialect::TEXT), shared, cx);
+        self.all[self.by_connection[&id]].feed = Some(FeedReply::new(prefixes, cx.now));
+        Ok(reply)
     }
 
     /// Asks for the next slice of a connection's listing.
@@ -131,6 +179,7 @@ impl Broadcasts {
 
     /// For a connection that has closed. A listing ends with it, and a `delete_prefix` goes on.
     pub fn forget(&mut self, connection: ConnectionId) {
+        self.followers.remove(&connection);
         let Some(number) = self.by_connection.remove(&connection) else { return };
         self.all[number].connection = None;
         if self.all[number].awaited == 0 {
@@ -154,6 +203,9 @@ impl Broadcasts {
             (TaskResult::Removed(count), _) => broadcast.removed += count,
             (TaskResult::Report(report), Some(sum)) => sum.merge(*report),
             (TaskResult::Report(report), sum) => *sum = Some(report),
+            (TaskResult::Slice(slice), _) => {
+                broadcast.feed.as_mut().expect("it has asked for one").add(slice)
+            }
             (TaskResult::Listed(listing, mut lines), _) => {
                 let connection =
                     broadcast.connection.expect("a connection stays open while it awaits a slice");
@@ -168,7 +220,7 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let Broadcast { connection, peer, task, answer, dialect, report, removed, .. } =
+        let Broadcast { connection, peer, task, answer, dialect, report, removed, feed, .. } =
             self.all.remove(number);
         if let Some(limit) = self.limit_of(&task) {
             match limit.postponed.pop_front() {
@@ -177,7 +229,14 @@ impl Broadcasts {
             }
         }
         log_removal(&task, removed, &peer, shared);
+        if let Task::DeletePrefix(prefix) = &task {
+            shared.followers.note_deleted(prefix);
+        }
         self.by_connection.remove(&connection?);
+        if let Some(feed) = feed {
+            let reset = |line| reply::answer_bytes(&Answer::line(line), &dialect);
+            return Some((connection?, Reply::Whole(feed.finish().unwrap_or_else(reset))));
+        }
         if let Task::Watch(watcher) = task {
             return Some((connection?, Reply::Watch(watcher)));
         }

@@ -1,14 +1,17 @@
 //! Stores the items that another server sends, in one partition.
 //!
-//! Each is older than anything that a client has done here. So a flush ends the intake, and a
-//! `delete_prefix` also holds for what arrives after it.
+//! Whatever a client has done here wins over them. So a flush ends the intake, and a `delete_prefix`
+//! also holds for what arrives after it.
 
-use std::collections::BTreeSet;
-use std::ops::Bound;
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 
 use crate::base::counters::Counters;
-use crate::shard::message::{Import, Imported};
+use crate::base::operation::Key;
+use crate::base::prefix_set::PrefixSet;
+use crate::observe::warming::FillState;
+use crate::shard::message::{Entry, Import, Imported, Room};
+use crate::shard::shared::Shared;
 use crate::store::Store;
 use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
@@ -17,24 +20,11 @@ const PREFIXES_MAX: usize = 4096;
 /// How many records have their place in the index loaded at once.
 const PREFETCH_RECORDS: usize = 16;
 
-/// None starts with another.
-#[derive(Default)]
-pub struct PrefixSet(BTreeSet<Arc<[u8]>>);
-
-impl PrefixSet {
-    pub fn add(&mut self, prefix: Arc<[u8]>) {
-        if !self.covers(&prefix) {
-            self.0.retain(|longer| !longer.starts_with(&prefix));
-            self.0.insert(prefix);
-        }
-    }
-
-    #[inline]
-    pub fn covers(&self, key: &[u8]) -> bool {
-        let up_to_key = (Bound::Unbounded, Bound::Included(key));
-        !self.0.is_empty()
-            && self.0.range::<[u8], _>(up_to_key).next_back().is_some_and(|prefix| key.starts_with(prefix))
-    }
+/// A walk that removes copies.
+struct Sweep {
+    prefixes: Arc<PrefixSet>,
+    cursor: u64,
+    done: Sender<Imported>,
 }
 
 pub struct Imports {
@@ -42,58 +32,87 @@ pub struct Imports {
     generation: u32,
     deleted: PrefixSet,
     waiting: Vec<Import>,
+    sweep: Option<Sweep>,
+    has_ended: bool,
 }
 
 impl Imports {
     pub fn new(generation: u32) -> Self {
-        Self { generation, deleted: PrefixSet::default(), waiting: Vec::new() }
+        Self { generation, deleted: PrefixSet::default(), waiting: Vec::new(), sweep: None, has_ended: false }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
+        self.waiting.is_empty() && self.sweep.is_none() && !self.has_ended
     }
 
     pub fn add(&mut self, import: Import) {
         self.waiting.push(import);
     }
 
+    /// The sender sends nothing else until it has heard on `done`.
+    pub fn drop_copies(&mut self, prefixes: Arc<PrefixSet>, done: Sender<Imported>) {
+        self.sweep = Some(Sweep { prefixes, cursor: 0, done });
+    }
+
+    pub fn end(&mut self) {
+        self.has_ended = true;
+    }
+
     pub fn note_deleted(&mut self, prefix: &Arc<[u8]>) {
-        let is_full = self.deleted.0.len() == PREFIXES_MAX;
+        let is_full = self.deleted.count() == PREFIXES_MAX;
         self.deleted.add(if is_full { Arc::default() } else { Arc::clone(prefix) });
     }
 
-    pub fn run(&mut self, store: &mut Store, counters: &mut Counters) {
-        for Import { mut entries, bytes, overdraws, done } in self.waiting.drain(..) {
-            let mut outcome = Imported { stored: 0, was_flushed: store.generation() != self.generation };
-            let mut rest = &bytes[..];
-            for group in entries.chunks_mut(PREFETCH_RECORDS).filter(|_| !outcome.was_flushed) {
-                group.iter().for_each(|entry| store.prefetch_index(entry.hash));
-                for entry in group {
-                    let bytes = rest.split_off(..entry.len).expect("each entry has its record");
-                    let mut record = item::decode_record_start(bytes).expect("the sender has read it");
-                    record.item.inline = &bytes[RECORD_HEAD_BYTES + record.key.len()..];
-                    if record.item.expiry > store.now().seconds && !self.deleted.covers(record.key) {
-                        let body = entry.body.take();
-                        outcome.stored +=
-                            u64::from(store.take_in(counters, entry.hash, record, body, overdraws));
+    /// False once it has ended.
+    pub fn run(&mut self, store: &mut Store, shared: &Shared, counters: &mut Counters) -> bool {
+        for Import { mut entries, bytes, done } in std::mem::take(&mut self.waiting) {
+            let (was_flushed, has_lost_track) =
+                (store.generation() != self.generation, store.has_lost_track());
+            let mut outcome = Imported { was_flushed, has_lost_track, ..Imported::default() };
+            if !was_flushed && shared.warming.fill_state() != FillState::Stopped {
+                let mut rest = &bytes[..];
+                for group in entries.chunks_mut(PREFETCH_RECORDS) {
+                    group.iter().for_each(|entry| store.prefetch_index(entry.hash));
+                    for entry in group {
+                        let record = rest.split_off(..entry.len).expect("each entry has its record");
+                        self.store(entry, record, (store, counters), shared, &mut outcome);
                     }
                 }
             }
             // A sender that has given up is no fault of ours.
             _ = done.send(outcome);
         }
+        if let Some(sweep) = self.sweep.take() {
+            match store.drop_copies(sweep.cursor, &sweep.prefixes) {
+                Some(cursor) => self.sweep = Some(Sweep { cursor, ..sweep }),
+                None => _ = sweep.done.send(Imported::default()),
+            }
+        }
+        if self.has_ended {
+            store.track_writes(false);
+        }
+        !self.has_ended
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_short_prefix_is_not_hidden_by_a_longer_one() {
-        let mut set = PrefixSet::default();
-        ["user:1", "user:", "user:2", "x"].into_iter().for_each(|prefix| set.add(prefix.as_bytes().into()));
-        let covered = ["user:3", "user:1a", "user", "v", "xy"].map(|key| set.covers(key.as_bytes()));
-        assert_eq!(covered, [true, true, false, false, true]);
+    #[inline]
+    fn store(
+        &self,
+        Entry { hash, body, room, .. }: &mut Entry,
+        bytes: &[u8],
+        (store, counters): (&mut Store, &mut Counters),
+        shared: &Shared,
+        outcome: &mut Imported,
+    ) {
+        let mut record = item::decode_record_start(bytes).expect("the sender has read it");
+        record.item.inline = &bytes[RECORD_HEAD_BYTES + record.key.len()..];
+        if *room == Room::IfFree && !shared.pool.has_free_room(bytes.len()) {
+            outcome.was_full = true;
+        } else if store.clear_for_copy(Key { bytes: record.key, hash: *hash })
+            && record.item.expiry > store.now().seconds
+            && !self.deleted.covers(record.key)
+        {
+            outcome.stored +=
+                u64::from(store.take_in(counters, *hash, record, body.take(), *room == Room::Overdraw));
+        }
     }
 }

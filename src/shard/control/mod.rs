@@ -2,6 +2,7 @@
 
 mod admin;
 mod broadcasts;
+mod feeds;
 mod imports;
 mod purges;
 mod report;
@@ -10,6 +11,5 @@ mod tasks;
 
 pub use admin::administer;
 pub use broadcasts::Broadcasts;
-pub use imports::PrefixSet;
 pub use report::report;
 pub use tasks::Tasks;

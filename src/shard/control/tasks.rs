@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::feeds::Feeds;
 use super::imports::Imports;
 use super::purges::Purges;
 use super::report::report;
@@ -12,7 +13,7 @@ use crate::observe::usage::Grouping;
 use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
-use crate::shard::message::{Import, Message, Requester, Task, TaskResult};
+use crate::shard::message::{Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
 use crate::store::{Store, Verdict};
 
@@ -21,6 +22,7 @@ pub struct Tasks {
     waiting: Vec<(Requester, Task)>,
     purges: Purges,
     surveys: Surveys,
+    feeds: Feeds,
     /// While another server sends items.
     imports: Option<Imports>,
 }
@@ -32,6 +34,7 @@ impl Tasks {
             waiting: Vec::new(),
             purges: Purges::default(),
             surveys: Surveys::default(),
+            feeds: Feeds::default(),
             imports: None,
         }
     }
@@ -61,19 +64,13 @@ impl Tasks {
         self.imports = Some(Imports::new(generation));
     }
 
-    pub fn import(&mut self, import: Import) {
-        self.imports.as_mut().expect("items come only to a shard that expects them").add(import);
-    }
-
-    pub fn end_imports(&mut self) {
-        self.imports = None;
+    pub fn imports(&mut self) -> &mut Imports {
+        self.imports.as_mut().expect("items come only to a shard that expects them")
     }
 
     /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
     pub fn run(&mut self, store: &mut Store, clients: &mut Clients, shared: &Shared, cx: &mut Context) {
-        if let Some(imports) = &mut self.imports {
-            imports.run(store, &mut cx.counters);
-        }
+        self.imports.take_if(|imports| !imports.run(store, shared, &mut cx.counters));
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
                 Task::Ping => TaskResult::Done,
@@ -108,6 +105,13 @@ impl Tasks {
                     });
                     listing.advance(next);
                     TaskResult::Listed(listing, lines)
+                }
+                Task::OpenFeed(follower) => {
+                    self.feeds.open(&follower, store);
+                    TaskResult::Done
+                }
+                Task::Feed(follower, scan_bytes) => {
+                    TaskResult::Slice(self.feeds.next(&follower, scan_bytes, shared.shards(), store))
                 }
                 Task::DeletePrefix(_) => unreachable!("`add` keeps these apart"),
             };

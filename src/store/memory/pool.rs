@@ -105,6 +105,11 @@ impl Pool {
         self.budget.reserve() + self.budget.shards() * 10 * self.segment_bytes
     }
 
+    /// Whether `bytes` more can be stored without any eviction.
+    pub fn has_free_room(&self, bytes: usize) -> bool {
+        self.budget.has_room(bytes + self.budget.shards() * 2 * self.segment_bytes) || self.budget.has_waste()
+    }
+
     /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.
     pub(in crate::store) fn capacity(&self, limit: usize, item_bytes: usize) -> usize {
         /// A place in the index, and a ghost.

@@ -1,0 +1,104 @@
+//! Copies from memcached: one connection lists the keys, and another fetches them.
+//!
+//! The keys are listed twice, so that those that have been read come first.
+
+use std::io;
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+
+use percent_encoding::percent_decode;
+
+use super::sink::{Fetches, Sink};
+use super::source::{Connection, Source, number, unexpected};
+use crate::base::operation::KEY_BYTES_MAX;
+use crate::shard::Room;
+
+pub fn copy(source: &Source, mut values: Connection, sink: &mut Sink) -> io::Result<()> {
+    let (items, started) = read_stats(&mut values)?;
+    sink.warming().source_items.store(items, Relaxed);
+    let mut keys = source.connect()?;
+    copy_listed(&mut keys, &mut values, sink, |listed| listed.is_fetched)?;
+    if sink.is_full() {
+        return Ok(());
+    }
+    // One that has been read since the start may have been unread when the first list came to it.
+    copy_listed(&mut keys, &mut values, sink, |listed| !listed.is_fetched || listed.last_access >= started)
+}
+
+/// The number of items, and the time.
+fn read_stats(connection: &mut Connection) -> io::Result<(u64, u64)> {
+    const LINES_MAX: usize = 1000;
+    let (mut items, mut time) = (0, 0);
+    connection.send(b"stats\r\n")?;
+    for _ in 0..LINES_MAX {
+        let line = connection.line()?;
+        match line.split(|&byte| byte == b' ').collect::<Vec<_>>()[..] {
+            [b"END"] => break,
+            [b"STAT", b"curr_items", value] => items = number(value).unwrap_or(0),
+            [b"STAT", b"time", value] => time = number(value).unwrap_or(0),
+            [b"STAT", ..] => {}
+            _ => return Err(unexpected(line)),
+        }
+    }
+    Ok((items, time))
+}
+
+struct Listed<'a> {
+    /// Still percent-encoded.
+    key: &'a [u8],
+    is_fetched: bool,
+    last_access: u64,
+}
+
+impl<'a> Listed<'a> {
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut words = line.strip_prefix(b"key=")?.split(|&byte| byte == b' ');
+        let key = words.next()?;
+        let last_access = number(words.find_map(|word| word.strip_prefix(b"la="))?)?;
+        Some(Self {
+            key,
+            last_access,
+            is_fetched: words.find_map(|word| word.strip_prefix(b"fetch="))? == b"yes",
+        })
+    }
+}
+
+fn copy_listed(
+    keys: &mut Connection,
+    values: &mut Connection,
+    sink: &mut Sink,
+    is_wanted: impl Fn(&Listed) -> bool,
+) -> io::Result<()> {
+    // A walk of the queues misses the items that move meanwhile, but older releases have no other.
+    let mut first = sink.ask_patiently(keys, b"lru_crawler metadump hash\r\n")?;
+    if first.starts_with(b"BADCLASS") {
+        first = sink.ask_patiently(keys, b"lru_crawler metadump all\r\n")?;
+    }
+    // The source works on one batch while the keys of the next are read.
+    let (mut sent, mut next, mut key) = (Fetches::default(), Fetches::default(), Vec::new());
+    let mut line = if first == b"OK" { keys.line()? } else { &first };
+    loop {
+        let is_last = line == b"END";
+        if !is_last {
+            let listed = Listed::parse(line).ok_or_else(|| unexpected(line))?;
+            if is_wanted(&listed) {
+                key.clear();
+                key.extend(percent_decode(listed.key));
+                if !(1..=KEY_BYTES_MAX).contains(&key.len()) {
+                    return Err(unexpected(line));
+                }
+                next.add(&key, Room::IfFree);
+            }
+        }
+        if next.is_full() || is_last {
+            next.send(values, sink.now())?;
+            sink.receive(mem::replace(&mut sent, mem::take(&mut next)), values, true)?;
+        }
+        if is_last {
+            return sink.receive(sent, values, true).and_then(|()| sink.flush());
+        } else if sink.is_full() {
+            return Ok(());
+        }
+        line = keys.line()?;
+    }
+}

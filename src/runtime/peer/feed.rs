@@ -1,0 +1,134 @@
+//! Copies from a shardcached, and follows it: each `replicate next` brings changes and a slice of a scan.
+
+use std::io;
+use std::mem;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::sink::{Fetches, Sink};
+use super::source::{Connection, number, unexpected};
+use crate::base::operation::{KEY_BYTES_MAX, Now};
+use crate::base::prefix_set::PrefixSet;
+use crate::observe::warming::FillState;
+use crate::shard::Room;
+use crate::transfer::feed::{self, Status, VERSION};
+use crate::transfer::frame::{self, malformed};
+use crate::transfer::item;
+
+/// Between two requests, unless the last left something to ask for.
+const INTERVAL: Duration = Duration::from_millis(10);
+/// Far above what a source with the most shards sends.
+const FRAMES_BYTES_MAX: usize = 128 << 20;
+const SCAN_BYTES_MAX: usize = 2 << 20;
+
+/// False if the source does not know the command.
+pub fn start(connection: &mut Connection, sink: &mut Sink) -> io::Result<bool> {
+    let line = sink.ask_patiently(connection, format!("replicate start {VERSION}\r\n").as_bytes())?;
+    match line.strip_prefix(b"OK ").and_then(number) {
+        Some(1..=VERSION) => Ok(true),
+        _ if line == b"ERROR" => Ok(false),
+        _ => Err(unexpected(&line)),
+    }
+}
+
+/// Returns only with the reason why it has ended.
+pub fn follow(mut connection: Connection, sink: &mut Sink) -> io::Error {
+    let now = sink.now();
+    sink.warming().note_current_at(now.micros);
+    let mut follower = Follower { sink, frames: Vec::new(), is_copying: true };
+    loop {
+        if let Err(error) = follower.step(&mut connection) {
+            return error;
+        }
+    }
+}
+
+struct Follower<'a> {
+    sink: &'a mut Sink,
+    frames: Vec<u8>,
+    is_copying: bool,
+}
+
+impl Follower<'_> {
+    fn step(&mut self, connection: &mut Connection) -> io::Result<()> {
+        let scan_bytes = if self.is_copying { self.sink.allowance().min(SCAN_BYTES_MAX) } else { 0 };
+        let asked = self.sink.now();
+        let line = connection.ask(format!("replicate next {scan_bytes}\r\n").as_bytes())?;
+        if let Some(reason) = line.strip_prefix(b"RESET ") {
+            log::warn!("peer fill: dropping the copies and starting over: {}", reason.escape_ascii());
+            return self.start_over(connection);
+        }
+        let len = line.strip_prefix(b"FEED ").and_then(number).filter(|&len| len <= FRAMES_BYTES_MAX);
+        let mut frames = mem::take(&mut self.frames);
+        frames.resize(len.ok_or_else(|| unexpected(line))?, 0);
+        connection.fill(&mut frames)?;
+        connection.end_block()?;
+        let status = self.apply(&frames, asked, connection)?;
+        self.frames = frames;
+
+        // While it copies, the shards store one slice as the source makes the next.
+        let is_copying = self.is_copying && status.is_copying && !self.sink.is_full();
+        if !is_copying || self.sink.has_changes_away() {
+            self.sink.flush()?;
+        }
+        let warming = self.sink.warming();
+        warming.note_current_at(asked.micros.saturating_sub(status.lag_micros));
+        warming.source_items.store(status.items, Relaxed);
+        if mem::replace(&mut self.is_copying, is_copying) && !is_copying {
+            warming.advance_fill(FillState::Following);
+            let extent = if self.sink.is_full() { "until the cache was full" } else { "in all" };
+            log::info!("peer fill: copied {} {extent}; following the source", self.sink.summary());
+        }
+        let has_more = status.lag_micros > 0 || is_copying && scan_bytes == SCAN_BYTES_MAX;
+        if has_more { self.sink.send() } else { self.sink.pause(INTERVAL) }
+    }
+
+    fn start_over(&mut self, connection: &mut Connection) -> io::Result<()> {
+        self.sink.drop_copies(PrefixSet::everything());
+        self.sink.warming().fill_restarts.fetch_add(1, Relaxed);
+        self.is_copying = true;
+        self.sink.warming().advance_fill(FillState::Copying);
+        let now = self.sink.now();
+        self.sink.warming().note_current_at(now.micros);
+        match start(connection, self.sink)? {
+            true => Ok(()),
+            false => Err(io::Error::other("it can no longer be followed")),
+        }
+    }
+
+    fn apply(&mut self, mut frames: &[u8], asked: Now, connection: &mut Connection) -> io::Result<Status> {
+        let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
+        let (status, mut deleted) = (Status::decode(status)?, PrefixSet::default());
+        while frames.first() == Some(&feed::DELETED_PREFIX) {
+            deleted.add(frame::take(&mut frames)?.1.into());
+        }
+        if deleted.count() > 0 {
+            self.sink.drop_copies(deleted);
+        }
+        let (lead, mut fetches) = (i64::from(asked.seconds) - i64::from(status.second), Fetches::default());
+        while !frames.is_empty() {
+            let (kind, payload) = frame::take(&mut frames)?;
+            let room =
+                if matches!(kind, feed::COPY | feed::COPY_BY_KEY) { Room::IfFree } else { Room::Evict };
+            let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
+            match kind {
+                feed::COPY | feed::CHANGE => {
+                    let mut record = item::decode_record(payload).ok_or_else(|| malformed("item"))?;
+                    record.item.expiry = item::shift(record.item.expiry, lead);
+                    record.item.last_access = item::shift(record.item.last_access, lead).min(asked.seconds);
+                    self.sink.add(record, room)?;
+                }
+                feed::COPY_BY_KEY | feed::CHANGE_BY_KEY if is_key && fetches.add(payload, room) => {}
+                feed::COPY_BY_KEY | feed::CHANGE_BY_KEY | feed::REMOVAL if is_key => {
+                    self.sink.remove(payload)?
+                }
+                _ => return Err(malformed("feed")),
+            }
+            if fetches.is_full() || frames.is_empty() {
+                fetches.send(connection, self.sink.now())?;
+                self.sink.receive(mem::take(&mut fetches), connection, false)?;
+            }
+        }
+        Ok(status)
+    }
+}

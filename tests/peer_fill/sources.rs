@@ -1,0 +1,149 @@
+//! Logins, TLS, and sources that are down, refuse or make no sense.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::{fs, thread};
+
+use shardcached::base::operation::{Item, NEVER};
+use shardcached::store::Portable;
+use shardcached::transfer::{feed, frame};
+
+use crate::support::{Port, Server};
+use crate::{await_state, readiness, start, start_from};
+
+#[track_caller]
+fn assert_cold_and_working(source: SocketAddr, flags: &str, cause: &str) {
+    let metrics = Port::reserve();
+    let node = start_from(source, &format!("--metrics 127.0.0.1:{metrics} {flags}"));
+    let mut client = node.client();
+    await_state(&mut client, "failed");
+    client.set("own", "v");
+    assert_eq!((client.stat("curr_items"), readiness(&metrics)), (1, "200".into()));
+    assert!(
+        node.log().contains(&format!("peer fill from {source} has failed")) && node.log().contains(cause)
+    );
+    assert!(!node.log().contains("secret"));
+}
+
+/// Gives each line that it reads the next answer, and then closes.
+fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        let mut answers = answers.into_iter();
+        // A fill from memcached goes on with its second connection.
+        let mut connections = Vec::new();
+        while answers.len() > 0 {
+            let mut socket = BufReader::new(listener.accept().unwrap().0);
+            for answer in answers.by_ref().take_while(|answer| !answer.is_empty()) {
+                _ = socket.read_line(&mut String::new()).and_then(|_| socket.get_mut().write_all(&answer));
+            }
+            connections.push(socket);
+        }
+    });
+    address
+}
+
+fn feed_of(frames: &[u8]) -> Vec<u8> {
+    let mut all = Vec::new();
+    frame::put(&mut all, feed::STATUS, &feed::Status { is_copying: true, ..Default::default() }.encode());
+    [format!("FEED {}\r\n", all.len() + frames.len()).as_bytes(), &all, frames, b"\r\n"].concat()
+}
+
+#[test]
+fn a_source_that_is_down_or_refuses_leaves_a_working_node() {
+    assert_cold_and_working(Port::reserve().address(), "", "Connection refused");
+    assert_cold_and_working(start("-X").address(), "", "it refuses: CLIENT_ERROR replicate not allowed");
+    assert_cold_and_working(
+        mock(vec![b"OK 1\r\n".into(), b"FEED 100\r\nabc".into()]),
+        "",
+        "closed the connection",
+    );
+}
+
+#[test]
+fn a_source_that_makes_no_sense_leaves_a_cold_node() {
+    let item = Item { inline: b"v", value_len: 1, expiry: NEVER, ..Item::default() };
+    let mut good = Vec::new();
+    feed::put_item(&mut good, false, &Portable { key: b"k", item, used: false, protected: false }, None);
+    let after_an_item = |answer: Vec<u8>| vec![b"OK 1\r\n".into(), feed_of(&good), answer];
+    let listing = |line: &str| ["ERROR\r\n", "END\r\n", "", line].map(Vec::from).into();
+    let cases = [
+        vec![b"HTTP/1.1 400 Bad Request\r\n".into()],
+        vec![vec![0xff; 5000]],
+        vec![b"OK 900\r\n".into()],
+        after_an_item(b"FEED 99999999999\r\n".into()),
+        after_an_item(b"FEED 3\r\nabc\r\n".into()),
+        after_an_item(feed_of(&good[..good.len() - 1])),
+        after_an_item(feed_of(&[&frame::head(feed::COPY, 30)[..], &[0; 30]].concat())),
+        after_an_item(feed_of(&frame::head(feed::REMOVAL, 0))),
+        after_an_item(feed_of(&frame::head(99, 0))),
+        listing("key=k\n"),
+        listing(&format!("key={} la=1 fetch=yes\n", "k".repeat(251))),
+    ];
+    for answers in cases {
+        assert_cold_and_working(mock(answers), "", "any copies are dropped");
+    }
+}
+
+#[test]
+fn the_login_comes_from_a_file_and_goes_only_to_a_source_that_wants_one() {
+    let directory = tempfile::tempdir().unwrap();
+    let file = |name: &str, text: &str| {
+        fs::write(directory.path().join(name), text).unwrap();
+        directory.path().join(name).display().to_string()
+    };
+    let source = start(&format!("-Y {}", file("users", "bob:other\nann:secret word\n")));
+    let mut writer = source.client();
+    writer.set("login", "bob other");
+    writer.set("k", "v");
+    assert_cold_and_working(source.address(), "", "it refuses: CLIENT_ERROR unauthenticated");
+    let wrong = format!("--warm-login {}", file("wrong", "ann:secret"));
+    assert_cold_and_working(source.address(), &wrong, "it refuses: CLIENT_ERROR authentication failure");
+
+    let (login, open_source) =
+        (format!("--warm-login {}", file("login", "\r\nann:secret word\r\n")), start(""));
+    for (source, items) in [(&source, 1), (&open_source, 0)] {
+        let node = start_from(source.address(), &login);
+        await_state(&mut node.client(), "following");
+        assert_eq!(node.client().stat("curr_items"), items);
+    }
+    let mut node = Server::spawn(&[
+        "--warm-from",
+        &source.address().to_string(),
+        "--warm-login",
+        &file("bad", "secret"),
+    ]);
+    assert!(
+        !node.wait().success()
+            && node.log().contains("expected user:password")
+            && !node.log().contains("secret")
+    );
+}
+
+#[test]
+fn tls_checks_the_source_and_shows_a_certificate() {
+    let directory = tempfile::tempdir().unwrap();
+    let [server, client, stranger] = ["server", "client", "stranger"].map(|name| {
+        let (made, path) =
+            (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), directory.path().join(name));
+        fs::write(&path, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        path.display().to_string()
+    });
+    let plain = Port::reserve();
+    let source = start(&format!(
+        "-Z -o ssl_chain_cert={server},ssl_ca_cert={client},ssl_verify_mode=2 -l notls:127.0.0.1:{plain}"
+    ));
+    crate::support::Client::connect(plain.address()).set("k", vec![7; 100_000]);
+
+    let node = start_from(source.address(), &format!("--warm-tls-ca {server} --warm-tls-cert {client}"));
+    await_state(&mut node.client(), "following");
+    assert_eq!(node.client().get("k"), Some(vec![7; 100_000]));
+    assert_cold_and_working(
+        source.address(),
+        &format!("--warm-tls-ca {stranger} --warm-tls-cert {client}"),
+        "certificate",
+    );
+    assert_cold_and_working(source.address(), &format!("--warm-tls-ca {server}"), "");
+    assert_cold_and_working(source.address(), "", "");
+}
