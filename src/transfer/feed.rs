@@ -4,6 +4,7 @@ use std::io;
 
 use super::frame::{self, Fields, put_number};
 use super::item::{encode_record_head, record_bytes};
+use crate::store::flash::Locator;
 use crate::store::{Body, Portable};
 
 /// The highest version that this release speaks.
@@ -25,7 +26,7 @@ pub const CHANGE_BY_KEY: u8 = 6;
 /// A key that no longer has an item.
 pub const REMOVAL: u8 = 7;
 
-/// Longer values are fetched by key, so that the source need not copy them.
+/// Longer values, and those on flash, are fetched by key, so that the source need not copy or wait for them.
 const VALUE_BYTES_MAX: u32 = 16 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,7 +64,8 @@ impl Status {
 /// Appends an item, as a `COPY` or as a `CHANGE`, and returns how many bytes it will cost the follower.
 #[inline]
 pub fn put_item(frames: &mut Vec<u8>, is_change: bool, record: &Portable, body: Option<&Body>) -> usize {
-    if record.item.value_len <= VALUE_BYTES_MAX {
+    let stub = record.item.on_flash.then(|| Locator::of_stub(record.item.inline));
+    if stub.is_none() && record.item.value_len <= VALUE_BYTES_MAX {
         frames.extend_from_slice(&frame::head(if is_change { CHANGE } else { COPY }, record_bytes(record)));
         frames.extend_from_slice(&encode_record_head(record));
         frames.extend_from_slice(record.key);
@@ -75,5 +77,5 @@ pub fn put_item(frames: &mut Vec<u8>, is_change: bool, record: &Portable, body: 
     } else {
         frame::put(frames, if is_change { CHANGE_BY_KEY } else { COPY_BY_KEY }, record.key);
     }
-    record_bytes(record)
+    record_bytes(record) + stub.map_or(0, |locator| locator.len as usize)
 }

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::proxy::Proxy;
 use crate::support::{Client, Port, Server, Signal};
-use crate::{await_state, count_held, fill, key, readiness, start, start_from, value};
+use crate::{await_current, await_state, count_held, fill, key, readiness, start, start_from, value};
 
 /// Runs `test` with a source, a proxy before it, and the state that follows the copy.
 fn from_each_kind(test: impl Fn(&Server, &Proxy, &str)) {
@@ -162,4 +162,25 @@ fn a_node_that_restarts_with_its_saved_cache_does_not_copy_again() {
     let node = start_from(source.address(), &flags);
     assert_eq!(node.client().stats().text("warm_state"), "off");
     assert_eq!(count_held(&mut node.client(), 0..10, 10), 9);
+}
+
+#[test]
+fn values_on_flash_are_copied_and_fill_the_flash_of_the_node() {
+    let directory = tempfile::tempdir().unwrap();
+    let flags = |name| format!("-m 8 -o ext_path={}/{name}:128m", directory.path().display());
+    let source = start(&flags("source"));
+    let mut writer = source.client();
+    fill(&mut writer, 0..10_000, 3000);
+    assert!(writer.stat("extstore_objects_used") > 5000);
+    let nodes = [start_from(source.address(), ""), start_from(source.address(), &flags("node"))];
+    for mut client in nodes.each_ref().map(Server::client) {
+        await_state(&mut client, "following");
+        assert_eq!(count_held(&mut client, 0..10_000, 3000), 10_000);
+    }
+    assert_eq!(count_held(&mut writer, 0..10_000, 3000), 10_000);
+    assert_eq!(writer.line("touch key:0 5000"), "TOUCHED");
+    let mut client = nodes[0].client();
+    await_current(&mut client);
+    assert_eq!(client.stat("warm_changes"), 1, "moving a value is no change");
+    assert!(client.line("mg key:0 t") != "HD t-1" && client.get(&key(0)) == Some(value(0, 3000)));
 }

@@ -66,6 +66,8 @@ fn a_source_that_makes_no_sense_leaves_a_cold_node() {
     let item = Item { inline: b"v", value_len: 1, expiry: NEVER, ..Item::default() };
     let mut good = Vec::new();
     feed::put_item(&mut good, false, &Portable { key: b"k", item, used: false, protected: false }, None);
+    let mut stub = good.clone();
+    stub[frame::HEAD_BYTES + 1] |= 1 << 5;
     let after_an_item = |answer: Vec<u8>| vec![b"OK 1\r\n".into(), feed_of(&good), answer];
     let listing = |line: &str| ["ERROR\r\n", "END\r\n", "", line].map(Vec::from).into();
     let cases = [
@@ -78,6 +80,7 @@ fn a_source_that_makes_no_sense_leaves_a_cold_node() {
         after_an_item(feed_of(&[&frame::head(feed::COPY, 30)[..], &[0; 30]].concat())),
         after_an_item(feed_of(&frame::head(feed::REMOVAL, 0))),
         after_an_item(feed_of(&frame::head(99, 0))),
+        after_an_item(feed_of(&stub)),
         listing("key=k\n"),
         listing(&format!("key={} la=1 fetch=yes\n", "k".repeat(251))),
     ];
@@ -146,4 +149,18 @@ fn tls_checks_the_source_and_shows_a_certificate() {
     );
     assert_cold_and_working(source.address(), &format!("--warm-tls-ca {server}"), "");
     assert_cold_and_working(source.address(), "", "");
+}
+
+#[test]
+fn a_memcached_that_is_busy_is_asked_again() {
+    let lists = [
+        "BUSY currently processing crawler request\r\n",
+        "OK\r\nERROR locked try again later\r\n",
+        "OK\r\nEND\r\n",
+        "END\r\n",
+    ];
+    let answers = ["ERROR\r\n", "END\r\n", ""].into_iter().chain(lists).map(Vec::from);
+    let node = start_from(mock(answers.collect()), "");
+    await_state(&mut node.client(), "done");
+    assert!(node.log().contains("waiting for the source, which says: BUSY"));
 }

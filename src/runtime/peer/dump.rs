@@ -63,6 +63,14 @@ impl<'a> Listed<'a> {
     }
 }
 
+/// Returns its first line. Only some releases say `OK` before it, even before one that refuses.
+fn start_list(connection: &mut Connection, classes: &str) -> io::Result<Vec<u8>> {
+    match connection.ask(format!("lru_crawler metadump {classes}\r\n").as_bytes())? {
+        b"OK" => connection.line().map(Vec::from),
+        line => Ok(line.into()),
+    }
+}
+
 fn copy_listed(
     keys: &mut Connection,
     values: &mut Connection,
@@ -70,13 +78,13 @@ fn copy_listed(
     is_wanted: impl Fn(&Listed) -> bool,
 ) -> io::Result<()> {
     // A walk of the queues misses the items that move meanwhile, but older releases have no other.
-    let mut first = sink.ask_patiently(keys, b"lru_crawler metadump hash\r\n")?;
+    let mut first = sink.ask_patiently(|| start_list(keys, "hash"))?;
     if first.starts_with(b"BADCLASS") {
-        first = sink.ask_patiently(keys, b"lru_crawler metadump all\r\n")?;
+        first = sink.ask_patiently(|| start_list(keys, "all"))?;
     }
     // The source works on one batch while the keys of the next are read.
     let (mut sent, mut next, mut key) = (Fetches::default(), Fetches::default(), Vec::new());
-    let mut line = if first == b"OK" { keys.line()? } else { &first };
+    let mut line = &first[..];
     loop {
         let is_last = line == b"END";
         if !is_last {

@@ -23,7 +23,8 @@ const SCAN_BYTES_MAX: usize = 2 << 20;
 
 /// False if the source does not know the command.
 pub fn start(connection: &mut Connection, sink: &mut Sink) -> io::Result<bool> {
-    let line = sink.ask_patiently(connection, format!("replicate start {VERSION}\r\n").as_bytes())?;
+    let request = format!("replicate start {VERSION}\r\n");
+    let line = sink.ask_patiently(|| connection.ask(request.as_bytes()).map(Vec::from))?;
     match line.strip_prefix(b"OK ").and_then(number) {
         Some(1..=VERSION) => Ok(true),
         _ if line == b"ERROR" => Ok(false),
@@ -113,7 +114,8 @@ impl Follower<'_> {
             let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
             match kind {
                 feed::COPY | feed::CHANGE => {
-                    let mut record = item::decode_record(payload).ok_or_else(|| malformed("item"))?;
+                    let record = item::decode_record(payload).filter(|record| !record.item.on_flash);
+                    let mut record = record.ok_or_else(|| malformed("item"))?;
                     record.item.expiry = item::shift(record.item.expiry, lead);
                     record.item.last_access = item::shift(record.item.last_access, lead).min(asked.seconds);
                     self.sink.add(record, room)?;

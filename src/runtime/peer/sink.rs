@@ -127,15 +127,15 @@ impl Sink {
         Ok(())
     }
 
-    /// Sends `request` until the source is not busy, and returns its first other line.
-    pub fn ask_patiently(&mut self, connection: &mut Connection, request: &[u8]) -> io::Result<Vec<u8>> {
+    /// Repeats `ask` until the line that it returns does not say that the source is busy.
+    pub fn ask_patiently(&mut self, mut ask: impl FnMut() -> io::Result<Vec<u8>>) -> io::Result<Vec<u8>> {
         let (deadline, mut has_logged) = (Instant::now() + BUSY_TIMEOUT, false);
         loop {
-            let line = connection.ask(request)?;
+            let line = ask()?;
             if !line.starts_with(b"BUSY") && !line.starts_with(b"ERROR locked") {
-                return Ok(line.into());
+                return Ok(line);
             } else if Instant::now() > deadline {
-                return Err(unexpected(line));
+                return Err(unexpected(&line));
             } else if !std::mem::replace(&mut has_logged, true) {
                 log::info!("peer fill: waiting for the source, which says: {}", line.escape_ascii());
             }
@@ -205,6 +205,11 @@ impl Sink {
     }
 
     pub fn send(&mut self) -> io::Result<()> {
+        // Like any writer, it slows to the pace of the flash tier.
+        while self.context.shared().pool.flash().is_some_and(|flash| flash.is_behind(self.clock.now().micros))
+        {
+            thread::sleep(Duration::from_micros(500));
+        }
         self.importer.send();
         self.batch_bytes = 0;
         self.check()
@@ -212,9 +217,9 @@ impl Sink {
 
     /// Returns once all that has been added is in the cache.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.importer.send();
+        self.send()?;
         self.importer.wait();
-        (self.batch_bytes, self.has_changes_away) = (0, false);
+        self.has_changes_away = false;
         self.check()
     }
 

@@ -3,10 +3,11 @@
 //! Whatever a client has done here wins over them. So a flush ends the intake, and a `delete_prefix`
 //! also holds for what arrives after it.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use crate::base::counters::Counters;
+use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
 use crate::observe::warming::FillState;
@@ -34,11 +35,20 @@ pub struct Imports {
     waiting: Vec<Import>,
     sweep: Option<Sweep>,
     has_ended: bool,
+    /// The evictions of this thread as of the last batch.
+    evictions: u64,
 }
 
 impl Imports {
     pub fn new(generation: u32) -> Self {
-        Self { generation, deleted: PrefixSet::default(), waiting: Vec::new(), sweep: None, has_ended: false }
+        Self {
+            generation,
+            deleted: PrefixSet::default(),
+            waiting: Vec::new(),
+            sweep: None,
+            has_ended: false,
+            evictions: 0,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -65,10 +75,14 @@ impl Imports {
 
     /// False once it has ended.
     pub fn run(&mut self, store: &mut Store, shared: &Shared, counters: &mut Counters) -> bool {
-        for Import { mut entries, bytes, done } in std::mem::take(&mut self.waiting) {
+        for Import { mut entries, bytes, done } in mem::take(&mut self.waiting) {
             let (was_flushed, has_lost_track) =
                 (store.generation() != self.generation, store.has_lost_track());
-            let mut outcome = Imported { was_flushed, has_lost_track, ..Imported::default() };
+            // Beside flash, only an eviction shows that nothing more can move out of RAM.
+            let evictions = counters.total(Event::Evicted);
+            let was_full =
+                mem::replace(&mut self.evictions, evictions) < evictions && shared.pool.flash().is_some();
+            let mut outcome = Imported { was_flushed, was_full, has_lost_track, ..Imported::default() };
             if !was_flushed && shared.warming.fill_state() != FillState::Stopped {
                 let mut rest = &bytes[..];
                 for group in entries.chunks_mut(PREFETCH_RECORDS) {

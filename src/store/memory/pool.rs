@@ -105,9 +105,11 @@ impl Pool {
         self.budget.reserve() + self.budget.shards() * 10 * self.segment_bytes
     }
 
-    /// Whether `bytes` more can be stored without any eviction.
+    /// Whether `bytes` more can be stored without any eviction, if values can move to flash for them.
     pub fn has_free_room(&self, bytes: usize) -> bool {
-        self.budget.has_room(bytes + self.budget.shards() * 2 * self.segment_bytes) || self.budget.has_waste()
+        self.flash().is_some_and(|flash| !flash.is_full())
+            || self.budget.has_room(bytes + self.budget.shards() * 2 * self.segment_bytes)
+            || self.budget.has_waste()
     }
 
     /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.
