@@ -164,7 +164,7 @@ impl Placement {
 
     pub fn start_other(&self, Other { name, path, flags }: &Other) -> Result<Server> {
         self.on_server_cpus(|| {
-            Server::start(name, path, &flags.replace("{threads}", &self.shards.to_string()))
+            Server::start(name, path, free_address()?, &flags.replace("{threads}", &self.shards.to_string()))
         })
     }
 

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use bytes::Bytes;
+
 use super::context::Arrival;
 use crate::base::prefix_set::PrefixSet;
 use crate::observe::dump::Listing;
@@ -77,7 +79,7 @@ impl Imported {
 
 /// One partition's part of the answer to a follower.
 pub struct Slice {
-    pub frames: Vec<u8>,
+    pub frames: Bytes,
     pub items: u64,
     /// The follower has now had every change before this time. `None` if it has missed some.
     pub current_micros: Option<u64>,

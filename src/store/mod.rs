@@ -291,7 +291,7 @@ impl Store {
     /// Call it after writes. If they changed much, other threads learn what this partition can now free.
     #[inline]
     pub fn publish_changes(&mut self) {
-        let Parts { items, housekeeper, sampler } = &mut *self.parts;
+        let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         sampler.note_writes(items);
         housekeeper.publish_changes(items, self.now);
     }

@@ -129,7 +129,7 @@ fn both_together_stay_near_the_limit_while_clients_write() {
         let (site, count) = (Site::new(), LIMIT_BYTES as usize / len);
         let (mut old, mut client) = (site.start("-m 128"), site.client());
         fill(&mut client, 0..count, len);
-        let relay = Relay::holding(&site, ITEMS, 600);
+        let relay = Relay::holding(&site, ITEMS, 1200);
         let new = site.start(&format!("-m 128 {THROUGH_RELAY}"));
         std::thread::scope(|scope| {
             scope.spawn(|| fill(&mut client, count..2 * count, len));

@@ -5,6 +5,8 @@
 use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
+use socket2::SockRef;
+
 use super::listener::Successor;
 use crate::base::counters::Counters;
 use crate::base::operation::{Key, NEVER};
@@ -23,7 +25,9 @@ use crate::transfer::handover::{self, Frozen};
 use crate::transfer::item;
 
 /// What is sent between two looks for keys that the successor's clients wait for.
-const SLICE_BYTES: usize = 64 << 10;
+const SLICE_BYTES: usize = 32 << 10;
+/// Such a key queues behind what the socket holds, which the kernel makes twice this.
+const SOCKET_BYTES: usize = 64 << 10;
 /// About what the index takes for each item.
 const INDEX_BYTES: u64 = 9;
 /// A successor that takes nothing for this long is given up.
@@ -72,6 +76,7 @@ impl<'a> Giver<'a> {
     fn run(&mut self, departures: Vec<Departure>, flash_seal: Option<u64>) -> io::Result<()> {
         self.reader.socket().set_read_timeout(Some(TIMEOUT))?;
         self.reader.socket().set_write_timeout(Some(TIMEOUT))?;
+        SockRef::from(self.reader.socket()).set_send_buffer_size(SOCKET_BYTES)?;
         let frozen = Frozen {
             items: self.stores.iter().map(|store| store.items() as u64).sum(),
             last_cas: self.stores.iter().map(|store| store.last_cas()).max().unwrap_or(0),
@@ -197,7 +202,7 @@ impl ItemWriter {
         let (head, len) = (item::encode_record_head(record), item::record_bytes(record));
         let pages = body.into_iter().flat_map(|body| body.chunks(0));
         let parts = [&head[..], record.key].into_iter().chain(pages).chain([record.item.inline]);
-        if len < SLICE_BYTES / 2 {
+        if len < SLICE_BYTES {
             parts.for_each(|part| self.records.extend_from_slice(part));
             if self.records.len() >= 2 * SLICE_BYTES {
                 self.end_frame();

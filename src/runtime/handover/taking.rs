@@ -28,6 +28,7 @@ use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// Clients wait for a predecessor that has stalled, so its items are then given up.
 const TIMEOUT: Duration = Duration::from_secs(5);
+const BATCH_BYTES: usize = 128 << 10;
 
 /// What each shard needs before it serves. The predecessor does not exit while one of these exists.
 #[derive(Clone)]
@@ -100,6 +101,7 @@ impl Transfer {
             importer: Importer::new(context),
             room: if overdraws { Room::Overdraw } else { Room::Evict },
             reservation: Reservation::new(shared, &frozen),
+            batch_bytes: 0,
             total_items: frozen.items,
             connections: 0,
             has_all_connections: false,
@@ -174,6 +176,7 @@ struct Receiver {
     /// For each descriptor of the offer, the listener here that can serve its connections.
     listeners: Vec<Option<usize>>,
     importer: Importer,
+    batch_bytes: usize,
     room: Room,
     reservation: Reservation,
     total_items: u64,
@@ -213,7 +216,14 @@ impl Receiver {
         self.reader.socket().set_write_timeout(Some(TIMEOUT))?;
         let mut payload = Vec::new();
         loop {
+            // On a busy host each batch waits for the shards to get a CPU, so it takes all that has come.
+            if self.batch_bytes >= BATCH_BYTES
+                || self.batch_bytes > 0 && !self.reader.becomes_readable(Duration::ZERO)
+            {
+                self.send_batch();
+            }
             let (kind, len) = self.reader.head()?;
+            self.batch_bytes += if matches!(kind, handover::ITEMS | handover::LARGE_ITEM) { len } else { 0 };
             let shared = self.context.shared();
             shared.restored_items.store(self.importer.total().stored, Relaxed);
             let is_unwanted =
@@ -240,6 +250,11 @@ impl Receiver {
         }
     }
 
+    fn send_batch(&mut self) {
+        self.importer.send();
+        self.batch_bytes = 0;
+    }
+
     fn adopt(&mut self, session: Session) -> io::Result<()> {
         let (socket, peer) = (self.reader.descriptor()?, session.peer);
         let listener = self.listeners.get(session.listener).copied().flatten();
@@ -259,7 +274,6 @@ impl Receiver {
             self.importer.add(&record, None, self.room);
             records = &records[item::record_bytes(&record)..];
         }
-        self.importer.send();
         Ok(())
     }
 
@@ -271,7 +285,6 @@ impl Receiver {
         let record = item::decode_record_start(&start).filter(|record| item::record_bytes(record) == len);
         let record = record.ok_or_else(|| malformed("item"))?;
         self.importer.add_from(record, self.room, |piece| self.reader.fill(piece))?;
-        self.importer.send();
         Ok(())
     }
 
@@ -280,6 +293,7 @@ impl Receiver {
         if shard >= self.context.shared().shards() {
             return Err(malformed("token"));
         }
+        self.send_batch();
         self.importer.wait();
         self.context.post(shard, Message::Moved(rounds));
         Ok(())

@@ -1,9 +1,8 @@
 //! Copies from a shardcached, and follows it: each `replicate next` brings changes and a slice of a scan.
 
-use std::io;
-use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
+use std::{io, iter, mem};
 
 use super::sink::{Fetches, Sink};
 use super::source::{Connection, number, unexpected};
@@ -36,7 +35,7 @@ pub fn start(connection: &mut Connection, sink: &mut Sink) -> io::Result<bool> {
 pub fn follow(mut connection: Connection, sink: &mut Sink) -> io::Error {
     let now = sink.now();
     sink.warming().note_current_at(now.micros);
-    let mut follower = Follower { sink, frames: Vec::new(), is_copying: true };
+    let mut follower = Follower { sink, frames: Vec::new(), is_copying: true, asked_ahead: None };
     loop {
         if let Err(error) = follower.step(&mut connection) {
             return error;
@@ -48,13 +47,27 @@ struct Follower<'a> {
     sink: &'a mut Sink,
     frames: Vec<u8>,
     is_copying: bool,
+    asked_ahead: Option<Request>,
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    asked: Now,
+    scan_bytes: usize,
 }
 
 impl Follower<'_> {
-    fn step(&mut self, connection: &mut Connection) -> io::Result<()> {
+    fn ask(&mut self, connection: &mut Connection) -> io::Result<Request> {
         let scan_bytes = if self.is_copying { self.sink.allowance().min(SCAN_BYTES_MAX) } else { 0 };
         let asked = self.sink.now();
-        let line = connection.ask(format!("replicate next {scan_bytes}\r\n").as_bytes())?;
+        connection.send(format!("replicate next {scan_bytes}\r\n").as_bytes())?;
+        Ok(Request { asked, scan_bytes })
+    }
+
+    fn step(&mut self, connection: &mut Connection) -> io::Result<()> {
+        let Request { asked, scan_bytes } =
+            self.asked_ahead.take().map_or_else(|| self.ask(connection), Ok)?;
+        let line = connection.line()?;
         if let Some(reason) = line.strip_prefix(b"RESET ") {
             log::warn!("peer fill: dropping the copies and starting over: {}", reason.escape_ascii());
             return self.start_over(connection);
@@ -64,10 +77,13 @@ impl Follower<'_> {
         frames.resize(len.ok_or_else(|| unexpected(line))?, 0);
         connection.fill(&mut frames)?;
         connection.end_block()?;
+        // The source then makes the next slice meanwhile. Its reply would come before those of `mg`.
+        if self.is_copying && self.sink.allowance() >= 2 * SCAN_BYTES_MAX && !has_keys_to_fetch(&frames) {
+            self.asked_ahead = Some(self.ask(connection)?);
+        }
         let status = self.apply(&frames, asked, connection)?;
         self.frames = frames;
 
-        // While it copies, the shards store one slice as the source makes the next.
         let is_copying = self.is_copying && status.is_copying && !self.sink.is_full();
         if !is_copying || self.sink.has_changes_away() {
             self.sink.flush()?;
@@ -80,7 +96,8 @@ impl Follower<'_> {
             let extent = if self.sink.is_full() { "until the cache was full" } else { "in all" };
             log::info!("peer fill: copied {} {extent}; following the source", self.sink.summary());
         }
-        let has_more = status.lag_micros > 0 || is_copying && scan_bytes == SCAN_BYTES_MAX;
+        let has_more =
+            self.asked_ahead.is_some() || status.lag_micros > 0 || is_copying && scan_bytes == SCAN_BYTES_MAX;
         if has_more { self.sink.send() } else { self.sink.pause(INTERVAL) }
     }
 
@@ -133,4 +150,9 @@ impl Follower<'_> {
         }
         Ok(status)
     }
+}
+
+fn has_keys_to_fetch(mut frames: &[u8]) -> bool {
+    iter::from_fn(|| frame::take(&mut frames).ok())
+        .any(|(kind, _)| matches!(kind, feed::COPY_BY_KEY | feed::CHANGE_BY_KEY))
 }

@@ -20,7 +20,7 @@ use crate::shard::Room;
 use crate::store::Portable;
 use crate::transfer::item::record_bytes;
 
-const BATCH_BYTES: usize = 128 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 /// Requests are sent before any reply is read, so they must fit in the sockets' buffers.
 const REQUEST_BYTES_MAX: usize = 32 << 10;
 /// The rate limit allows the bytes of this long at once.

@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use slab::Slab;
 
 use super::connection::{Connection, Endpoint, Next, Reply};
@@ -440,9 +440,9 @@ impl Clients {
     }
 }
 
-fn send(id: ConnectionId, bytes: Option<Vec<u8>>, output: &mut Output) {
-    if let Some(bytes) = bytes {
-        output.push(Piece::Owned(bytes.into()));
+fn send(id: ConnectionId, pieces: Option<Vec<Bytes>>, output: &mut Output) {
+    if let Some(pieces) = pieces {
+        pieces.into_iter().for_each(|bytes| output.push(Piece::Owned(bytes)));
         output.seal(id);
     }
 }

@@ -18,7 +18,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
 use super::detached::{Detached, Part};
 use super::hold::{Allowance, Hold, Shortage};
@@ -107,6 +107,8 @@ pub enum Next {
 /// How an administrative command goes on.
 pub enum Reply {
     Whole(Vec<u8>),
+    /// The same without being joined.
+    Pieces(Vec<Bytes>),
     /// The connection is queued for the next part once the socket has taken this one.
     Part(Vec<u8>),
     LoggedIn(Vec<u8>),
@@ -337,21 +339,22 @@ impl Connection {
     }
 
     /// Returns the bytes to send now, if the command has come that far.
-    pub fn reply(&mut self, reply: Reply, now_micros: u64) -> Option<Vec<u8>> {
+    pub fn reply(&mut self, reply: Reply, now_micros: u64) -> Option<Vec<Bytes>> {
         if self.state == State::Closed {
             return None;
         }
         (self.state, self.has_more_reply) = (State::Running, matches!(reply, Reply::Part(_)));
         self.pace.restart(now_micros);
         match reply {
-            Reply::Whole(bytes) | Reply::Part(bytes) => return Some(bytes),
+            Reply::Whole(bytes) | Reply::Part(bytes) => return Some(vec![bytes.into()]),
+            Reply::Pieces(pieces) => return Some(pieces),
             Reply::LoggedIn(bytes) => {
                 self.parser.unlock();
-                return Some(bytes);
+                return Some(vec![bytes.into()]);
             }
             Reply::Watch(_) => {
                 self.stream = if self.stream == Stream::Open { Stream::Watching } else { Stream::Quit };
-                return Some(b"OK\r\n".into());
+                return Some(vec!["OK\r\n".into()]);
             }
             Reply::Close => {
                 self.stream = Stream::Quit;

@@ -234,8 +234,8 @@ impl Broadcasts {
         }
         self.by_connection.remove(&connection?);
         if let Some(feed) = feed {
-            let reset = |line| reply::answer_bytes(&Answer::line(line), &dialect);
-            return Some((connection?, Reply::Whole(feed.finish().unwrap_or_else(reset))));
+            let reset = |line| Reply::Whole(reply::answer_bytes(&Answer::line(line), &dialect));
+            return Some((connection?, feed.finish().map_or_else(reset, Reply::Pieces)));
         }
         if let Task::Watch(watcher) = task {
             return Some((connection?, Reply::Watch(watcher)));

@@ -2,8 +2,11 @@
 //!
 //! A follower asks for each slice, so nothing piles up for a slow one but the keys in its journals.
 
+use std::mem;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
 
 use crate::base::operation::Now;
 use crate::observe::followers::Follower;
@@ -33,6 +36,8 @@ struct Feed {
     started: u32,
     pass: Pass,
     cursor: u64,
+    /// The last slice of the scan. Its memory is used again once it has been sent.
+    spare: Bytes,
 }
 
 #[derive(Default)]
@@ -44,7 +49,14 @@ impl Feeds {
         store.open_journal(follower.lease());
         let (follower, generation, started) =
             (Arc::downgrade(follower), store.generation(), store.now().seconds);
-        self.0.push(Feed { follower, generation, started, pass: Pass::InUse, cursor: 0 });
+        self.0.push(Feed {
+            follower,
+            generation,
+            started,
+            pass: Pass::InUse,
+            cursor: 0,
+            spare: Bytes::new(),
+        });
     }
 
     /// `scan_bytes` is for all `shards` together.
@@ -59,7 +71,9 @@ impl Feeds {
         let feed =
             self.0.iter_mut().find(|feed| feed.follower.ptr_eq(&follower)).expect("it has been opened");
         let bytes_max = (SLICES_BYTES / shards).clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end());
-        let (mut frames, mut bytes) = (Vec::new(), 0);
+        let (mut frames, mut bytes) =
+            (mem::take(&mut feed.spare).try_into_mut().map_or(Vec::new(), Vec::from), 0);
+        frames.clear();
         let current_micros = store.take_changes(&lease, |key, item| {
             bytes += match item {
                 Some((record, body)) => feed::put_item(&mut frames, true, &record, body),
@@ -73,6 +87,10 @@ impl Feeds {
         // Changes go first, but cannot starve the scan.
         let scan_bytes_max = bytes_max.saturating_sub(bytes).max(bytes_max / 4);
         feed.scan(store, scan_bytes.div_ceil(shards).min(scan_bytes_max), &mut frames);
+        let frames = Bytes::from(frames);
+        if feed.pass != Pass::Over && scan_bytes > 0 {
+            feed.spare = frames.clone();
+        }
         Slice {
             frames,
             items: store.items() as u64,
@@ -133,7 +151,7 @@ impl FeedReply {
     }
 
     /// An `Err` is the line that tells the follower to start over.
-    pub fn finish(self) -> Result<Vec<u8>, &'static str> {
+    pub fn finish(self) -> Result<Vec<Bytes>, &'static str> {
         let Self { asked, prefixes, slices } = self;
         if slices.iter().any(|slice| slice.was_flushed) {
             return Err("RESET the source has been flushed");
@@ -152,12 +170,11 @@ impl FeedReply {
             "FEED {}\r\n",
             start.len() + slices.iter().map(|slice| slice.frames.len()).sum::<usize>()
         );
-        let frames = slices.iter().map(|slice| &slice.frames[..]);
-        Ok([line.as_bytes(), &start]
+        let frames = slices.into_iter().map(|slice| slice.frames);
+        Ok([[line.as_bytes(), &start].concat().into()]
             .into_iter()
             .chain(frames)
-            .chain([&b"\r\n"[..]])
-            .collect::<Vec<_>>()
-            .concat())
+            .chain(["\r\n".into()])
+            .collect())
     }
 }

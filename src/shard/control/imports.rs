@@ -79,7 +79,7 @@ impl Imports {
             let (was_flushed, has_lost_track) =
                 (store.generation() != self.generation, store.has_lost_track());
             // Beside flash, only an eviction shows that nothing more can move out of RAM.
-            let evictions = counters.total(Event::Evicted);
+            let evictions = counters.total(Event::Evicted) + counters.total(Event::FlashEvicted);
             let was_full =
                 mem::replace(&mut self.evictions, evictions) < evictions && shared.pool.flash().is_some();
             let mut outcome = Imported { was_flushed, was_full, has_lost_track, ..Imported::default() };
