@@ -11,6 +11,7 @@ mod abuse;
 mod binary;
 mod client;
 mod handover;
+mod flash;
 mod items;
 mod load;
 mod memory;
@@ -73,6 +74,8 @@ enum Benchmark {
     Handover(handover::Options),
     /// The speed of --warm-from.
     PeerFill(peer_fill::Options),
+    /// The flash tier beside extstore.
+    Flash(flash::Options),
 }
 
 fn main() -> Result<()> {
@@ -95,6 +98,7 @@ fn main() -> Result<()> {
         Benchmark::Trace(options) => trace::run(&programs, &options),
         Benchmark::Writes(options) => writes::run(&programs, &options),
         Benchmark::Speed(options) => speed::run(&programs, &options),
+        Benchmark::Flash(options) => flash::run(&programs, &options),
         Benchmark::Soak(options) => soak::run(&programs.ours, &options),
         Benchmark::Restart(options) => restart::run(&programs.ours, &options),
         Benchmark::Handover(options) => handover::run(&programs.ours, &options),

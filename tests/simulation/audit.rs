@@ -17,7 +17,9 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
     use Event::*;
     for (event, tally) in [(Request, ledger.requests), (GetHit, ledger.hits), (GetMiss, ledger.misses)] {
         let counted = cluster.total(event);
-        let is_right = (tally.least..=tally.least + tally.unknown).contains(&counted);
+        // A value that the disk did not deliver is counted as a hit, and seen as a miss.
+        let lost = if matches!(event, Request) { 0 } else { cluster.total(FlashMiss) };
+        let is_right = (tally.least..=tally.least + tally.unknown + 2 * lost).contains(&(counted + lost));
         assert!(is_right, "{event:?} is counted {counted} times, but the clients know of {tally:?}");
     }
     assert_eq!(cluster.total(BytesWritten), cluster.bytes_written, "bytes written");
@@ -42,6 +44,15 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
         TooLarge,
         NoMemory,
         StalledDrop,
+        FlashRead,
+        FlashMiss,
+        FlashDamaged,
+        FlashUnreadable,
+        FlashRecached,
+        FlashEvicted,
+        FlashRewritten,
+        FlashRewriteSkipped,
+        FlashThrottled,
     ];
     let mut totals: Totals =
         events.iter().map(|&event| (format!("{event:?}"), cluster.total(event))).collect();
@@ -58,9 +69,9 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
 }
 
 /// Lets housekeeping finish, which may take one shard asking another.
-fn rest(cluster: &mut Cluster) {
+fn rest(cluster: &mut Cluster, mut finish_disk: impl FnMut(&mut Cluster) -> bool) {
     for _ in 0..100_000 {
-        if (0..cluster.shards()).filter(|&shard| cluster.turn(shard)).count() == 0 {
+        if (0..cluster.shards()).filter(|&shard| cluster.turn(shard)).count() == 0 && !finish_disk(cluster) {
             let Some(micros) = cluster.micros_to_alarm() else { return };
             cluster.advance(micros);
         }
@@ -68,10 +79,10 @@ fn rest(cluster: &mut Cluster) {
     panic!("the shards never come to rest");
 }
 
-pub fn memory(mut cluster: Cluster) {
+pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> bool) {
     // Beyond the short expiries and any delayed flush.
     cluster.advance(5 * SECOND_MICROS);
-    rest(&mut cluster);
+    rest(&mut cluster, finish_disk);
     let pool = Arc::clone(&cluster.shared.pool);
     for transit in [&pool.transit, &pool.long_lines] {
         assert_eq!((transit.bytes(), transit.waiting()), (0, 0), "bytes in transit, and transfers that wait");
@@ -106,6 +117,10 @@ pub fn memory(mut cluster: Cluster) {
         );
         assert_eq!((items, left.bytes(), left.garbage_bytes), (0, 0, 0), "left in shard {number}");
         arena_bytes += left.index_bytes + left.segment_bytes;
+    }
+    if let Some(flash) = pool.flash() {
+        let used: Vec<_> = flash.status(0).extents.into_iter().filter(|extent| extent.sequence > 0).collect();
+        assert!(used.len() <= 1 && used.iter().all(|open| open.live_bytes == 0), "extents in use: {used:?}");
     }
     while pool.release_idle(0) {}
     assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");

@@ -178,6 +178,17 @@ impl Ledger {
         !self.keys[key as usize].history.is_empty()
     }
 
+    /// A read whose value the disk did not deliver has run as a hit, and was answered as a miss.
+    pub fn doubt_misses(&mut self) {
+        let is_miss = |it: &Operation| matches!((it.action, it.reply), (Action::Read { .. }, Reply::Missing));
+        self.journal.iter_mut().for_each(|journal| journal.retain(|(_, operation)| !is_miss(operation)));
+        for key in &mut self.keys {
+            key.has_unheard_winner |= key.history.iter().any(is_miss);
+            key.history.retain(|operation| !(is_miss(operation) && operation.action.is_plain_read()));
+            key.history.iter_mut().filter(|operation| is_miss(operation)).for_each(|it| it.reply = Reply::Unheard);
+        }
+    }
+
     pub fn assert_linearizable(&mut self, scenario: &Scenario, may_evict: bool, may_refuse: bool) {
         if let Some(Err(cycle)) = self.journal.as_deref().map(order::check) {
             panic!("no one order holds for all keys, since each of these must come before the next:{cycle}");

@@ -4,6 +4,7 @@ mod audit;
 mod cases;
 #[path = "../support/cluster.rs"]
 mod cluster;
+mod disk;
 mod history;
 mod ledger;
 mod model;
@@ -14,6 +15,7 @@ mod requests;
 mod scenario;
 mod schedule;
 mod session;
+mod slow_disk;
 mod traffic;
 mod transfers;
 

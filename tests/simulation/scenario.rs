@@ -1,8 +1,11 @@
 //! What a seed decides before a run starts: the server, the keys and the mix of troubles.
 
 use fastrand::Rng;
+use shardcached::base::flash::Settings;
 use shardcached::config::Config;
 use shardcached::shard::SHARD_BYTES_MIN;
+
+use crate::disk::DiskPlan;
 
 /// Every key starts with one of these.
 pub const PREFIXES: [u8; 4] = *b"abcd";
@@ -20,6 +23,7 @@ pub struct Scenario {
     pub always_forward: bool,
     pub requests_per_round: Option<u32>,
     pub defers_sends: bool,
+    pub disk: DiskPlan,
 
     /// The traffic is such that its order across keys can be checked: see `order`.
     pub is_ordered: bool,
@@ -67,6 +71,20 @@ impl Dice for Rng {
     }
 }
 
+fn plan_disk(random: &mut Rng) -> DiskPlan {
+    let (item_size, item_age) = (random.among([16, 512, 512]), random.among([0, u32::MAX, u32::MAX]));
+    DiskPlan {
+        devices: random.among([0, 0, 0, 1, 1, 2]),
+        extents_each: random.among([8, 16, 128]),
+        slot_bytes: random.among([32 << 10, 128 << 10]),
+        settings: Settings([item_size, item_age, random.among([0, 2000, 2000]), random.among([30, 80, 95])]),
+        error_rate: random.among([0, 0, 50]),
+        damage_rate: random.among([0, 0, 10]),
+        short_read_rate: random.among([0, 4]),
+        stall_rate: random.among([0, 300, 30]),
+    }
+}
+
 impl Scenario {
     pub fn new(random: &mut Rng) -> Self {
         let shards = random.among([1, 2, 2, 3, 3, 4, 4, 7, 16]);
@@ -85,6 +103,7 @@ impl Scenario {
             preemption_rate: random.among([0, 1_000, 100, 100, 10]),
             requests_per_round: random.among([None, None, None, Some(1), Some(20)]),
             defers_sends: random.bool(),
+            disk: plan_disk(random),
             keys: random.among([40, 2_000, 2_000, 8_000, 8_000]),
             hot_keys: random.among([2, 8, 32]),
             hot_percent: random.among([10, 40, 40, 80]),
@@ -128,6 +147,8 @@ impl Scenario {
             // A few keys that everybody reads, and that nothing removes.
             3..6 => Self {
                 is_ordered: true,
+                // RAM has room, so only their age moves values to flash.
+                disk: DiskPlan { settings: Settings([16, 0, 2000, 80]), error_rate: 0, damage_rate: 0, ..mixed.disk },
                 shards: shards.max(2),
                 connections: random.among([3, 5, 12]),
                 memory_bytes: 256 << 20,

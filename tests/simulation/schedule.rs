@@ -2,9 +2,12 @@
 
 use fastrand::Rng;
 use shardcached::base::counters::Event;
+use shardcached::shard::Logins;
+use shardcached::store::Pool;
 
 use crate::audit::{self, Totals};
 use crate::cluster::{Cluster, SECOND_MICROS, Turn};
+use crate::disk::Disk;
 use crate::ledger::Ledger;
 use crate::preemption::{self, Schedule};
 use crate::scenario::{Dice, Scenario};
@@ -19,6 +22,8 @@ struct World {
     scenario: Scenario,
     random: Rng,
     cluster: Cluster,
+    disk: Disk,
+    disk_stalled_until: u64,
     ledger: Ledger,
     sessions: Vec<Session>,
     sessions_opened: u32,
@@ -47,7 +52,9 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     let mut random = Rng::with_seed(seed);
     let scenario = Scenario::new(&mut random);
     let _witness = Witness(seed, scenario);
-    let mut cluster = Cluster::new(scenario.config(), scenario.shards, random.u64(..));
+    let pool = Pool::new(scenario.memory_bytes, scenario.shards, false, random.u64(..));
+    let disk = Disk::new(scenario.disk, &pool, scenario.evictions);
+    let mut cluster = Cluster::with_pool(scenario.config(), pool, Logins::default());
     cluster.defers_sends = scenario.defers_sends;
     let mut world = World {
         scenario,
@@ -55,6 +62,8 @@ pub fn run(seed: u64, operations: u64) -> Totals {
         random,
         first_second: cluster.now().seconds,
         cluster,
+        disk,
+        disk_stalled_until: 0,
         sessions: Vec::new(),
         sessions_opened: 0,
         operations,
@@ -67,13 +76,19 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     world.calm_down();
     world.read_every_key();
 
-    let World { mut cluster, mut ledger, .. } = world;
-    let may_evict = cluster.total(Event::Evicted) > 0;
+    let World { mut cluster, mut ledger, mut disk, mut random, .. } = world;
+    let losses = [Event::Evicted, Event::FlashEvicted, Event::FlashDamaged, Event::FlashUnreadable];
+    let may_evict = losses.into_iter().any(|event| cluster.total(event) > 0);
     let may_refuse =
         !scenario.evictions || cluster.total(Event::NoMemory) + cluster.total(Event::StalledDrop) > 0;
+    assert!(disk.has_lost_data || cluster.total(Event::FlashDamaged) == 0, "a read found other bytes than its own");
+    if cluster.total(Event::FlashMiss) > 0 {
+        ledger.doubt_misses();
+    }
     ledger.assert_linearizable(&scenario, may_evict, may_refuse);
-    let totals = audit::counters(&mut cluster, &ledger);
-    audit::memory(cluster);
+    let mut totals = audit::counters(&mut cluster, &ledger);
+    totals.insert("reads of extents being reclaimed".into(), disk.reads_of_victims);
+    audit::memory(cluster, |cluster| disk.finish(cluster, &mut random));
     totals
 }
 
@@ -94,6 +109,12 @@ impl Schedule for World {
         self.advance(micros);
         if self.random.one_in(self.scenario.resize_rate) {
             self.cluster.shared.pool.budget.set_limit(memory_bytes * self.random.usize(1..=2));
+        }
+        if self.scenario.disk.devices > 0 && self.disk_stalled_until <= self.step && self.random.one_in(4) {
+            self.disk.step(&mut self.cluster, &mut self.random);
+            if self.random.one_in(self.scenario.disk.stall_rate) {
+                self.disk_stalled_until = self.step + self.random.up_to(STALL_STEPS_MAX) as u64;
+            }
         }
         let (actor, stall_rate) = if self.random.bool() {
             (self.random.usize(..shards), self.scenario.shard_stall_rate)
@@ -172,8 +193,9 @@ impl World {
         let Self { scenario, random, ledger, .. } = self;
         self.sessions.iter_mut().for_each(|session| session.leave(scenario, random, ledger));
         for _ in 0..BARREN_STEPS_MAX / 10 {
-            let Self { random, cluster, ledger, sessions, .. } = self;
+            let Self { random, cluster, disk, ledger, sessions, .. } = self;
             let mut has_moved = (0..cluster.shards()).filter(|&shard| cluster.turn(shard)).count() > 0;
+            has_moved |= disk.finish(cluster, random);
             sessions.retain_mut(|session| {
                 has_moved |= session.receive(cluster, ledger) | session.send(cluster, random);
                 !session.wind_up(cluster, ledger)

@@ -17,7 +17,7 @@ use shardcached::base::counters::Event;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Endpoint, Logins, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Job, Logins, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 pub const SECOND_MICROS: u64 = 1_000_000;
@@ -81,6 +81,10 @@ struct Seat {
     /// While it sleeps, the time that it asked to be run at.
     alarm: Option<u64>,
     last_second: u32,
+    /// Something outside has woken it since its turn began.
+    is_woken: bool,
+    /// With the bytes that the disk has delivered.
+    finished_jobs: Vec<(Box<Job>, Option<usize>)>,
 }
 
 pub struct Cluster {
@@ -90,6 +94,8 @@ pub struct Cluster {
     pub turns: u64,
     pub bytes_written: u64,
     pub short_writes: u64,
+    /// Reads for the caller's disk, each with its shard.
+    pub flash_jobs: Vec<(usize, Box<Job>)>,
     seats: Vec<Seat>,
     sockets: Vec<Socket>,
     now: Now,
@@ -105,6 +111,11 @@ impl Cluster {
 
     pub fn with_logins(config: Config, shards: usize, seed: u64, logins: Logins) -> Self {
         let pool = Pool::new(config.memory_bytes, shards, false, seed);
+        Self::with_pool(config, pool, logins)
+    }
+
+    pub fn with_pool(config: Config, pool: Arc<Pool>, logins: Logins) -> Self {
+        let shards = pool.budget.shards();
         let process = Process { listeners: vec![(3, "listener".into())], ..Process::default() };
         let shared = Shared::new(config, pool, logins, Box::new(process));
         let now = Now { micros: 0, seconds: FIRST_SECOND, unix: FIRST_SECOND };
@@ -122,6 +133,8 @@ impl Cluster {
             accepted: Vec::new(),
             alarm: None,
             last_second: now.seconds,
+            is_woken: false,
+            finished_jobs: Vec::new(),
         };
         Self {
             seats: (0..shards).map(seat).collect(),
@@ -130,6 +143,7 @@ impl Cluster {
             turns: 0,
             bytes_written: 0,
             short_writes: 0,
+            flash_jobs: Vec::new(),
             sockets: Vec::new(),
             now,
             turns_under_way: 0,
@@ -259,6 +273,15 @@ impl Cluster {
         }
     }
 
+    pub fn wake(&mut self, shard: usize) {
+        (self.seats[shard].alarm, self.seats[shard].is_woken) = (None, true);
+    }
+
+    pub fn return_flash_job(&mut self, shard: usize, job: Box<Job>, delivered: Option<usize>) {
+        self.seats[shard].finished_jobs.push((job, delivered));
+        self.wake(shard);
+    }
+
     /// Whether a real driver would start a turn now.
     pub fn is_due(&self, number: usize) -> bool {
         let seat = &self.seats[number];
@@ -294,7 +317,8 @@ impl Cluster {
         let seat = &mut self.seats[number];
         let mut turn = seat.turn.take().expect("it is due");
         let shard = &mut turn.0.shard;
-        (seat.alarm, seat.last_second) = (None, self.now.seconds);
+        (seat.alarm, seat.is_woken, seat.last_second) = (None, false, self.now.seconds);
+        seat.finished_jobs.drain(..).for_each(|(job, delivered)| shard.return_flash_job(job, delivered));
         shard.set_time(self.now);
         for (client, protocol) in seat.to_open.drain(..) {
             let listener = (!self.sockets[client].is_datagram).then_some(0);
@@ -316,8 +340,11 @@ impl Cluster {
             self.report_sends(&mut turn.0);
             self.act_on_notices(&mut turn.0);
         }
+        let Running { number, shard, .. } = &mut *turn.0;
+        self.flash_jobs.extend(std::iter::from_fn(|| Some((*number, shard.pop_flash_job()?))));
         let seat = &mut self.seats[turn.0.number];
-        if seat.accepted.is_empty()
+        if !seat.is_woken
+            && seat.accepted.is_empty()
             && seat.to_read.is_empty()
             && seat.to_open.is_empty()
             && seat.writable.is_empty()

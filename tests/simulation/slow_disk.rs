@@ -1,0 +1,95 @@
+//! What a disk that stands still does to the clients that need it, and to those that do not.
+
+use fastrand::Rng;
+use shardcached::base::counters::Event;
+use shardcached::config::Config;
+use shardcached::shard::Logins;
+use shardcached::store::Pool;
+
+use crate::cluster::{Client, Cluster, SECOND_MICROS};
+use crate::disk::{Disk, DiskPlan};
+
+const VALUE_BYTES: usize = 20_000;
+
+fn set(id: usize) -> Vec<u8> {
+    format!("set {id} 0 0 {VALUE_BYTES}\r\n{}\r\n", "v".repeat(VALUE_BYTES)).into()
+}
+
+/// Two shards whose RAM is full. The first keys are on disk, and `small` is in RAM.
+fn filled() -> (Cluster, Disk, Client) {
+    let config = Config { memory_bytes: 4 << 20, ..Config::default() };
+    let pool = Pool::new(config.memory_bytes, 2, false, 1);
+    let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
+    let mut disk = Disk::new(plan, &pool, true);
+    let mut cluster = Cluster::with_pool(config, pool, Logins::default());
+    let client = cluster.open(0);
+    for id in 0..400 {
+        assert_eq!(cluster.ask(client, &set(id)), b"STORED\r\n");
+        disk.finish(&mut cluster, &mut Rng::with_seed(0));
+        cluster.advance(100);
+    }
+    assert_eq!(cluster.ask(client, b"ms small 1\r\nx\r\n"), b"HD\r\n");
+    (cluster, disk, client)
+}
+
+fn pass(cluster: &mut Cluster, micros: u64) {
+    for _ in 0..micros / 1000 {
+        cluster.advance(1000);
+        cluster.run_until_asleep();
+    }
+}
+
+#[test]
+fn reads_run_side_by_side_and_delay_no_other_connection() {
+    let (mut cluster, mut disk, other) = filled();
+    let waiting: Vec<_> = (0..40).map(|_| cluster.open(0)).collect();
+    assert_eq!(cluster.ask(waiting[0], b"get 0 1 2 3 4 5 6 7\r\nmd 0\r\n"), b"");
+    assert_eq!(cluster.flash_jobs.len(), 8);
+    for (id, &client) in waiting.iter().enumerate().skip(1) {
+        let appends = format!("append {id} 0 0 1 noreply\r\nx\r\n").repeat(100);
+        assert_eq!(cluster.ask(client, format!("{appends}mg {id} s\r\n").as_bytes()), b"");
+    }
+    let replies = cluster.ask(other, b"mg small v\r\nmg 0 v\r\nmg 1 s\r\n");
+    assert_eq!(replies, b"VA 1\r\nx\r\nEN\r\nHD s20000\r\n", "in no time, and after the waiting client's delete");
+
+    while disk.finish(&mut cluster, &mut Rng::with_seed(0)) {
+        pass(&mut cluster, 1000);
+    }
+    let replies = cluster.take_replies(waiting[0]);
+    assert!(replies.starts_with(b"VALUE 0 0 20000\r\nvvv") && replies.ends_with(b"vvv\r\nEND\r\nHD\r\n"));
+    waiting[1..].iter().for_each(|&client| assert_eq!(cluster.take_replies(client), b"HD s20100\r\n"));
+}
+
+#[test]
+fn a_read_that_never_ends_becomes_a_miss_and_its_item_stays() {
+    let (mut cluster, mut disk, reader) = filled();
+    let writer = cluster.open(1);
+    assert_eq!([cluster.ask(reader, b"mg 0 v\r\n"), cluster.ask(writer, b"append 0 0 0 1\r\nx\r\n")], [b""; 2]);
+    pass(&mut cluster, 6 * SECOND_MICROS);
+    assert_eq!(cluster.take_replies(reader), b"EN\r\n");
+    assert!(cluster.take_replies(writer).starts_with(b"SERVER_ERROR out of memory"));
+    assert_eq!(cluster.ask(reader, b"mg 1 v\r\n"), b"EN\r\n", "the next does not wait again");
+
+    disk.finish(&mut cluster, &mut Rng::with_seed(0));
+    cluster.run_until_asleep();
+    cluster.ask(reader, b"mg 0 v\r\n");
+    disk.finish(&mut cluster, &mut Rng::with_seed(0));
+    assert!(cluster.ask(reader, b"").starts_with(b"VA 20000\r\nvvv"));
+}
+
+#[test]
+fn writers_wait_for_a_stalled_disk_for_a_second_and_readers_not_at_all() {
+    let (mut cluster, _disk, writer) = filled();
+    let reader = cluster.open(0);
+    let stored = (400..1000).take_while(|&id| cluster.ask(writer, &set(id)) == b"STORED\r\n").count();
+    assert!((20..200).contains(&stored), "{stored}");
+    pass(&mut cluster, SECOND_MICROS * 9 / 10);
+    assert_eq!(cluster.ask(reader, b"mg small v\r\n"), b"VA 1\r\nx\r\n");
+    assert_eq!((cluster.replies(writer).len(), cluster.total(Event::Evicted)), (0, 0));
+
+    pass(&mut cluster, SECOND_MICROS * 2 / 10);
+    assert_eq!(cluster.take_replies(writer), b"STORED\r\n");
+    (1000..1500).for_each(|id| assert_eq!(cluster.ask(writer, &set(id)), b"STORED\r\n"));
+    assert!(cluster.total(Event::Evicted) > 300);
+    assert_eq!(cluster.ask(reader, b"mg 0 s\r\n"), b"HD s20000\r\n", "what is on flash stays");
+}
