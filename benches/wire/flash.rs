@@ -45,12 +45,15 @@ const FIGURES: [(&str, usize); 9] = [
 
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
     for (len, bytes) in LOADS {
-        let title = format!("{} MB of {len}-byte values, with `-t 2 -m 128 -o ext_path=FILE:2G`", bytes / 1_000_000);
+        let title =
+            format!("{} MB of {len}-byte values, with `-t 2 -m 128 -o ext_path=FILE:2G`", bytes / 1_000_000);
         let mut table = Table::new(title, &["", programs.memcached.name, programs.ours.name]);
         let mut runs = [Vec::new(), Vec::new()];
         for _ in 0..options.repeats {
-            // memcached refuses -e together with ext_path.
-            for (runs, (program, saves)) in runs.iter_mut().zip([(&programs.memcached, false), (&programs.ours, true)]) {
+            // memcached empties its flash file at every start, with or without -e.
+            for (runs, (program, saves)) in
+                runs.iter_mut().zip([(&programs.memcached, false), (&programs.ours, true)])
+            {
                 runs.push(measure(program, saves, &options.directory, len, bytes / len)?);
                 progress(format!("{}: {:.1?}", program.name, runs.last()));
             }
@@ -110,7 +113,10 @@ fn measure(program: &Program, saves: bool, directory: &Path, len: usize, count: 
 
 fn in_parallel(count: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
     thread::scope(|scope| {
-        let threads: Vec<_> = (0..count).map(|number| (&work, number)).map(|(work, number)| scope.spawn(move || work(number))).collect();
+        let threads: Vec<_> = (0..count)
+            .map(|number| (&work, number))
+            .map(|(work, number)| scope.spawn(move || work(number)))
+            .collect();
         threads.into_iter().try_for_each(|thread| thread.join().expect("a client has panicked"))
     })
 }
@@ -142,7 +148,13 @@ fn stub_bytes(server: &Server, on_flash: f64) -> Result<f64> {
 }
 
 /// Returns the server's CPU for each read in microseconds, and the reads per second.
-fn read(server: &Server, file: &Path, ids: &[u64], len: usize, (connections, keys): (usize, usize)) -> Result<(f64, f64)> {
+fn read(
+    server: &Server,
+    file: &Path,
+    ids: &[u64],
+    len: usize,
+    (connections, keys): (usize, usize),
+) -> Result<(f64, f64)> {
     let file = File::open(file)?;
     let (cpu, from_disk, started) = (server.cpu_time()?, io_bytes(server, "read_bytes")?, Instant::now());
     // Emptied again and again, since the kernel reads ahead and neighbours share blocks.

@@ -183,7 +183,8 @@ impl Shard {
         !self.is_frozen
             && !self.output.is_full()
             && !self.router.is_full()
-            && !self.shared.pool.budget.is_starved()
+            && !(self.shared.pool.budget.is_starved()
+                && self.flash.as_ref().is_none_or(|it| it.stops_readers()))
     }
 
     /// Returns how much of `input` it took.

@@ -42,7 +42,8 @@ impl Disk {
     pub fn new(plan: DiskPlan, pool: &Pool, evicts: bool) -> Self {
         let sizes = vec![plan.extents_each * plan.slot_bytes; plan.devices];
         let flash = (plan.devices > 0).then(|| {
-            let flash = Arc::new(Flash::new(Layout::new(&sizes, plan.slot_bytes).unwrap(), plan.settings, evicts));
+            let flash =
+                Arc::new(Flash::new(Layout::new(&sizes, plan.slot_bytes).unwrap(), plan.settings, evicts));
             flash.begin(&[]);
             flash.end_inheritance();
             pool.set_flash(Arc::clone(&flash));
@@ -70,7 +71,8 @@ impl Disk {
 
     fn finish_writes(&mut self, cluster: &mut Cluster, random: &mut Rng) -> bool {
         let devices = 0..self.files.len();
-        devices.map(|device| (0..).take_while(|_| self.write(device, cluster, random)).count()).sum::<usize>() > 0
+        devices.map(|device| (0..).take_while(|_| self.write(device, cluster, random)).count()).sum::<usize>()
+            > 0
     }
 
     fn finish_reads(&mut self, cluster: &mut Cluster, random: &mut Rng) -> bool {

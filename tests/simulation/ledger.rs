@@ -185,7 +185,10 @@ impl Ledger {
         for key in &mut self.keys {
             key.has_unheard_winner |= key.history.iter().any(is_miss);
             key.history.retain(|operation| !(is_miss(operation) && operation.action.is_plain_read()));
-            key.history.iter_mut().filter(|operation| is_miss(operation)).for_each(|it| it.reply = Reply::Unheard);
+            key.history
+                .iter_mut()
+                .filter(|operation| is_miss(operation))
+                .for_each(|it| it.reply = Reply::Unheard);
         }
     }
 

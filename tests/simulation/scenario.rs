@@ -148,7 +148,12 @@ impl Scenario {
             3..6 => Self {
                 is_ordered: true,
                 // RAM has room, so only their age moves values to flash.
-                disk: DiskPlan { settings: Settings([16, 0, 2000, 80]), error_rate: 0, damage_rate: 0, ..mixed.disk },
+                disk: DiskPlan {
+                    settings: Settings([16, 0, 2000, 80]),
+                    error_rate: 0,
+                    damage_rate: 0,
+                    ..mixed.disk
+                },
                 shards: shards.max(2),
                 connections: random.among([3, 5, 12]),
                 memory_bytes: 256 << 20,

@@ -81,7 +81,10 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     let may_evict = losses.into_iter().any(|event| cluster.total(event) > 0);
     let may_refuse =
         !scenario.evictions || cluster.total(Event::NoMemory) + cluster.total(Event::StalledDrop) > 0;
-    assert!(disk.has_lost_data || cluster.total(Event::FlashDamaged) == 0, "a read found other bytes than its own");
+    assert!(
+        disk.has_lost_data || cluster.total(Event::FlashDamaged) == 0,
+        "a read found other bytes than its own"
+    );
     if cluster.total(Event::FlashMiss) > 0 {
         ledger.doubt_misses();
     }

@@ -41,7 +41,8 @@ fn pass(cluster: &mut Cluster, micros: u64) {
 
 #[test]
 fn reads_run_side_by_side_and_delay_no_other_connection() {
-    let (mut cluster, mut disk, other) = filled();
+    let (mut cluster, mut disk, _) = filled();
+    let other = cluster.open(0);
     let waiting: Vec<_> = (0..40).map(|_| cluster.open(0)).collect();
     assert_eq!(cluster.ask(waiting[0], b"get 0 1 2 3 4 5 6 7\r\nmd 0\r\n"), b"");
     assert_eq!(cluster.flash_jobs.len(), 8);
@@ -50,7 +51,10 @@ fn reads_run_side_by_side_and_delay_no_other_connection() {
         assert_eq!(cluster.ask(client, format!("{appends}mg {id} s\r\n").as_bytes()), b"");
     }
     let replies = cluster.ask(other, b"mg small v\r\nmg 0 v\r\nmg 1 s\r\n");
-    assert_eq!(replies, b"VA 1\r\nx\r\nEN\r\nHD s20000\r\n", "in no time, and after the waiting client's delete");
+    assert_eq!(
+        replies, b"VA 1\r\nx\r\nEN\r\nHD s20000\r\n",
+        "in no time, and after the waiting client's delete"
+    );
 
     while disk.finish(&mut cluster, &mut Rng::with_seed(0)) {
         pass(&mut cluster, 1000);
@@ -64,7 +68,10 @@ fn reads_run_side_by_side_and_delay_no_other_connection() {
 fn a_read_that_never_ends_becomes_a_miss_and_its_item_stays() {
     let (mut cluster, mut disk, reader) = filled();
     let writer = cluster.open(1);
-    assert_eq!([cluster.ask(reader, b"mg 0 v\r\n"), cluster.ask(writer, b"append 0 0 0 1\r\nx\r\n")], [b""; 2]);
+    assert_eq!(
+        [cluster.ask(reader, b"mg 0 v\r\n"), cluster.ask(writer, b"append 0 0 0 1\r\nx\r\n")],
+        [b""; 2]
+    );
     pass(&mut cluster, 6 * SECOND_MICROS);
     assert_eq!(cluster.take_replies(reader), b"EN\r\n");
     assert!(cluster.take_replies(writer).starts_with(b"SERVER_ERROR out of memory"));
@@ -89,7 +96,11 @@ fn writers_wait_for_a_stalled_disk_for_a_second_and_readers_not_at_all() {
 
     pass(&mut cluster, SECOND_MICROS * 2 / 10);
     assert_eq!(cluster.take_replies(writer), b"STORED\r\n");
-    (1000..1500).for_each(|id| assert_eq!(cluster.ask(writer, &set(id)), b"STORED\r\n"));
+    for id in 1000..1500 {
+        cluster.send(writer, &set(id));
+        pass(&mut cluster, 3000);
+        assert_eq!(cluster.take_replies(writer), b"STORED\r\n");
+    }
     assert!(cluster.total(Event::Evicted) > 300);
     assert_eq!(cluster.ask(reader, b"mg 0 s\r\n"), b"HD s20000\r\n", "what is on flash stays");
 }

@@ -25,8 +25,11 @@ use crate::store::flash::Flash;
 
 /// How soon to look again at something that no completion will announce.
 const RETRY_MICROS: u64 = 200;
+/// How far memory may pass its limit while it waits for the disk.
+const OVERDRAFT_BYTES: usize = 8 << 20;
 
 pub struct FlashReads {
+    pool: Arc<Pool>,
     flash: Arc<Flash>,
     jobs: Jobs,
     replies: WaitingReplies,
@@ -40,6 +43,7 @@ impl FlashReads {
         let flash = Arc::clone(pool.flash()?);
         let (jobs, replies) = (Jobs::new(pool), WaitingReplies::new(pool));
         Some(Box::new(Self {
+            pool: Arc::clone(pool),
             flash,
             jobs,
             replies,
@@ -50,12 +54,17 @@ impl FlashReads {
 
     /// Whether connections that write should wait for the disk.
     pub fn is_behind(&self, now_micros: u64) -> bool {
-        self.flash.is_behind(now_micros)
+        self.flash.is_behind(now_micros) || self.pool.budget.is_starved()
+    }
+
+    /// Whether memory is so short that the others must wait too, since any of them might write next.
+    pub fn stops_readers(&self) -> bool {
+        self.pool.budget.used() > self.pool.budget.ceiling() + OVERDRAFT_BYTES
     }
 
     /// Starts what can start, and hands on what has ended. Call it between rounds.
     pub fn run(&mut self, router: &mut Router, clients: &mut Clients, output: &mut Output, cx: &mut Context) {
-        let Self { flash, jobs, replies, changes, reclaim } = self;
+        let Self { flash, jobs, replies, changes, reclaim, .. } = self;
         replies.take_from(output, cx);
         replies.start(jobs, cx);
         changes.start(router, jobs, cx);

@@ -117,11 +117,14 @@ impl Round {
         }
     }
 
-    /// Makes the next request fail for want of memory, and leave its item alone.
+    /// Makes the next request fail for want of memory.
     pub fn refuse_next(&mut self) {
         if let (_, Some(Side::Options(options, body))) = self.steps.get(self.next, &[]) {
-            (options.op, *body) =
-                (Op::Refuse(Refused { why: Refusal::NoMemory, removes: false, value_len: 0 }), None);
+            let refused = match options.op {
+                Op::Write(write) => write.refused(Refusal::NoMemory, 0),
+                _ => Refused { why: Refusal::NoMemory, removes: false, value_len: 0 },
+            };
+            (options.op, *body) = (Op::Refuse(refused), None);
         }
     }
 
