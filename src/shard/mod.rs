@@ -415,9 +415,9 @@ impl Shard {
         self.clients.end_between_requests(id, &mut self.cx);
     }
 
-    /// Whether a client is being sent a dump, which a successor could not go on with.
+    /// Whether a client is being sent a dump or a long reply from flash, which a successor could not go on with.
     pub fn is_listing(&self) -> bool {
-        self.broadcasts.is_listing()
+        self.broadcasts.is_listing() || self.flash.as_ref().is_some_and(|flash| flash.has_unfinished_sends())
     }
 
     /// From now on input is only kept.
@@ -426,7 +426,8 @@ impl Shard {
     }
 
     pub fn has_parked_rounds(&self) -> bool {
-        !self.router.is_idle() || self.flash.as_ref().is_some_and(|flash| flash.has_rounds())
+        !self.router.is_idle()
+            || self.flash.as_ref().is_some_and(|flash| flash.has_rounds(self.cx.now.micros))
     }
 
     /// For when every shard is frozen. Keys that start with `prefixes` must not reach the successor.

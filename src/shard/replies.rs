@@ -90,6 +90,12 @@ impl Replies {
         }
     }
 
+    pub fn drop_reads(&mut self, is_unwanted: impl Fn(&Read) -> bool) {
+        for part in 0..self.parts.len() {
+            self.deferred_mut(part).and_then(|deferred| deferred.read.take_if(|read| is_unwanted(read)));
+        }
+    }
+
     /// How many of the next parts have reads of at most `bytes_max` together, or a single read, and how
     /// much those take.
     pub fn measure_window(&self, bytes_max: usize) -> (usize, usize) {

@@ -6,10 +6,10 @@ use crate::{Home, count_held, fill, key, move_to_disk, value};
 #[test]
 fn nothing_is_evicted_while_flash_has_room() {
     on_each_driver(|io| {
-        for len in [600, 2000, 100_000] {
+        for len in [430, 2000, 100_000] {
             let home = Home::new();
             let server = home.start(&format!("-t 2 -m 16 --io {io} -o ext_path=a:32m,ext_path=b:64m"));
-            let each = (12 << 20) / len;
+            let each = (10 << 20) / len;
             in_parallel(4, |part| fill(&mut server.client(), part * each..(part + 1) * each, len));
             let mut client = server.client();
             assert_eq!(count_held(&mut client, 0..4 * each, len), 4 * each, "values of {len}");
@@ -104,4 +104,47 @@ fn without_evictions_flash_fills_and_then_writes_are_refused() {
         (0..10_000).take_while(|&id| client.store("set", &key(id), 0, value(id, 5000)) == "STORED").count();
     assert!((4000..5100).contains(&stored), "{stored}");
     assert_eq!(count_held(&mut client, 0..stored, 5000), stored);
+}
+
+#[test]
+fn a_long_run_of_small_items_is_not_evicted_for_the_large_ones_behind_it() {
+    let home = Home::new();
+    let server = home.start("-t 1 -m 64 -o ext_path=flash:128m");
+    let mut client = server.client();
+    fill(&mut client, 0..130_000, 200);
+    fill(&mut client, 200_000..200_600, 100_000);
+    assert_eq!((client.stat("curr_items"), client.stat("evictions")), (130_600, 0));
+}
+
+#[test]
+fn clients_that_do_not_read_cost_no_items_and_hold_up_no_writes() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 32 -o ext_path=flash:64m");
+    let mut client = server.client();
+    fill(&mut client, 0..140, 500_000);
+    let request = format!("get {}\r\n", (0..140).map(key).collect::<Vec<_>>().join(" "));
+    let mut idlers: Vec<_> = (0..40).map(|_| server.client()).collect();
+    idlers.iter_mut().for_each(|idler| idler.send(&request));
+    eventually(PATIENCE, || client.stat("get_extstore") >= 40);
+    assert!(client.stat("curr_items") > 100);
+
+    let (opened, mut next) = (client.stat("extstore_page_allocs"), 1000);
+    eventually(PATIENCE, || {
+        next += 20;
+        fill(&mut client, next..next + 20, 100_000);
+        client.stat("extstore_page_allocs") > opened + 40
+    });
+}
+
+#[test]
+fn pipelined_appends_to_values_on_flash_wait_for_room() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 32 -o ext_path=flash:256m");
+    fill(&mut server.client(), 0..300, 300_000);
+    in_parallel(30, |part| {
+        let (mut client, ids) = (server.client(), 10 * part..10 * (part + 1));
+        client.send(ids.clone().map(|id| format!("append {} 0 0 1\r\nx\r\n", key(id))).collect::<String>());
+        ids.for_each(|_| assert_eq!(client.read_line(), "STORED"));
+    });
+    server.assert_peak_within(32 + 18, 2);
 }

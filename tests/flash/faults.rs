@@ -35,11 +35,14 @@ fn a_damaged_or_unreadable_value_is_a_miss_and_its_item_goes() {
 fn a_disk_that_fails_its_writes_leaves_a_working_cache_in_ram() {
     let home = Home::new();
     let server = home.start("-t 2 -m 16 -o ext_path=flash:64m");
+    let mut client = server.client();
+    fill(&mut client, 10_000..70_000, 600);
+    let on_flash = client.stat("extstore_objects_used");
     let limited =
         Command::new("prlimit").args(["--fsize=100000", "--pid", &server.pid().to_string()]).status();
     assert!(limited.unwrap().success());
-    let mut client = server.client();
     fill(&mut client, 0..5000, 10_000);
+    assert!(client.stat("extstore_objects_used") >= on_flash, "what was written before stays");
     assert_eq!(count_held(&mut client, 4200..5000, 10_000), 800);
     assert!(count_held(&mut client, 0..4200, 10_000) < 1500);
     assert!(client.stat("flash_write_errors") > 0 && client.stat("evictions") > 0);

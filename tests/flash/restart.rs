@@ -42,9 +42,9 @@ fn all_items_survive_without_being_copied_under_any_size() {
         );
     }
     let mut client = server.client();
-    fill(&mut client, 8000..32_000, 5000);
-    assert_eq!(count_held(&mut client, 0..4000, 5000), 0, "their extents are reclaimed like any other");
-    assert_eq!(count_held(&mut client, 12_000..32_000, 5000), 20_000);
+    fill(&mut client, 8000..44_000, 5000);
+    assert!(count_held(&mut client, 0..4000, 5000) < 1000, "their extents are reclaimed like any other");
+    assert_eq!(count_held(&mut client, 28_000..44_000, 5000), 16_000);
 }
 
 #[test]

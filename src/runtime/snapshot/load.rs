@@ -44,6 +44,7 @@ pub struct Load {
     /// The shards, and the thread that announces the server.
     all_done: Barrier,
     damage: OnceLock<Damage>,
+    spare_flash_bytes: OnceLock<u64>,
     expired_items: AtomicU64,
     held_items: AtomicU64,
     progress: ProgressLog,
@@ -111,6 +112,7 @@ impl Load {
             step_done: Barrier::new(shards),
             all_done: Barrier::new(shards + 1),
             damage: OnceLock::new(),
+            spare_flash_bytes: OnceLock::new(),
             expired_items: AtomicU64::new(0),
             held_items: AtomicU64::new(0),
             progress: ProgressLog::start("loading", header.items),
@@ -181,9 +183,15 @@ impl Load {
         self.header.flash_seal
     }
 
-    /// With a flash tier, what RAM has no room for moves there.
+    /// What RAM has no room for can move to the flash that is free when the load begins.
+    fn spare_flash_bytes(&self) -> u64 {
+        *self
+            .spare_flash_bytes
+            .get_or_init(|| self.shared.pool.flash().map_or(0, |flash| flash.spare_bytes()))
+    }
+
     fn fits_whole(&self) -> bool {
-        self.header.file_bytes <= self.limit_bytes as u64 || self.shared.pool.flash().is_some()
+        self.header.file_bytes <= self.limit_bytes as u64 + self.spare_flash_bytes()
     }
 
     /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
@@ -195,6 +203,7 @@ impl Load {
         }
         let record_bytes = file_bytes / items.max(1);
         store.items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64)) * record_bytes
+            + self.spare_flash_bytes()
     }
 
     /// How far the shards' clock is ahead of the file's. A wall clock set back makes no item younger.
@@ -280,6 +289,6 @@ impl Importer<'_> {
         record.item.last_access = item::shift(record.item.last_access, lead).min(now.seconds);
         let has_expired = record.item.expiry <= now.seconds;
         self.expired_items += u64::from(has_expired);
-        is_recent && !has_expired
+        (is_recent || record.item.on_flash) && !has_expired
     }
 }

@@ -30,7 +30,8 @@ pub struct Changes {
 }
 
 impl Changes {
-    pub fn start(&mut self, router: &mut Router, jobs: &mut Jobs, cx: &mut Context) {
+    /// Each value takes RAM, so none is read unless there `is_room`.
+    pub fn start(&mut self, router: &mut Router, jobs: &mut Jobs, is_room: bool, cx: &mut Context) {
         let now_micros = cx.now.micros;
         while let Some((round, read)) = router.pop_blocked() {
             self.queued
@@ -44,9 +45,10 @@ impl Changes {
             cx.counters.count(Event::FlashAbandoned);
             router.unblock(round, None);
         }
-        while let Some((waiting, read)) = self.queued.pop_front_if(|_| self.reading_bytes < READING_BYTES_MAX)
+        while let Some((waiting, read)) =
+            self.queued.pop_front_if(|_| is_room && self.reading_bytes < READING_BYTES_MAX)
         {
-            if jobs.is_stalled(now_micros) {
+            if jobs.is_stalled(&read, now_micros) {
                 cx.counters.count(Event::FlashAbandoned);
                 router.unblock(waiting.round, None);
                 continue;
@@ -56,6 +58,10 @@ impl Changes {
             self.reading.insert(self.last_number, Waiting { since_micros: now_micros, ..waiting });
             jobs.start(Owner::Change(self.last_number), read, now_micros);
         }
+    }
+
+    pub fn has_retries(&self) -> bool {
+        !self.queued.is_empty()
     }
 
     pub fn is_empty(&self) -> bool {

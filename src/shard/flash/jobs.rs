@@ -48,35 +48,46 @@ pub struct Jobs {
     unstarted: Vec<Box<Job>>,
     for_disk: VecDeque<Box<Job>>,
     finished: VecDeque<Box<Job>>,
+    /// By device.
+    loads: Vec<Load>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Load {
     under_way: usize,
     /// When a read last ended, or the first of those under way started.
     progress_micros: u64,
 }
 
-impl Jobs {
-    pub fn new(pool: &Arc<Pool>) -> Self {
-        let (unstarted, for_disk, finished) = Default::default();
-        Self { pool: Arc::clone(pool), unstarted, for_disk, finished, under_way: 0, progress_micros: 0 }
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.under_way >= UNDER_WAY_MAX
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.under_way == 0
-    }
-
-    /// Whether the disk has stopped answering, so that there is no point in asking it for more.
-    pub fn is_stalled(&self, now_micros: u64) -> bool {
+impl Load {
+    fn is_stalled(self, now_micros: u64) -> bool {
         self.under_way > 0 && now_micros >= self.progress_micros + PATIENCE_MICROS
+    }
+}
+
+impl Jobs {
+    pub fn new(pool: &Arc<Pool>, devices: usize) -> Self {
+        let (unstarted, for_disk, finished) = Default::default();
+        Self { pool: Arc::clone(pool), unstarted, for_disk, finished, loads: vec![Load::default(); devices] }
+    }
+
+    /// The reads of a device that has stalled keep no others out.
+    pub fn is_full(&self, now_micros: u64) -> bool {
+        let working = self.loads.iter().filter(|load| !load.is_stalled(now_micros));
+        working.map(|load| load.under_way).sum::<usize>() >= UNDER_WAY_MAX
+    }
+
+    /// Whether the device of a read has stopped answering, so that there is no point in asking it for more.
+    pub fn is_stalled(&self, read: &Read, now_micros: u64) -> bool {
+        self.loads[read.device()].is_stalled(now_micros)
     }
 
     pub fn start(&mut self, owner: Owner, read: Read, now_micros: u64) {
-        if self.under_way == 0 {
-            self.progress_micros = now_micros;
+        let load = &mut self.loads[read.device()];
+        if load.under_way == 0 {
+            load.progress_micros = now_micros;
         }
-        self.under_way += 1;
+        load.under_way += 1;
         self.try_start(Box::new(Job { owner, read, has_reached_disk: false }));
     }
 
@@ -101,9 +112,10 @@ impl Jobs {
     pub fn pop_finished(&mut self, cx: &mut Context) -> Option<(Owner, Read)> {
         std::mem::take(&mut self.unstarted).into_iter().for_each(|job| self.try_start(job));
         let Job { owner, read, has_reached_disk } = *self.finished.pop_front()?;
-        self.under_way -= 1;
+        let load = &mut self.loads[read.device()];
+        load.under_way -= 1;
         if has_reached_disk {
-            self.progress_micros = cx.now.micros;
+            load.progress_micros = cx.now.micros;
             cx.counters.count(Event::FlashRead);
             cx.counters.add(Event::FlashBytesRead, read.page_bytes());
         }

@@ -41,7 +41,7 @@ impl FlashReads {
     /// `None` without a flash tier.
     pub fn new(shard: usize, pool: &Arc<Pool>) -> Option<Box<Self>> {
         let flash = Arc::clone(pool.flash()?);
-        let (jobs, replies) = (Jobs::new(pool), WaitingReplies::new(pool));
+        let (jobs, replies) = (Jobs::new(pool, flash.layout().devices().len()), WaitingReplies::new(pool));
         Some(Box::new(Self {
             pool: Arc::clone(pool),
             flash,
@@ -64,10 +64,11 @@ impl FlashReads {
 
     /// Starts what can start, and hands on what has ended. Call it between rounds.
     pub fn run(&mut self, router: &mut Router, clients: &mut Clients, output: &mut Output, cx: &mut Context) {
+        let is_behind = self.is_behind(cx.now.micros);
         let Self { flash, jobs, replies, changes, reclaim, .. } = self;
         replies.take_from(output, cx);
         replies.start(jobs, cx);
-        changes.start(router, jobs, cx);
+        changes.start(router, jobs, !is_behind, cx);
         while let Some((owner, read)) = jobs.pop_finished(cx) {
             match owner {
                 Owner::Reply { round, part } => replies.finish(round, part, read, cx),
@@ -98,8 +99,13 @@ impl FlashReads {
     }
 
     /// Whether a client waits for any of this.
-    pub fn has_rounds(&self) -> bool {
-        !self.replies.is_empty() || !self.changes.is_empty()
+    pub fn has_rounds(&self, now_micros: u64) -> bool {
+        self.replies.is_under_way(now_micros) || !self.changes.is_empty()
+    }
+
+    /// Whether a client has been sent only a part of its replies.
+    pub fn has_unfinished_sends(&self) -> bool {
+        self.replies.has_unfinished_sends()
     }
 
     pub fn has_work(&self) -> bool {
@@ -107,7 +113,10 @@ impl FlashReads {
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
-        let retries = self.jobs.has_retries() || self.replies.has_retries() || self.reclaim.has_retries();
+        let retries = self.jobs.has_retries()
+            || self.replies.has_retries()
+            || self.changes.has_retries()
+            || self.reclaim.has_retries();
         if retries { RETRY_MICROS } else { u64::MAX }
     }
 }

@@ -19,6 +19,12 @@ use crate::store::flash::{Read, ReadFailure};
 use crate::store::{KeyHasher, Pool};
 
 const WINDOW_BYTES_MAX: usize = 4 << 20;
+/// No larger than a round's replies from RAM, so it need not queue behind large ones for memory.
+const SMALL_WINDOW_BYTES: usize = 64 << 10;
+/// A client that has not taken a window for this long cannot keep extents from being used again.
+const SLOW_CLIENT_MICROS: u64 = 1_000_000;
+/// Nor does a handover wait longer than this for it.
+const STUCK_CLIENT_MICROS: u64 = 20_000;
 
 struct Waiting {
     connection: ConnectionId,
@@ -40,6 +46,8 @@ pub struct WaitingReplies {
     sending: BTreeMap<ConnectionId, Waiting>,
     last_number: u64,
     checked_second: u32,
+    /// It counts among the transfers that wait for room, so that stalled ones are dropped.
+    awaits_room: bool,
     /// Reads that have failed, whose items are still to be removed.
     failed: Vec<Read>,
 }
@@ -48,7 +56,18 @@ impl WaitingReplies {
     pub fn new(pool: &Arc<Pool>) -> Self {
         let (queued, reading, ready, sending, failed) = Default::default();
         let (hasher, pool) = (pool.hasher(), Arc::clone(pool));
-        Self { pool, hasher, queued, reading, ready, sending, last_number: 0, checked_second: 0, failed }
+        Self {
+            pool,
+            hasher,
+            queued,
+            reading,
+            ready,
+            sending,
+            last_number: 0,
+            checked_second: 0,
+            awaits_room: false,
+            failed,
+        }
     }
 
     pub fn take_from(&mut self, output: &mut Output, cx: &Context) {
@@ -74,38 +93,54 @@ impl WaitingReplies {
         self.sending.remove(&id);
     }
 
-    /// Starts the windows for which there is room, oldest first, and gives up on those that have waited too long.
+    /// Starts the windows for which there is room, oldest first.
     pub fn start(&mut self, jobs: &mut Jobs, cx: &Context) {
         let now_micros = cx.now.micros;
-        let is_overdue = |waiting: &Waiting| now_micros >= waiting.progress_micros + PATIENCE_MICROS;
         if mem::replace(&mut self.checked_second, cx.now.seconds) != cx.now.seconds {
-            let overdue = self.reading.extract_if(.., |_, waiting| is_overdue(waiting));
-            self.ready.extend(overdue.map(|(_, waiting)| waiting));
+            self.give_up_overdue(now_micros);
         }
-        let share = self.pool.transit_share();
-        while let Some(waiting) = self.queued.front_mut() {
-            let bytes;
-            (waiting.parts, bytes) = waiting.replies.measure_window(WINDOW_BYTES_MAX.min(share / 4));
-            if jobs.is_stalled(now_micros) || is_overdue(waiting) {
-                self.ready.extend(self.queued.pop_front());
+        let (share, mut next, mut awaits_room) = (self.pool.transit_share(), 0, false);
+        while let Some(waiting) = self.queued.get_mut(next).filter(|_| !jobs.is_full(now_micros)) {
+            (waiting.parts, waiting.held_bytes) =
+                waiting.replies.measure_window(WINDOW_BYTES_MAX.min(share / 16));
+            if waiting.held_bytes > SMALL_WINDOW_BYTES && (awaits_room || self.pool.transit.bytes() >= share)
+            {
+                (next, awaits_room) = (next + 1, true);
                 continue;
-            } else if jobs.is_idle() {
-                // One window always may, however large its first value and whatever others hold.
-                self.pool.transit.take(bytes);
-            } else if jobs.is_full() || !self.pool.transit.try_take(bytes, share) {
-                return;
             }
-            self.last_number += 1;
-            (waiting.held_bytes, waiting.progress_micros) = (bytes, now_micros);
-            for part in 0..waiting.parts {
-                if let Some(read) =
-                    waiting.replies.deferred_mut(part).and_then(|deferred| deferred.read.take())
-                {
-                    waiting.unfinished += 1;
-                    jobs.start(Owner::Reply { round: self.last_number, part }, read, now_micros);
-                }
+            let waiting = self.queued.remove(next).expect("it was just looked at");
+            self.start_window(waiting, jobs, now_micros);
+        }
+        match (mem::replace(&mut self.awaits_room, awaits_room), awaits_room) {
+            (false, true) => self.pool.transit.start_waiting(),
+            (true, false) => self.pool.transit.stop_waiting(),
+            _ => {}
+        }
+    }
+
+    fn start_window(&mut self, mut waiting: Waiting, jobs: &mut Jobs, now_micros: u64) {
+        self.pool.transit.take(waiting.held_bytes);
+        (self.last_number, waiting.progress_micros) = (self.last_number + 1, now_micros);
+        for part in 0..waiting.parts {
+            let read = waiting.replies.deferred_mut(part).and_then(|deferred| deferred.read.take());
+            if let Some(read) = read.filter(|read| !jobs.is_stalled(read, now_micros)) {
+                waiting.unfinished += 1;
+                jobs.start(Owner::Reply { round: self.last_number, part }, read, now_micros);
             }
-            self.reading.extend(self.queued.pop_front().map(|waiting| (self.last_number, waiting)));
+        }
+        match waiting.unfinished {
+            0 => self.ready.push_back(waiting),
+            _ => _ = self.reading.insert(self.last_number, waiting),
+        }
+    }
+
+    /// A reply that has lost its read becomes a miss.
+    fn give_up_overdue(&mut self, now_micros: u64) {
+        let has_waited = |waiting: &Waiting, micros| now_micros >= waiting.progress_micros + micros;
+        let overdue = self.reading.extract_if(.., |_, waiting| has_waited(waiting, PATIENCE_MICROS));
+        self.ready.extend(overdue.map(|(_, waiting)| waiting));
+        for waiting in self.sending.values_mut().filter(|waiting| has_waited(waiting, SLOW_CLIENT_MICROS)) {
+            waiting.replies.drop_reads(Read::holds_up_writes);
         }
     }
 
@@ -142,7 +177,10 @@ impl WaitingReplies {
                 clients.reply(waiting.connection, Reply::Whole(Vec::new()), output, cx);
             } else {
                 clients.reply(waiting.connection, Reply::Part(Vec::new()), output, cx);
-                self.sending.insert(waiting.connection, Waiting { unfinished: 0, ..waiting });
+                self.sending.insert(
+                    waiting.connection,
+                    Waiting { unfinished: 0, progress_micros: cx.now.micros, ..waiting },
+                );
             }
         }
         let Self { failed, hasher, .. } = self;
@@ -171,8 +209,15 @@ impl WaitingReplies {
         output.commit(rendered.len, None);
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.queued.is_empty() && self.reading.is_empty() && self.ready.is_empty() && self.sending.is_empty()
+    /// Whether any will be sent without waiting for a client that is stuck.
+    pub fn is_under_way(&self, now_micros: u64) -> bool {
+        let is_moving = |waiting: &Waiting| now_micros < waiting.progress_micros + STUCK_CLIENT_MICROS;
+        !(self.queued.is_empty() && self.reading.is_empty() && self.ready.is_empty())
+            || self.sending.values().any(is_moving)
+    }
+
+    pub fn has_unfinished_sends(&self) -> bool {
+        !self.sending.is_empty()
     }
 
     pub fn has_work(&self) -> bool {

@@ -185,8 +185,8 @@ impl Extents {
         status.live_bytes > 0 && Victim::new(victim.extent, status, victim.evicts) == victim
     }
 
-    /// Those that will be free as soon as the reads under way have ended.
-    pub fn draining_count(&self) -> usize {
-        self.statuses().filter(|extent| extent.filled_bytes > 0 && extent.live_bytes == 0).count()
+    /// Whether one will be free as soon as the reads under way have ended.
+    pub fn is_any_draining(&self) -> bool {
+        self.statuses().any(|extent| extent.filled_bytes > 0 && extent.live_bytes == 0)
     }
 }

@@ -79,6 +79,19 @@ impl Read {
         self.outcome
     }
 
+    fn extent(&self) -> u32 {
+        self.flash.layout().extent_of(self.locator.address)
+    }
+
+    pub fn device(&self) -> usize {
+        self.flash.layout().device_of(self.extent())
+    }
+
+    /// Whether flash is short of extents, and only reads keep this one from being free.
+    pub fn holds_up_writes(&self) -> bool {
+        self.flash.is_awaited(self.extent())
+    }
+
     /// The device, and the offset in its file, from which `unfilled` is to be read.
     pub fn place(&self) -> (usize, u64) {
         self.flash
@@ -135,6 +148,6 @@ impl Read {
 
 impl Drop for Read {
     fn drop(&mut self) {
-        self.flash.release(self.flash.layout().extent_of(self.locator.address), PIN);
+        self.flash.release(self.extent(), PIN);
     }
 }

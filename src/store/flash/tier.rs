@@ -22,6 +22,8 @@ const QUEUED_BUFFERS_MAX: usize = 8;
 const STALL_MICROS: u64 = 1_000_000;
 /// How long a device is left alone after a write to it has failed.
 const REST_MICROS: u64 = 10_000_000;
+/// When no write has succeeded for this long, stubs are no longer worth their RAM.
+const FAILED_MICROS: u64 = 60_000_000;
 const NOT_BLOCKED: u64 = u64::MAX;
 const NO_VICTIM: u64 = u64::MAX;
 const NO_PANIC: &str = "a panic aborts the process";
@@ -39,9 +41,9 @@ pub enum Purpose {
 pub enum Refusal {
     /// Try again soon.
     Busy,
-    /// It has been busy for too long, or is full and may not evict.
+    /// It has been busy for too long, is full and may not evict, or has just failed a write.
     Stalled,
-    /// No device takes writes.
+    /// No device has taken a write for a long time.
     Failed,
 }
 
@@ -63,6 +65,8 @@ pub struct Flash {
     blocked_since: AtomicU64,
     /// By device, the time until which it rests.
     resting_until: Box<[AtomicU64]>,
+    /// When a write first failed since the last that succeeded.
+    failing_since: AtomicU64,
     victim: AtomicU64,
     /// Makes one thread choose at a time.
     planning: Mutex<()>,
@@ -92,6 +96,7 @@ impl Flash {
             queued_bytes: AtomicUsize::new(0),
             blocked_since: AtomicU64::new(NOT_BLOCKED),
             resting_until: (0..devices).map(|_| AtomicU64::new(0)).collect(),
+            failing_since: AtomicU64::new(u64::MAX),
             victim: AtomicU64::new(NO_VICTIM),
             planning: Mutex::new(()),
             rescue_bytes: AtomicUsize::new(0),
@@ -114,11 +119,22 @@ impl Flash {
 
     // For partitions
 
-    /// Whether a value of this length belongs on flash.
+    /// The least that key and value take together in an item that belongs on flash.
+    ///
+    /// memcached counts its header too, and moves the whole slab class in which `ext_item_size` lies.
+    pub fn item_bytes_min(&self) -> usize {
+        (self.tuning.get(Setting::ItemSize) as usize / 16 * 15).saturating_sub(58)
+    }
+
     #[inline]
-    pub fn suits(&self, len: usize) -> bool {
-        let len_min = (self.tuning.get(Setting::ItemSize) as usize).max(Locator::BYTES + 1);
-        (len_min..=self.layout.extent_bytes()).contains(&len)
+    pub fn suits(&self, key_len: usize, value_len: usize) -> bool {
+        key_len + value_len >= self.item_bytes_min()
+            && (Locator::BYTES + 1..=self.layout.extent_bytes()).contains(&value_len)
+    }
+
+    /// What the free extents could take.
+    pub fn spare_bytes(&self) -> u64 {
+        (self.extents.free_count().saturating_sub(1) * self.layout.extent_bytes()) as u64
     }
 
     /// Whether a value was written in the more recent half of what flash can hold.
@@ -129,7 +145,8 @@ impl Flash {
     /// Whether `append` would probably take a value now.
     pub fn readiness(&self, purpose: Purpose, now_micros: u64) -> Result<(), Refusal> {
         if (0..self.resting_until.len()).all(|device| self.is_resting(device, now_micros)) {
-            Err(Refusal::Failed)
+            let has_given_up = now_micros.saturating_sub(self.failing_since.load(Relaxed)) > FAILED_MICROS;
+            Err(if has_given_up || self.is_closed.load(Relaxed) { Refusal::Failed } else { Refusal::Stalled })
         } else if self.queued_bytes.load(Relaxed) >= QUEUED_BUFFERS_MAX * self.buffer_bytes
             || purpose == Purpose::Spill && self.extents.free_count() == 0
         {
@@ -251,6 +268,14 @@ impl Flash {
 
     // For reads
 
+    pub(super) fn is_awaited(&self, extent: u32) -> bool {
+        self.extents.status(extent).live_bytes == 0 && self.extents.free_count() <= self.free_extents_wanted()
+    }
+
+    fn free_extents_wanted(&self) -> usize {
+        (self.layout.extents() / 128).clamp(2, 8)
+    }
+
     /// `None` if the lock is taken. Otherwise whether the value was in a buffer, and so has been handed over.
     pub(super) fn find_buffered(&self, locator: Locator, take: impl FnOnce(&[u8])) -> Option<bool> {
         let extent = self.layout.extent_of(locator.address);
@@ -288,9 +313,11 @@ impl Flash {
         drop(unused);
         if has_failed {
             self.write_errors.fetch_add(1, Relaxed);
+            self.failing_since.fetch_min(now_micros, Relaxed);
             self.resting_until[device].store(now_micros + REST_MICROS, Relaxed);
         } else {
             self.device_bytes_written.fetch_add(len as u64, Relaxed);
+            self.failing_since.store(u64::MAX, Relaxed);
         }
         self.queued_bytes.fetch_sub(capacity, Relaxed);
         self.extents.release(extent, PIN);
@@ -312,10 +339,11 @@ impl Flash {
             }
             false => self.extents.free_count(),
         };
-        let wanted = (self.layout.extents() / 128).clamp(2, 8);
+        // Only one that is draining counts, since a slow client may keep many from being free.
+        let wanted = self.free_extents_wanted();
         if self.is_inheriting.load(Relaxed)
             || free >= wanted
-            || free + self.extents.draining_count() >= wanted
+            || free + 1 == wanted && self.extents.is_any_draining()
         {
             return false;
         }

@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::ghosts::Ghosts;
-use super::spill::{self, Outlets, Plan};
+use super::spill::{self, Outlets, Plan, Planner};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
@@ -25,6 +25,7 @@ const REPRIEVES_MAX: u32 = 256;
 pub struct Evictor {
     policy: Policy,
     ghosts: Ghosts,
+    planner: Planner,
     /// Under `-M` it only moves values to flash.
     evicts: bool,
     reprieves: u32,
@@ -37,6 +38,7 @@ impl Evictor {
         Self {
             policy: Policy::default(),
             ghosts: Ghosts::new(pool),
+            planner: Planner::default(),
             evicts,
             reprieves: 0,
             judged_micros: None,
@@ -95,6 +97,10 @@ impl Evictor {
         self.ghosts.prefetch(hash);
     }
 
+    pub fn planner(&self) -> &Planner {
+        &self.planner
+    }
+
     pub fn resident(&self) -> usize {
         self.ghosts.resident()
     }
@@ -135,8 +141,10 @@ impl Evictor {
         // A promotion frees nothing, so the turn lasts until room has been made for it.
         let is_unfinished = self.reprieves > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
         let judged = self.judged_micros.filter(|_| is_unfinished);
-        // Cold items take little room, so a partition that has nothing else comes last.
-        let cold = || first(Queue::Cold).filter(|_| self.evicts).map(|_| now_micros);
+        // Evicting a cold item frees little, so that comes last, and only where they are what fills RAM.
+        let budget = &items.pool().budget;
+        let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.shards() / 4;
+        let cold = || (self.evicts && is_cold_large()).then_some(now_micros);
         judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?)).or_else(cold)
     }
 
@@ -154,7 +162,8 @@ impl Evictor {
             self.policy.consult(&mut balance, pool.budget.shards());
         }
         let (may_keep, now_micros) = (self.reprieves < REPRIEVES_MAX, cx.now.micros);
-        let plan = cx.items.flash().map(|flash| spill::plan(cx.items, flash, capacity, may_keep, now_micros));
+        let plan =
+            cx.items.flash().map(|flash| self.planner.plan(cx.items, flash, capacity, may_keep, now_micros));
         let due = self.next_queue(cx.items.log(), now_micros);
         let (queue, outlets) = match plan {
             _ if !self.evicts => (due, Outlets { flash: true, cold: true }),
@@ -173,6 +182,7 @@ impl Evictor {
             self.judged_micros = Some(arrival.micros);
         }
         let is_whole = self.gather_oldest(cx, victim, items);
+        self.planner.learn_from(cx.items, items);
 
         let spares_used = self.reprieves < REPRIEVES_MAX;
         let destination = |all: &Items, found: &Found| match Policy::destination(found.header.mark()) {
@@ -186,12 +196,17 @@ impl Evictor {
             .filter_map(|found| destination(cx.items, found))
             .for_each(|to| bound_for[to as usize] += 1);
         let is_most = |count: usize| count * 8 > items.len() * 7;
-        self.reprieves = if is_most(bound_for.iter().sum()) { self.reprieves + 1 } else { 0 };
+        // An unused item joins the cold queue only once, so that is no reprieve.
+        let reprieved =
+            if queue == Queue::Cold { &bound_for[..] } else { &bound_for[..Queue::Cold as usize] };
+        self.reprieves = if is_most(reprieved.iter().sum()) { self.reprieves + 1 } else { 0 };
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
         let may_relink = is_whole && queue != Queue::Cold;
         let common = Queue::ALL.into_iter().find(|&to| may_relink && is_most(bound_for[to as usize]));
+        let common =
+            common.or((may_relink && bound_for[Queue::Cold as usize] == items.len()).then_some(Queue::Cold));
         let mut body_len = 0;
         for mut found in items.drain(..) {
             let Some(to) = common.or_else(|| destination(cx.items, &found)) else {

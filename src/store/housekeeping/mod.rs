@@ -238,8 +238,9 @@ impl Housekeeper {
         let is_among_oldest = |oldest: Standing| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
         let budget = &self.pool.budget;
         // Moving a value to flash loses nothing, so in need it does not wait for this partition's turn.
-        let is_urgent =
-            self.has_flash && budget.is_overdrawn() && spill::can_make_room(cx.items, cx.now.micros);
+        let is_urgent = self.has_flash
+            && budget.is_overdrawn()
+            && self.evictor.planner().can_make_room(cx.items, cx.now.micros);
         if !is_urgent && (budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen)) {
             match budget.first_to_give() {
                 (HAS_NOTHING, _) => return Chore::None,

@@ -31,26 +31,51 @@ pub enum Plan {
     Judge(Outlets),
 }
 
-/// `capacity` is the partition's part of RAM. Without `may_keep`, something must be freed now.
-pub fn plan(items: &Items, flash: &Flash, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
-    let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
-    let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
-    let movable = movable_bytes(items, flash);
-    let is_crowded =
-        !may_keep || readiness == Err(Refusal::Failed) || live - movable > capacity - capacity / LEAST_PART;
-    if cold == live || is_crowded && cold > capacity / LEAST_PART {
-        Plan::EvictCold
-    } else if readiness == Err(Refusal::Busy) {
-        Plan::Wait
-    } else {
-        Plan::Judge(Outlets { flash: readiness.is_ok(), cold: !is_crowded })
-    }
+/// Estimates how much of a partition's RAM is values that could move.
+#[derive(Default)]
+pub struct Planner {
+    /// Of the items lately judged in the size class that has both kinds, the share that must stay.
+    fixed_share: f32,
 }
 
-/// Size classes are coarse, so this counts a few items that are just too small.
-fn movable_bytes(items: &Items, flash: &Flash) -> u64 {
-    let size_min = flash.tuning.get(Setting::ItemSize).saturating_add(HEADER_BYTES as u32 + 1).max(256);
-    items.bytes_from_class(class_of(size_min))
+fn mixed_class(flash: &Flash) -> usize {
+    class_of((flash.item_bytes_min() + HEADER_BYTES).clamp(256, 1 << 30) as u32)
+}
+
+impl Planner {
+    /// `capacity` is the partition's part of RAM. Without `may_keep`, something must be freed now.
+    pub fn plan(&self, items: &Items, flash: &Flash, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
+        let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
+        let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
+        let fixed = cold.max(live - self.movable_bytes(items, flash));
+        let is_crowded = readiness == Err(Refusal::Failed) || fixed > capacity - capacity / LEAST_PART;
+        if cold == live || is_crowded && cold > capacity / LEAST_PART {
+            Plan::EvictCold
+        } else if readiness == Err(Refusal::Busy) {
+            Plan::Wait
+        } else {
+            Plan::Judge(Outlets { flash: readiness.is_ok(), cold: may_keep && !is_crowded })
+        }
+    }
+
+    fn movable_bytes(&self, items: &Items, flash: &Flash) -> u64 {
+        let [with_mixed, larger] = [0, 1].map(|more| items.bytes_from_class(mixed_class(flash) + more));
+        larger + (((with_mixed - larger) as f32 * (1.0 - self.fixed_share)) as u64).min(with_mixed - larger)
+    }
+
+    pub fn learn_from(&mut self, items: &Items, judged: &[Found]) {
+        let Some(class) = items.flash().map(|flash| mixed_class(flash)) else { return };
+        for found in judged.iter().filter(|found| class_of(items.size(found)) == class) {
+            self.fixed_share += (f32::from(!is_movable(items, found)) - self.fixed_share) / 64.0;
+        }
+    }
+
+    /// Whether the partition has values to give, and flash takes them now or soon.
+    pub fn can_make_room(&self, items: &Items, now_micros: u64) -> bool {
+        let has_warm_items = items.log().live_bytes() > items.log().bytes_in(Queue::Cold);
+        let has_values = items.flash().is_some_and(|flash| self.movable_bytes(items, flash) > 0);
+        has_warm_items && has_values && is_open(items, now_micros)
+    }
 }
 
 /// Whether flash takes values now or soon.
@@ -59,18 +84,11 @@ pub fn is_open(items: &Items, now_micros: u64) -> bool {
     matches!(readiness, Some(Ok(()) | Err(Refusal::Busy)))
 }
 
-/// Whether, besides, the partition has values to give it.
-pub fn can_make_room(items: &Items, now_micros: u64) -> bool {
-    let log = items.log();
-    let has_values =
-        |flash: &_| movable_bytes(items, flash) > 0 && log.live_bytes() > log.bytes_in(Queue::Cold);
-    items.flash().is_some_and(|flash| has_values(flash)) && is_open(items, now_micros)
-}
-
 /// Whether the item's value is in RAM and belongs on flash.
 pub fn is_movable(items: &Items, found: &Found) -> bool {
     let item = items.view(found).0;
-    !item.on_flash && items.flash().is_some_and(|flash| flash.suits(item.value_len as usize))
+    !item.on_flash
+        && items.flash().is_some_and(|flash| flash.suits(items.key(found).len(), item.value_len as usize))
 }
 
 /// Moves the value of an item that `is_movable`.
