@@ -17,13 +17,13 @@ fn set(id: usize) -> Vec<u8> {
 
 /// Two shards whose RAM is full. The first keys are on disk, and `small` is in RAM.
 fn filled() -> (Cluster, Disk, Client) {
-    let config = Config { memory_bytes: 4 << 20, ..Config::default() };
+    let config = Config { memory_bytes: 16 << 20, ..Config::default() };
     let pool = Pool::new(config.memory_bytes, 2, false, 1);
     let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
     let mut disk = Disk::new(plan, &pool, true);
     let mut cluster = Cluster::with_pool(config, pool, Logins::default());
     let client = cluster.open(0);
-    for id in 0..400 {
+    for id in 0..1200 {
         assert_eq!(cluster.ask(client, &set(id)), b"STORED\r\n");
         disk.finish(&mut cluster, &mut Rng::with_seed(0));
         cluster.advance(100);
@@ -88,7 +88,7 @@ fn a_read_that_never_ends_becomes_a_miss_and_its_item_stays() {
 fn writers_wait_for_a_stalled_disk_for_a_second_and_readers_not_at_all() {
     let (mut cluster, _disk, writer) = filled();
     let reader = cluster.open(0);
-    let stored = (400..1000).take_while(|&id| cluster.ask(writer, &set(id)) == b"STORED\r\n").count();
+    let stored = (1200..1800).take_while(|&id| cluster.ask(writer, &set(id)) == b"STORED\r\n").count();
     assert!((20..200).contains(&stored), "{stored}");
     pass(&mut cluster, SECOND_MICROS * 9 / 10);
     assert_eq!(cluster.ask(reader, b"mg small v\r\n"), b"VA 1\r\nx\r\n");
@@ -96,7 +96,7 @@ fn writers_wait_for_a_stalled_disk_for_a_second_and_readers_not_at_all() {
 
     pass(&mut cluster, SECOND_MICROS * 2 / 10);
     assert_eq!(cluster.take_replies(writer), b"STORED\r\n");
-    for id in 1000..1500 {
+    for id in 1800..2300 {
         cluster.send(writer, &set(id));
         pass(&mut cluster, 3000);
         assert_eq!(cluster.take_replies(writer), b"STORED\r\n");

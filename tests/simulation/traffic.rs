@@ -219,6 +219,11 @@ impl Composer<'_> {
             (Protocol::Classic, _) => self.requests.classic(name, &action, value, is_quiet),
             (Protocol::Meta, _) => {
                 let may_fail = match action {
+                    Action::Write { mode: Mode::Append | Mode::Prepend, .. }
+                        if self.scenario.disk.devices > 0 =>
+                    {
+                        true
+                    }
                     Action::Write { .. } => !evictions || value.len() >= PAGE_BYTES,
                     _ => matches!(action, Action::Count { .. }),
                 };
