@@ -10,8 +10,8 @@
 mod abuse;
 mod binary;
 mod client;
-mod handover;
 mod flash;
+mod handover;
 mod items;
 mod load;
 mod memory;

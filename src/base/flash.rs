@@ -7,7 +7,7 @@ pub enum Setting {
     ItemSize,
     /// After this many idle seconds a value moves to flash even if RAM has room.
     ItemAge,
-    /// Zero keeps values from coming back to RAM.
+    /// With 0 no value comes back to RAM, and with 1 each does when it is read.
     RecacheRate,
     /// An extent is compacted only if at most this much of it is live.
     LivePercentMax,

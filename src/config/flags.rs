@@ -36,7 +36,7 @@ Options of -o:
   ext_item_size=BYTES   Shorter values stay in RAM [default: 512]
   ext_item_age=SECONDS  Move values that are idle this long even if RAM has room [default: never]
   ext_max_frag=SHARE    Compact an extent if at most this share of it is live [default: 0.8]
-  ext_recache_rate=0    Leave values on flash however often they are read
+  ext_recache_rate=N    Bring values back to RAM: 0 never, 1 at any read [default: if read often]
   ext_threads=N         Threads that read flash with --io epoll [default and least: 8]
   ssl_chain_cert=FILE   Certificate chain, in PEM
   ssl_key=FILE          Private key, in PEM [default: in the chain's file]

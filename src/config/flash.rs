@@ -23,9 +23,9 @@ pub fn apply(name: &str, value: &str, config: &mut Config) -> Result<(), Failure
             let (setting, value) = Setting::parse(name.trim_start_matches("ext_"), value.trim())
                 .ok_or_else(|| Failure::invalid(format!("-o {name} takes a number, not {value:?}")))?;
             config.flash_settings.0[setting as usize] = value;
-            if setting == Setting::RecacheRate && value > 0 {
+            if setting == Setting::RecacheRate && value > 1 {
                 config.notes.push(format!(
-                    "-o {name} has no effect unless it is 0: values that are read often return to RAM"
+                    "-o {name} has no effect unless it is 0 or 1: values that are read often return to RAM"
                 ));
             }
         }

@@ -180,11 +180,10 @@ impl Shard {
 
     #[inline]
     fn can_start_round(&self) -> bool {
-        !self.is_frozen
-            && !self.output.is_full()
-            && !self.router.is_full()
-            && !(self.shared.pool.budget.is_starved()
-                && self.flash.as_ref().is_none_or(|it| it.stops_readers()))
+        let is_starved = || {
+            self.shared.pool.budget.is_starved() && self.flash.as_ref().is_none_or(|it| it.stops_readers())
+        };
+        !(self.is_frozen || self.output.is_full() || self.router.is_full() || is_starved())
     }
 
     /// Returns how much of `input` it took.

@@ -202,8 +202,11 @@ impl Store {
         let items = &mut self.parts.items;
         let read = items.start_read(&items.find(key).filter(|found| items.locator(found).is_some())?);
         let room = self.pool.budget.limit() / self.pool.budget.shards() / read.locator().len as usize;
-        let recaches = items.flash().is_some_and(|flash| flash.tuning.get(Setting::RecacheRate) > 0);
-        Some((read, recaches && items.stubs_mut().note_read(key.hash, room)))
+        let is_read_often = match items.flash().map(|flash| flash.tuning.get(Setting::RecacheRate)) {
+            Some(rate @ ..=1) => rate == 1,
+            _ => items.stubs_mut().note_read(key.hash, room),
+        };
+        Some((read, is_read_often))
     }
 
     /// Call it before an operation that [`Op::changes_value`]. If it returns a read, that must run and be

@@ -129,6 +129,9 @@ fn a_value_that_is_read_often_comes_back_unchanged() {
     assert_eq!(client.line("extstore recache_rate 0"), "OK");
     (0..10).for_each(|_| assert_eq!(count_held(&mut client, 1..2, 9000), 1));
     assert_eq!(client.stat("get_extstore"), 13);
+    assert_eq!(client.line("extstore recache_rate 1"), "OK");
+    (0..10).for_each(|_| assert_eq!(count_held(&mut client, 1..2, 9000), 1));
+    assert_eq!(client.stat("get_extstore"), 14);
 }
 
 #[test]
