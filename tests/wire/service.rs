@@ -74,7 +74,7 @@ fn checking_the_configuration_finds_mistakes_and_touches_nothing() {
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     let cases = [
         ("-d -P pid -e cache -Y good", 0, "is valid"),
-        ("-s socket", 0, "is valid"),
+        ("-s socket --handover handover", 0, "is valid"),
         ("-Z -o ssl_chain_cert=cert,ssl_key=key", 0, "is valid"),
         ("-f 1.1", 0, "-f has no effect"),
         ("-m 4g", 1, "-m"),
@@ -83,6 +83,7 @@ fn checking_the_configuration_finds_mistakes_and_touches_nothing() {
         ("-Z -o ssl_chain_cert=cert,ssl_key=other-key", 64, "key"),
         ("--cpus 1023", 64, "CPU 1023"),
         ("-e missing/cache", 71, "missing"),
+        ("-s missing/socket", 71, "missing"),
     ];
     for (flags, code, text) in cases {
         let output = Command::new(program())

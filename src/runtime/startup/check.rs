@@ -22,8 +22,12 @@ pub fn check(config: &Config) -> Result<(), Failure> {
         sockets::resolve(entry.host.as_deref(), 0)?;
     }
     config.flash_files.iter().try_for_each(flash::check)?;
-    config.handover.as_deref().map_or(Ok(()), |path| check_directory("--handover", path))?;
-    config.memory_file.as_deref().map_or(Ok(()), |path| check_directory("-e", path))
+    for (flag, path) in
+        [("-e", &config.memory_file), ("-s", &config.unix_socket), ("--handover", &config.handover)]
+    {
+        path.as_deref().map_or(Ok(()), |path| check_directory(flag, path))?;
+    }
+    Ok(())
 }
 
 fn check_directory(flag: &str, file: &Path) -> Result<(), Failure> {
