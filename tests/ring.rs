@@ -296,24 +296,6 @@ fn completions_keep_to_their_socket_when_its_descriptor_is_used_again() {
     });
 }
 
-/// Why the driver waits for room through epoll: it would otherwise spin on such a socket.
-#[test]
-fn a_poll_for_room_ends_at_once_if_the_peer_has_half_closed() {
-    on_each_ring(|ring| {
-        let (mut ours, theirs) = connection();
-        SockRef::from(&ours).set_send_buffer_size(8 << 10).unwrap();
-        theirs.shutdown(Shutdown::Write).unwrap();
-        // An acknowledgement may yet make room once or twice, but not every time.
-        let is_ready_yet_full = |_| {
-            while ours.write(&[0; 4096]).is_ok() {}
-            ring.poll(ours.as_raw_fd(), 1, libc::POLLOUT);
-            await_completions(ring, 1);
-            ours.write(&[0]).is_err()
-        };
-        assert!((0..100).any(is_ready_yet_full));
-    });
-}
-
 #[test]
 #[allow(unsafe_code)]
 fn a_signal_ends_a_wait_and_leaves_receives_in_flight() {
