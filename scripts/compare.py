@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare shardcached with memcached or another server under memtier_benchmark, and write a table and a chart."""
+"""Compare shardcached with other servers under memtier_benchmark, and write a table and a chart."""
 
 import argparse
 import html
@@ -81,7 +81,9 @@ def pinned(cpus: list[int], command: list[str]) -> list[str]:
 def make_certificate(directory: Path) -> list[str]:
     """Return the flags that turn TLS on, with a new self-signed certificate."""
     cert, key = directory / "cert.pem", directory / "key.pem"
-    request = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=localhost"
+    request = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=localhost"
+    )
     subprocess.run([*request.split(), "-out", cert, "-keyout", key], capture_output=True, check=True)
     return ["-Z", "-o", f"ssl_chain_cert={cert},ssl_key={key}"]
 
@@ -281,7 +283,12 @@ def parse_options() -> argparse.Namespace:
     add("--memcached", type=executable, default="memcached", metavar="PATH", help="default: from PATH")
     add("--memtier", type=executable, default="memtier_benchmark", metavar="PATH", help="default: from PATH")
     add("--server", type=executable, metavar="PATH", help="default: a release build of this checkout")
-    add("--server-flags", default="", metavar="FLAGS", help="more flags for it, as in --server-flags='--io epoll'")
+    add(
+        "--server-flags",
+        default="",
+        metavar="FLAGS",
+        help="more flags for it, as in --server-flags='--io epoll'",
+    )
     add(
         "--other",
         type=server_command,
@@ -317,8 +324,9 @@ def main() -> None:
     version = subprocess.check_output([options.memcached, "-V"], text=True).strip()
     caption = (
         f"memtier_benchmark -t {len(layout.client_cpus)} -c {layout.clients_per_thread}, {KEYS:,} keys,"
-        f" {VALUE_BYTES} B values, a tenth writes{', TLS' if options.tls else ''}. Servers at -t {len(layout.server_cpus)}"
-        f" on a host with {len(os.sched_getaffinity(0))} CPUs; {version}."
+        f" {VALUE_BYTES} B values, a tenth writes{', TLS' if options.tls else ''}."
+        f" Servers at -t {len(layout.server_cpus)} on a host with {len(os.sched_getaffinity(0))} CPUs;"
+        f" {version}."
     )
     (options.out / "compare.md").write_text(table(results, caption))
     (options.out / "compare.svg").write_text(chart(results, caption))
