@@ -93,6 +93,7 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
         "maxconns_fast" => config.refuse_when_full = true,
         "no_maxconns_fast" | "no_modern" => config.refuse_when_full = false,
         "track_sizes" => config.track_sizes = true,
+        "exporter_stats" => config.exporter_stats = true,
         "watcher_logbuf_size" => config.watcher_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
         "worker_logbuf_size" => config.worker_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
         "idle_timeout" => {

@@ -32,12 +32,13 @@ Options of -o:
   maxconns_fast         Refuse clients beyond -c with an error [default]
   no_maxconns_fast      Leave clients beyond -c waiting; no_modern does the same
   track_sizes           Count items by size, for `stats sizes`
+  exporter_stats        Leave mem_requested out of `stats slabs`, for memcached_exporter
   ext_path=FILE:SIZE    Keep values in this file, of a size such as 64G, when RAM is full; repeatable
   ext_item_size=BYTES   Shorter values stay in RAM [default: 512]
   ext_item_age=SECONDS  Move values that are idle this long even if RAM has room [default: never]
   ext_max_frag=SHARE    Compact an extent if at most this share of it is live [default: 0.8]
   ext_recache_rate=N    Bring values back to RAM: 0 never, 1 at any read [default: if read often]
-  ext_threads=N         Threads that read flash with --io epoll [default and least: 8]
+  ext_threads=N         Threads that read flash if io_uring cannot [default and least: 8]
   ssl_chain_cert=FILE   Certificate chain, in PEM
   ssl_key=FILE          Private key, in PEM [default: in the chain's file]
   ssl_ca_cert=FILE      Authorities that sign client certificates, in PEM

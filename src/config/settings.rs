@@ -40,7 +40,7 @@ pub struct Config {
     pub large_pages: bool,
     pub flash_files: Vec<FlashFile>,
     pub flash_settings: Settings,
-    /// The threads that read the flash files if the shards are on epoll.
+    /// The threads that read the flash files if rings cannot.
     pub flash_readers: usize,
 
     /// `None` leaves the count to the host's CPUs and memory.
@@ -61,6 +61,8 @@ pub struct Config {
     pub watcher_buffer_bytes: usize,
     pub worker_buffer_bytes: usize,
     pub track_sizes: bool,
+    /// Leave out of `stats slabs` what makes memcached_exporter fail.
+    pub exporter_stats: bool,
     /// `-D`, which also turns `stats detail` on.
     pub prefix_delimiter: Option<u8>,
     pub metrics: Option<Listen>,
@@ -223,6 +225,7 @@ impl Default for Config {
             watcher_buffer_bytes: 256 << 10,
             worker_buffer_bytes: 64 << 10,
             track_sizes: false,
+            exporter_stats: false,
             prefix_delimiter: None,
             metrics: None,
             tls: None,

@@ -4,7 +4,8 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
-use std::os::fd::RawFd;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use io_uring::types::Fd;
 use io_uring::{opcode, squeue};
@@ -16,6 +17,15 @@ pub const CHUNKS_MAX: usize = 1024;
 /// Memory for a read to fill, in order.
 pub trait ReadTarget: Any + Send {
     fn parts(&mut self) -> Box<dyn Iterator<Item = &mut [u8]> + '_>;
+}
+
+/// Whether a ring can start a read of this file without waiting for it. On FUSE, for one, it cannot.
+pub fn reads_without_waiting(file: BorrowedFd) -> bool {
+    let mut byte = 0u8;
+    let chunk = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+    // SAFETY: the one chunk is a byte of this frame, and the call does not keep it.
+    let read = unsafe { libc::preadv2(file.as_raw_fd(), &chunk, 1, 0, libc::RWF_NOWAIT) };
+    read >= 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EOPNOTSUPP)
 }
 
 /// It is leaked if its completion is never seen, since the kernel might still write to it.

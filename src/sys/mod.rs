@@ -3,7 +3,7 @@
 //! They import no other module.
 
 pub mod descriptors;
-mod file_reads;
+pub mod file_reads;
 pub mod heap;
 pub mod inbox;
 pub mod latch;

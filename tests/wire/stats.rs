@@ -93,6 +93,16 @@ fn settings_reflect_the_command_line() {
     });
 }
 
+/// The exporter makes one metric of this and of the key in `stats items`, and fails if both are there.
+#[test]
+fn for_memcached_exporter_slab_classes_have_no_mem_requested() {
+    check_group(&["-o", "exporter_stats"], "slabs", |stats, _| {
+        assert!(
+            stats.number("active_slabs") > 0 && !stats.keys().any(|name| name.ends_with("mem_requested"))
+        );
+    });
+}
+
 #[test]
 fn slab_classes_are_complete_and_add_up() {
     check_group(&[], "slabs", |stats, _| {
@@ -103,8 +113,7 @@ fn slab_classes_are_complete_and_add_up() {
             for field in MONITORED_PER_SLAB_CLASS.split_whitespace() {
                 stats.number(&format!("{class}:{field}"));
             }
-            // memcached_exporter makes one metric of this and of the key in `stats items`, and fails on both.
-            assert!(!stats.0.contains_key(&format!("{class}:mem_requested")));
+            stats.number(&format!("{class}:mem_requested"));
         }
         let total =
             |field| classes.iter().map(|class| stats.number(&format!("{class}:{field}"))).sum::<u64>();

@@ -205,6 +205,9 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
         // Items are packed, so no room is ever set aside for a class.
         row.add("free_chunks", 0_u64);
         row.add("free_chunks_end", 0_u64);
+        if !server.config.exporter_stats {
+            row.add("mem_requested", census.bytes);
+        }
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
     stats.add("active_slabs", classes.len());

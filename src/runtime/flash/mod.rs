@@ -1,4 +1,4 @@
-//! The files of the flash tier, and the threads that write them and, on epoll, read them.
+//! The files of the flash tier, and the threads that write them and, where rings cannot, read them.
 
 mod device;
 mod label;

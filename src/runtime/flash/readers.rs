@@ -1,4 +1,4 @@
-//! Threads that read the flash files for shards that have no ring.
+//! Threads that read the flash files where no ring can.
 
 use std::io::{self, IoSliceMut};
 use std::sync::{Arc, Mutex, mpsc};

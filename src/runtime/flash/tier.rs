@@ -17,6 +17,7 @@ use super::label::Label;
 use crate::config::{Config, Failure, FlashFile};
 use crate::runtime::clock::Clock;
 use crate::store::flash::{Flash, Layout};
+use crate::sys::file_reads::reads_without_waiting;
 
 /// A writer looks for an extent to reclaim this often even if nobody wakes it.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
@@ -85,6 +86,11 @@ impl FlashFiles {
         devices.try_for_each(|(number, device)| {
             work(number, device).map_err(|error| unusable(&device.wanted.path, &error))
         })
+    }
+
+    /// Whether the shards' rings can read them all without ever waiting.
+    pub fn suit_rings(&self) -> bool {
+        self.devices.iter().all(|device| reads_without_waiting(device.file().as_fd()))
     }
 
     /// For a successor, by name.

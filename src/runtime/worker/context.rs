@@ -50,7 +50,7 @@ pub struct Context {
     /// By shard.
     wakers: Vec<Waker>,
     listener_settings: Vec<(Protocol, Security)>,
-    /// With the threads that read them, if the shards have no rings.
+    /// With the threads that read them, if rings cannot.
     flash: OnceLock<(Arc<FlashFiles>, Option<Arc<Readers>>)>,
     phase: AtomicU8,
     /// By shard, whether all its connections could move.
@@ -75,7 +75,7 @@ impl Context {
         let start = || {
             Readers::start(files, self.shared.config.flash_readers, move |shard| context.wakers[shard].wake())
         };
-        let readers = self.wakers[0].ring().is_none().then(start).transpose();
+        let readers = (self.wakers[0].ring().is_none() || !files.suit_rings()).then(start).transpose();
         let readers = readers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?;
         self.flash.get_or_init(|| (Arc::clone(files), readers.map(Arc::new)));
         Ok(())

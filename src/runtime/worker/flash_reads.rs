@@ -10,7 +10,7 @@ use crate::sys::ring::Ring;
 pub struct FlashReads {
     shard: usize,
     files: Arc<FlashFiles>,
-    /// `None` if the shards have rings.
+    /// `None` if the rings do the reading.
     readers: Option<Arc<Readers>>,
     back: (mpsc::Sender<Finished>, mpsc::Receiver<Finished>),
 }
@@ -24,17 +24,19 @@ impl FlashReads {
     pub fn submit(&mut self, shard: &mut Shard, mut ring: Option<&mut Ring>) {
         while let Some(job) = shard.pop_flash_job() {
             let (device, offset) = job.place();
-            match (&mut ring, &self.readers) {
-                (Some(ring), _) => ring.read(self.files.device(device).descriptor(), offset, job),
-                (None, readers) => {
-                    readers.as_ref().expect("epoll has readers").submit(job, self.shard, &self.back.0)
-                }
+            match &self.readers {
+                Some(readers) => readers.submit(job, self.shard, &self.back.0),
+                None => ring.as_mut().expect("epoll has readers").read(
+                    self.files.device(device).descriptor(),
+                    offset,
+                    job,
+                ),
             }
         }
     }
 
     pub fn collect(&mut self, shard: &mut Shard, ring: Option<&mut Ring>) {
-        let Some(ring) = ring else {
+        let Some(ring) = ring.filter(|_| self.readers.is_none()) else {
             return self
                 .back
                 .1
