@@ -98,6 +98,16 @@ impl Importer {
         }
     }
 
+    /// Brings `total` up to date with what clients have done, though nothing has been sent.
+    pub fn refresh(&mut self) {
+        for shard in 0..self.batches.len() {
+            let nothing = Import { entries: Vec::new(), bytes: Vec::new(), done: self.done.clone() };
+            self.context.post(shard, Message::Import(nothing));
+        }
+        self.away += self.batches.len();
+        self.wait();
+    }
+
     /// Returns once all that has been sent is stored.
     pub fn wait(&mut self) {
         self.outcomes.iter().take(mem::take(&mut self.away)).for_each(|outcome| self.total.merge(outcome));

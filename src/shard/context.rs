@@ -4,8 +4,7 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
-use bytes::BytesMut;
-
+use super::detached::Past;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -13,7 +12,6 @@ use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
-use crate::transfer::handover::Session;
 
 pub type ConnectionId = usize;
 
@@ -23,13 +21,6 @@ pub struct Arrival {
     pub listener: usize,
     pub peer: Option<SocketAddr>,
     pub past: Option<Box<Past>>,
-}
-
-/// What a connection brings from the server's predecessor.
-pub struct Past {
-    pub session: Session,
-    pub input: BytesMut,
-    pub unsent: Vec<u8>,
 }
 
 /// Something for the driver to do.

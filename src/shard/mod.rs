@@ -12,6 +12,7 @@
 mod client;
 mod context;
 mod control;
+mod detached;
 mod flash;
 mod message;
 mod output;
@@ -24,8 +25,9 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-pub use client::{Detached, Endpoint, Part};
-pub use context::{Arrival, ConnectionId, Notice, Past};
+pub use client::Endpoint;
+pub use context::{Arrival, ConnectionId, Notice};
+pub use detached::{Detached, Part, Past};
 pub use flash::Job;
 pub use message::{Entry, Import, Imported, Message, Requester, Room, Task, TaskResult};
 pub use output::{Output, Transmit};
@@ -414,9 +416,11 @@ impl Shard {
         self.clients.end_between_requests(id, &mut self.cx);
     }
 
-    /// Whether a client is being sent a dump or a long reply from flash, which a successor could not go on with.
-    pub fn is_listing(&self) -> bool {
-        self.broadcasts.is_listing() || self.flash.as_ref().is_some_and(|flash| flash.has_unfinished_sends())
+    /// Whether a client is being sent a dump or much else, which a successor might not go on with.
+    pub fn has_long_replies(&self) -> bool {
+        self.broadcasts.is_listing()
+            || self.clients.has_long_replies()
+            || self.flash.as_ref().is_some_and(|flash| flash.has_unfinished_sends())
     }
 
     /// From now on input is only kept.

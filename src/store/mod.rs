@@ -357,18 +357,14 @@ impl Store {
 
     /// Clients have written too many keys for that.
     pub fn has_lost_track(&self) -> bool {
-        self.parts
-            .tracking
-            .as_ref()
-            .and_then(|tracking| tracking.written.as_ref())
-            .is_some_and(Written::is_full)
+        self.parts.tracking.as_ref().is_some_and(|tracking| tracking.has_lost_track())
     }
 
     /// Removes the copy that a key has. False if a client has written the key, which no copy may then have.
     #[inline]
     pub fn clear_for_copy(&mut self, key: Key) -> bool {
         let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return true };
-        let is_free = !tracking.is_written(key.hash);
+        let is_free = !tracking.has_lost_track() && !tracking.is_written(key.hash);
         if is_free {
             tracking.note_change(key);
             items.find(key).inspect(|found| items.remove(found));
@@ -376,7 +372,7 @@ impl Store {
         is_free
     }
 
-    /// A slice of a walk that removes the copies under `prefixes`.
+    /// A slice of a walk that removes the items under `prefixes`, but for those known to be written by clients.
     pub fn drop_copies(&mut self, cursor: u64, prefixes: &PrefixSet) -> Option<u64> {
         let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return None };
         tracking.journals.iter_mut().for_each(Journal::lose);

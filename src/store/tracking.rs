@@ -40,6 +40,10 @@ impl Tracking {
         self.written.as_ref().is_some_and(|written| written.has(hash))
     }
 
+    pub fn has_lost_track(&self) -> bool {
+        self.written.as_ref().is_some_and(|written| written.is_full)
+    }
+
     pub fn note_change(&mut self, key: Key) {
         self.journals.retain_mut(|journal| {
             journal.add(key);
@@ -55,6 +59,9 @@ fn outdates_copies(op: &Op, old: Option<Item>, now: Now) -> bool {
     let ends = |ttl: Ttl| ttl.expiry(now) <= now.seconds;
     match op {
         Op::Write(write) if write.mode == Mode::Add => old.is_none(),
+        Op::Write(write) if matches!(write.mode, Mode::Append | Mode::Prepend) => {
+            matches(write.compare.filter(|&cas| cas != 0))
+        }
         Op::Write(write) => write.accept_stale || matches(write.compare),
         Op::Delete(delete) => matches(delete.compare),
         Op::Count(count) => matches(Some(count.compare).filter(|&cas| cas != 0)),
@@ -72,7 +79,7 @@ pub struct Written {
     pool: Arc<Pool>,
     tables: Box<[HashTable<u64>]>,
     len: usize,
-    /// Every key counts as written from then on.
+    /// No more are added, so any key may have been written.
     is_full: bool,
 }
 
@@ -86,7 +93,7 @@ impl Written {
     }
 
     fn add(&mut self, hash: u64) {
-        if !self.has(hash) {
+        if !self.is_full && !self.has(hash) {
             self.tables[Self::table_of(hash)].insert_unique(hash, hash, |&hash| hash);
             self.len += 1;
             let budget = &self.pool.budget;
@@ -96,11 +103,7 @@ impl Written {
     }
 
     fn has(&self, hash: u64) -> bool {
-        self.is_full || self.tables[Self::table_of(hash)].find(hash, |&own| own == hash).is_some()
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.is_full
+        self.tables[Self::table_of(hash)].find(hash, |&own| own == hash).is_some()
     }
 }
 

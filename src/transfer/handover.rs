@@ -48,6 +48,11 @@ pub const HELD: u8 = 13;
 pub const END: u8 = 14;
 /// No `CONNECTION` follows.
 pub const ALL_CONNECTIONS: u8 = 15;
+/// A piece of a large value that unsent replies share: a multiple of 4,096 bytes.
+pub const VALUE: u8 = 16;
+/// As `UNSENT`, with fields: the number of such a value and the offset from which it is unsent. The next
+/// unused number stands for the pieces that have just come.
+pub const UNSENT_VALUE: u8 = 17;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Hello {

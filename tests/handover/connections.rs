@@ -218,3 +218,24 @@ fn tls_connections_close_between_requests() {
         assert_eq!(connect().get("half").unwrap(), b"ab\r\n");
     });
 }
+
+#[test]
+fn unread_replies_share_their_values_and_are_bounded() {
+    let site = Site::new();
+    let (old, mut observer) = (site.start(""), site.client());
+    fill(&mut observer, 0..30, 1_000_000);
+    let ask = |keys: Vec<String>| {
+        let mut client = site.client();
+        client.send(format!("get {}\r\n", keys.join(" ")));
+        client
+    };
+    let (sharing, mut greedy) = ([(); 8].map(|()| ask(vec![key(0); 30])), ask((0..30).map(key).collect()));
+    let is_blocked = |state: &&String| *state == "conn_mwrite";
+    eventually(PATIENCE, || observer.stats_of("conns").values().filter(is_blocked).count() == 9);
+    let new = site.replace(old, "");
+    new.assert_peak_within(32, 2);
+    for mut client in sharing {
+        assert!(client.read_values() == vec![(key(0), value(0, 1_000_000)); 30]);
+    }
+    assert!(!greedy.read_until_closed().ends_with(b"END\r\n"));
+}

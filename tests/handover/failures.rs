@@ -91,7 +91,7 @@ fn a_server_that_is_stopping_refuses_and_saves() {
     let site = Site::new();
     let mut old = site.start("-e cache");
     site.client().set("k", "v");
-    let relay = Relay::holding(&site, TAKE, 0);
+    let relay = Relay::holding(&site, OFFER, 0);
     let mut new = site.spawn(&format!("-e cache {THROUGH_RELAY}"));
     relay.await_hold();
     assert_eq!(old.stop(Signal::SIGTERM).code(), Some(0));

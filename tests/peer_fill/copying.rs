@@ -31,6 +31,10 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
         assert_eq!(source.line(&format!("ms {key} {len} F4294967295 T5000\r\n{}", "x".repeat(len))), "HD");
     }
 
+    assert_eq!(source.line("mg lease N600"), "HD W");
+    source.set("stale", vec![0; 20_000]);
+    assert_eq!(source.line("md stale I"), "HD");
+
     let node = start_from(address, "-t 3");
     let mut client = node.client();
     await_state(&mut client, state);
@@ -47,8 +51,15 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
         assert!((4900..=5000).contains(&ttl), "{ttl}");
     }
     let stats = client.stats();
-    assert_eq!(["curr_items", "warm_items", "warm_source_items"].map(|name| stats.number(name)), [20_014; 3]);
-    assert!(node.log().contains("peer fill: copied 20014 items"));
+    assert_eq!(
+        ["curr_items", "warm_items", "warm_source_items"].map(|name| stats.number(name)),
+        [20_015, 20_015, 20_016]
+    );
+    assert!(node.log().contains("peer fill: copied 20015 items"));
+    assert_eq!(client.line("mg lease"), "EN");
+    for server in [&mut client, &mut *source] {
+        assert!(server.line("mg stale").contains('W'), "a client can still win the right to refill it");
+    }
     assert_eq!(source.line("mg key:1 h"), "HD h0", "the copy counts as no read");
 }
 

@@ -60,6 +60,8 @@ fn flushes_and_deleted_prefixes_are_followed_and_spare_what_clients_wrote() {
     await_current(&mut client);
     client.set("key:10", "mine");
     assert_eq!(client.line("delete key:20"), "DELETED");
+    assert_eq!(client.line("ms key:40 1 MA C0\r\n!"), "HD");
+    assert_eq!(writer.line("touch key:40 0"), "TOUCHED");
     assert_eq!(client.store("add", "key:30", 0, "refused"), "NOT_STORED");
 
     writer.set_all(["key:10", "key:20", "key:30"].map(|key| (key.into(), "theirs")));
@@ -73,7 +75,7 @@ fn flushes_and_deleted_prefixes_are_followed_and_spare_what_clients_wrote() {
     writer.set("after", "v");
     await_current(&mut client);
     assert_eq!((client.get("after"), client.get("key:10")), (Some("v".into()), Some("mine".into())));
-    assert_eq!(client.stat("curr_items"), 2);
+    assert!(client.stat("curr_items") == 3 && client.get("key:40").unwrap().ends_with(b"!"));
 }
 
 #[test]
@@ -159,4 +161,18 @@ fn a_source_takes_four_followers() {
     assert_eq!(answers, ["OK 1", "OK 1", "OK 1", "OK 1", "SERVER_ERROR too many followers"]);
     assert_eq!(followers[4].line("replicate next 0"), "RESET the source knows no such follower");
     assert_eq!(followers[4].line("replicate next"), "CLIENT_ERROR bad command line format");
+}
+
+#[test]
+fn a_flush_or_too_many_writes_end_the_fill_while_the_source_is_idle() {
+    let source = start("");
+    let deletes = (0..40_000).map(|number| format!("delete {} noreply\r\n", key(number))).collect();
+    for requests in ["flush_all noreply\r\n".to_owned(), deletes] {
+        let node = start_from(source.address(), "-m 2");
+        let mut client = node.client();
+        await_current(&mut client);
+        client.send(requests);
+        await_state(&mut client, "stopped");
+        eventually(PATIENCE, || source.client().stat("followers") == 0);
+    }
 }

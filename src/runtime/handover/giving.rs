@@ -2,7 +2,9 @@
 //!
 //! The shards' threads have ended by then, so this thread has every partition to itself.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
@@ -17,7 +19,7 @@ use crate::runtime::clock::Clock;
 use crate::runtime::flash::Heir;
 use crate::runtime::notify;
 use crate::runtime::worker::{Context, Departure};
-use crate::shard::Shared;
+use crate::shard::{Part, Shared};
 use crate::store::{Body, Chore, Portable, Store};
 use crate::sys::latch::Guard;
 use crate::transfer::frame::{self, malformed};
@@ -54,6 +56,7 @@ pub fn give(successor: Successor, context: &Context, clock: Clock) -> Result<(),
 
 struct Giver<'a> {
     shared: &'a Shared,
+    limit_bytes: usize,
     stores: Vec<Guard<'a, Store>>,
     clock: Clock,
     reader: Reader,
@@ -70,7 +73,7 @@ impl<'a> Giver<'a> {
             .sum();
         let memory = Memory { held_bytes: shared.pool.budget.used(), item_bytes, given_bytes: 0 };
         let out = ItemWriter { writer, deleted, records: Vec::new(), memory, items: 0, outcome: Ok(()) };
-        Self { shared, stores, clock, reader, out }
+        Self { shared, limit_bytes: shared.pool.budget.limit(), stores, clock, reader, out }
     }
 
     fn run(&mut self, departures: Vec<Departure>, flash_seal: Option<u64>) -> io::Result<()> {
@@ -81,7 +84,7 @@ impl<'a> Giver<'a> {
             items: self.stores.iter().map(|store| store.items() as u64).sum(),
             last_cas: self.stores.iter().map(|store| store.last_cas()).max().unwrap_or(0),
             flush_at: self.stores.last().and_then(|store| store.pending_flush()).unwrap_or(NEVER),
-            limit_bytes: self.shared.pool.budget.limit(),
+            limit_bytes: self.limit_bytes,
             held_bytes: self.out.memory.held_bytes,
             flash_seal,
         };
@@ -99,21 +102,52 @@ impl<'a> Giver<'a> {
     /// Those with least to send go first, since all are paused until their turn.
     fn send_connections(&mut self, mut departures: Vec<Departure>) -> io::Result<()> {
         departures.sort_by_cached_key(|departure| departure.connection.bytes());
+        let (mut values, mut closed) = (Values::new(self.limit_bytes), 0);
         for Departure { socket, connection } in departures {
-            for (kind, parts) in
-                [(handover::INPUT, &connection.input), (handover::UNSENT, &connection.unsent)]
-            {
-                for chunk in parts.iter().flat_map(|part| part.chunks()) {
-                    frame::put(self.out.writer.buffer(), kind, chunk);
-                    self.end_slice_if_full()?;
-                }
+            if !values.has_room_for(&connection.unsent) {
+                closed += 1;
+                continue;
+            }
+            for part in &connection.input {
+                self.send_part(handover::INPUT, part)?;
+            }
+            for part in &connection.unsent {
+                self.send_unsent(part, &mut values)?;
             }
             self.out.writer.attach(socket);
             frame::put(self.out.writer.buffer(), handover::CONNECTION, &connection.session.encode());
             self.end_slice_if_full()?;
         }
+        if closed > 0 {
+            log::warn!(
+                "closed {closed} connections with more unread replies than the successor has room for"
+            );
+        }
         frame::put(self.out.writer.buffer(), handover::ALL_CONNECTIONS, &[]);
         self.end_slice()
+    }
+
+    fn send_part(&mut self, kind: u8, part: &Part) -> io::Result<()> {
+        part.chunks().try_for_each(|chunk| {
+            frame::put(self.out.writer.buffer(), kind, chunk);
+            self.end_slice_if_full()
+        })
+    }
+
+    fn send_unsent(&mut self, part: &Part, values: &mut Values) -> io::Result<()> {
+        let Part::Pages(body, range) = part else { return self.send_part(handover::UNSENT, part) };
+        let (number, is_new) = values.number(body);
+        if is_new {
+            for page in body.chunks(0).flat_map(|chunk| chunk.chunks(SLICE_BYTES)) {
+                frame::put(self.out.writer.buffer(), handover::VALUE, page);
+                self.end_slice_if_full()?;
+            }
+        }
+        let mut fields = Vec::new();
+        frame::put_number(&mut fields, 1, number as u64);
+        frame::put_number(&mut fields, 2, range.start as u64);
+        frame::put(self.out.writer.buffer(), handover::UNSENT_VALUE, &fields);
+        Ok(())
     }
 
     fn send_items(&mut self) -> io::Result<()> {
@@ -123,6 +157,8 @@ impl<'a> Giver<'a> {
                 let store = &mut self.stores[number];
                 store.set_time(self.clock.now());
                 store.give_up_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
+                // Also a sign of life, if all of these have expired or been deleted.
+                self.out.report_memory();
                 // Bounded, because many items may expire at once.
                 _ = (0..4).all(|_| store.keep_house(&mut counters) == Chore::More);
                 self.end_slice()?;
@@ -163,6 +199,35 @@ impl<'a> Giver<'a> {
     fn await_end(&mut self) -> io::Result<()> {
         while self.reader.frame()?.0 != handover::END {}
         Ok(())
+    }
+}
+
+/// The large values of unsent replies. Each is sent once, and takes memory there beside its item.
+struct Values {
+    /// Each is kept, so that its address stands for no other.
+    numbers: HashMap<*const Body, (usize, Arc<Body>)>,
+    room_bytes: usize,
+}
+
+impl Values {
+    fn new(limit_bytes: usize) -> Self {
+        Self { numbers: HashMap::new(), room_bytes: (limit_bytes / 16).max(8 << 20) }
+    }
+
+    /// Takes the room if it has it.
+    fn has_room_for(&mut self, parts: &[Part]) -> bool {
+        let bodies =
+            parts.iter().filter_map(|part| if let Part::Pages(body, _) = part { Some(body) } else { None });
+        let mut new: HashMap<_, _> = bodies.map(|body| (Arc::as_ptr(body), body.len())).collect();
+        new.retain(|address, _| !self.numbers.contains_key(address));
+        self.room_bytes.checked_sub(new.values().sum()).map(|left| self.room_bytes = left).is_some()
+    }
+
+    /// Also says whether it is new.
+    fn number(&mut self, body: &Arc<Body>) -> (usize, bool) {
+        let next = self.numbers.len();
+        let number = self.numbers.entry(Arc::as_ptr(body)).or_insert_with(|| (next, Arc::clone(body))).0;
+        (number, number == next)
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 
-use crate::base::operation::NEVER;
+use crate::base::operation::{NEVER, PAGE_BYTES};
 use crate::config::Security;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
@@ -20,9 +20,9 @@ use crate::runtime::flash::Heir;
 use crate::runtime::importer::Importer;
 use crate::runtime::startup::{Listener, Predecessor};
 use crate::runtime::worker::Context;
-use crate::shard::{Arrival, Message, Past, Room, Shard, Shared, Wanted};
-use crate::store::Pool;
-use crate::transfer::frame::{self, malformed};
+use crate::shard::{Arrival, Message, Part, Past, Room, Shard, Shared, Wanted};
+use crate::store::{Body, Pool};
+use crate::transfer::frame::{self, Fields, malformed};
 use crate::transfer::handover::{self, Frozen, Session};
 use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
@@ -107,6 +107,8 @@ impl Transfer {
             has_all_connections: false,
             input: BytesMut::new(),
             unsent: Vec::new(),
+            values: Vec::new(),
+            next_value: None,
         };
         to_asker.send(writer).expect("it waits for this");
         to_receiver.send(receiver).expect("it waits for this");
@@ -184,7 +186,10 @@ struct Receiver {
     has_all_connections: bool,
     /// Of the connection that comes next.
     input: BytesMut,
-    unsent: Vec<u8>,
+    unsent: Vec<Part>,
+    /// The large values that unsent replies share, and one that is arriving.
+    values: Vec<Arc<Body>>,
+    next_value: Option<Body>,
 }
 
 impl Receiver {
@@ -237,9 +242,11 @@ impl Receiver {
                 || <[u8; 8]>::try_from(&payload[..]).map(u64::from_le_bytes).map_err(|_| malformed("number"));
             match kind {
                 handover::INPUT => self.input.extend_from_slice(&payload),
-                handover::UNSENT => self.unsent.extend_from_slice(&payload),
+                handover::UNSENT => self.unsent.push(Part::Bytes(payload.clone().into())),
+                handover::VALUE => self.receive_value(&payload)?,
+                handover::UNSENT_VALUE => self.refer_to_value(&Fields::decode(&payload)?)?,
                 handover::CONNECTION => self.adopt(Session::decode(&payload)?)?,
-                handover::ALL_CONNECTIONS => self.has_all_connections = true,
+                handover::ALL_CONNECTIONS => (self.has_all_connections, self.values) = (true, Vec::new()),
                 handover::HELD if is_unwanted && self.has_all_connections => return Ok(()),
                 handover::HELD => self.reservation.lower_to(number()? as usize),
                 handover::ITEMS => self.receive_items(&payload)?,
@@ -253,6 +260,23 @@ impl Receiver {
     fn send_batch(&mut self) {
         self.importer.send();
         self.batch_bytes = 0;
+    }
+
+    fn receive_value(&mut self, piece: &[u8]) -> io::Result<()> {
+        let body = self.next_value.get_or_insert_with(|| Body::new(&self.context.shared().pool, 0));
+        let offset = body.len();
+        if !body.grow(piece.len() / PAGE_BYTES) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        if body.fill(offset, piece).is_empty() { Ok(()) } else { Err(malformed("value")) }
+    }
+
+    fn refer_to_value(&mut self, fields: &Fields) -> io::Result<()> {
+        self.values.extend(self.next_value.take().map(Body::into_orphan));
+        let (body, offset) = (self.values.get(fields.number::<usize>(1)?), fields.number::<usize>(2)?);
+        let body = body.filter(|body| offset < body.len()).ok_or_else(|| malformed("reply"))?;
+        self.unsent.push(Part::Pages(Arc::clone(body), offset..body.len()));
+        Ok(())
     }
 
     fn adopt(&mut self, session: Session) -> io::Result<()> {

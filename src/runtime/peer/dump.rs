@@ -99,13 +99,12 @@ fn copy_listed(
             }
         }
         if next.is_full() || is_last {
-            next.send(values, sink.now())?;
+            sink.request(&mut next, values)?;
             sink.receive(mem::replace(&mut sent, mem::take(&mut next)), values, true)?;
         }
-        if is_last {
-            return sink.receive(sent, values, true).and_then(|()| sink.flush());
-        } else if sink.is_full() {
-            return Ok(());
+        if is_last || sink.is_full() {
+            sink.receive(sent, values, true)?;
+            return sink.fetch(Fetches::default(), values).and_then(|()| sink.flush());
         }
         line = keys.line()?;
     }

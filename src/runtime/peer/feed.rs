@@ -144,8 +144,7 @@ impl Follower<'_> {
                 _ => return Err(malformed("feed")),
             }
             if fetches.is_full() || frames.is_empty() {
-                fetches.send(connection, self.sink.now())?;
-                self.sink.receive(mem::take(&mut fetches), connection, false)?;
+                self.sink.fetch(mem::take(&mut fetches), connection)?;
             }
         }
         Ok(status)

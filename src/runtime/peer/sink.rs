@@ -1,10 +1,10 @@
 //! Where a fill puts its items: it keeps to the rate limit, counts, and knows when to stop.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -26,6 +26,8 @@ const REQUEST_BYTES_MAX: usize = 32 << 10;
 /// The rate limit allows the bytes of this long at once.
 const BURST: Duration = Duration::from_millis(100);
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
+/// How soon a flush here is noticed while the source is idle.
+const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a source may go on saying that it is busy.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(120);
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
@@ -36,31 +38,35 @@ pub struct Fetches {
     keys: Vec<(Vec<u8>, Room)>,
     requests: Vec<u8>,
     sent_second: u32,
+    /// The commands that were sent after them, each answered with a line.
+    returns: usize,
 }
 
 impl Fetches {
     /// False if the key can be spelt neither as it is nor in base64.
     pub fn add(&mut self, key: &[u8], room: Room) -> bool {
-        if key.iter().all(|&byte| byte > b' ') {
-            [b"mg ", key].iter().for_each(|part| self.requests.extend_from_slice(part));
-        } else if key.len().div_ceil(3) * 4 <= KEY_BYTES_MAX {
-            _ = write!(self.requests, "mg {} b", BASE64_STANDARD.encode(key));
-        } else {
-            return false;
+        let is_spelt = put_command(&mut self.requests, "mg", key, "v f t c u");
+        if is_spelt {
+            self.keys.push((key.into(), room));
         }
-        self.requests.extend_from_slice(b" v f t u\r\n");
-        self.keys.push((key.into(), room));
-        true
+        is_spelt
     }
 
     pub fn is_full(&self) -> bool {
         self.requests.len() >= REQUEST_BYTES_MAX
     }
+}
 
-    pub fn send(&mut self, connection: &mut Connection, now: Now) -> io::Result<()> {
-        self.sent_second = now.seconds;
-        connection.send(&self.requests)
+fn put_command(requests: &mut Vec<u8>, name: &str, key: &[u8], flags: &str) -> bool {
+    let is_plain = key.iter().all(|&byte| byte > b' ');
+    let encoded = (!is_plain).then(|| BASE64_STANDARD.encode(key));
+    if encoded.as_ref().is_some_and(|encoded| encoded.len() > KEY_BYTES_MAX) {
+        return false;
     }
+    let (key, gap) = encoded.as_ref().map_or((key, " "), |encoded| (encoded.as_bytes(), " b "));
+    let parts = [name.as_bytes(), b" ", key, gap.as_bytes(), flags.as_bytes(), b"\r\n"];
+    parts.iter().for_each(|part| requests.extend_from_slice(part));
+    true
 }
 
 pub struct Sink {
@@ -74,6 +80,9 @@ pub struct Sink {
     paid_at: Instant,
     started: Instant,
     logged: Instant,
+    refreshed: Instant,
+    /// Commands that give back the rights to refill stale items, which fetching them has won.
+    returns: Vec<Vec<u8>>,
 }
 
 impl Sink {
@@ -90,6 +99,8 @@ impl Sink {
             paid_at: now,
             started: now,
             logged: now,
+            refreshed: now,
+            returns: Vec::new(),
         }
     }
 
@@ -122,6 +133,10 @@ impl Sink {
     }
 
     pub fn pause(&mut self, time: Duration) -> io::Result<()> {
+        if self.refreshed.elapsed() >= REFRESH_INTERVAL {
+            self.refreshed = Instant::now();
+            self.importer.refresh();
+        }
         self.flush()?;
         thread::sleep(time);
         Ok(())
@@ -136,7 +151,7 @@ impl Sink {
                 return Ok(line);
             } else if Instant::now() > deadline {
                 return Err(unexpected(&line));
-            } else if !std::mem::replace(&mut has_logged, true) {
+            } else if !mem::replace(&mut has_logged, true) {
                 log::info!("peer fill: waiting for the source, which says: {}", line.escape_ascii());
             }
             self.pause(BUSY_PAUSE)?;
@@ -146,6 +161,9 @@ impl Sink {
     /// Its times must be in this server's clock. It gets a CAS value of this server's.
     #[inline]
     pub fn add(&mut self, mut record: Portable, room: Room) -> io::Result<()> {
+        if is_placeholder(&record.item) {
+            record.item.expiry = 0;
+        }
         (record.item.cas, record.item.claimed) = (0, false);
         self.importer.add(&record, None, room);
         self.count(record_bytes(&record), room)
@@ -169,6 +187,21 @@ impl Sink {
         if self.batch_bytes >= BATCH_BYTES { self.send() } else { Ok(()) }
     }
 
+    pub fn request(&mut self, fetches: &mut Fetches, connection: &mut Connection) -> io::Result<()> {
+        (fetches.sent_second, fetches.returns) = (self.now().seconds, self.returns.len());
+        fetches.requests.extend(self.returns.drain(..).flatten());
+        connection.send(&fetches.requests)
+    }
+
+    /// The same and `receive`, and then nothing is owed to the source.
+    pub fn fetch(&mut self, mut fetches: Fetches, connection: &mut Connection) -> io::Result<()> {
+        while !fetches.keys.is_empty() || !self.returns.is_empty() {
+            self.request(&mut fetches, connection)?;
+            self.receive(mem::take(&mut fetches), connection, false)?;
+        }
+        Ok(())
+    }
+
     /// Reads the replies to `fetches`, which have been sent. With `is_paced` it keeps to the rate limit.
     pub fn receive(
         &mut self,
@@ -181,7 +214,7 @@ impl Sink {
                 self.await_allowance()?;
             }
             let line = connection.line()?;
-            let mut item = match line {
+            let item = match line {
                 b"EN" => {
                     if room != Room::IfFree {
                         self.remove(&key)?;
@@ -190,13 +223,18 @@ impl Sink {
                 }
                 _ => parse_value_line(line, fetches.sent_second).ok_or_else(|| unexpected(line))?,
             };
-            item.last_access = fetches.sent_second;
+            if item.won {
+                // The source's clients would otherwise wait for this server to refill it.
+                put_command(self.returns.push_mut(Vec::new()), "md", &key, &format!("I C{}", item.cas));
+            }
+            let expiry = if is_placeholder(&item) { 0 } else { item.expiry };
+            let item = Item { expiry, last_access: fetches.sent_second, cas: 0, claimed: false, ..item };
             let record = record_of(&key, item);
             self.importer.add_from(record, room, |piece| connection.fill(piece))?;
             connection.end_block()?;
             self.count(record_bytes(&record), room)?;
         }
-        Ok(())
+        (0..fetches.returns).try_for_each(|_| connection.line().map(drop))
     }
 
     /// Whether a write or a delete of the source has come that may not be in the cache yet.
@@ -263,25 +301,34 @@ impl Sink {
     }
 }
 
+/// What `mg` with `N` leaves until its winner stores the value. Here it would pass for an empty value.
+fn is_placeholder(item: &Item) -> bool {
+    item.claimed && item.value_len == 0
+}
+
 fn record_of<'a>(key: &'a [u8], item: Item<'a>) -> Portable<'a> {
     Portable { key, item, used: false, protected: false }
 }
 
-/// `VA LENGTH fFLAGS tTTL`, and perhaps the marks of a stale item.
+/// `VA LENGTH fFLAGS tTTL cCAS`, and perhaps the marks of a stale item.
 fn parse_value_line(line: &[u8], second: u32) -> Option<Item<'static>> {
     let mut words = line.strip_prefix(b"VA ")?.split(|&byte| byte == b' ');
     let value_len = number(words.next()?).filter(|&len| len <= 1 << 30)?;
-    let (mut flags, mut ttl, mut stale) = (None, None, false);
+    let (mut flags, mut ttl, mut item) = (None, None, Item { value_len, ..Item::default() });
     for word in words {
         match word {
             [b'f', digits @ ..] => flags = number(digits),
             [b't', digits @ ..] => ttl = number::<i64>(digits),
-            _ => stale |= word == b"X",
+            [b'c', digits @ ..] => item.cas = number(digits)?,
+            b"X" => item.stale = true,
+            b"W" => item.won = true,
+            b"Z" => item.claimed = true,
+            _ => {}
         }
     }
     let expiry = match ttl? {
         -1 => NEVER,
         ttl => ttl.saturating_add(second.into()).clamp(0, (NEVER - 1).into()) as u32,
     };
-    Some(Item { value_len, flags: flags?, expiry, stale, ..Item::default() })
+    Some(Item { flags: flags?, expiry, ..item })
 }

@@ -30,6 +30,8 @@ pub struct MemoryFile {
     directory: File,
     /// One byte long while its holder serves, and otherwise empty. A length needs no disk space.
     lock: File,
+    /// With a predecessor. A `FILE` can then only be what that has just saved, in place of a handover.
+    is_shared: bool,
 }
 
 impl MemoryFile {
@@ -51,11 +53,12 @@ impl MemoryFile {
                 loading: path.with_added_extension("loading"),
                 directory: File::open(path.with_file_name("."))?,
                 lock: private().create(true).open(path.with_added_extension("lock"))?,
+                is_shared: false,
             };
             let identity = |lock: &File| lock.metadata().ok().map(|found| (found.dev(), found.ino()));
             if let Some(lock) = shared_lock.filter(|lock| identity(lock) == identity(&file.lock)) {
                 // Its holder has checked the rest, and may yet be told to save.
-                file.lock = lock;
+                (file.lock, file.is_shared) = (lock, true);
                 return Ok(file);
             }
             file.take_lock()?;
@@ -106,6 +109,9 @@ impl MemoryFile {
 
     /// For a server that gets its items elsewhere: no later start may find older ones.
     pub fn discard_saved(&self) -> io::Result<()> {
+        if self.is_shared {
+            return Ok(());
+        }
         match fs::remove_file(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             removed => removed.and_then(|()| self.directory.sync_all()),

@@ -16,7 +16,7 @@ use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
 use crate::shard::{Detached, Message, Shared};
 
-/// How long a handover waits for dumps to end, and for TLS clients to be between requests.
+/// How long a handover waits for long replies to end, and for TLS clients to be between requests.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
 const NO_PANIC: &str = "a panic aborts the process";
 

@@ -164,7 +164,7 @@ impl Worker {
             closing.iter().for_each(|&id| self.shard.end_between_requests(id));
             self.act_on_notices();
             let has_tls = closing.iter().any(|&id| self.has_tls(id));
-            self.context.set_can_freeze(self.number, !has_tls && !self.shard.is_listing());
+            self.context.set_can_freeze(self.number, !has_tls && !self.shard.has_long_replies());
             self.turn();
         }
         self.context.set_can_freeze(self.number, false);
@@ -176,17 +176,16 @@ impl Worker {
     fn freeze(mut self) {
         let (deadline, mut deleted) = (self.stop_reading(), Vec::new());
         let mut receiving: Vec<_> = self.shard.connections().filter(|&id| !self.has_tls(id)).collect();
-        if let Some(streams) = &mut self.ring_streams {
-            receiving.iter().for_each(|&id| streams.cancel_receive(id));
-        }
         // A datagram's request cannot move either.
         self.turn_until(deadline, |worker| worker.datagrams.is_empty());
         self.shard.freeze();
         self.turn_until(deadline, |worker| {
-            receiving.retain(|&id| worker.ring_streams.as_ref().is_some_and(|it| it.is_receiving(id)));
+            // Again in each turn, because a cancel can miss a receive that is just completing.
+            receiving.retain(|&id| worker.ring_streams.as_mut().is_some_and(|it| it.cancel_receive(id)));
             receiving.is_empty() && !worker.shard.has_parked_rounds()
         });
         self.context.note_step_done();
+        let deadline = deadline + DRAIN_MICROS;
         self.turn_until(deadline, |worker| worker.context.have_all_done(1));
 
         // No request runs anywhere now, so a `delete_prefix` is as good as done.

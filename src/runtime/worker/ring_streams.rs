@@ -82,13 +82,13 @@ impl RingStreams {
         self.ring.close(socket.into(), tag, is_receiving);
     }
 
-    pub fn cancel_receive(&mut self, id: ConnectionId) {
-        if let Some(stream) = self.streams.get(id).filter(|stream| stream.is_receiving) {
-            self.ring.cancel_receive(stream.tag);
-        }
+    /// False if it has none any more.
+    pub fn cancel_receive(&mut self, id: ConnectionId) -> bool {
+        let receiving = self.streams.get(id).filter(|stream| stream.is_receiving);
+        receiving.map(|stream| self.ring.cancel_receive(stream.tag)).is_some()
     }
 
-    pub fn is_receiving(&self, id: ConnectionId) -> bool {
+    fn is_receiving(&self, id: ConnectionId) -> bool {
         self.streams.get(id).is_some_and(|stream| stream.is_receiving)
     }
 

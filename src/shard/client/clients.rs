@@ -10,7 +10,6 @@ use bytes::{Bytes, BytesMut};
 use slab::Slab;
 
 use super::connection::{Connection, Endpoint, Next, Reply};
-use super::detached::Detached;
 use super::hold::Allowance;
 use super::input::InputBuffers;
 use super::reader::Work;
@@ -24,7 +23,8 @@ use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
-use crate::shard::context::{ConnectionId, Context, Notice, Past};
+use crate::shard::context::{ConnectionId, Context, Notice};
+use crate::shard::detached::{Detached, Past};
 use crate::shard::output::{Output, Piece, Transmit};
 use crate::shard::route::{ROUND_REQUESTS_MAX, Router};
 use crate::store::Pool;
@@ -369,6 +369,10 @@ impl Clients {
 
     pub fn ids(&self) -> impl Iterator<Item = ConnectionId> {
         self.connections.iter().map(|(id, _)| id)
+    }
+
+    pub fn has_long_replies(&self) -> bool {
+        self.connections.iter().any(|(_, connection)| connection.has_long_reply())
     }
 
     pub fn is_any_running(&self) -> bool {

@@ -20,7 +20,6 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes, BytesMut};
 
-use super::detached::{Detached, Part};
 use super::hold::{Allowance, Hold, Shortage};
 use super::input::InputBuffers;
 use super::pace::Pace;
@@ -34,7 +33,8 @@ use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
-use crate::shard::context::{Context, Past};
+use crate::shard::context::Context;
+use crate::shard::detached::{Detached, Part, Past};
 use crate::shard::output::{Output, Piece};
 use crate::shard::route::Router;
 use crate::store::Pass;
@@ -45,6 +45,9 @@ const READ_BYTES: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 64 << 10;
 /// With this much input waiting for its turn, a connection stops reading.
 const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
+
+/// A handover gives a client that has more than this left to read some time for it.
+const LONG_REPLY_BYTES: usize = 1 << 20;
 
 /// A guess that lets a new connection's first round have 128 requests.
 const FIRST_REPLY_LEN: u16 = 512;
@@ -571,6 +574,10 @@ impl Connection {
         is_between
     }
 
+    pub fn has_long_reply(&self) -> bool {
+        self.has_more_reply || self.backlog.iter().map(Piece::len).sum::<usize>() > LONG_REPLY_BYTES
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.state, State::Running | State::RunningDetached)
     }
@@ -615,8 +622,11 @@ impl Connection {
             self.stream = Stream::Quit;
         }
         (self.needs_input, self.unparsed) = (input.is_empty(), input);
-        if !unsent.is_empty() {
-            self.backlog.push_back(Piece::Owned(unsent.into()));
+        self.backlog.extend(unsent.into_iter().map(|part| match part {
+            Part::Bytes(bytes) => Piece::Owned(bytes),
+            Part::Pages(body, range) => Piece::Body(body, range.start),
+        }));
+        if !self.backlog.is_empty() {
             self.state = State::Blocked;
         }
         self.pace.restart(now_micros);

@@ -2,7 +2,6 @@
 
 mod clients;
 mod connection;
-mod detached;
 mod hold;
 mod input;
 mod pace;
@@ -14,5 +13,4 @@ mod upload;
 
 pub use clients::Clients;
 pub use connection::{Endpoint, Reply};
-pub use detached::{Detached, Part};
 pub use reader::Work;

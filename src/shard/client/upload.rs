@@ -4,10 +4,10 @@ use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
-use super::detached::Part;
 use super::hold::{Allowance, Hold, Kind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
+use crate::shard::detached::Part;
 use crate::store::Body;
 
 /// Less than this is cheaper to copy than to read with a system call of its own.

@@ -115,7 +115,7 @@ impl Body {
     }
 
     /// For a value that only a reply will hold, which therefore counts as in transit.
-    pub(in crate::store) fn into_orphan(self) -> Arc<Self> {
+    pub fn into_orphan(self) -> Arc<Self> {
         let body = Arc::new(self);
         Arc::clone(&body).disown();
         body

@@ -1,9 +1,9 @@
-//! A connection on its way to the server's successor.
+//! A connection on its way from a server to its successor.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 
 use crate::store::Body;
 use crate::transfer::handover::Session;
@@ -49,4 +49,11 @@ impl Detached {
     pub fn bytes(&self) -> usize {
         self.input.iter().chain(&self.unsent).map(Part::len).sum()
     }
+}
+
+/// What a connection brings from the server's predecessor.
+pub struct Past {
+    pub session: Session,
+    pub input: BytesMut,
+    pub unsent: Vec<Part>,
 }
