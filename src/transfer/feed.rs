@@ -71,6 +71,9 @@ pub fn put_item(frames: &mut Vec<u8>, is_change: bool, record: &Portable, body: 
         frames.extend_from_slice(record.key);
         body.into_iter().flat_map(|body| body.chunks(0)).for_each(|page| frames.extend_from_slice(page));
         frames.extend_from_slice(record.item.inline);
+    } else if record.item.stale {
+        // Fetching it would win the right to refill it, and giving that back would be another change.
+        frame::put(frames, REMOVAL, record.key);
     } else {
         frame::put(frames, if is_change { CHANGE_BY_KEY } else { COPY_BY_KEY }, record.key);
     }

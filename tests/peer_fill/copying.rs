@@ -32,7 +32,7 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
     }
 
     assert_eq!(source.line("mg lease N600"), "HD W");
-    source.set("stale", vec![0; 20_000]);
+    source.set("stale", "v");
     assert_eq!(source.line("md stale I"), "HD");
 
     let node = start_from(address, "-t 3");

@@ -195,7 +195,8 @@ struct Receiver {
 impl Receiver {
     fn run(mut self) {
         let started = Instant::now();
-        let outcome = self.receive();
+        // A predecessor that gets no last message knows that the handover broke off.
+        let outcome = self.receive().inspect_err(|_| _ = self.reader.socket().shutdown(Shutdown::Both));
         self.reservation.lower_to(0);
         self.importer.end();
         self.context.shared().pool.flash().inspect(|flash| flash.end_inheritance());
@@ -205,10 +206,7 @@ impl Receiver {
         let summary = format!("{connections} connections and {stored} of {total} items");
         match outcome {
             Ok(()) => log::info!("took over {summary} in {:.2} s", started.elapsed().as_secs_f64()),
-            Err(error) => {
-                log::warn!("took over only {summary} from the predecessor: {error}");
-                _ = self.reader.socket().shutdown(Shutdown::Both);
-            }
+            Err(error) => log::warn!("took over only {summary} from the predecessor: {error}"),
         }
         // A predecessor that is still sending then fails to, and looks for the last message.
         _ = self.reader.socket().shutdown(Shutdown::Read);
