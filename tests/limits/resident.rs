@@ -44,6 +44,22 @@ fn the_peak_includes_large_values_in_transit() {
     });
 }
 
+/// Where a system page holds several of ours, each value that stays keeps its neighbours' pages resident.
+#[test]
+fn the_peak_includes_the_holes_between_large_values() {
+    with_server("-t 2 -m 64 -M", |server| {
+        let mut client = server.client();
+        store(&mut client, 0..13_000, 4096);
+        let deleted = (0..13_000).filter(|id| id % 4 > 0);
+        client.send(deleted.map(|id| format!("delete {} noreply\r\n", key(id))).collect::<String>());
+        let small = "v".repeat(3000);
+        let stored =
+            (100_000..).take_while(|&id| client.store("set", &key(id), 0, &small) == "STORED").count();
+        assert!(stored > 1000, "{stored} items");
+        assert_peak_within_64_mib(server, 2);
+    });
+}
+
 #[test]
 fn memory_is_taken_on_demand() {
     with_server("-t 2 -m 4096", |server| {
