@@ -87,11 +87,17 @@ pub fn print() -> Result<()> {
     ensure!(requests.len() == REQUESTS.len() * 2 * SAMPLES, "{} requests were traced", requests.len());
     println!("\n| Request | Lines only read | Lines written |\n|---|---|---|");
     for ((name, ..), samples) in REQUESTS.iter().zip(requests.chunks(2 * SAMPLES)) {
-        let own =
-            samples.chunks(2).flat_map(|pair| pair[0].iter().filter(|(line, _)| !pair[1].contains_key(line)));
-        let (written, read): (Vec<_>, Vec<_>) = own.partition(|(_, is_written)| **is_written);
-        let [read, written] = [read.len(), written.len()].map(|lines| lines as f64 / SAMPLES as f64);
-        println!("| {name} | {read:.1} | {written:.1} |");
+        // The median leaves out the requests that the thread happens to sample, in memory of its own.
+        let [read, written] = [false, true].map(|writes| {
+            let own = |pair: &[BTreeMap<u64, bool>]| {
+                pair[0]
+                    .iter()
+                    .filter(|&(line, &is_written)| is_written == writes && !pair[1].contains_key(line))
+                    .count()
+            };
+            *samples.chunks(2).map(own).collect::<Vec<_>>().select_nth_unstable(SAMPLES / 2).1
+        });
+        println!("| {name} | {read} | {written} |");
     }
     Ok(())
 }

@@ -12,6 +12,7 @@ use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
+use crate::protocol::reply::{REPLY_BYTES_MAX, Room};
 
 pub type ConnectionId = usize;
 
@@ -45,6 +46,8 @@ pub struct Context {
     pub notices: Vec<Notice>,
     /// Shards that have something to look at, though no message is sent to them.
     pub to_nudge: Vec<usize>,
+    #[allow(clippy::vec_box, reason = "a room is lent out without being copied")]
+    spare_rooms: Vec<Box<Room>>,
 }
 
 impl Context {
@@ -59,7 +62,15 @@ impl Context {
             peers: Vec::new(),
             notices: Vec::new(),
             to_nudge: Vec::new(),
+            spare_rooms: Vec::new(),
         }
+    }
+
+    /// Lends room for rendering a reply outside the output. One on the stack would be zeroed each time.
+    pub fn with_room(&mut self, work: impl FnOnce(&mut Self, &mut Room)) {
+        let mut room = self.spare_rooms.pop().unwrap_or_else(|| Box::new([0; REPLY_BYTES_MAX]));
+        work(self, &mut room);
+        self.spare_rooms.push(room);
     }
 
     pub fn reset_stats(&mut self) {

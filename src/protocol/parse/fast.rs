@@ -2,6 +2,9 @@
 //!
 //! It takes only whole, well-formed requests in their usual spelling, in one pass, and leaves all else
 //! to the full grammar. A seeded test holds the two to the same results.
+//!
+//! It stays because a pipelined key would take half as many instructions again without it:
+//! `cargo bench --bench scaling -- grammar`.
 
 use super::state::{Keys, LINE_BYTES_MAX, State};
 use super::words::{leading_number, token_len};

@@ -161,8 +161,8 @@ impl Parked {
         visitor: &mut Visitor,
         copies: &mut Copies,
         cx: &mut Context,
+        room: &mut Room,
     ) {
-        let room = &mut [0; REPLY_BYTES_MAX];
         if self.batches_away > 0 && !self.always_forwards && cx.now.micros >= self.retry_at {
             self.retry_at = cx.now.micros + RETRY_MICROS;
             for (partition, _) in self.queues.iter().enumerate().filter(|(_, queue)| queue.batches_away > 0) {

@@ -40,6 +40,11 @@ impl Partitions {
     }
 
     #[inline(always)]
+    pub(super) fn count(&self) -> usize {
+        self.partitions.len()
+    }
+
+    #[inline(always)]
     pub fn latch(&self, partition: usize) -> &Latch<Store> {
         &self.partitions[partition].latch
     }

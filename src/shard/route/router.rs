@@ -250,7 +250,7 @@ impl Router {
         let Some(awaited) = &mut self.awaited else { return };
         let mut released = awaited.release(rounds.unwrap_or(usize::MAX));
         self.awaited.take_if(|_| rounds.is_none());
-        self.parked.move_on(&mut released, &mut self.copies, cx, &mut [0; REPLY_BYTES_MAX]);
+        cx.with_room(|cx, room| self.parked.move_on(&mut released, &mut self.copies, cx, room));
     }
 
     /// Moves the parked rounds on, and runs the batches that other shards have left for this thread.
@@ -264,7 +264,9 @@ impl Router {
         }
         if !self.parked.is_empty() {
             let mut visitor = Visitor::new(&self.partitions, &mut self.to_revisit);
-            self.parked.sweep(&self.partitions, &mut visitor, &mut self.copies, cx);
+            cx.with_room(|cx, room| {
+                self.parked.sweep(&self.partitions, &mut visitor, &mut self.copies, cx, room)
+            });
             self.parked.write_complete(output);
         }
     }
@@ -362,7 +364,8 @@ fn prefetch_items(
         let partition = usize::from(target_at(left).partition);
         let has_entered =
             parked.attempt_for(partition).is_some() && visitor.enter(partition, Attempt::Once, cx);
-        let mut unseen = left;
+        // Among many partitions few keys share one, and looking for them costs more than entering again.
+        let mut unseen = if partitions.count() < PREFETCH_GROUP { left } else { left & left.wrapping_neg() };
         while unseen != 0 {
             let (target, bit) = (target_at(unseen), unseen & unseen.wrapping_neg());
             if usize::from(target.partition) == partition {

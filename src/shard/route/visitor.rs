@@ -5,7 +5,6 @@ use std::hint;
 use super::partitions::Partitions;
 use super::round;
 use crate::base::counters::Event;
-use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::shard::context::Context;
 use crate::store::Store;
 use crate::sys::latch::Guard;
@@ -139,11 +138,10 @@ fn spin(partitions: &Partitions, partition: usize) -> Option<Guard<'_, Store>> {
 /// Runs the batches that have come so far. Later ones wait for the next holder, which bounds a stay.
 #[cold]
 fn run_channel(partitions: &Partitions, partition: usize, store: &mut Store, cx: &mut Context) {
-    let room = &mut [0; REPLY_BYTES_MAX];
     for mut batch in partitions.collect(partition) {
         // A batch may be younger than this thread's reading of the clock.
         store.set_time(cx.now.later(batch.time));
-        round::run_all(&mut batch.rounds, store, cx, room);
+        cx.with_room(|cx, room| _ = round::run_all(&mut batch.rounds, store, cx, room));
         (batch.time, cx.now) = (store.now(), store.now());
         cx.counters.count(Event::BatchSent);
         cx.to_nudge.push(batch.origin);
