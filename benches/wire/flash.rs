@@ -3,6 +3,8 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -31,7 +33,7 @@ pub struct Options {
     repeats: usize,
 }
 
-const FIGURES: [(&str, usize); 9] = [
+const FIGURES: [(&str, usize); 10] = [
     ("Kept, %", 1),
     ("Written at, MB/s", 0),
     ("Resident memory plus the file's page cache, MiB", 0),
@@ -40,6 +42,7 @@ const FIGURES: [(&str, usize); 9] = [
     ("CPU per read from disk, 16 connections, µs", 1),
     ("CPU per read from disk, gets of 16 keys, µs", 1),
     ("Reads from disk per second, gets of 16 keys", 0),
+    ("Bytes read from disk per byte of those values", 2),
     ("Kept over a restart, %", 1),
 ];
 
@@ -59,7 +62,9 @@ pub fn run(programs: &Programs, options: &Options) -> Result<()> {
             }
         }
         for (at, (name, digits)) in FIGURES.into_iter().enumerate() {
-            let cell = |runs: &Vec<[f64; 9]>| format!("{:.digits$}", median(runs.iter().map(|run| run[at])));
+            let cell = |runs: &Vec<[f64; FIGURES.len()]>| {
+                format!("{:.digits$}", median(runs.iter().map(|run| run[at])))
+            };
             table.row([name.into(), cell(&runs[0]), cell(&runs[1])]);
         }
         table.print();
@@ -67,7 +72,13 @@ pub fn run(programs: &Programs, options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn measure(program: &Program, saves: bool, directory: &Path, len: usize, count: usize) -> Result<[f64; 9]> {
+fn measure(
+    program: &Program,
+    saves: bool,
+    directory: &Path,
+    len: usize,
+    count: usize,
+) -> Result<[f64; FIGURES.len()]> {
     let home = tempfile::tempdir_in(directory)?;
     let file = home.path().join("flash");
     let saving = if saves { format!("-e {}", home.path().join("cache").display()) } else { String::new() };
@@ -87,28 +98,25 @@ fn measure(program: &Program, saves: bool, directory: &Path, len: usize, count: 
     File::open(&file)?.sync_all()?;
     let on_flash = server.connect()?.stat("extstore_objects_used")? as f64;
     let written = io_bytes(&server, "write_bytes")? as f64 / (on_flash * len as f64);
-    let (held, stub_bytes) = (held(&server, count)?, stub_bytes(&server, on_flash)?);
+    let (held, stub_bytes) = (listed(&server, count)?, stub_bytes(&server, on_flash)?);
 
     // The oldest are on flash, and none is read twice.
     let reads = READS_MAX.min(READ_BYTES_MAX / len).min(held.len() / 3);
     let mut ids = held[..2 * reads].to_vec();
     fastrand::Rng::with_seed(1).shuffle(&mut ids);
-    let (single, _) = read(&server, &file, &ids[..reads], len, READ_LOADS[0])?;
-    let (batched, rate) = read(&server, &file, &ids[reads..], len, READ_LOADS[1])?;
+    let [single, ..] = read(&server, &file, &ids[..reads], len, READ_LOADS[0])?;
+    let [batched, rate, from_disk] = read(&server, &file, &ids[reads..], len, READ_LOADS[1])?;
+
+    let kept = served(&server, &held, len)?;
 
     server.ask_to_stop()?;
     while server.exit_status()?.is_none() {
         thread::sleep(Duration::from_millis(10));
     }
-    let server = program.start(&flags)?;
-    let mut client = server.connect()?;
-    let mut survivors = 0;
-    for ids in held.chunks(16) {
-        survivors += check(client.get(ids.iter().copied())?, len)?;
-    }
+    let survivors = served(&program.start(&flags)?, &held, len)?;
     let percent = |part: usize, whole: usize| 100.0 * part as f64 / whole as f64;
-    let (kept, survived) = (percent(held.len(), count), percent(survivors, held.len()));
-    Ok([kept, write_rate, memory, stub_bytes, written, single, batched, rate, survived])
+    let (kept, survived) = (percent(kept, count), percent(survivors, kept));
+    Ok([kept, write_rate, memory, stub_bytes, written, single, batched, rate, from_disk, survived])
 }
 
 fn in_parallel(count: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
@@ -121,8 +129,13 @@ fn in_parallel(count: usize, work: impl Fn(usize) -> Result<()> + Sync) -> Resul
     })
 }
 
-/// Asks without the value, and without counting as a use.
-fn held(server: &Server, count: usize) -> Result<Vec<u64>> {
+fn served(server: &Server, ids: &[u64], len: usize) -> Result<usize> {
+    let mut client = server.connect()?;
+    ids.chunks(16).map(|ids| check(client.get(ids.iter().copied())?, len)).sum()
+}
+
+/// Asks without the value, and without counting as a use. memcached also lists items whose value it has lost.
+fn listed(server: &Server, count: usize) -> Result<Vec<u64>> {
     let (mut client, mut held) = (server.connect()?, Vec::new());
     for ids in (0..count as u64).collect::<Vec<_>>().chunks(500) {
         ids.iter().for_each(|id| client.queued.extend(format!("mg key:{id:012} u\r\n").bytes()));
@@ -147,31 +160,32 @@ fn stub_bytes(server: &Server, on_flash: f64) -> Result<f64> {
     Ok(record + index - KEY_BYTES as f64)
 }
 
-/// Returns the server's CPU for each read in microseconds, and the reads per second.
+/// Returns the server's CPU for each read in microseconds, the reads per second, and the disk's bytes for each byte.
 fn read(
     server: &Server,
     file: &Path,
     ids: &[u64],
     len: usize,
     (connections, keys): (usize, usize),
-) -> Result<(f64, f64)> {
+) -> Result<[f64; 3]> {
     let file = File::open(file)?;
     let (cpu, from_disk, started) = (server.cpu_time()?, io_bytes(server, "read_bytes")?, Instant::now());
+    let hits = AtomicUsize::new(0);
     // Emptied again and again, since the kernel reads ahead and neighbours share blocks.
     for part in ids.chunks(ids.len().div_ceil(8)) {
         posix_fadvise(&file, 0, 0, PosixFadviseAdvice::POSIX_FADV_DONTNEED)?;
         in_parallel(connections, |number| {
             let mut client = server.connect()?;
             for ids in part.chunks(keys).skip(number).step_by(connections) {
-                ensure!(check(client.get(ids.iter().copied())?, len)? == ids.len(), "a value is gone");
+                hits.fetch_add(check(client.get(ids.iter().copied())?, len)?, Relaxed);
             }
             Ok(())
         })?;
     }
     let (cpu, seconds) = (server.cpu_time()? - cpu, started.elapsed().as_secs_f64());
     let from_disk = io_bytes(server, "read_bytes")? - from_disk;
-    ensure!(from_disk as usize >= ids.len() * len * 9 / 10, "the reads do not reach a disk");
-    Ok((cpu.as_secs_f64() * 1e6 / ids.len() as f64, ids.len() as f64 / seconds))
+    let reads = hits.into_inner() as f64;
+    Ok([cpu.as_secs_f64() * 1e6 / reads, reads / seconds, from_disk as f64 / (reads * len as f64)])
 }
 
 fn check(hits: Vec<(u64, Vec<u8>)>, len: usize) -> Result<usize> {
