@@ -9,7 +9,7 @@ use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::protocol::{Command, Parser};
 use shardcached::shard::{Endpoint, Logins, Shard, Shared};
-use shardcached::store::{Chore, Pool, Rules, Store};
+use shardcached::store::{Pool, Rules, Store, WorkLeft};
 
 const KEYS: usize = 200_000;
 const KEYS_PER_PIPELINE: usize = 32;
@@ -95,7 +95,7 @@ fn store(criterion: &mut Criterion) {
             let key = Key { bytes: key.as_bytes(), hash: hasher.hash(key.as_bytes()) };
             let (outcome, _) = store.apply(counters, op, key, &VALUE, None);
             let has_succeeded = matches!(outcome, Outcome::Found(_) | Outcome::Stored { .. });
-            while limit == tight && store.keep_house(counters) == Chore::More {}
+            while limit == tight && store.keep_house(counters) == WorkLeft::More {}
             has_succeeded
         };
         for key in &keys {

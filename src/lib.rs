@@ -8,7 +8,7 @@
 //! shard      connections, and the route of their requests to the partitions
 //! observe    stats and metrics
 //! protocol   bytes <-> requests and replies
-//! transfer   items and connections <-> bytes, for a file, a successor or a peer
+//! formats    items and connections <-> bytes, for a file, a successor or a peer
 //! store      one partition, and the pool that all share
 //! config     the command line
 //! sys, base  wrappers over the kernel and atomics, and the shared vocabulary
@@ -21,6 +21,8 @@ pub mod base;
 #[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
+pub mod formats;
+#[doc(hidden)]
 pub mod observe;
 #[doc(hidden)]
 pub mod protocol;
@@ -32,8 +34,6 @@ pub mod shard;
 pub mod store;
 #[doc(hidden)]
 pub mod sys;
-#[doc(hidden)]
-pub mod transfer;
 
 /// The lock-free modules take their atomics from here, so that the loom tests can supply others.
 mod sync {

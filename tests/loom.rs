@@ -71,10 +71,10 @@ fn a_sleeping_owner_is_woken_exactly_once() {
     // Without a bound this one is slow. `LOOM_MAX_PREEMPTIONS` sets another.
     bounded.preemption_bound.get_or_insert(3);
     bounded.check(|| {
-        let (inbox, (bell, sleep)) = (Arc::new(Inbox::default()), mpsc::channel());
+        let (inbox, (wake, sleep)) = (Arc::new(Inbox::default()), mpsc::channel());
         let senders = [1, 2].map(|number| {
-            let bell = bell.clone();
-            beside(&inbox, move |inbox| inbox.post(letter(number)).then(|| bell.send(()).unwrap()))
+            let wake = wake.clone();
+            beside(&inbox, move |inbox| inbox.post(letter(number)).then(|| wake.send(()).unwrap()))
         });
         let (mut sum, mut sleeps) = (0, 0);
         while sum < 3 {
@@ -106,10 +106,10 @@ fn an_owner_that_woke_by_itself_misses_no_letter_when_it_sleeps_again() {
 #[test]
 fn a_nudge_is_not_lost_and_publishes_what_came_before_it() {
     model(|| {
-        let (inboxes, (bell, sleep)) = (Arc::new([Inbox::default(), Inbox::default()]), mpsc::channel());
+        let (inboxes, (wake, sleep)) = (Arc::new([Inbox::default(), Inbox::default()]), mpsc::channel());
         let sender = beside(&inboxes, move |[inbox, returns]| {
             _ = returns.post(letter(1));
-            inbox.nudge().then(|| bell.send(()).unwrap());
+            inbox.nudge().then(|| wake.send(()).unwrap());
         });
         let [inbox, returns] = &*inboxes;
         while read(inbox).chain(std::iter::once_with(|| read(returns).sum())).sum::<u32>() == 0 {
@@ -174,11 +174,11 @@ fn each_request_runs_once_by_visit_or_by_channel_with_no_help_from_the_owner() {
 fn an_owner_that_reserves_its_partition_is_woken_and_goes_before_every_visitor() {
     model(|| {
         let (partition, inbox) = (Partition::new(), Arc::new(Inbox::<Cell<u32>>::default()));
-        let ((bell, sleep), owners_inbox) = (mpsc::channel(), Arc::clone(&inbox));
+        let ((wake, sleep), owners_inbox) = (mpsc::channel(), Arc::clone(&inbox));
         let visitor = beside(&partition, move |partition| {
             for _ in 0..2 {
                 if partition.visit(1) == Some(true) && owners_inbox.nudge() {
-                    bell.send(()).unwrap();
+                    wake.send(()).unwrap();
                 }
             }
         });

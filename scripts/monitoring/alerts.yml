@@ -87,7 +87,7 @@ groups:
           summary: A certificate of the server expires within 14 days.
 
       - alert: CacheStartedCold
-        expr: shardcached_warm_start == 0 and memcached_uptime_seconds < 900
+        expr: shardcached_warm_start == 0 and memcached_uptime_seconds < 900 unless shardcached_peer_fill_items_total > 0
         labels: {severity: info}
         annotations:
           summary: The server has started with an empty cache.

@@ -3,6 +3,7 @@
 //! `protocol` makes an [`Op`] and renders an [`Outcome`]; `store` turns one into the other.
 
 pub const KEY_BYTES_MAX: usize = 250;
+pub const ROUND_REQUESTS_MAX: usize = 256;
 
 /// A value is whole pages, which travel by reference, and an inline rest shorter than this.
 pub const PAGE_BYTES: usize = 4096;
@@ -132,7 +133,7 @@ pub struct Write {
 
 impl Write {
     #[inline(always)]
-    pub fn is_plain_set(&self) -> bool {
+    pub fn is_unconditional_set(&self) -> bool {
         let Self { flags, ttl, removes_if_refused, .. } = *self;
         *self == Self { flags, ttl, removes_if_refused, ..Self::default() }
     }
@@ -201,7 +202,7 @@ impl Op {
 
     /// A read that changes nothing a client can see, so that a copy of the item may answer it.
     #[inline]
-    pub fn is_plain_read(&self) -> bool {
+    pub fn is_read_only(&self) -> bool {
         match self {
             Self::Get => true,
             Self::Fetch(fetch) => {

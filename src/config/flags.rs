@@ -34,7 +34,7 @@ Options of -o:
   track_sizes           Count items by size, for `stats sizes`
   exporter_stats        Leave mem_requested out of `stats slabs`, for memcached_exporter
   ext_path=FILE:SIZE    Keep values in this file, of a size such as 64G, when RAM is full; repeatable
-  ext_item_size=BYTES   Shorter values stay in RAM [default: 512]
+  ext_item_size=BYTES   Smaller items stay in RAM [default: 512]
   ext_item_age=SECONDS  Move values that are idle this long even if RAM has room [default: never]
   ext_max_frag=SHARE    Compact an extent if at most this share of it is live [default: 0.8]
   ext_recache_rate=N    Bring values back to RAM: 0 never, 1 at any read [default: if read often]
@@ -159,7 +159,7 @@ struct Flags {
     /// Refuse flush_all, delete_prefix and close_client
     #[arg(short = 'F', long, help_heading = SECURITY)]
     disable_flush_all: bool,
-    /// Refuse the commands that list keys
+    /// Refuse the commands that show keys: dumps, replicate and watch
     #[arg(short = 'X', long, help_heading = SECURITY)]
     disable_dumping: bool,
     /// Refuse the watch command
@@ -187,7 +187,7 @@ struct Flags {
     /// Count requests by key prefix, which ends at this character, for `stats detail dump`
     #[arg(short = 'D', value_name = "CHAR", help_heading = PROCESS)]
     delimiter: Option<String>,
-    /// Log more; -vv and -vvv for more still
+    /// Log more; -vv for more still
     #[arg(short = 'v', long, value_name = "N", help_heading = PROCESS)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1")]
     verbose: Vec<String>,

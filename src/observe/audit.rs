@@ -1,4 +1,4 @@
-//! Logs who did what concerns all clients, at a rate that no client can turn into a flood.
+//! Logs which client ran a command that affects all clients, at a limited rate.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

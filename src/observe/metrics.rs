@@ -58,11 +58,11 @@ const GENERAL: Table = &[
     ("buffered_bytes", "shardcached_buffered_bytes", "Input and replies kept for slow connections."),
     ("registered_bytes", "shardcached_registered_bytes", "Reply buffers registered with io_uring."),
     ("compacted_items", "shardcached_items_compacted_total", "Items moved out of segments of garbage."),
-    ("stalled_drops", "shardcached_connections_stalled_total", "Connections closed for holding memory."),
+    ("stalled_drops", "shardcached_connections_stalled_total", "Transfers dropped for being too slow."),
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
-    ("warm_start", "shardcached_warm_start", "1 if the last start loaded items from a saved cache."),
+    ("warm_start", "shardcached_warm_start", "1 if the start took items from a saved cache or a predecessor."),
     ("restored_items", "shardcached_restored_items", "Items that the last start loaded."),
     ("taking_over", "shardcached_taking_over", "1 while the items of a predecessor are arriving."),
     ("followers", "shardcached_followers", "Servers that fill themselves from this one."),
@@ -209,7 +209,7 @@ pub fn render(report: &Report, server: &Server) -> String {
         }
     }
     let share = number(general, "forwarded_requests") / number(general, "requests").max(1.0);
-    page.add("shardcached_forwarded_ratio", "Share of the requests so far that changed shard.", &[], share);
+    page.add("shardcached_forwarded_ratio", "Share of requests for another shard's partition.", &[], share);
 
     for (group, table, label) in
         [(Group::Items, ITEMS, "slab"), (Group::Slabs, SLABS, "slab"), (Group::Shards, SHARDS, "shard")]

@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod clients;
+pub mod detail;
 pub mod dump;
 mod escape;
 pub mod followers;
@@ -11,7 +12,6 @@ mod logging;
 pub mod metrics;
 pub mod observer;
 pub mod peer;
-pub mod prefixes;
 pub mod report;
 pub mod stats;
 pub mod usage;

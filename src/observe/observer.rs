@@ -6,8 +6,8 @@
 use std::fmt::Display;
 use std::sync::Arc;
 
+use super::detail::Detail;
 use super::peer::{CloseReason, Peer};
-use super::prefixes::Prefixes;
 use super::usage::{Grouping, Samples, Usage};
 use super::watch::lines::{self, Access};
 use super::watch::{Audience, Publisher, Watcher};
@@ -52,7 +52,7 @@ pub struct Observer {
     read_samples: Samples,
     eviction_samples: Samples,
     is_detailed: bool,
-    detail: Prefixes,
+    detail: Detail,
     publisher: Publisher,
 }
 
@@ -66,7 +66,7 @@ impl Observer {
             read_samples: Samples::new(delimiter, now.micros, !seed),
             eviction_samples: Samples::new(delimiter, now.micros, !seed),
             is_detailed: false,
-            detail: Prefixes::new(delimiter),
+            detail: Detail::new(delimiter),
             publisher: Publisher::new(config.worker_buffer_bytes, seed),
         };
         observer.set_detailed(config.prefix_delimiter.is_some(), counters);
@@ -177,7 +177,7 @@ impl Observer {
         self.tune(counters);
     }
 
-    pub fn detail(&self) -> &Prefixes {
+    pub fn detail(&self) -> &Detail {
         &self.detail
     }
 

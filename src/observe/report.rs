@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 
 use super::clients::Ranking;
+use super::detail::Detail;
 use super::latency::Latency;
-use super::prefixes::Prefixes;
 use super::usage::Usage;
 use crate::base::counters::Counters;
 use crate::base::holdings::Holdings;
@@ -42,7 +42,7 @@ pub struct Report {
     pub shards: Vec<ShardRow>,
     pub connections: Vec<ConnectionRow>,
     pub clients: Ranking,
-    pub prefixes: Prefixes,
+    pub detail: Detail,
     pub usage: Usage,
     /// A key appears once for each shard that sampled it.
     pub hot_keys: Vec<(Vec<u8>, f64)>,
@@ -58,7 +58,7 @@ impl Report {
         self.shards.sort_by_key(|row| row.number);
         self.connections.extend(other.connections);
         self.clients.merge(other.clients);
-        self.prefixes.merge(other.prefixes);
+        self.detail.merge(other.detail);
         self.usage.merge(&other.usage);
         self.hot_keys.extend(other.hot_keys);
     }

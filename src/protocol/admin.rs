@@ -13,7 +13,7 @@ pub enum Admin<'a> {
     Stats(Group),
     ResetStats,
     /// `None` is an argument that is neither `on`, `off` nor `dump`.
-    RecordPrefixes(Option<bool>),
+    SwitchDetail(Option<bool>),
     /// `classes` has a bit for each size class, and a `limit` of zero is none.
     Dump {
         format: DumpFormat,
@@ -64,9 +64,9 @@ pub enum Group {
     Connections,
     Clients,
     /// `stats detail dump`
-    Prefixes,
+    Detail,
     /// `stats prefixes`
-    Usage {
+    Prefixes {
         depth: u8,
     },
     Latency,

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::formats::frame::{self, HEAD_BYTES};
 use crate::sys::descriptors::{self, DESCRIPTORS_MAX};
-use crate::transfer::frame::{self, HEAD_BYTES};
 
 /// Only a `LARGE_ITEM` is longer, and that is read in pieces.
 const PAYLOAD_BYTES_MAX: usize = 4 << 20;

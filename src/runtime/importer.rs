@@ -1,21 +1,21 @@
 //! Takes items from a thread that receives them to the shards that store them.
 //!
-//! One round of batches is away at a time, which is the back-pressure on the sender.
+//! One set of batches is away at a time, which is the back-pressure on the sender.
 
 use std::sync::{Arc, mpsc};
 use std::{io, mem};
 
-use super::worker::Context;
+use super::worker::WorkerGroup;
 use crate::base::operation::{Item, PAGE_BYTES};
 use crate::base::prefix_set::PrefixSet;
-use crate::shard::{Entry, Import, Imported, Message, Room};
+use crate::formats::item::encode_record_head;
+use crate::shard::{Entry, Import, Imported, Message, WhenFull};
 use crate::store::{Body, KeyHasher, Portable};
-use crate::transfer::item::encode_record_head;
 
 const VALUE_PIECE_BYTES: usize = 32 * PAGE_BYTES;
 
 pub struct Importer {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     hasher: KeyHasher,
     /// By shard.
     batches: Vec<(Vec<Entry>, Vec<u8>)>,
@@ -27,7 +27,7 @@ pub struct Importer {
 }
 
 impl Importer {
-    pub fn new(context: &Arc<Context>) -> Self {
+    pub fn new(context: &Arc<WorkerGroup>) -> Self {
         let (shared, (done, outcomes)) = (context.shared(), mpsc::channel());
         let batches = (0..shared.shards()).map(|_| Default::default()).collect();
         let (context, hasher) = (Arc::clone(context), shared.pool.hasher());
@@ -45,26 +45,26 @@ impl Importer {
 
     /// Its value is `body` and then `item.inline`. One that has expired removes an earlier copy.
     #[inline]
-    pub fn add(&mut self, record: &Portable, body: Option<Body>, room: Room) {
+    pub fn add(&mut self, record: &Portable, body: Option<Body>, when_full: WhenFull) {
         let hash = self.hasher.hash(record.key);
         let (entries, bytes) = &mut self.batches[self.hasher.shard(hash)];
         let start = bytes.len();
         bytes.extend_from_slice(&encode_record_head(record));
         bytes.extend_from_slice(record.key);
         bytes.extend_from_slice(record.item.inline);
-        entries.push(Entry { hash, len: bytes.len() - start, body, room });
+        entries.push(Entry { hash, len: bytes.len() - start, body, when_full });
     }
 
     /// The same for a value that `read` gives a piece at a time, so that it is never held twice.
     pub fn add_from(
         &mut self,
         record: Portable,
-        room: Room,
+        when_full: WhenFull,
         mut read: impl FnMut(&mut [u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         let (shared, len) = (self.context.shared(), record.item.value_len as usize);
         let fits = len <= shared.config.item_bytes_max;
-        let has_room = room != Room::IfFree || len < PAGE_BYTES || shared.pool.has_free_room(len);
+        let has_room = when_full != WhenFull::Skip || len < PAGE_BYTES || shared.pool.has_free_room(len);
         // One large item that does not fit says little about the room for small ones.
         self.total.was_full |= fits && !has_room && len <= shared.pool.budget.limit() / 16;
         let body = (fits && has_room && len >= PAGE_BYTES).then(|| Body::new(&shared.pool, len));
@@ -82,7 +82,7 @@ impl Importer {
             true => Item { inline: &piece[piece_len - len % PAGE_BYTES..piece_len], ..record.item },
             false => Item::default(),
         };
-        self.add(&Portable { item, ..record }, body, room);
+        self.add(&Portable { item, ..record }, body, when_full);
         self.piece = piece;
         Ok(())
     }
@@ -114,13 +114,13 @@ impl Importer {
     }
 
     /// Returns once every item under `prefixes` is gone, but for those that clients have written.
-    pub fn drop_copies(&mut self, prefixes: PrefixSet) {
+    pub fn drop_filled_items(&mut self, prefixes: PrefixSet) {
         self.send();
         self.wait();
         self.total.was_full &= !prefixes.covers(b"");
         let prefixes = Arc::new(prefixes);
         for shard in 0..self.batches.len() {
-            self.context.post(shard, Message::DropCopies(Arc::clone(&prefixes), self.done.clone()));
+            self.context.post(shard, Message::DropFilledItems(Arc::clone(&prefixes), self.done.clone()));
         }
         self.away = self.batches.len();
         self.wait();

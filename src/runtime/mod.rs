@@ -6,9 +6,10 @@
 //! threads/    a thread for each shard, which runs a worker
 //! worker/     the event loop between one shard and its sockets
 //! monitor/    the thread behind --metrics
+//! flash/      the flash files, and the threads that write and read them
 //! snapshot/   saving and loading the cache
 //! handover/   passing the sockets and the cache to the next process, over a `channel`
-//! peer/       the thread behind --warm-from
+//! peer_fill/  the thread behind --warm-from
 //! importer    the way of items from another server to the shards
 //! secrets     passwords and certificates, and reloading them
 //! notify      what systemd is told
@@ -24,7 +25,7 @@ mod host;
 mod importer;
 mod monitor;
 mod notify;
-mod peer;
+mod peer_fill;
 mod secrets;
 mod server;
 mod snapshot;

@@ -9,10 +9,10 @@ use std::{io, panic, process};
 use nix::sys::signal::{SigSet, Signal};
 
 use super::clock::Clock;
-use super::flash::Heir;
-use super::handover::{self, Event, HandoverListener, Program, Transfer};
+use super::flash::SealRecipient;
+use super::handover::{self, Event, HandoverListener, ItemReceiver, Program};
 use super::host::System;
-use super::peer::{Fill, Source};
+use super::peer_fill::{Fill, Source};
 use super::secrets::Reloader;
 use super::snapshot::{Load, MemoryFile, Save};
 use super::startup::{PidFile, Predecessor, Prepared};
@@ -52,7 +52,7 @@ struct Server {
     memory_file: Option<Arc<MemoryFile>>,
     save: Option<Arc<Save>>,
     handover: Option<HandoverListener>,
-    transfer: Option<Transfer>,
+    item_receiver: Option<ItemReceiver>,
     /// Held until the server has stopped.
     _pid_file: PidFile,
 }
@@ -92,18 +92,18 @@ impl Server {
             save: memory_file.as_ref().map(|file| Save::new(file, flash.as_ref(), shards)),
             ..Restart::default()
         };
-        let mut transfer = None;
+        let mut item_receiver = None;
         if let Some(predecessor) = predecessor {
             let begun = memory_file
                 .as_deref()
                 .map_or(Ok(()), MemoryFile::discard_saved)
-                .and_then(|()| Transfer::begin(predecessor, &listeners, threads.context(), clock));
-            (transfer, restart.takeover) =
+                .and_then(|()| ItemReceiver::begin(predecessor, &listeners, threads.context(), clock));
+            (item_receiver, restart.takeover) =
                 begun.map_err(|error| Failure::system(format!("cannot take over: {error}")))?.unzip();
         } else {
             restart.load = memory_file.as_ref().map(|file| Load::begin(file, &shared)).transpose()?.flatten();
             let seal = restart.load.as_ref().and_then(|load| load.flash_seal());
-            threads.context().start_flash((seal, Heir::SavedCache), clock)?;
+            threads.context().start_flash((seal, SealRecipient::SavedCache), clock)?;
         }
         match fill {
             // Copies could not be told from what clients have written before, and would bring deleted keys back.
@@ -115,7 +115,7 @@ impl Server {
         let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
         threads.start(listeners, datagram_sockets, restart);
         shared.warming.is_loading.store(false, Relaxed);
-        flash.filter(|_| transfer.is_none()).inspect(|files| files.flash().end_inheritance());
+        flash.filter(|_| item_receiver.is_none()).inspect(|files| files.flash().end_inheritance());
         let pid_file = pid_file.unwrap_or_else(|| status_files.write());
         drop(takeover);
         if let Some(file) = &memory_file {
@@ -140,14 +140,15 @@ impl Server {
             memory_file,
             save,
             handover,
-            transfer,
+            item_receiver,
             _pid_file: pid_file,
         })
     }
 
     fn serve(mut self, signals: &SigSet, mut program: Program) -> Result<(), Failure> {
         loop {
-            let is_taking_over = || self.transfer.as_ref().is_some_and(|transfer| !transfer.is_over());
+            let is_taking_over =
+                || self.item_receiver.as_ref().is_some_and(|item_receiver| !item_receiver.is_over());
             let event = match &mut self.handover {
                 Some(listener) => listener.wait(self.threads.context(), is_taking_over),
                 None => Event::Signal(signals.wait().unwrap_or(Signal::SIGTERM)),
@@ -174,8 +175,8 @@ impl Server {
         notify::stopping();
         drop(self.handover);
         self.memory_file.as_ref().inspect(|file| file.set_serving(false));
-        if let Some(transfer) = self.transfer {
-            transfer.finish(self.save.is_some());
+        if let Some(item_receiver) = self.item_receiver {
+            item_receiver.finish(self.save.is_some());
         }
         self.metrics_ports.release();
         self.threads.stop();

@@ -4,7 +4,7 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
-use super::detached::Past;
+use super::detached::InheritedState;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -12,16 +12,16 @@ use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
-use crate::protocol::reply::{REPLY_BYTES_MAX, Room};
+use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 
 pub type ConnectionId = usize;
 
 /// A connection on its way from the shard that accepted it to the one that will serve it.
-pub struct Arrival {
+pub struct AcceptedSocket {
     pub socket: OwnedFd,
     pub listener: usize,
     pub peer: Option<SocketAddr>,
-    pub past: Option<Box<Past>>,
+    pub inherited: Option<Box<InheritedState>>,
 }
 
 /// Something for the driver to do.
@@ -31,7 +31,7 @@ pub enum Notice {
     /// Close the socket, then call `Shard::forget`.
     Close(ConnectionId),
     Wake(usize),
-    Adopt(Arrival),
+    Adopt(AcceptedSocket),
 }
 
 pub struct Context {
@@ -47,7 +47,7 @@ pub struct Context {
     /// Shards that have something to look at, though no message is sent to them.
     pub to_nudge: Vec<usize>,
     #[allow(clippy::vec_box, reason = "a room is lent out without being copied")]
-    spare_rooms: Vec<Box<Room>>,
+    spare_rooms: Vec<Box<ReplyBuffer>>,
 }
 
 impl Context {
@@ -67,7 +67,7 @@ impl Context {
     }
 
     /// Lends room for rendering a reply outside the output. One on the stack would be zeroed each time.
-    pub fn with_room(&mut self, work: impl FnOnce(&mut Self, &mut Room)) {
+    pub fn with_room(&mut self, work: impl FnOnce(&mut Self, &mut ReplyBuffer)) {
         let mut room = self.spare_rooms.pop().unwrap_or_else(|| Box::new([0; REPLY_BYTES_MAX]));
         work(self, &mut room);
         self.spare_rooms.push(room);

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::formats::handover::Session;
 use crate::store::Body;
-use crate::transfer::handover::Session;
 
 /// Large values stay where they are until they are sent, so that detaching copies little.
-pub enum Part {
+pub enum DetachedBytes {
     Bytes(Bytes),
     Pages(Arc<Body>, Range<usize>),
 }
 
-impl Part {
+impl DetachedBytes {
     pub fn chunks(&self) -> impl Iterator<Item = &[u8]> {
         let (bytes, pages) = match self {
             Self::Bytes(bytes) => (&bytes[..], None),
@@ -41,19 +41,19 @@ impl Part {
 pub struct Detached {
     pub session: Session,
     /// What has not run, as a client would have sent it.
-    pub input: Vec<Part>,
-    pub unsent: Vec<Part>,
+    pub input: Vec<DetachedBytes>,
+    pub unsent: Vec<DetachedBytes>,
 }
 
 impl Detached {
     pub fn bytes(&self) -> usize {
-        self.input.iter().chain(&self.unsent).map(Part::len).sum()
+        self.input.iter().chain(&self.unsent).map(DetachedBytes::len).sum()
     }
 }
 
 /// What a connection brings from the server's predecessor.
-pub struct Past {
+pub struct InheritedState {
     pub session: Session,
     pub input: BytesMut,
-    pub unsent: Vec<Part>,
+    pub unsent: Vec<DetachedBytes>,
 }

@@ -1,11 +1,11 @@
-//! What passes between shards apart from requests: new connections, and commands that need every shard.
+//! What a shard's inbox takes: new connections, commands that need every shard, and items from another server.
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use bytes::Bytes;
 
-use super::context::Arrival;
+use super::context::AcceptedSocket;
 use crate::base::prefix_set::PrefixSet;
 use crate::observe::dump::Listing;
 use crate::observe::followers::Follower;
@@ -18,14 +18,14 @@ pub enum Message {
     Task(Requester, Task),
     /// For the broadcast with this number.
     Result(usize, TaskResult),
-    Adopt(Arrival),
+    Adopt(AcceptedSocket),
     /// Items will come from a peer, until the generation of flushes is another.
     BeginFill {
         flushes: u32,
     },
     Import(Import),
     /// Remove the copies from a peer that are under these prefixes.
-    DropCopies(Arc<PrefixSet>, Sender<Imported>),
+    DropFilledItems(Arc<PrefixSet>, Sender<Imported>),
     /// The items that this many of the shard's waiting rounds have asked for are in.
     Moved(usize),
     /// No more items will come from another server.
@@ -44,14 +44,14 @@ pub struct Entry {
     pub hash: u64,
     pub len: usize,
     pub body: Option<Body>,
-    pub room: Room,
+    pub when_full: WhenFull,
 }
 
 /// What becomes of an item that arrives at a full cache.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Room {
+pub enum WhenFull {
     /// It is left out.
-    IfFree,
+    Skip,
     /// It is stored like any write.
     Evict,
     /// It is stored even without evictions.
@@ -78,7 +78,7 @@ impl Imported {
 }
 
 /// One partition's part of the answer to a follower.
-pub struct Slice {
+pub struct FeedSlice {
     pub frames: Bytes,
     pub items: u64,
     /// The follower has now had every change before this time. `None` if it has missed some.
@@ -110,7 +110,7 @@ pub enum TaskResult {
     Removed(u64),
     Report(Box<Report>),
     Listed(Listing, Vec<u8>),
-    Slice(Slice),
+    FeedSlice(FeedSlice),
 }
 
 pub enum Requester {

@@ -26,10 +26,10 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 pub use client::Endpoint;
-pub use context::{Arrival, ConnectionId, Notice};
-pub use detached::{Detached, Part, Past};
+pub use context::{AcceptedSocket, ConnectionId, Notice};
+pub use detached::{Detached, DetachedBytes, InheritedState};
 pub use flash::Job;
-pub use message::{Entry, Import, Imported, Message, Requester, Room, Task, TaskResult};
+pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult, WhenFull};
 pub use output::{Output, Transmit};
 pub use route::Wanted;
 pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
@@ -248,7 +248,9 @@ impl Shard {
                 Message::Task(requester, task) => self.tasks.add(requester, task),
                 Message::BeginFill { flushes } => self.tasks.begin_imports(flushes),
                 Message::Import(import) => self.tasks.imports().add(import),
-                Message::DropCopies(prefixes, done) => self.tasks.imports().drop_copies(prefixes, done),
+                Message::DropFilledItems(prefixes, done) => {
+                    self.tasks.imports().drop_filled_items(prefixes, done)
+                }
                 Message::Moved(rounds) => self.router.release_awaited(Some(rounds), &mut self.cx),
                 Message::EndOfImports => {
                     self.tasks.imports().end();
@@ -403,8 +405,8 @@ impl Shard {
     }
 
     /// Makes a connection that has just been opened go on where it stood in the predecessor.
-    pub fn attach(&mut self, id: ConnectionId, past: Past) {
-        self.clients.attach(id, past, &mut self.cx);
+    pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState) {
+        self.clients.attach(id, inherited, &mut self.cx);
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {

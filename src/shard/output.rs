@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 
 use super::context::ConnectionId;
 use super::replies::{Deferred, Part, Replies};
-use crate::protocol::reply::{Rendered, Room};
+use crate::protocol::reply::{Rendered, ReplyBuffer};
 use crate::store::Body;
 use crate::sys::mapping::Mapping;
 
@@ -132,7 +132,7 @@ impl Output {
 
     /// Where the next reply is rendered, to be followed by `commit`.
     #[inline(always)]
-    pub(super) fn room(&mut self) -> &mut Room {
+    pub(super) fn room(&mut self) -> &mut ReplyBuffer {
         self.buffer.bytes_mut()[self.len..].first_chunk_mut().expect("the rounds of a turn are bounded")
     }
 

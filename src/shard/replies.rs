@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::protocol::Options;
-use crate::protocol::reply::{self, Rendered, Room};
+use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::store::flash::Read;
 use crate::store::{Body, Store};
 
@@ -16,7 +16,7 @@ pub struct Deferred {
     /// As it was when the request ran, and when that was.
     item: Item<'static>,
     now: Now,
-    /// `None` while it is out.
+    /// `None` while a flash job has the read.
     pub read: Option<Read>,
     pub is_read_often: bool,
 }
@@ -37,7 +37,7 @@ impl Deferred {
     }
 
     /// Renders a hit whose value ends with `inline`, or else a miss.
-    pub fn render(&self, room: &mut Room, inline: Option<&[u8]>) -> Rendered {
+    pub fn render(&self, room: &mut ReplyBuffer, inline: Option<&[u8]>) -> Rendered {
         let outcome = inline.map_or(Outcome::Missing, |inline| Outcome::Found(Item { inline, ..self.item }));
         reply::render(room, &self.key, &self.options, &outcome, self.now)
     }

@@ -52,7 +52,7 @@ pub struct Shared {
     pub partitions: Arc<Partitions>,
     pub logins: Logins,
     pub host: Box<dyn Host>,
-    pub records_prefixes: AtomicBool,
+    pub records_detail: AtomicBool,
     pub watchers: Arc<Watchers>,
     pub audit: Audit,
     pub restored_items: AtomicU64,
@@ -83,7 +83,7 @@ impl Shared {
         let shards = pool.budget.shards();
         Arc::new(Self {
             partitions: Arc::new(Partitions::new(&pool, rules(&config))),
-            records_prefixes: AtomicBool::new(config.prefix_delimiter.is_some()),
+            records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
             restored_items: AtomicU64::new(0),
@@ -163,7 +163,7 @@ impl Shared {
             restored_items: self.restored_items.load(Relaxed),
             warming: &self.warming,
             followers: self.followers.count(),
-            records_prefixes: self.records_prefixes.load(Relaxed),
+            records_detail: self.records_detail.load(Relaxed),
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),

@@ -12,7 +12,7 @@ use super::flash::{Flash, Locator, Read, Stubs};
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
 use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, ON_FLASH, STALE};
-use super::log::{Address, Arrival, Log, Place};
+use super::log::{Address, Log, Place, QueuedAt};
 use super::memory::arena::Arena;
 use super::memory::body::Body;
 use super::memory::pool::Pool;
@@ -33,7 +33,7 @@ pub struct Found {
 pub struct StoredBody {
     pub body: Arc<Body>,
     /// One segment holds the headers of very many large items, so each keeps its own age.
-    pub arrival: Arrival,
+    pub arrival: QueuedAt,
 }
 
 pub struct Items {
@@ -160,9 +160,9 @@ impl Items {
 
     /// Expiries fall between seconds, so a copy that lasts for the rest of `second` never outlives one.
     pub fn lend(&mut self, key: Key, value_len_max: usize, second: u32) -> Option<(Item<'_>, u64)> {
-        let is_plain =
+        let is_lendable =
             |found: &Found| found.header.expiry > second && !found.header.is(STALE | CLAIMED | ON_FLASH);
-        let mut found = self.find(key).filter(is_plain)?;
+        let mut found = self.find(key).filter(is_lendable)?;
         if self.view(&found).0.value_len as usize > value_len_max {
             return None;
         }
@@ -173,7 +173,7 @@ impl Items {
 
     pub fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
         let Self { log, index, census, sizes, .. } = self;
-        let seconds_since = |arrival: Arrival| now_micros.saturating_sub(arrival.micros) / 1_000_000;
+        let seconds_since = |arrival: QueuedAt| now_micros.saturating_sub(arrival.micros) / 1_000_000;
         let queue = |queue| QueueHoldings {
             bytes: log.bytes_in(queue) as u64,
             age_seconds: log.first_arrival(queue).map_or(0, seconds_since),
@@ -542,9 +542,9 @@ impl Items {
     }
 
     /// `other` is more memory to give back with theirs.
-    pub fn into_remains(self, other: Arena) -> Remains {
+    pub fn into_remains(self, other: Arena) -> FlushedMemory {
         let arenas = vec![self.log.into_arena(), self.index.into_arena(), other];
-        Remains { arenas, bodies: self.bodies.into_iter() }
+        FlushedMemory { arenas, bodies: self.bodies.into_iter() }
     }
 }
 
@@ -554,12 +554,12 @@ fn stub_value_len(inline: &[u8]) -> u32 {
 }
 
 /// The memory of flushed items, which goes back a slice at a time.
-pub struct Remains {
+pub struct FlushedMemory {
     arenas: Vec<Arena>,
     bodies: slab::IntoIter<StoredBody>,
 }
 
-impl Remains {
+impl FlushedMemory {
     /// False once nothing is left.
     pub fn release_slice(&mut self) -> bool {
         self.bodies.by_ref().take(256).for_each(|(_, stored)| stored.body.disown());

@@ -3,9 +3,9 @@
 //! It knows no protocol and does no I/O: it applies an operation at a time that it is given. One
 //! thread uses it at a time, though not always the same one. [`Store`] only wires the parts together.
 
+mod access;
 mod cas;
 mod commands;
-mod context;
 pub mod flash;
 mod housekeeping;
 mod index;
@@ -15,6 +15,7 @@ mod log;
 mod memory;
 mod mrc;
 mod policy;
+mod portable;
 mod sampler;
 mod scan;
 mod survey;
@@ -23,18 +24,19 @@ mod tracking;
 use std::sync::Arc;
 
 pub use commands::Applied;
-pub use housekeeping::Chore;
+pub use housekeeping::WorkLeft;
 pub use index::IndexHint;
 pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
 pub use memory::pool::Pool;
 pub use memory::transit::{Pass, Transit};
-pub use scan::{Portable, Verdict};
+pub use portable::Portable;
+pub use scan::Verdict;
 pub use survey::Survey;
 
+use self::access::StoreAccess;
 use self::cas::CasSequence;
 use self::commands::Transaction;
-use self::context::Context;
 use self::flash::{Read, Victim};
 use self::housekeeping::Housekeeper;
 use self::items::{Found, Items};
@@ -100,7 +102,7 @@ impl Store {
     fn begin<'a>(&'a mut self, counters: &'a mut Counters) -> Transaction<'a> {
         let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         Transaction::new(
-            Context { items, counters, now: self.now },
+            StoreAccess { items, counters, now: self.now },
             housekeeper,
             sampler,
             &mut self.cas,
@@ -285,10 +287,10 @@ impl Store {
 
     /// Does a bounded slice of whatever housekeeping is due.
     #[inline]
-    pub fn keep_house(&mut self, counters: &mut Counters) -> Chore {
+    pub fn keep_house(&mut self, counters: &mut Counters) -> WorkLeft {
         let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         sampler.tick(items, counters, self.now);
-        housekeeper.run_slice(&mut Context { items, counters, now: self.now })
+        housekeeper.run_slice(&mut StoreAccess { items, counters, now: self.now })
     }
 
     /// Call it after writes. If they changed much, other threads learn what this partition can now free.
@@ -304,7 +306,7 @@ impl Store {
     /// False if it must be called again, once the flash tier has had time to write.
     pub fn make_room_alone(&mut self, counters: &mut Counters) -> bool {
         let Parts { items, housekeeper, .. } = &mut *self.parts;
-        housekeeper.make_room_alone(&mut Context { items, counters, now: self.now }, 0)
+        housekeeper.make_room_alone(&mut StoreAccess { items, counters, now: self.now }, 0)
     }
 
     /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.
@@ -323,7 +325,7 @@ impl Store {
         mut visit: impl FnMut(Portable, Option<&Body>) -> Verdict,
     ) -> Option<u64> {
         let visit = |items: &Items, found: &_| {
-            let (portable, body) = scan::portable(items, found);
+            let (portable, body) = portable::view(items, found);
             visit(portable, body)
         };
         scan::walk(&mut self.parts.items, self.now, cursor, visit, |_| unreachable!("it only looks"))
@@ -345,7 +347,7 @@ impl Store {
         let Parts { items, tracking, .. } = &mut *self.parts;
         let journal = tracking.as_mut()?.journals.iter_mut().find(|journal| journal.lease.ptr_eq(lease))?;
         journal.take(self.now.micros, |key| {
-            take(key.bytes, items.find(key).map(|found| scan::portable(items, &found)))
+            take(key.bytes, items.find(key).map(|found| portable::view(items, &found)))
         })
     }
 
@@ -355,14 +357,14 @@ impl Store {
         self.parts.tracking.take_if(|tracking| tracking.is_idle());
     }
 
-    /// Clients have written too many keys for that.
+    /// Whether clients have written more keys than `track_writes` can remember.
     pub fn has_lost_track(&self) -> bool {
         self.parts.tracking.as_ref().is_some_and(|tracking| tracking.has_lost_track())
     }
 
     /// Removes the copy that a key has. False if a client has written the key, which no copy may then have.
     #[inline]
-    pub fn clear_for_copy(&mut self, key: Key) -> bool {
+    pub fn clear_for_fill(&mut self, key: Key) -> bool {
         let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return true };
         let is_free = !tracking.has_lost_track() && !tracking.is_written(key.hash);
         if is_free {
@@ -373,7 +375,7 @@ impl Store {
     }
 
     /// A slice of a walk that removes the items under `prefixes`, but for those known to be written by clients.
-    pub fn drop_copies(&mut self, cursor: u64, prefixes: &PrefixSet) -> Option<u64> {
+    pub fn drop_filled_items(&mut self, cursor: u64, prefixes: &PrefixSet) -> Option<u64> {
         let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return None };
         tracking.journals.iter_mut().for_each(Journal::lose);
         let visit = |items: &Items, found: &Found| {
@@ -394,12 +396,12 @@ impl Store {
 
     /// Hands over every item, each queue oldest first, giving memory back along the way.
     pub fn export<E>(&mut self, take: impl FnMut(Portable, Option<&Body>) -> Result<(), E>) -> Result<(), E> {
-        scan::export(self.parts.items.take_all(), self.now, take)
+        portable::export(self.parts.items.take_all(), self.now, take)
     }
 
     /// Makes room for the whole pages of a value that is to be imported, and returns them unfilled.
     pub fn allocate(&mut self, counters: &mut Counters, value_len: usize) -> Option<Body> {
-        scan::allocate(self.begin(counters), value_len)
+        portable::allocate(self.begin(counters), value_len)
     }
 
     /// Stores an exported item, whose value is `body` and then `item.inline`. False if it found no room.
@@ -410,11 +412,11 @@ impl Store {
         portable: Portable,
         body: Option<Body>,
     ) -> bool {
-        scan::import(self.begin(counters), hash, portable, body, false)
+        portable::import(self.begin(counters), hash, portable, body, false)
     }
 
     /// The same while serving. With `overdraws` it is stored even if there is no room.
-    pub fn take_in(
+    pub fn import_while_serving(
         &mut self,
         counters: &mut Counters,
         hash: u64,
@@ -422,23 +424,23 @@ impl Store {
         body: Option<Body>,
         overdraws: bool,
     ) -> bool {
-        scan::import(self.begin(counters), hash, portable, body, overdraws)
+        portable::import(self.begin(counters), hash, portable, body, overdraws)
     }
 
     /// Removes a key's item, and shows it to `take` first unless it has expired.
-    pub fn give_up(&mut self, key: Key, mut take: impl FnMut(Portable, Option<&Body>)) {
+    pub fn export_and_remove(&mut self, key: Key, mut take: impl FnMut(Portable, Option<&Body>)) {
         if let Some(found) = self.parts.items.find(key) {
-            scan::give_up(&mut self.parts.items, self.now, &found, &mut take);
+            portable::export_and_remove(&mut self.parts.items, self.now, &found, &mut take);
         }
     }
 
     /// The same for about `bytes_max` of the items that are worth least.
-    pub fn give_up_oldest(&mut self, bytes_max: usize, take: impl FnMut(Portable, Option<&Body>)) {
-        scan::give_up_oldest(&mut self.parts.items, self.now, bytes_max, take);
+    pub fn export_and_remove_oldest(&mut self, bytes_max: usize, take: impl FnMut(Portable, Option<&Body>)) {
+        portable::export_and_remove_oldest(&mut self.parts.items, self.now, bytes_max, take);
     }
 
     /// A low estimate of how many items all stores hold together, at `item_bytes` of key and value.
     pub fn items_that_fit(&self, item_bytes: u64) -> u64 {
-        scan::items_that_fit(&self.pool, item_bytes)
+        portable::items_that_fit(&self.pool, item_bytes)
     }
 }

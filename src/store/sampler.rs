@@ -1,6 +1,6 @@
 //! Picks out a partition's requests for the miss-ratio curve, and hands them over in batches.
 
-use super::context::Context;
+use super::access::StoreAccess;
 use super::items::Items;
 use super::mrc::{Access, Sample, Update};
 use crate::base::counters::Counters;
@@ -49,7 +49,7 @@ impl Sampler {
 
     /// The same, for a request that `wants` has chosen. It hands full batches over.
     #[cold]
-    pub fn sample(&mut self, cx: Context, hash: u64, access: Access) {
+    pub fn sample(&mut self, cx: StoreAccess, hash: u64, access: Access) {
         if self.samples.len() >= BATCH_SAMPLES {
             self.hand_over(cx.items, cx.counters, cx.now);
         }

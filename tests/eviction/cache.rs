@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardcached::base::counters::{Counters, Event};
 use shardcached::base::holdings::Holdings;
 use shardcached::base::operation::{Delete, Key, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Ttl, Write};
-use shardcached::store::{Body, Chore, Pool, Rules, Store};
+use shardcached::store::{Body, Pool, Rules, Store, WorkLeft};
 
 pub const MIB: usize = 1 << 20;
 /// What the stores count for an item beside its value: the header and the key.
@@ -100,7 +100,7 @@ impl Stores {
         let mut is_unfinished = false;
         for store in &mut self.stores {
             store.set_time(time(self.micros));
-            is_unfinished |= store.keep_house(&mut self.counters) != Chore::None;
+            is_unfinished |= store.keep_house(&mut self.counters) != WorkLeft::None;
         }
         is_unfinished
     }

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 use nix::unistd::geteuid;
-use shardcached::transfer::handover::{CONNECTION, END, FROZEN, HELLO, ITEMS, MOVED, OFFER, TAKE, WANTED};
+use shardcached::formats::handover::{CONNECTION, END, FROZEN, HELLO, ITEMS, MOVED, OFFER, TAKE, WANTED};
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::{Client, PATIENCE, Server, Signal, eventually};

@@ -1,6 +1,6 @@
 //! What becomes of the items, and of commands that come before they have moved.
 
-use shardcached::transfer::handover::ITEMS;
+use shardcached::formats::handover::ITEMS;
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::{PATIENCE, Signal, eventually};

@@ -6,7 +6,7 @@ use std::time::Instant;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::proxy::Proxy;
-use crate::support::{Client, Port, Server, Signal};
+use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually};
 use crate::{await_current, await_state, count_held, fill, key, readiness, start, start_from, value};
 
 /// Runs `test` with a source, a proxy before it, and the state that follows the copy.
@@ -61,6 +61,22 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
         assert!(server.line("mg stale").contains('W'), "a client can still win the right to refill it");
     }
     assert_eq!(source.line("mg key:1 h"), "HD h0", "the copy counts as no read");
+}
+
+#[test]
+fn a_fill_that_is_stopped_returns_the_rights_to_refill_that_it_has_won() {
+    let source = start("");
+    let (proxy, mut at_source) = (Proxy::start(source.address(), false), source.client());
+    fill(&mut at_source, 0..3000, 2000);
+    (0..3000).for_each(|number| assert_eq!(at_source.line(&format!("md {} I", key(number))), "HD"));
+    let node = start_from(proxy.address, "--warm-rate 1");
+    let mut client = node.client();
+    eventually(PATIENCE, || client.stats().number("warm_bytes") > 0);
+    assert_eq!(client.line("warm_stop"), "OK");
+    eventually(PATIENCE, || node.log().contains("it was told to stop"));
+    for number in 0..3000 {
+        assert_eq!(at_source.line(&format!("mg {}", key(number))), "HD X W", "{number}");
+    }
 }
 
 pub fn check_a_small_node_gets_the_items_in_use(source: &mut Client, address: SocketAddr, state: &str) {

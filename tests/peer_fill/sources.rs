@@ -5,8 +5,8 @@ use std::net::{SocketAddr, TcpListener};
 use std::{fs, thread};
 
 use shardcached::base::operation::{Item, NEVER};
+use shardcached::formats::{feed, frame};
 use shardcached::store::Portable;
-use shardcached::transfer::{feed, frame};
 
 use crate::support::{Port, Server};
 use crate::{await_state, readiness, start, start_from};

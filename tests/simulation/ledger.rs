@@ -98,7 +98,7 @@ impl Ledger {
     pub fn open(&mut self, subject: Subject, action: Action, form: Form, end: usize) -> Open {
         match subject {
             Subject::Key(key) => {
-                self.keys[key as usize].open_changes += u32::from(!action.is_plain_read());
+                self.keys[key as usize].open_changes += u32::from(!action.is_read_only());
                 self.issued += 1;
                 if let Action::Write { mode: Mode::Set, .. } = action {
                     self.recently_written[self.issued as usize % RECENT_KEYS] = key;
@@ -143,7 +143,7 @@ impl Ledger {
             journal.push((key, operation));
         }
         let key = &mut self.keys[key as usize];
-        key.open_changes -= u32::from(!operation.action.is_plain_read());
+        key.open_changes -= u32::from(!operation.action.is_read_only());
         if let Reply::Yes(sight) = operation.reply {
             key.last_cas_seen = sight.cas.or(key.last_cas_seen);
         }
@@ -158,7 +158,7 @@ impl Ledger {
                 self.hits.unknown += 1;
                 self.misses.unknown += 1;
                 // It showed nothing, and at most won a stale item.
-                if operation.action.is_plain_read() {
+                if operation.action.is_read_only() {
                     key.has_unheard_winner |= is_meta;
                     return;
                 }
@@ -184,7 +184,7 @@ impl Ledger {
         self.journal.iter_mut().for_each(|journal| journal.retain(|(_, operation)| !is_miss(operation)));
         for key in &mut self.keys {
             key.has_unheard_winner |= key.history.iter().any(is_miss);
-            key.history.retain(|operation| !(is_miss(operation) && operation.action.is_plain_read()));
+            key.history.retain(|operation| !(is_miss(operation) && operation.action.is_read_only()));
             key.history
                 .iter_mut()
                 .filter(|operation| is_miss(operation))

@@ -179,7 +179,7 @@ impl Action {
         matches!(self, Self::Write { mode: Mode::Append | Mode::Prepend, .. })
     }
 
-    pub fn is_plain_read(&self) -> bool {
+    pub fn is_read_only(&self) -> bool {
         matches!(self, Self::Read { touch: None, create: None, .. })
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use shardcached::base::counters::{Counters, Event};
 use shardcached::base::operation::{Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
-use shardcached::store::{Applied, Body, Chore, Pool, Rules, Store, Verdict};
+use shardcached::store::{Applied, Body, Pool, Rules, Store, Verdict, WorkLeft};
 
 use self::choices::Choices;
 use self::model::{Answer, Call, Entry, Value};
@@ -228,7 +228,7 @@ impl Rig {
         let stores = self.stores.iter_mut().zip(&mut self.counters);
         stores
             .map(|(store, counters)| store.keep_house(counters))
-            .filter(|&chore| chore != Chore::None)
+            .filter(|&work_left| work_left != WorkLeft::None)
             .count()
             > 0
     }

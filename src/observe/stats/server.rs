@@ -38,7 +38,7 @@ pub struct Server<'a> {
     pub restored_items: u64,
     pub warming: &'a Warming,
     pub followers: usize,
-    pub records_prefixes: bool,
+    pub records_detail: bool,
     pub verbosity: u8,
     pub limit_bytes: usize,
     pub used_bytes: usize,

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::flash;
 use super::server::Server;
 use super::values::{Stats, Value};
+use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::config::Protocol;
 
 /// Monitors split a stat at its spaces.
@@ -35,7 +36,7 @@ pub fn settings(server: &Server) -> Stats {
     stats.add("umask", format!("{:o}", config.unix_mask));
     stats.add("num_threads", server.shards);
     stats.add("stat_key_prefix", config.delimiter().escape_ascii().to_string());
-    stats.add("reqs_per_event", config.requests_per_round.unwrap_or(256));
+    stats.add("reqs_per_event", config.requests_per_round.unwrap_or(ROUND_REQUESTS_MAX as u32));
     stats.add("tcp_backlog", config.backlog);
     let protocol = match config.protocol {
         Protocol::Auto => "auto-negotiate",
@@ -51,7 +52,7 @@ pub fn settings(server: &Server) -> Stats {
     stats.add("client_flags_size", size_of::<u32>());
     let switches = [
         ("shutdown_command", config.shutdown_enabled),
-        ("detail_enabled", server.records_prefixes),
+        ("detail_enabled", server.records_detail),
         ("cas_enabled", config.cas),
         ("auth_enabled_sasl", config.sasl),
         ("auth_enabled_ascii", config.auth_file.is_some()),

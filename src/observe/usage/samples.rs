@@ -7,10 +7,10 @@ use std::mem;
 
 const WINDOW_MICROS: u64 = 300_000_000;
 const WINDOW_BYTES_MAX: usize = 64 << 10;
-/// The gap between samples doubles after this many, up to `RARITY_AT_EASE`. So a quiet server counts
+/// The gap between samples doubles after this many, up to `RARITY_MAX`. So a quiet server counts
 /// every event and a busy one spends next to nothing.
 const SAMPLES_PER_GAP: u32 = 512;
-const RARITY_AT_EASE: u8 = 9;
+const RARITY_MAX: u8 = 9;
 const HEAD_BYTES: usize = 3;
 
 /// Each entry is its key's length, its rarity, whether it was a hit, and the key without its last part.
@@ -64,7 +64,7 @@ impl Samples {
         let stem = &key[..key.iter().rposition(|&byte| byte == self.delimiter).map_or(0, |at| at + 1)];
         self.windows[1].push(stem, rarity, is_hit);
         self.taken_at_rarity += 1;
-        if self.taken_at_rarity >= SAMPLES_PER_GAP && self.rarity < RARITY_AT_EASE {
+        if self.taken_at_rarity >= SAMPLES_PER_GAP && self.rarity < RARITY_MAX {
             (self.rarity, self.taken_at_rarity) = (self.rarity + 1, 0);
         }
         while self.windows[1].0.len() + HEAD_BYTES + usize::from(u8::MAX) > WINDOW_BYTES_MAX {

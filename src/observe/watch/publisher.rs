@@ -23,14 +23,14 @@ impl Audience {
     }
 }
 
-struct Outlet {
+struct WatcherBuffer {
     watcher: Arc<Watcher>,
     lines: Vec<u8>,
     skipped: u64,
 }
 
 pub struct Publisher {
-    outlets: Vec<Outlet>,
+    targets: Vec<WatcherBuffer>,
     topics: Topics,
     /// In all outlets together.
     gathered_bytes: usize,
@@ -46,7 +46,7 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(gathered_bytes_max: usize, seed: u64) -> Self {
         Self {
-            outlets: Vec::new(),
+            targets: Vec::new(),
             topics: Topics::default(),
             gathered_bytes: 0,
             gathered_bytes_max,
@@ -60,7 +60,7 @@ impl Publisher {
 
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.outlets.is_empty()
+        self.targets.is_empty()
     }
 
     #[inline(always)]
@@ -74,14 +74,14 @@ impl Publisher {
     }
 
     pub fn add(&mut self, watcher: Arc<Watcher>) {
-        self.outlets.push(Outlet { watcher, lines: Vec::new(), skipped: 0 });
+        self.targets.push(WatcherBuffer { watcher, lines: Vec::new(), skipped: 0 });
         self.drop_closed();
     }
 
     fn drop_closed(&mut self) {
-        self.outlets.retain(|outlet| !outlet.watcher.is_closed());
+        self.targets.retain(|outlet| !outlet.watcher.is_closed());
         self.topics =
-            self.outlets.iter().fold(Topics::default(), |all, outlet| all.union(outlet.watcher.topics));
+            self.targets.iter().fold(Topics::default(), |all, outlet| all.union(outlet.watcher.topics));
     }
 
     fn select(
@@ -91,7 +91,7 @@ impl Publisher {
     ) -> Audience {
         let mut audience = 0;
         if self.topics.has(topic) {
-            for (bit, Outlet { watcher, .. }) in self.outlets.iter().enumerate() {
+            for (bit, WatcherBuffer { watcher, .. }) in self.targets.iter().enumerate() {
                 audience |= u32::from(watcher.topics.has(topic) && wants(watcher, &mut self.random)) << bit;
             }
         }
@@ -116,7 +116,8 @@ impl Publisher {
     pub fn publish(&mut self, Audience(mut audience): Audience, now: Now, facts: impl Display) {
         self.line.clear();
         while audience != 0 {
-            let Outlet { watcher, lines, skipped } = &mut self.outlets[audience.trailing_zeros() as usize];
+            let WatcherBuffer { watcher, lines, skipped } =
+                &mut self.targets[audience.trailing_zeros() as usize];
             audience &= audience - 1;
             if self.line.is_empty() && watcher.has_room(USUAL_LINE_BYTES) {
                 let (micros, number) = (watcher.epoch_micros + now.micros, watcher.number_line());
@@ -144,7 +145,7 @@ impl Publisher {
 
     fn hand_over(&mut self) {
         self.gathered_bytes = 0;
-        for Outlet { watcher, lines, skipped } in &mut self.outlets {
+        for WatcherBuffer { watcher, lines, skipped } in &mut self.targets {
             if watcher.post(mem::take(lines), mem::take(skipped)) {
                 self.to_nudge.push(watcher.shard);
             }

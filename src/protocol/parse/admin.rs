@@ -90,15 +90,15 @@ pub fn stats(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"hotkeys", ..] => Group::HotKeys,
         [b"mrc", ..] => Group::Mrc,
         [b"extstore", ..] => Group::Extents,
-        [b"prefixes"] => Group::Usage { depth: 1 },
+        [b"prefixes"] => Group::Prefixes { depth: 1 },
         [b"prefixes", depth, ..] => match number(depth) {
-            Some(depth @ 1..) => Group::Usage { depth },
+            Some(depth @ 1..) => Group::Prefixes { depth },
             _ => return Err("CLIENT_ERROR the depth must be from 1 to 255"),
         },
-        [b"detail", b"dump", ..] => Group::Prefixes,
-        [b"detail", b"on", ..] => return Ok(Admin::RecordPrefixes(Some(true))),
-        [b"detail", b"off", ..] => return Ok(Admin::RecordPrefixes(Some(false))),
-        [b"detail", ..] => return Ok(Admin::RecordPrefixes(None)),
+        [b"detail", b"dump", ..] => Group::Detail,
+        [b"detail", b"on", ..] => return Ok(Admin::SwitchDetail(Some(true))),
+        [b"detail", b"off", ..] => return Ok(Admin::SwitchDetail(Some(false))),
+        [b"detail", ..] => return Ok(Admin::SwitchDetail(None)),
         [b"reset", ..] => return Ok(Admin::ResetStats),
         [b"cachedump", class, limit, ..] => {
             return match (number(class), number(limit)) {

@@ -5,7 +5,7 @@ mod classic;
 mod meta;
 mod writer;
 
-pub use writer::{REPLY_BYTES_MAX, Rendered, Room};
+pub use writer::{REPLY_BYTES_MAX, Rendered, ReplyBuffer};
 
 use self::writer::Writer;
 use super::answer::Answer;
@@ -15,7 +15,13 @@ use super::request::Options;
 use crate::base::operation::{Now, Outcome};
 
 #[inline(always)]
-pub fn render(room: &mut Room, key: &[u8], options: &Options, outcome: &Outcome, now: Now) -> Rendered {
+pub fn render(
+    room: &mut ReplyBuffer,
+    key: &[u8],
+    options: &Options,
+    outcome: &Outcome,
+    now: Now,
+) -> Rendered {
     Writer::render(
         room,
         #[inline(always)]
@@ -43,7 +49,7 @@ pub fn render(room: &mut Room, key: &[u8], options: &Options, outcome: &Outcome,
     )
 }
 
-pub fn answer(room: &mut Room, answer: &Answer, dialect: &Dialect) -> Rendered {
+pub fn answer(room: &mut ReplyBuffer, answer: &Answer, dialect: &Dialect) -> Rendered {
     Writer::render(room, |out| match *dialect {
         Dialect::Text { noreply: true } => {}
         Dialect::Binary { opcode, opaque } => {

@@ -6,10 +6,10 @@ use crate::base::operation::{Item, PAGE_BYTES};
 /// The room that any one reply needs, apart from the pages of a large value.
 pub const REPLY_BYTES_MAX: usize = PAGE_BYTES + 1024;
 
-pub type Room = [u8; REPLY_BYTES_MAX];
+pub type ReplyBuffer = [u8; REPLY_BYTES_MAX];
 
 pub struct Writer<'a> {
-    room: &'a mut Room,
+    room: &'a mut ReplyBuffer,
     len: usize,
     body_at: Option<usize>,
 }
@@ -23,7 +23,7 @@ pub struct Rendered {
 
 impl<'a> Writer<'a> {
     #[inline(always)]
-    pub fn render(room: &'a mut Room, write: impl FnOnce(&mut Self)) -> Rendered {
+    pub fn render(room: &'a mut ReplyBuffer, write: impl FnOnce(&mut Self)) -> Rendered {
         let mut writer = Self { room, len: 0, body_at: None };
         write(&mut writer);
         Rendered { len: writer.len, body_at: writer.body_at }

@@ -7,4 +7,4 @@ mod tier;
 
 pub use device::check;
 pub use readers::{Finished, Readers};
-pub use tier::{FlashFiles, Heir};
+pub use tier::{FlashFiles, SealRecipient};

@@ -24,7 +24,7 @@ const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
 /// What carries the stubs from one server to the next.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Heir {
+pub enum SealRecipient {
     /// It outlives a power cut, so the labels must too.
     SavedCache,
     /// It shares the locks, and clients are waiting for it.
@@ -108,11 +108,11 @@ impl FlashFiles {
     /// `wake_shards` is called when the shards have an extent to reclaim.
     pub fn start(
         self: &Arc<Self>,
-        (seal, heir): (Option<u64>, Heir),
+        (seal, recipient): (Option<u64>, SealRecipient),
         clock: Clock,
         wake_shards: impl Fn() + Clone + Send + 'static,
     ) -> Result<(), Failure> {
-        if heir == Heir::Successor {
+        if recipient == SealRecipient::Successor {
             self.prepare()?;
         }
         let slot_bytes = self.flash.layout().slot_bytes();
@@ -123,7 +123,7 @@ impl FlashFiles {
                 "the flash files are not as the last server left them, so the items on flash are lost"
             );
         }
-        self.write_labels(0, &vec![0; self.flash.layout().extents()], heir)?;
+        self.write_labels(0, &vec![0; self.flash.layout().extents()], recipient)?;
         self.flash.begin(&labels.into_iter().flatten().flat_map(|label| label.sequences).collect::<Vec<_>>());
         let spawn = |number| {
             let (files, wake_shards) = (Arc::clone(self), wake_shards.clone());
@@ -166,16 +166,17 @@ impl FlashFiles {
     /// add to them any more, and the items must not be taken apart before this.
     ///
     /// If that fails, it is a seal that no file has.
-    pub fn seal(&self, heir: Heir) -> u64 {
-        self.try_seal(heir).unwrap_or_else(|failure| {
+    pub fn seal(&self, recipient: SealRecipient) -> u64 {
+        self.try_seal(recipient).unwrap_or_else(|failure| {
             log::error!("the items on flash are lost: {}", failure.message);
             u64::MAX
         })
     }
 
-    fn try_seal(&self, heir: Heir) -> Result<u64, Failure> {
+    fn try_seal(&self, recipient: SealRecipient) -> Result<u64, Failure> {
         self.flash.close();
-        let deadline = Instant::now() + Duration::from_secs(if heir == Heir::SavedCache { 20 } else { 1 });
+        let deadline =
+            Instant::now() + Duration::from_secs(if recipient == SealRecipient::SavedCache { 20 } else { 1 });
         while self.flash.has_queued_writes() {
             if Instant::now() > deadline {
                 return Err(Failure::system("the flash files do not take their last writes"));
@@ -183,14 +184,14 @@ impl FlashFiles {
             thread::sleep(Duration::from_micros(200));
         }
         let seal = RandomState::new().hash_one("seal").max(1);
-        self.write_labels(seal, &self.flash.sequences(), heir)?;
-        if heir == Heir::SavedCache {
+        self.write_labels(seal, &self.flash.sequences(), recipient)?;
+        if recipient == SealRecipient::SavedCache {
             self.each(|_, device| device.release())?;
         }
         Ok(seal)
     }
 
-    fn write_labels(&self, seal: u64, sequences: &[u64], heir: Heir) -> Result<(), Failure> {
+    fn write_labels(&self, seal: u64, sequences: &[u64], recipient: SealRecipient) -> Result<(), Failure> {
         let layout = self.flash.layout();
         self.each(|number, device| {
             let extents = &layout.devices()[number];
@@ -202,7 +203,7 @@ impl FlashFiles {
                 seal,
                 sequences: sequences[extents.start as usize..extents.end as usize].to_vec(),
             })?;
-            if heir == Heir::SavedCache { device.sync() } else { Ok(()) }
+            if recipient == SealRecipient::SavedCache { device.sync() } else { Ok(()) }
         })
     }
 }

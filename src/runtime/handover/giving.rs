@@ -14,17 +14,17 @@ use crate::base::counters::Counters;
 use crate::base::operation::{Key, NEVER};
 use crate::base::prefix_set::PrefixSet;
 use crate::config::Failure;
+use crate::formats::frame::{self, malformed};
+use crate::formats::handover::{self, Frozen};
+use crate::formats::item;
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
-use crate::runtime::flash::Heir;
+use crate::runtime::flash::SealRecipient;
 use crate::runtime::notify;
-use crate::runtime::worker::{Context, Departure};
-use crate::shard::{Part, Shared};
-use crate::store::{Body, Chore, Portable, Store};
+use crate::runtime::worker::{DetachedSocket, WorkerGroup};
+use crate::shard::{DetachedBytes, Shared};
+use crate::store::{Body, Portable, Store, WorkLeft};
 use crate::sys::latch::Guard;
-use crate::transfer::frame::{self, malformed};
-use crate::transfer::handover::{self, Frozen};
-use crate::transfer::item;
 
 /// What is sent between two looks for keys that the successor's clients wait for.
 const SLICE_BYTES: usize = 32 << 10;
@@ -35,12 +35,12 @@ const INDEX_BYTES: u64 = 9;
 /// A successor that takes nothing for this long is given up.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn give(successor: Successor, context: &Context, clock: Clock) -> Result<(), Failure> {
+pub fn give(successor: Successor, context: &WorkerGroup, clock: Clock) -> Result<(), Failure> {
     let (Successor { pid, reader, writer }, started) = (successor, Instant::now());
     notify::main_pid(pid);
     let (departures, deleted) = context.freeze();
     let connections = departures.len();
-    let flash_seal = context.flash().map(|(files, _)| files.seal(Heir::Successor));
+    let flash_seal = context.flash().map(|(files, _)| files.seal(SealRecipient::Successor));
     let mut giver = Giver::new(context.shared(), reader, writer, deleted, clock);
     match giver.run(departures, flash_seal) {
         Ok(()) => {
@@ -76,7 +76,7 @@ impl<'a> Giver<'a> {
         Self { shared, limit_bytes: shared.pool.budget.limit(), stores, clock, reader, out }
     }
 
-    fn run(&mut self, departures: Vec<Departure>, flash_seal: Option<u64>) -> io::Result<()> {
+    fn run(&mut self, departures: Vec<DetachedSocket>, flash_seal: Option<u64>) -> io::Result<()> {
         self.reader.socket().set_read_timeout(Some(TIMEOUT))?;
         self.reader.socket().set_write_timeout(Some(TIMEOUT))?;
         SockRef::from(self.reader.socket()).set_send_buffer_size(SOCKET_BYTES)?;
@@ -100,16 +100,19 @@ impl<'a> Giver<'a> {
     }
 
     /// Those with least to send go first, since all are paused until their turn.
-    fn send_connections(&mut self, mut departures: Vec<Departure>) -> io::Result<()> {
+    fn send_connections(&mut self, mut departures: Vec<DetachedSocket>) -> io::Result<()> {
         departures.sort_by_cached_key(|departure| departure.connection.bytes());
         let (mut values, mut closed) = (Values::new(self.limit_bytes), 0);
-        for Departure { socket, connection } in departures {
+        for DetachedSocket { socket, connection } in departures {
             if !values.has_room_for(&connection.unsent) {
                 closed += 1;
                 continue;
             }
-            for part in &connection.input {
-                self.send_part(handover::INPUT, part)?;
+            for part in connection.input {
+                self.send_part(handover::INPUT, &part)?;
+                if let DetachedBytes::Pages(upload, _) = part {
+                    self.free_upload(upload);
+                }
             }
             for part in &connection.unsent {
                 self.send_unsent(part, &mut values)?;
@@ -127,15 +130,23 @@ impl<'a> Giver<'a> {
         self.end_slice()
     }
 
-    fn send_part(&mut self, kind: u8, part: &Part) -> io::Result<()> {
+    /// The successor has these bytes now, and would otherwise hold them a second time.
+    fn free_upload(&mut self, upload: Arc<Body>) {
+        self.out.memory.held_bytes = self.out.memory.held_bytes.saturating_sub(upload.len());
+        drop(upload);
+        while self.shared.pool.release_idle(1 << 20) {}
+        self.out.report_memory();
+    }
+
+    fn send_part(&mut self, kind: u8, part: &DetachedBytes) -> io::Result<()> {
         part.chunks().try_for_each(|chunk| {
             frame::put(self.out.writer.buffer(), kind, chunk);
             self.end_slice_if_full()
         })
     }
 
-    fn send_unsent(&mut self, part: &Part, values: &mut Values) -> io::Result<()> {
-        let Part::Pages(body, range) = part else { return self.send_part(handover::UNSENT, part) };
+    fn send_unsent(&mut self, part: &DetachedBytes, values: &mut Values) -> io::Result<()> {
+        let DetachedBytes::Pages(body, range) = part else { return self.send_part(handover::UNSENT, part) };
         let (number, is_new) = values.number(body);
         if is_new {
             for page in body.chunks(0).flat_map(|chunk| chunk.chunks(SLICE_BYTES)) {
@@ -156,11 +167,11 @@ impl<'a> Giver<'a> {
             for number in 0..self.stores.len() {
                 let store = &mut self.stores[number];
                 store.set_time(self.clock.now());
-                store.give_up_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
+                store.export_and_remove_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
                 // Also a sign of life, if all of these have expired or been deleted.
                 self.out.report_memory();
                 // Bounded, because many items may expire at once.
-                _ = (0..4).all(|_| store.keep_house(&mut counters) == Chore::More);
+                _ = (0..4).all(|_| store.keep_house(&mut counters) == WorkLeft::More);
                 self.end_slice()?;
             }
         }
@@ -188,7 +199,8 @@ impl<'a> Giver<'a> {
         let hasher = self.shared.pool.hasher();
         for bytes in handover::keys(keys) {
             let key = Key { bytes, hash: hasher.hash(bytes) };
-            self.stores[hasher.shard(key.hash)].give_up(key, |record, body| self.out.push(&record, body));
+            self.stores[hasher.shard(key.hash)]
+                .export_and_remove(key, |record, body| self.out.push(&record, body));
         }
         self.out.end_frame();
         frame::put(self.out.writer.buffer(), handover::MOVED, token);
@@ -215,9 +227,10 @@ impl Values {
     }
 
     /// Takes the room if it has it.
-    fn has_room_for(&mut self, parts: &[Part]) -> bool {
-        let bodies =
-            parts.iter().filter_map(|part| if let Part::Pages(body, _) = part { Some(body) } else { None });
+    fn has_room_for(&mut self, parts: &[DetachedBytes]) -> bool {
+        let bodies = parts
+            .iter()
+            .filter_map(|part| if let DetachedBytes::Pages(body, _) = part { Some(body) } else { None });
         let mut new: HashMap<_, _> = bodies.map(|body| (Arc::as_ptr(body), body.len())).collect();
         new.retain(|address, _| !self.numbers.contains_key(address));
         self.room_bytes.checked_sub(new.values().sum()).map(|left| self.room_bytes = left).is_some()

@@ -12,11 +12,11 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 
+use crate::formats::frame::malformed;
+use crate::formats::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
 use crate::runtime::channel::{self, Reader, Writer};
 use crate::runtime::clock::Clock;
-use crate::runtime::worker::Context;
-use crate::transfer::frame::malformed;
-use crate::transfer::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
+use crate::runtime::worker::WorkerGroup;
 
 /// For the rest of a message that has begun.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -66,7 +66,7 @@ impl HandoverListener {
     }
 
     /// Callers are left waiting while `is_busy`.
-    pub fn wait(&mut self, context: &Context, is_busy: impl Fn() -> bool) -> Event {
+    pub fn wait(&mut self, context: &WorkerGroup, is_busy: impl Fn() -> bool) -> Event {
         loop {
             if let Ok(Some(signal)) = self.signals.read_signal()
                 && let Ok(signal) = Signal::try_from(signal.ssi_signo.cast_signed())
@@ -96,7 +96,7 @@ impl HandoverListener {
         _ = poll(&mut watched, timeout.unwrap_or(PollTimeout::NONE));
     }
 
-    fn advance(&mut self, context: &Context, is_busy: bool) -> io::Result<Option<Successor>> {
+    fn advance(&mut self, context: &WorkerGroup, is_busy: bool) -> io::Result<Option<Successor>> {
         let Some(caller) = &mut self.caller else {
             match (!is_busy).then(|| self.socket.accept()) {
                 Some(Ok((socket, _))) => self.make_offer(socket)?,

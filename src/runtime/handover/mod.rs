@@ -8,4 +8,4 @@ mod taking;
 pub use giving::give;
 pub use listener::{Event, HandoverListener};
 pub use program::Program;
-pub use taking::{Takeover, Transfer};
+pub use taking::{ItemReceiver, Takeover};

@@ -14,17 +14,17 @@ use bytes::BytesMut;
 
 use crate::base::operation::{NEVER, PAGE_BYTES};
 use crate::config::Security;
+use crate::formats::frame::{self, Fields, malformed};
+use crate::formats::handover::{self, Frozen, Session};
+use crate::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::runtime::channel::{Reader, Writer};
 use crate::runtime::clock::Clock;
-use crate::runtime::flash::Heir;
+use crate::runtime::flash::SealRecipient;
 use crate::runtime::importer::Importer;
 use crate::runtime::startup::{Listener, Predecessor};
-use crate::runtime::worker::Context;
-use crate::shard::{Arrival, Message, Part, Past, Room, Shard, Shared, Wanted};
+use crate::runtime::worker::WorkerGroup;
+use crate::shard::{AcceptedSocket, DetachedBytes, InheritedState, Message, Shard, Shared, Wanted, WhenFull};
 use crate::store::{Body, Pool};
-use crate::transfer::frame::{self, Fields, malformed};
-use crate::transfer::handover::{self, Frozen, Session};
-use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// Clients wait for a predecessor that has stalled, so its items are then given up.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -43,17 +43,17 @@ impl Takeover {
     }
 }
 
-pub struct Transfer {
-    context: Arc<Context>,
+pub struct ItemReceiver {
+    context: Arc<WorkerGroup>,
     receiving: JoinHandle<()>,
 }
 
-impl Transfer {
+impl ItemReceiver {
     /// Returns once the predecessor has stopped serving. `None` if it has died instead.
     pub fn begin(
         mut predecessor: Predecessor,
         listeners: &[Listener],
-        context: &Arc<Context>,
+        context: &Arc<WorkerGroup>,
         mut clock: Clock,
     ) -> io::Result<Option<(Self, Takeover)>> {
         // The threads come first, since nothing may fail once the predecessor has frozen.
@@ -66,7 +66,7 @@ impl Transfer {
 
         let frozen = predecessor.take()?;
         let seal = frozen.and_then(|frozen| frozen.flash_seal);
-        if let Err(failure) = context.start_flash((seal, Heir::Successor), clock) {
+        if let Err(failure) = context.start_flash((seal, SealRecipient::Successor), clock) {
             log::error!("going on without the flash tier: {}", failure.message);
             context.shared().pool.flash().inspect(|flash| flash.close());
         }
@@ -99,7 +99,7 @@ impl Transfer {
             asking,
             listeners: offer.descriptors.iter().map(plain).collect(),
             importer: Importer::new(context),
-            room: if overdraws { Room::Overdraw } else { Room::Evict },
+            when_full: if overdraws { WhenFull::Overdraw } else { WhenFull::Evict },
             reservation: Reservation::new(shared, &frozen),
             batch_bytes: 0,
             total_items: frozen.items,
@@ -172,21 +172,21 @@ impl Reservation {
 }
 
 struct Receiver {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     reader: Reader,
     asking: JoinHandle<Option<()>>,
     /// For each descriptor of the offer, the listener here that can serve its connections.
     listeners: Vec<Option<usize>>,
     importer: Importer,
     batch_bytes: usize,
-    room: Room,
+    when_full: WhenFull,
     reservation: Reservation,
     total_items: u64,
     connections: usize,
     has_all_connections: bool,
     /// Of the connection that comes next.
     input: BytesMut,
-    unsent: Vec<Part>,
+    unsent: Vec<DetachedBytes>,
     /// The large values that unsent replies share, and one that is arriving.
     values: Vec<Arc<Body>>,
     next_value: Option<Body>,
@@ -240,7 +240,7 @@ impl Receiver {
                 || <[u8; 8]>::try_from(&payload[..]).map(u64::from_le_bytes).map_err(|_| malformed("number"));
             match kind {
                 handover::INPUT => self.input.extend_from_slice(&payload),
-                handover::UNSENT => self.unsent.push(Part::Bytes(payload.clone().into())),
+                handover::UNSENT => self.unsent.push(DetachedBytes::Bytes(payload.clone().into())),
                 handover::VALUE => self.receive_value(&payload)?,
                 handover::UNSENT_VALUE => self.refer_to_value(&Fields::decode(&payload)?)?,
                 handover::CONNECTION => self.adopt(Session::decode(&payload)?)?,
@@ -273,17 +273,21 @@ impl Receiver {
         self.values.extend(self.next_value.take().map(Body::into_orphan));
         let (body, offset) = (self.values.get(fields.number::<usize>(1)?), fields.number::<usize>(2)?);
         let body = body.filter(|body| offset < body.len()).ok_or_else(|| malformed("reply"))?;
-        self.unsent.push(Part::Pages(Arc::clone(body), offset..body.len()));
+        self.unsent.push(DetachedBytes::Pages(Arc::clone(body), offset..body.len()));
         Ok(())
     }
 
     fn adopt(&mut self, session: Session) -> io::Result<()> {
         let (socket, peer) = (self.reader.descriptor()?, session.peer);
         let listener = self.listeners.get(session.listener).copied().flatten();
-        let past = Past { session, input: mem::take(&mut self.input), unsent: mem::take(&mut self.unsent) };
+        let inherited = InheritedState {
+            session,
+            input: mem::take(&mut self.input),
+            unsent: mem::take(&mut self.unsent),
+        };
         // Otherwise its listener is gone or now needs TLS, so the connection closes.
         if let Some(listener) = listener {
-            let arrival = Arrival { socket, listener, peer, past: Some(Box::new(past)) };
+            let arrival = AcceptedSocket { socket, listener, peer, inherited: Some(Box::new(inherited)) };
             self.context.post(self.context.shared().assign_connection(), Message::Adopt(arrival));
             self.connections += 1;
         }
@@ -293,7 +297,7 @@ impl Receiver {
     fn receive_items(&mut self, mut records: &[u8]) -> io::Result<()> {
         while !records.is_empty() {
             let record = item::decode_record(records).ok_or_else(|| malformed("item"))?;
-            self.importer.add(&record, None, self.room);
+            self.importer.add(&record, None, self.when_full);
             records = &records[item::record_bytes(&record)..];
         }
         Ok(())
@@ -306,7 +310,7 @@ impl Receiver {
         self.reader.fill(&mut start[RECORD_HEAD_BYTES..])?;
         let record = item::decode_record_start(&start).filter(|record| item::record_bytes(record) == len);
         let record = record.ok_or_else(|| malformed("item"))?;
-        self.importer.add_from(record, self.room, |piece| self.reader.fill(piece))?;
+        self.importer.add_from(record, self.when_full, |piece| self.reader.fill(piece))?;
         Ok(())
     }
 

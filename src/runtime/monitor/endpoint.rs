@@ -15,7 +15,7 @@ use crate::observe::metrics;
 use crate::observe::report::Report;
 use crate::protocol::Group;
 use crate::runtime::clock::Clock;
-use crate::runtime::worker::{Context, Phase};
+use crate::runtime::worker::{Phase, WorkerGroup};
 use crate::shard::{Message, Requester, Task, TaskResult};
 
 /// How long a request waits for the shards before it gets a 503.
@@ -30,7 +30,11 @@ impl Ports {
     }
 }
 
-pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) -> Result<Ports, Failure> {
+pub fn start(
+    listeners: Vec<TcpListener>,
+    context: &Arc<WorkerGroup>,
+    clock: Clock,
+) -> Result<Ports, Failure> {
     let listeners = Arc::<[_]>::from(listeners);
     let ports = Ports(Arc::clone(&listeners));
     if listeners.is_empty() {
@@ -50,7 +54,7 @@ pub fn start(listeners: Vec<TcpListener>, context: &Arc<Context>, clock: Clock) 
 }
 
 struct Endpoint {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     clock: Clock,
     answers: mpsc::Sender<TaskResult>,
     results: mpsc::Receiver<TaskResult>,

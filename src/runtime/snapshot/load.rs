@@ -1,6 +1,6 @@
 //! Reads a saved cache back. Keys hash differently in every process, so any block has items for all.
 //!
-//! Shards work in rounds. Each reads and verifies one block, and lists its records by owner; then
+//! Shards repeat two steps. Each reads and verifies one block, and lists its records by owner; then
 //! each takes its own from all those blocks. A barrier follows either step, so the locks are never
 //! contended, and every shard sees the same reason to stop.
 
@@ -19,11 +19,11 @@ use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
+use crate::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::runtime::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::store::{Portable, Store};
 use crate::sys::mapping::prefetch;
-use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// How many records have their place in the index loaded at once.
 const BATCH_RECORDS: usize = 16;
@@ -51,7 +51,7 @@ pub struct Load {
 }
 
 /// One shard's part of the load.
-struct Importer<'a> {
+struct ShardLoader<'a> {
     load: &'a Load,
     number: usize,
     store: &'a mut Store,
@@ -126,7 +126,7 @@ impl Load {
         let streams = u64::from(header.writers) * self.blocks.len() as u64;
         let filter = RecencyFilter::new(&header.histogram, header.saved_at, self.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
-        let mut importer = Importer {
+        let mut importer = ShardLoader {
             load: self,
             number,
             store,
@@ -234,7 +234,7 @@ impl Load {
     }
 }
 
-impl Importer<'_> {
+impl ShardLoader<'_> {
     fn make_room(&mut self) {
         while !self.store.make_room_alone(&mut self.counters) {
             thread::sleep(FLASH_PAUSE);
@@ -285,8 +285,7 @@ impl Importer<'_> {
     fn select(&mut self, record: &mut Portable, block: &Block) -> bool {
         let (is_recent, now) = (self.filter.admits(record, block.writer()), self.store.now());
         let lead = self.load.lead(now);
-        record.item.expiry = item::shift(record.item.expiry, lead);
-        record.item.last_access = item::shift(record.item.last_access, lead).min(now.seconds);
+        item::shift_times(&mut record.item, lead, now.seconds);
         let has_expired = record.item.expiry <= now.seconds;
         self.expired_items += u64::from(has_expired);
         (is_recent || record.item.on_flash) && !has_expired

@@ -13,11 +13,11 @@ use super::progress::ProgressLog;
 use super::recency;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
+use crate::formats::item;
 use crate::runtime::clock::Clock;
-use crate::runtime::flash::{FlashFiles, Heir};
+use crate::runtime::flash::{FlashFiles, SealRecipient};
 use crate::shard::Shard;
 use crate::store::{Body, Portable, Store};
-use crate::transfer::item;
 
 pub struct Save {
     files: Arc<MemoryFile>,
@@ -64,8 +64,7 @@ impl Save {
             (store.last_cas(), item::shift(store.pending_flush().unwrap_or(NEVER), lead));
         let mut writer = Writer::new(draft, number as u32);
         let exported = store.export(|mut record, body| {
-            record.item.expiry = item::shift(record.item.expiry, lead);
-            record.item.last_access = item::shift(record.item.last_access, lead);
+            item::shift_times(&mut record.item, lead, u32::MAX);
             writer.push(&record, body)
         });
         if let Err(error) = exported.and_then(|()| writer.end_block()) {
@@ -89,7 +88,7 @@ impl Save {
             saved_at,
             flush_at: NEVER,
             histogram: [0; RANKS],
-            flash_seal: self.flash.as_ref().map(|files| files.seal(Heir::SavedCache)),
+            flash_seal: self.flash.as_ref().map(|files| files.seal(SealRecipient::SavedCache)),
         };
         Ok(Draft {
             file: self.files.create_draft()?,

@@ -12,10 +12,10 @@ use std::{process, thread};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 
+use crate::formats::frame::malformed;
+use crate::formats::handover::{FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
 use crate::runtime::channel::{self, Reader, Writer};
 use crate::runtime::clock::Clock;
-use crate::transfer::frame::malformed;
-use crate::transfer::handover::{FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
 
 /// The names of the descriptors that are not sockets for clients.
 pub const HANDOVER_SOCKET: &str = "handover";

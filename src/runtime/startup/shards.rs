@@ -13,7 +13,7 @@ const SHARD_OVERHEAD_BYTES: usize = 2 << 20;
 const PROCESS_OVERHEAD_BYTES: usize = 8 << 20;
 const PROCESS_OVERHEAD_PERCENT: usize = 2;
 
-pub struct Host {
+pub struct HostLimits {
     /// The affinity mask.
     pub cpus: Vec<usize>,
     /// How many of them the cgroup's quota can keep busy.
@@ -21,7 +21,7 @@ pub struct Host {
     pub memory_limit_bytes: Option<usize>,
 }
 
-impl Host {
+impl HostLimits {
     pub fn detect() -> Result<Self, Failure> {
         let cores = core_affinity::get_core_ids().unwrap_or_default();
         let parallelism = thread::available_parallelism()
@@ -35,7 +35,7 @@ impl Host {
 }
 
 /// One entry for each shard: the CPU to pin it to.
-pub fn plan(config: &Config, host: &Host) -> Result<Vec<Option<usize>>, Failure> {
+pub fn plan(config: &Config, host: &HostLimits) -> Result<Vec<Option<usize>>, Failure> {
     let count = |cpus: usize| config.shards.unwrap_or_else(|| cpus.min(affordable(config, host)).max(1));
     if let Pinning::Cpus(cpus) = &config.pinning {
         if let Some(cpu) = cpus.iter().find(|cpu| !host.cpus.contains(cpu)) {
@@ -62,7 +62,7 @@ pub fn plan(config: &Config, host: &Host) -> Result<Vec<Option<usize>>, Failure>
 }
 
 /// The most shards that memory allows.
-fn affordable(config: &Config, host: &Host) -> usize {
+fn affordable(config: &Config, host: &HostLimits) -> usize {
     let cache_bytes = config.memory_bytes;
     let taken_bytes = cache_bytes + PROCESS_OVERHEAD_BYTES + cache_bytes * PROCESS_OVERHEAD_PERCENT / 100;
     let spare_bytes = host.memory_limit_bytes.unwrap_or(usize::MAX).saturating_sub(taken_bytes);
@@ -74,7 +74,7 @@ mod tests {
     use super::*;
     use crate::config;
 
-    fn planned(flags: &str, host: &Host) -> Result<Vec<Option<usize>>, Failure> {
+    fn planned(flags: &str, host: &HostLimits) -> Result<Vec<Option<usize>>, Failure> {
         plan(&config::parse(format!("shardcached {flags}").split_whitespace().map(Into::into))?, host)
     }
 
@@ -97,7 +97,7 @@ mod tests {
         ];
         for (flags, cpus, parallelism, limit, count, pinned) in cases {
             let memory_limit_bytes = limit.map(|mebibytes: usize| mebibytes << 20);
-            let host = Host { cpus: (0..cpus).collect(), parallelism, memory_limit_bytes };
+            let host = HostLimits { cpus: (0..cpus).collect(), parallelism, memory_limit_bytes };
             let expected: Vec<_> = (0..count).map(|cpu| pinned.then_some(cpu)).collect();
             assert_eq!(planned(flags, &host).unwrap(), expected, "{flags:?} on {cpus} CPUs");
         }
@@ -105,7 +105,7 @@ mod tests {
 
     #[test]
     fn shards_are_pinned_only_to_allowed_cpus() {
-        let host = Host { cpus: vec![2, 3, 6], parallelism: 3, memory_limit_bytes: None };
+        let host = HostLimits { cpus: vec![2, 3, 6], parallelism: 3, memory_limit_bytes: None };
         let cases =
             [("", vec![2, 3, 6]), ("--cpus 6,2", vec![6, 2]), ("--cpus 2-3 -t 5", vec![2, 3, 2, 3, 2])];
         for (flags, cpus) in cases {

@@ -11,11 +11,11 @@ use crate::config::{Failure, Io, Pinning};
 use crate::runtime::clock::Clock;
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
-use crate::runtime::worker::{Assignment, Context, Waker};
+use crate::runtime::worker::{Assignment, Waker, WorkerGroup};
 use crate::shard::Shared;
 
 pub struct ShardThreads {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     threads: Vec<ShardThread>,
 }
 
@@ -54,7 +54,7 @@ impl ShardThreads {
             }
             log::warn!("running unpinned: {refusal}");
         }
-        let context = Context::new(Arc::clone(shared), Arc::clone(system), wakers, listeners);
+        let context = WorkerGroup::new(Arc::clone(shared), Arc::clone(system), wakers, listeners);
         Ok(Self { context: Arc::new(context), threads })
     }
 
@@ -62,7 +62,7 @@ impl ShardThreads {
         self.threads.iter().all(ShardThread::is_pinned)
     }
 
-    pub fn context(&self) -> &Arc<Context> {
+    pub fn context(&self) -> &Arc<WorkerGroup> {
         &self.context
     }
 

@@ -9,7 +9,7 @@ use super::poller::{Poller, Source};
 use crate::base::counters::Event;
 use crate::config::Security;
 use crate::runtime::startup::Listener;
-use crate::shard::{Arrival, Shard, Shared};
+use crate::shard::{AcceptedSocket, Shard, Shared};
 
 const ACCEPTS_PER_TURN_MAX: usize = 32;
 /// No event says that another shard has closed a connection, so a full server looks again.
@@ -60,7 +60,7 @@ impl Acceptor {
         shared: &Shared,
         shard: &mut Shard,
         now_micros: u64,
-        arrivals: &mut Vec<(usize, Arrival)>,
+        arrivals: &mut Vec<(usize, AcceptedSocket)>,
     ) {
         for _ in 0..ACCEPTS_PER_TURN_MAX {
             let Some(&number) = self.ready.first() else { return };
@@ -78,11 +78,11 @@ impl Acceptor {
                     }
                 }
                 Ok((socket, peer)) => {
-                    let arrival = Arrival {
+                    let arrival = AcceptedSocket {
                         socket: socket.into(),
                         listener: number,
                         peer: peer.as_socket(),
-                        past: None,
+                        inherited: None,
                     };
                     arrivals.push((shared.assign_connection(), arrival));
                 }

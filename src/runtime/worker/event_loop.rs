@@ -10,10 +10,10 @@ use std::sync::Arc;
 use socket2::Socket;
 
 use super::acceptor::Acceptor;
-use super::context::{Context, Departure, Phase};
 use super::datagrams::Datagrams;
 use super::driver::Driver;
 use super::flash_reads::FlashReads;
+use super::group::{DetachedSocket, Phase, WorkerGroup};
 use super::inputs::Inputs;
 use super::polled_streams::PolledStreams;
 use super::poller::{Poller, Source};
@@ -22,7 +22,7 @@ use crate::base::operation::Now;
 use crate::config::Security;
 use crate::runtime::clock::Clock;
 use crate::runtime::startup::Listener;
-use crate::shard::{Arrival, ConnectionId, Endpoint, Message, Notice, Shard};
+use crate::shard::{AcceptedSocket, ConnectionId, Endpoint, Message, Notice, Shard};
 use crate::sys::ring::CHUNKS_MAX;
 
 /// How long a stopping shard goes on with the requests that have been received.
@@ -36,7 +36,7 @@ const PAUSE_MICROS_MAX: u64 = SLEEP_AFTER_SENDS_MICROS_MAX / 4;
 
 /// What one worker is to serve.
 pub struct Assignment {
-    pub context: Arc<Context>,
+    pub context: Arc<WorkerGroup>,
     pub listeners: Vec<Listener>,
     pub datagram_sockets: Vec<UdpSocket>,
 }
@@ -44,7 +44,7 @@ pub struct Assignment {
 pub struct Worker {
     number: usize,
     shard: Shard,
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     clock: Clock,
     now: Now,
     /// When input or output last happened, for `--spin`.
@@ -209,14 +209,14 @@ impl Worker {
         self.context.note_frozen(departures, deleted);
     }
 
-    fn detach(&mut self, id: ConnectionId) -> Option<Departure> {
+    fn detach(&mut self, id: ConnectionId) -> Option<DetachedSocket> {
         self.security(id).filter(|&security| security == Security::Plain)?;
         let connection = self.shard.detach(id)?;
         let socket = match serving(&mut self.ring_streams, id) {
             Some(streams) => streams.detach(id),
             None => self.polled_streams.detach(id),
         };
-        Some(Departure { socket: socket?.into(), connection })
+        Some(DetachedSocket { socket: socket?.into(), connection })
     }
 
     fn turn(&mut self) {
@@ -393,13 +393,13 @@ impl Worker {
         self.notices = notices;
     }
 
-    fn adopt(&mut self, Arrival { socket, listener, peer, past }: Arrival) {
+    fn adopt(&mut self, AcceptedSocket { socket, listener, peer, inherited }: AcceptedSocket) {
         let (socket, (protocol, security)) = (Socket::from(socket), self.context.listener_settings(listener));
         let id = self
             .shard
             .open(Endpoint { descriptor: socket.as_raw_fd(), listener: Some(listener), peer }, protocol);
-        if let Some(past) = past {
-            self.shard.attach(id, *past);
+        if let Some(inherited) = inherited {
+            self.shard.attach(id, *inherited);
         }
         let tls = (security != Security::Plain).then(|| self.context.system().start_tls(security));
         let opened = tls.transpose().and_then(|tls| match &mut self.ring_streams {

@@ -1,15 +1,15 @@
 //! Drives one shard: feeds it what its sockets receive, and sends what it answers.
 //!
-//! With a ring, plain connections go through it, and it watches the epoll instance that has the
-//! rest: listeners, UDP, TLS and the wait for a full socket. Without one, epoll has everything.
+//! With a ring, every stream goes through it, with or without TLS, and it watches the epoll instance that
+//! has the rest: listeners, UDP and the wait for a full socket. Without one, epoll has everything.
 
 mod acceptor;
-mod context;
 mod datagrams;
 mod direct_reads;
 mod driver;
 mod event_loop;
 mod flash_reads;
+mod group;
 mod inputs;
 mod polled_stream;
 mod polled_streams;
@@ -18,6 +18,6 @@ mod ring_streams;
 mod ring_tls;
 mod table;
 
-pub use context::{Context, Departure, Phase};
 pub use driver::{Driver, Waker};
 pub use event_loop::{Assignment, Worker};
+pub use group::{DetachedSocket, Phase, WorkerGroup};

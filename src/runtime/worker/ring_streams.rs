@@ -111,13 +111,15 @@ impl RingStreams {
     pub fn start_receives(&mut self, shard: &mut Shard) {
         let mut direct_reads = DirectReads::default();
         for _ in 0..BUFFERS / 2 {
-            let Some(id) = self.to_arm.pop_front_if(|_| !direct_reads.is_full()) else { return };
+            let Some(id) = self.to_arm.pop_front() else { return };
             let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving) else {
                 continue;
             };
             let mut bytes_max = shard.read_limit(id);
             if shard.can_fill_upload(id) && !self.tls.serves(id) {
-                direct_reads.read(id, &stream.socket, shard);
+                if !direct_reads.is_full() {
+                    direct_reads.read(id, &stream.socket, shard);
+                }
                 // Enough to learn that more has come.
                 bytes_max = bytes_max.min(BUFFER_BYTES);
             }

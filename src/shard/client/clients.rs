@@ -17,6 +17,7 @@ use super::traffic::WINDOW_MICROS;
 use super::transfers::{Action, Transfers};
 use crate::base::counters::Event;
 use crate::base::operation::Now;
+use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::config::Config;
 use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
@@ -24,9 +25,9 @@ use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
-use crate::shard::detached::{Detached, Past};
+use crate::shard::detached::{Detached, InheritedState};
 use crate::shard::output::{Output, Piece, Transmit};
-use crate::shard::route::{ROUND_REQUESTS_MAX, Router};
+use crate::shard::route::Router;
 use crate::store::Pool;
 
 /// The replies that a round aims for: at most this is left behind by a client that stops reading.
@@ -383,8 +384,8 @@ impl Clients {
         self.connections[id].detach(&cx.peers[id])
     }
 
-    pub fn attach(&mut self, id: ConnectionId, past: Past, cx: &mut Context) {
-        self.connections[id].attach(past, &mut cx.peers[id], cx.now.micros);
+    pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState, cx: &mut Context) {
+        self.connections[id].attach(inherited, &mut cx.peers[id], cx.now.micros);
         self.writable.push(id);
         self.settle(id, cx);
     }

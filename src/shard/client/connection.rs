@@ -27,6 +27,7 @@ use super::reader::{Limits, Reader, Stop, Work};
 use super::traffic::Traffic;
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
+use crate::formats::handover::Session;
 use crate::observe::clients::ClientRow;
 use crate::observe::latency::Kind;
 use crate::observe::peer::{CloseReason, Peer};
@@ -34,11 +35,10 @@ use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
 use crate::shard::context::Context;
-use crate::shard::detached::{Detached, Part, Past};
+use crate::shard::detached::{Detached, DetachedBytes, InheritedState};
 use crate::shard::output::{Output, Piece};
 use crate::shard::route::Router;
 use crate::store::Pass;
-use crate::transfer::handover::Session;
 
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
 const READ_BYTES: usize = 16 << 10;
@@ -333,7 +333,7 @@ impl Connection {
         self.traffic.requests += round.requests as u64;
         match round.admin {
             Some((command, dialect)) => {
-                // Its reply says nothing of those of requests.
+                // An admin reply must not affect the estimate of reply length.
                 self.requests = 0;
                 (Work::Admin(command, dialect), round.taken)
             }
@@ -588,16 +588,16 @@ impl Connection {
             return None;
         }
         let (protocol, skip, line_start) = self.parser.suspend();
-        let mut input = vec![Part::Bytes(line_start.into())];
+        let mut input = vec![DetachedBytes::Bytes(line_start.into())];
         match self.transfer.take().map(|transfer| transfer.content) {
             Some(Content::Upload(upload)) => input.extend(upload.into_input()?),
             Some(Content::Line { is_refused: true }) => return None,
             _ => {}
         }
-        input.push(Part::Bytes(mem::take(&mut self.unparsed).freeze()));
+        input.push(DetachedBytes::Bytes(mem::take(&mut self.unparsed).freeze()));
         let unsent = self.backlog.drain(..).map(|piece| match piece {
-            Piece::Owned(bytes) => Some(Part::Bytes(bytes)),
-            Piece::Body(body, offset) => Some(Part::Pages(Arc::clone(&body), offset..body.len())),
+            Piece::Owned(bytes) => Some(DetachedBytes::Bytes(bytes)),
+            Piece::Body(body, offset) => Some(DetachedBytes::Pages(Arc::clone(&body), offset..body.len())),
             _ => None,
         });
         let session = Session {
@@ -612,7 +612,12 @@ impl Connection {
     }
 
     /// Makes a new connection go on where a detached one stood.
-    pub fn attach(&mut self, Past { session, input, unsent }: Past, peer: &mut Peer, now_micros: u64) {
+    pub fn attach(
+        &mut self,
+        InheritedState { session, input, unsent }: InheritedState,
+        peer: &mut Peer,
+        now_micros: u64,
+    ) {
         self.parser.resume(session.protocol, session.skip);
         if let Some(user) = &session.user {
             self.parser.unlock();
@@ -623,8 +628,8 @@ impl Connection {
         }
         (self.needs_input, self.unparsed) = (input.is_empty(), input);
         self.backlog.extend(unsent.into_iter().map(|part| match part {
-            Part::Bytes(bytes) => Piece::Owned(bytes),
-            Part::Pages(body, range) => Piece::Body(body, range.start),
+            DetachedBytes::Bytes(bytes) => Piece::Owned(bytes),
+            DetachedBytes::Pages(body, range) => Piece::Body(body, range.start),
         }));
         if !self.backlog.is_empty() {
             self.state = State::Blocked;

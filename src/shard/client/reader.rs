@@ -46,7 +46,7 @@ pub enum Stop {
     Error,
 }
 
-pub struct Round<'a> {
+pub struct ParsedRound<'a> {
     pub taken: usize,
     pub requests: usize,
     pub kinds: [u16; Kind::COUNT],
@@ -85,7 +85,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         mut self,
         transfer: &mut Option<Box<Transfer>>,
         allowance: &Arc<Allowance>,
-    ) -> (Round<'a>, Parser) {
+    ) -> (ParsedRound<'a>, Parser) {
         let mut admin = None;
         let stop = loop {
             if transfer.is_some()
@@ -108,7 +108,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             };
             match command {
                 Command::Keyed(request, options) => {
-                    if !(self.limits.skips_reads && options.op.is_plain_read()) {
+                    if !(self.limits.skips_reads && options.op.is_read_only()) {
                         self.router.stage_with_options(Some(self.input), request, (&options, None), self.cx);
                     }
                     self.count(Kind::of(&options.op));
@@ -139,7 +139,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         let Self { parser, cx, input, rest, requests, kinds, .. } = self;
         cx.counters.add(Event::Request, requests);
         cx.counters.add(Event::Yielded, usize::from(requests > 0 && admin.is_none() && stop == Stop::Enough));
-        (Round { taken: input.len() - rest.len(), requests, kinds, admin, stop }, parser)
+        (ParsedRound { taken: input.len() - rest.len(), requests, kinds, admin, stop }, parser)
     }
 
     #[inline(always)]

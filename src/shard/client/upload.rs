@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::hold::{Allowance, Hold, Kind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
-use crate::shard::detached::Part;
+use crate::shard::detached::DetachedBytes;
 use crate::store::Body;
 
 /// Less than this is cheaper to copy than to read with a system call of its own.
@@ -150,12 +150,16 @@ impl Upload {
     }
 
     /// The input that it has taken so far, unless it has been refused.
-    pub fn into_input(self) -> Option<[Part; 3]> {
+    pub fn into_input(self) -> Option<[DetachedBytes; 3]> {
         let (body, bytes) = (self.body?, bytes::Bytes::from(self.bytes));
         let (command, inline) =
             (bytes.slice(..self.command_len), bytes.slice(self.command_len + self.key_len..));
         let paged = 0..self.received - inline.len();
-        Some([Part::Bytes(command), Part::Pages(Arc::new(body), paged), Part::Bytes(inline)])
+        Some([
+            DetachedBytes::Bytes(command),
+            DetachedBytes::Pages(Arc::new(body), paged),
+            DetachedBytes::Bytes(inline),
+        ])
     }
 
     pub fn finish(&mut self) -> Result<(Request<'_>, &Options, Option<Body>), (Answer, Dialect)> {

@@ -63,24 +63,24 @@ pub fn administer(
         }
         Admin::CloseClient(name) => return broadcast(Task::CloseClient(name), Answer::OK, cx),
         Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET"), cx),
-        Admin::Stats(Group::Prefixes) | Admin::RecordPrefixes(_) if !config.dump_enabled => {
+        Admin::Stats(Group::Detail) | Admin::SwitchDetail(_) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats detail not allowed", Status::NotFound)
         }
         Admin::Stats(Group::HotKeys) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats hotkeys not allowed", Status::NotFound)
         }
-        Admin::Stats(Group::Usage { .. }) if !config.dump_enabled => {
+        Admin::Stats(Group::Prefixes { .. }) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats prefixes not allowed", Status::NotFound)
         }
         Admin::Stats(Group::Settings) => {
             return Reply::Whole(reply::stats(&dialect, stats::settings(&shared.describe(cx.now)).pairs()));
         }
         Admin::Stats(group) => return broadcast(Task::Report(group), Answer::OK, cx),
-        Admin::RecordPrefixes(None) => {
+        Admin::SwitchDetail(None) => {
             refusal("CLIENT_ERROR usage: stats detail on|off|dump", Status::NotFound)
         }
-        Admin::RecordPrefixes(Some(is_on)) => {
-            shared.records_prefixes.store(is_on, Relaxed);
+        Admin::SwitchDetail(Some(is_on)) => {
+            shared.records_detail.store(is_on, Relaxed);
             return broadcast(Task::SwitchDetail, Answer::OK, cx);
         }
         Admin::Dump { format, classes, limit } if config.dump_enabled => {
@@ -134,11 +134,12 @@ pub fn administer(
             if limit < 2 * config.item_bytes_max {
                 Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
             } else {
-                shared.pool.budget.set_limit(limit.max(shared.shards() * SHARD_BYTES_MIN));
+                let limit = limit.max(shared.shards() * SHARD_BYTES_MIN);
+                shared.pool.budget.set_limit(limit);
                 shared.audit.log(
                     Action::MemoryLimit,
                     &cx.peers[id],
-                    format_args!("the limit is {mebibytes} MiB"),
+                    format_args!("the limit is {} MiB", limit >> 20),
                 );
                 Answer::OK
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::feeds::FeedReply;
+use crate::formats::feed;
 use crate::observe::audit::Action;
 use crate::observe::followers::Follower;
 use crate::observe::peer::Peer;
@@ -16,7 +17,6 @@ use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::{Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
-use crate::transfer::feed;
 
 /// A `stats` has a report on its way from every shard, so a shard runs only a few at once.
 const REPORTS_MAX: usize = 4;
@@ -203,7 +203,7 @@ impl Broadcasts {
             (TaskResult::Removed(count), _) => broadcast.removed += count,
             (TaskResult::Report(report), Some(sum)) => sum.merge(*report),
             (TaskResult::Report(report), sum) => *sum = Some(report),
-            (TaskResult::Slice(slice), _) => {
+            (TaskResult::FeedSlice(slice), _) => {
                 broadcast.feed.as_mut().expect("it has asked for one").add(slice)
             }
             (TaskResult::Listed(listing, mut lines), _) => {
@@ -241,8 +241,8 @@ impl Broadcasts {
             return Some((connection?, Reply::Watch(watcher)));
         }
         let bytes = last_lines.unwrap_or_else(|| match (task, report) {
-            (Task::Report(Group::Prefixes), Some(report)) if !dialect.is_binary() => {
-                report.prefixes.dump().into()
+            (Task::Report(Group::Detail), Some(report)) if !dialect.is_binary() => {
+                report.detail.dump().into()
             }
             (Task::Report(group), Some(report)) => {
                 reply::stats(&dialect, stats::view(group, &report, &shared.describe(cx.now)).pairs())

@@ -9,11 +9,11 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 
 use crate::base::operation::Now;
+use crate::formats::feed::{self, Status};
+use crate::formats::frame;
 use crate::observe::followers::Follower;
-use crate::shard::message::Slice;
+use crate::shard::message::FeedSlice;
 use crate::store::{Portable, Store, Verdict};
-use crate::transfer::feed::{self, Status};
-use crate::transfer::frame;
 
 /// What one request takes from all partitions together, and from each.
 const SLICES_BYTES: usize = 1 << 20;
@@ -23,7 +23,7 @@ const TABLES_PER_SLICE: usize = 2;
 
 /// The scan goes over the partition twice, so that a follower with less room gets the items that matter.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Pass {
+enum ScanPhase {
     InUse,
     Others,
     Over,
@@ -34,7 +34,7 @@ struct Feed {
     /// That of the flushes.
     generation: u32,
     started: u32,
-    pass: Pass,
+    pass: ScanPhase,
     cursor: u64,
     /// The last slice of the scan. Its memory is used again once it has been sent.
     spare: Bytes,
@@ -53,7 +53,7 @@ impl Feeds {
             follower,
             generation,
             started,
-            pass: Pass::InUse,
+            pass: ScanPhase::InUse,
             cursor: 0,
             spare: Bytes::new(),
         });
@@ -66,7 +66,7 @@ impl Feeds {
         scan_bytes: usize,
         shards: usize,
         store: &mut Store,
-    ) -> Slice {
+    ) -> FeedSlice {
         let (lease, follower) = (follower.lease(), Arc::downgrade(follower));
         let feed =
             self.0.iter_mut().find(|feed| feed.follower.ptr_eq(&follower)).expect("it has been opened");
@@ -88,14 +88,14 @@ impl Feeds {
         let scan_bytes_max = bytes_max.saturating_sub(bytes).max(bytes_max / 4);
         feed.scan(store, scan_bytes.div_ceil(shards).min(scan_bytes_max), &mut frames);
         let frames = Bytes::from(frames);
-        if feed.pass != Pass::Over && scan_bytes > 0 {
+        if feed.pass != ScanPhase::Over && scan_bytes > 0 {
             feed.spare = frames.clone();
         }
-        Slice {
+        FeedSlice {
             frames,
             items: store.items() as u64,
             current_micros,
-            is_copying: feed.pass != Pass::Over,
+            is_copying: feed.pass != ScanPhase::Over,
             was_flushed: feed.generation != store.generation(),
         }
     }
@@ -105,7 +105,7 @@ impl Feed {
     fn wants(&self, record: &Portable) -> bool {
         let is_in_use = record.item.fetched && (record.used || record.protected);
         match self.pass {
-            Pass::InUse => is_in_use,
+            ScanPhase::InUse => is_in_use,
             // One that has been read since the start may have come into use behind the first pass.
             _ => !is_in_use || record.item.last_access >= self.started,
         }
@@ -114,7 +114,7 @@ impl Feed {
     fn scan(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) {
         let mut bytes = 0;
         for _ in 0..TABLES_PER_SLICE {
-            if self.pass == Pass::Over || bytes >= bytes_max {
+            if self.pass == ScanPhase::Over || bytes >= bytes_max {
                 return;
             }
             let next = store.walk_whole(self.cursor, |record, body| {
@@ -125,7 +125,7 @@ impl Feed {
             });
             self.cursor = next.unwrap_or(0);
             if next.is_none() {
-                self.pass = if self.pass == Pass::InUse { Pass::Others } else { Pass::Over };
+                self.pass = if self.pass == ScanPhase::InUse { ScanPhase::Others } else { ScanPhase::Over };
             }
         }
     }
@@ -136,7 +136,7 @@ pub struct FeedReply {
     asked: Now,
     /// Taken before any slice, so that no slice has an item that one of these has deleted.
     prefixes: Vec<Arc<[u8]>>,
-    slices: Vec<Slice>,
+    slices: Vec<FeedSlice>,
 }
 
 impl FeedReply {
@@ -146,7 +146,7 @@ impl FeedReply {
         Self { asked, prefixes, slices: Vec::new() }
     }
 
-    pub fn add(&mut self, slice: Slice) {
+    pub fn add(&mut self, slice: FeedSlice) {
         self.slices.push(slice);
     }
 

@@ -10,11 +10,11 @@ use std::sync::mpsc::Sender;
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
+use crate::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::observe::warming::FillState;
-use crate::shard::message::{Entry, Import, Imported, Room};
+use crate::shard::message::{Entry, Import, Imported, WhenFull};
 use crate::shard::shared::Shared;
 use crate::store::Store;
-use crate::transfer::item::{self, RECORD_HEAD_BYTES};
 
 /// With more, the partition takes no further item.
 const PREFIXES_MAX: usize = 4096;
@@ -60,7 +60,7 @@ impl Imports {
     }
 
     /// The sender sends nothing else until it has heard on `done`.
-    pub fn drop_copies(&mut self, prefixes: Arc<PrefixSet>, done: Sender<Imported>) {
+    pub fn drop_filled_items(&mut self, prefixes: Arc<PrefixSet>, done: Sender<Imported>) {
         self.sweep = Some(Sweep { prefixes, cursor: 0, done });
     }
 
@@ -97,7 +97,7 @@ impl Imports {
             _ = done.send(outcome);
         }
         if let Some(sweep) = self.sweep.take() {
-            match store.drop_copies(sweep.cursor, &sweep.prefixes) {
+            match store.drop_filled_items(sweep.cursor, &sweep.prefixes) {
                 Some(cursor) => self.sweep = Some(Sweep { cursor, ..sweep }),
                 None => _ = sweep.done.send(Imported::default()),
             }
@@ -111,7 +111,7 @@ impl Imports {
     #[inline]
     fn store(
         &self,
-        Entry { hash, body, room, .. }: &mut Entry,
+        Entry { hash, body, when_full, .. }: &mut Entry,
         bytes: &[u8],
         (store, counters): (&mut Store, &mut Counters),
         shared: &Shared,
@@ -119,14 +119,19 @@ impl Imports {
     ) {
         let mut record = item::decode_record_start(bytes).expect("the sender has read it");
         record.item.inline = &bytes[RECORD_HEAD_BYTES + record.key.len()..];
-        if *room == Room::IfFree && !shared.pool.has_free_room(bytes.len()) {
+        if *when_full == WhenFull::Skip && !shared.pool.has_free_room(bytes.len()) {
             outcome.was_full = true;
-        } else if store.clear_for_copy(Key { bytes: record.key, hash: *hash })
+        } else if store.clear_for_fill(Key { bytes: record.key, hash: *hash })
             && record.item.expiry > store.now().seconds
             && !self.deleted.covers(record.key)
         {
-            outcome.stored +=
-                u64::from(store.take_in(counters, *hash, record, body.take(), *room == Room::Overdraw));
+            outcome.stored += u64::from(store.import_while_serving(
+                counters,
+                *hash,
+                record,
+                body.take(),
+                *when_full == WhenFull::Overdraw,
+            ));
         }
     }
 }

@@ -30,7 +30,7 @@ pub fn report(shard: usize, group: Group, store: &Store, clients: &Clients, cx: 
         ..Report::default()
     };
     match group {
-        Group::Prefixes => report.prefixes = cx.observer.detail().clone(),
+        Group::Detail => report.detail = cx.observer.detail().clone(),
         Group::HotKeys => report.hot_keys = cx.hot_keys.rates(cx.now.micros),
         Group::Clients => report.clients.add(clients.client_rows(cx)),
         Group::Connections => report.connections = clients.rows(cx).collect(),

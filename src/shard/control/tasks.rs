@@ -75,7 +75,7 @@ impl Tasks {
             let result = match task {
                 Task::Ping => TaskResult::Done,
                 Task::SwitchDetail => {
-                    cx.observer.set_detailed(shared.records_prefixes.load(Relaxed), &mut cx.counters);
+                    cx.observer.set_detailed(shared.records_detail.load(Relaxed), &mut cx.counters);
                     TaskResult::Done
                 }
                 Task::Watch(watcher) => {
@@ -87,7 +87,7 @@ impl Tasks {
                     cx.reset_stats();
                     TaskResult::Done
                 }
-                Task::Report(Group::Usage { depth }) => {
+                Task::Report(Group::Prefixes { depth }) => {
                     self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
                     continue;
                 }
@@ -111,7 +111,7 @@ impl Tasks {
                     TaskResult::Done
                 }
                 Task::Feed(follower, scan_bytes) => {
-                    TaskResult::Slice(self.feeds.next(&follower, scan_bytes, shared.shards(), store))
+                    TaskResult::FeedSlice(self.feeds.next(&follower, scan_bytes, shared.shards(), store))
                 }
                 Task::DeletePrefix(_) => unreachable!("`add` keeps these apart"),
             };

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::jobs::{Jobs, Owner, PATIENCE_MICROS};
+use super::jobs::{Jobs, Owner, READ_TIMEOUT_MICROS};
 use crate::base::counters::Event;
 use crate::shard::context::Context;
 use crate::shard::route::{Round, Router};
@@ -38,7 +38,7 @@ impl Changes {
                 .push_back((Waiting { round, since_micros: now_micros, bytes: read.page_bytes() }, read));
         }
         while let Some(first) = self.reading.first_entry()
-            && now_micros >= first.get().since_micros + PATIENCE_MICROS
+            && now_micros >= first.get().since_micros + READ_TIMEOUT_MICROS
         {
             let Waiting { round, bytes, .. } = first.remove();
             self.reading_bytes -= bytes;

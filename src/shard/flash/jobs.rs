@@ -12,7 +12,7 @@ use crate::sys::ring::ReadTarget;
 /// With this many under way, no more start.
 const UNDER_WAY_MAX: usize = 256;
 /// A client that has waited this long for the disk gets a miss.
-pub const PATIENCE_MICROS: u64 = 5_000_000;
+pub const READ_TIMEOUT_MICROS: u64 = 5_000_000;
 
 /// Who waits for a read. Numbers are never used twice, so one that has given up is simply not found.
 #[derive(Clone, Copy)]
@@ -49,26 +49,32 @@ pub struct Jobs {
     for_disk: VecDeque<Box<Job>>,
     finished: VecDeque<Box<Job>>,
     /// By device.
-    loads: Vec<Load>,
+    loads: Vec<DeviceActivity>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Load {
+struct DeviceActivity {
     under_way: usize,
     /// When a read last ended, or the first of those under way started.
     progress_micros: u64,
 }
 
-impl Load {
+impl DeviceActivity {
     fn is_stalled(self, now_micros: u64) -> bool {
-        self.under_way > 0 && now_micros >= self.progress_micros + PATIENCE_MICROS
+        self.under_way > 0 && now_micros >= self.progress_micros + READ_TIMEOUT_MICROS
     }
 }
 
 impl Jobs {
     pub fn new(pool: &Arc<Pool>, devices: usize) -> Self {
         let (unstarted, for_disk, finished) = Default::default();
-        Self { pool: Arc::clone(pool), unstarted, for_disk, finished, loads: vec![Load::default(); devices] }
+        Self {
+            pool: Arc::clone(pool),
+            unstarted,
+            for_disk,
+            finished,
+            loads: vec![DeviceActivity::default(); devices],
+        }
     }
 
     /// The reads of a device that has stalled keep no others out.

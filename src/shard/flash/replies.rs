@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
 
-use super::jobs::{Jobs, Owner, PATIENCE_MICROS};
+use super::jobs::{Jobs, Owner, READ_TIMEOUT_MICROS};
 use crate::base::counters::Event;
 use crate::base::operation::PAGE_BYTES;
 use crate::shard::client::{Clients, Reply};
@@ -137,7 +137,7 @@ impl WaitingReplies {
     /// A reply that has lost its read becomes a miss.
     fn give_up_overdue(&mut self, now_micros: u64) {
         let has_waited = |waiting: &Waiting, micros| now_micros >= waiting.progress_micros + micros;
-        let overdue = self.reading.extract_if(.., |_, waiting| has_waited(waiting, PATIENCE_MICROS));
+        let overdue = self.reading.extract_if(.., |_, waiting| has_waited(waiting, READ_TIMEOUT_MICROS));
         self.ready.extend(overdue.map(|(_, waiting)| waiting));
         for waiting in self.sending.values_mut().filter(|waiting| has_waited(waiting, SLOW_CLIENT_MICROS)) {
             waiting.replies.drop_reads(Read::holds_up_writes);

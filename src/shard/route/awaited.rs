@@ -1,7 +1,7 @@
 //! The rounds that wait for items which the server's predecessor may still have.
 //!
 //! The predecessor gives each item up as it sends it, and no request runs here before its key has
-//! either been found here or been asked for. So a key that is here is not there, and nothing that
+//! either been found here or been asked for. So a key is in one process at a time, and nothing that
 //! arrives is older than what a client has done to its key.
 
 #![allow(clippy::vec_box, reason = "a round moves between lists at each step")]
@@ -15,8 +15,8 @@ use super::round::Round;
 use super::steps::Steps;
 use super::visitor::{Attempt, Visitor};
 use crate::base::operation::Key;
+use crate::formats::handover::put_key;
 use crate::shard::context::Context;
-use crate::transfer::handover::put_key;
 
 /// Keys to ask the predecessor for. Once their items are in, the shard's oldest `rounds` may run.
 pub struct Wanted {

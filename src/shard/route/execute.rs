@@ -3,13 +3,13 @@
 use std::hint;
 use std::sync::Arc;
 
-use super::steps::Side;
+use super::steps::StepExtras;
 use crate::base::counters::Event;
 use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::observe::observer::Change;
 use crate::observe::peer::Peer;
 use crate::observe::watch::lines::Access;
-use crate::protocol::reply::{self, Room};
+use crate::protocol::reply::{self, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Deferred;
@@ -27,7 +27,7 @@ pub enum Executed<'a> {
 
 #[inline(always)]
 fn render<'a>(
-    room: &mut Room,
+    room: &mut ReplyBuffer,
     key: &[u8],
     options: &Options,
     (outcome, body): Applied<'a>,
@@ -65,12 +65,12 @@ impl<'a> Origin<'a> {
 pub fn in_store<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
-    (request, side): (Request, Option<&mut Side>),
+    (request, extras): (Request, Option<&mut StepExtras>),
     (hash, origin): (u64, Origin),
-    room: &mut Room,
+    room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     let key = Key { bytes: request.key, hash };
-    match side {
+    match extras {
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
@@ -82,10 +82,10 @@ pub fn in_store<'a>(
         None => {
             request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
         }
-        Some(Side::Options(options, body)) => {
+        Some(StepExtras::Options(options, body)) => {
             with_options(store, cx, (options, origin), key, (request.data, body), room)
         }
-        Some(Side::Answer(..)) => unreachable!("an answer has no partition"),
+        Some(StepExtras::Answer(..)) => unreachable!("an answer has no partition"),
     }
 }
 
@@ -96,7 +96,7 @@ fn with_options<'a>(
     (options, origin): (&Options, Origin),
     key: Key,
     (value, body): (&[u8], &mut Option<Body>),
-    room: &mut Room,
+    room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     if options.op.changes_value()
         && let Some(read) = store.prepare_change(key)
@@ -121,7 +121,7 @@ fn observed<'a>(
     (options, origin): (&Options, Origin),
     key: Key,
     (value, body): (&[u8], Option<Body>),
-    room: &mut Room,
+    room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     let (Context { observer, counters, peers, .. }, now) = (cx, store.now());
     observer.take_removals(counters, now);
@@ -148,11 +148,11 @@ pub fn from_copy(
     item: Item,
     cx: &mut Context,
     (request, origin): (Request, Origin),
-    side: Option<&mut Side>,
-    room: &mut Room,
+    extras: Option<&mut StepExtras>,
+    room: &mut ReplyBuffer,
 ) -> usize {
-    let options = match side {
-        Some(Side::Options(options, _)) => *options,
+    let options = match extras {
+        Some(StepExtras::Options(options, _)) => *options,
         _ => request.expand(|options, _| *options),
     };
     cx.counters.count(Event::CopyHit);
@@ -176,8 +176,8 @@ fn observe_copy(item: Item, cx: &mut Context, key: &[u8], options: &Options, ori
     );
 }
 
-pub fn answer(side: Option<&mut Side>, room: &mut Room) -> usize {
-    let Some(Side::Answer(answer, dialect)) = side else {
+pub fn answer(extras: Option<&mut StepExtras>, room: &mut ReplyBuffer) -> usize {
+    let Some(StepExtras::Answer(answer, dialect)) = extras else {
         unreachable!("a step with no partition is an answer")
     };
     reply::answer(room, answer, dialect).len

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::router::Router;
 use super::visitor::Attempt;
 use crate::shard::context::Context;
-use crate::store::{Chore, Pool, Store};
+use crate::store::{Pool, Store, WorkLeft};
 
 /// How often a busy shard looks for housekeeping while memory is not short.
 const INTERVAL_MICROS: u64 = 1_000;
@@ -58,22 +58,22 @@ impl Housekeeping {
         let since = if let State::KeptOut { since } = self.state { since } else { cx.now.micros };
         let attempt =
             if cx.now.micros < since + KEPT_OUT_MICROS_MAX { Attempt::First } else { Attempt::Reserving };
-        let chore = router.visit(self.shard, attempt, cx, |store, cx| {
+        let work_left = router.visit(self.shard, attempt, cx, |store, cx| {
             other_work(store, cx);
             store.keep_house(&mut cx.counters)
         });
         self.due_at = cx.now.micros + INTERVAL_MICROS;
-        self.state = match chore {
+        self.state = match work_left {
             None => State::KeptOut { since },
-            Some(Chore::None) => State::Done,
-            Some(Chore::More) => State::HasMore,
-            Some(Chore::Waiting) => State::Waiting,
-            Some(Chore::Elsewhere(partition)) => {
+            Some(WorkLeft::None) => State::Done,
+            Some(WorkLeft::More) => State::HasMore,
+            Some(WorkLeft::Waiting) => State::Waiting,
+            Some(WorkLeft::Elsewhere(partition)) => {
                 match router
                     .visit(partition, Attempt::Spinning, cx, |store, cx| store.keep_house(&mut cx.counters))
                 {
-                    Some(Chore::None | Chore::More) => State::HasMore,
-                    Some(Chore::Elsewhere(_) | Chore::Waiting) | None => State::Waiting,
+                    Some(WorkLeft::None | WorkLeft::More) => State::HasMore,
+                    Some(WorkLeft::Elsewhere(_) | WorkLeft::Waiting) | None => State::Waiting,
                 }
             }
         };

@@ -15,5 +15,5 @@ pub use awaited::Wanted;
 pub use housekeeping::Housekeeping;
 pub use partitions::Partitions;
 pub use round::Round;
-pub use router::{ROUND_REQUESTS_MAX, Router, Staged};
+pub use router::{Router, Staged};
 pub use visitor::Attempt;

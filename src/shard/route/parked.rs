@@ -13,7 +13,7 @@ use super::partitions::Partitions;
 use super::round::{self, Batch, Round};
 use super::visitor::{Attempt, Visitor};
 use crate::base::counters::Event;
-use crate::protocol::reply::{REPLY_BYTES_MAX, Room};
+use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 use crate::shard::context::Context;
 use crate::shard::output::Output;
 use crate::sys::inbox::Letter;
@@ -24,7 +24,7 @@ const BYTES_MAX: usize = 384 << 10;
 /// A sender tries again this often, in case the thread that was to run its batch, or to wake it, has
 /// been descheduled outside the partition.
 const RETRY_MICROS: u64 = 1_000;
-const SPARES_AT_EASE: usize = 64;
+const SPARES_KEPT: usize = 64;
 
 #[derive(Default)]
 struct Queue {
@@ -139,7 +139,7 @@ impl Parked {
         rounds: &mut Vec<Box<Round>>,
         copies: &mut Copies,
         cx: &mut Context,
-        room: &mut Room,
+        room: &mut ReplyBuffer,
     ) {
         for mut round in rounds.drain(..) {
             if round.read.is_some() {
@@ -161,7 +161,7 @@ impl Parked {
         visitor: &mut Visitor,
         copies: &mut Copies,
         cx: &mut Context,
-        room: &mut Room,
+        room: &mut ReplyBuffer,
     ) {
         if self.batches_away > 0 && !self.always_forwards && cx.now.micros >= self.retry_at {
             self.retry_at = cx.now.micros + RETRY_MICROS;
@@ -228,7 +228,7 @@ impl Parked {
     /// Frees what a burst has left behind.
     pub fn shrink(&mut self) {
         self.spare_rounds.retain(|round| round.replies.capacity() <= REPLY_BYTES_MAX);
-        self.spare_rounds.truncate(SPARES_AT_EASE);
-        self.spare_batches.truncate(SPARES_AT_EASE);
+        self.spare_rounds.truncate(SPARES_KEPT);
+        self.spare_batches.truncate(SPARES_KEPT);
     }
 }

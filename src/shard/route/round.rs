@@ -7,11 +7,11 @@ use std::mem;
 
 use super::copies::{Copies, Loan, Lookup};
 use super::execute::{self, Executed, Origin};
-use super::steps::{Side, Steps};
+use super::steps::{StepExtras, Steps};
 use crate::base::counters::Event;
 use crate::base::operation::{Key, Now, Op, Refusal, Refused};
 use crate::observe::peer::Peer;
-use crate::protocol::reply::Room;
+use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Replies;
 use crate::store::Store;
@@ -54,22 +54,27 @@ impl Round {
 
     /// Runs the next requests that need no partition. Returns the partition of the one after them, or
     /// `None` at the end of the round.
-    pub fn run_locally(&mut self, copies: &mut Copies, cx: &mut Context, room: &mut Room) -> Option<usize> {
+    pub fn run_locally(
+        &mut self,
+        copies: &mut Copies,
+        cx: &mut Context,
+        room: &mut ReplyBuffer,
+    ) -> Option<usize> {
         if let Some((loan, step)) = self.loan.take() {
             copies.install(&loan, self.steps.get(step, &[]).0.key, &self.lent_value);
         }
         while self.next < self.steps.len() {
             let target = self.steps.target(self.next);
-            let (partition, (request, side)) = (target.partition.into(), self.steps.get(self.next, &[]));
+            let (partition, (request, extras)) = (target.partition.into(), self.steps.get(self.next, &[]));
             let len = if target.is_answer() {
-                execute::answer(side, room)
+                execute::answer(extras, room)
             } else if !target.is_hot || self.wants_loan.is_some() {
                 return Some(partition);
             } else {
                 match copies.look_up(Key { bytes: request.key, hash: target.hash }, partition, cx.now.seconds)
                 {
                     Lookup::Hit(item) => {
-                        execute::from_copy(item, cx, (request, Origin::Parked(&self.peer)), side, room)
+                        execute::from_copy(item, cx, (request, Origin::Parked(&self.peer)), extras, room)
                     }
                     Lookup::Miss { wants_loan } => {
                         cx.counters.count(Event::Forwarded);
@@ -85,7 +90,7 @@ impl Round {
     }
 
     /// Runs the next request and those that follow it in the same partition, and counts them.
-    pub fn run_in(&mut self, store: &mut Store, cx: &mut Context, room: &mut Room) -> usize {
+    pub fn run_in(&mut self, store: &mut Store, cx: &mut Context, room: &mut ReplyBuffer) -> usize {
         let (first, partition) = (self.next, self.steps.target(self.next).partition);
         loop {
             let hash = self.steps.target(self.next).hash;
@@ -94,8 +99,8 @@ impl Round {
             {
                 self.refuse_next();
             }
-            let (request, side) = self.steps.get(self.next, &[]);
-            match execute::in_store(store, cx, (request, side), (hash, Origin::Parked(&self.peer)), room) {
+            let (request, extras) = self.steps.get(self.next, &[]);
+            match execute::in_store(store, cx, (request, extras), (hash, Origin::Parked(&self.peer)), room) {
                 Executed::Answered(len, body) => self.replies.push(&room[..len], body),
                 Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, hash)),
                 Executed::Blocked(read) => {
@@ -119,7 +124,7 @@ impl Round {
 
     /// Makes the next request fail for want of memory.
     pub fn refuse_next(&mut self) {
-        if let (_, Some(Side::Options(options, body))) = self.steps.get(self.next, &[]) {
+        if let (_, Some(StepExtras::Options(options, body))) = self.steps.get(self.next, &[]) {
             let refused = match options.op {
                 Op::Write(write) => write.refused(Refusal::NoMemory, 0),
                 _ => Refused { why: Refusal::NoMemory, removes: false, value_len: 0 },
@@ -144,7 +149,12 @@ impl Round {
 }
 
 /// Runs the next requests of all `rounds` in their partition, and counts them.
-pub fn run_all(rounds: &mut [Box<Round>], store: &mut Store, cx: &mut Context, room: &mut Room) -> usize {
+pub fn run_all(
+    rounds: &mut [Box<Round>],
+    store: &mut Store,
+    cx: &mut Context,
+    room: &mut ReplyBuffer,
+) -> usize {
     let run_group = |group: &mut [Box<Round>]| {
         group.iter().for_each(|round| store.prefetch_item(round.hash()));
         group.iter_mut().map(|round| round.run_in(store, cx, room)).sum::<usize>()

@@ -14,10 +14,10 @@ use super::execute::{self, Executed, Origin};
 use super::parked::Parked;
 use super::partitions::Partitions;
 use super::round::{PREFETCH_GROUP, Round};
-use super::steps::{Side, Steps, Target};
+use super::steps::{StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor};
 use crate::base::counters::Event;
-use crate::base::operation::{KEY_BYTES_MAX, Key};
+use crate::base::operation::{KEY_BYTES_MAX, Key, ROUND_REQUESTS_MAX};
 use crate::config::Config;
 use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
@@ -28,7 +28,6 @@ use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
 
-pub const ROUND_REQUESTS_MAX: usize = 256;
 /// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
 const STAGED_MAX: usize = 64;
 const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
@@ -119,8 +118,8 @@ impl Router {
             let decoded = decoded.insert([0; KEY_BYTES_MAX]);
             request.key = decode_key(request.key, decoded).expect("the parser checked the key");
         }
-        let target = self.target(request.key, options.op.is_plain_read(), cx);
-        self.steps.push_side(Side::Options(*options, body));
+        let target = self.target(request.key, options.op.is_read_only(), cx);
+        self.steps.push_extras(StepExtras::Options(*options, body));
         match input.filter(|_| !is_encoded) {
             Some(input) => self.steps.push(input, request, target),
             None => self.steps.push_owned(request, target),
@@ -169,10 +168,10 @@ impl Router {
                 }
                 preemption::point();
                 let target = steps.target(next);
-                let (partition, (request, side)) = (target.partition.into(), steps.get(next, round.input));
+                let (partition, (request, extras)) = (target.partition.into(), steps.get(next, round.input));
                 let (key, mut wants_loan) = (Key { bytes: request.key, hash: target.hash }, false);
                 if target.is_answer() {
-                    let len = execute::answer(side, output.room());
+                    let len = execute::answer(extras, output.room());
                     output.commit(len, None);
                     next += 1;
                     continue;
@@ -183,7 +182,7 @@ impl Router {
                                 item,
                                 cx,
                                 (request, Origin::Own(round.connection)),
-                                side,
+                                extras,
                                 output.room(),
                             );
                             output.commit(len, None);
@@ -207,7 +206,7 @@ impl Router {
                 let executed = execute::in_store(
                     visitor.store(),
                     cx,
-                    (request, side),
+                    (request, extras),
                     (key.hash, Origin::Own(round.connection)),
                     output.room(),
                 );

@@ -34,8 +34,8 @@ struct Step {
     data_at: u32,
     data_len: u16,
     partition: u16,
-    /// An index into `sides`, for [`Form::Other`].
-    side: u16,
+    /// An index into `all_extras`, for [`Form::Other`].
+    extras: u16,
     key_len: u8,
     is_hot: bool,
     /// Its bytes are in `owned`, not in the input.
@@ -43,7 +43,7 @@ struct Step {
 }
 const _: () = assert!(size_of::<Step>() == 40);
 
-pub enum Side {
+pub enum StepExtras {
     Options(Options, Option<Body>),
     Answer(Answer, Dialect),
 }
@@ -51,7 +51,7 @@ pub enum Side {
 #[derive(Default)]
 pub struct Steps {
     steps: Vec<Step>,
-    sides: Vec<Side>,
+    all_extras: Vec<StepExtras>,
     owned: Vec<u8>,
 }
 
@@ -65,7 +65,7 @@ impl Steps {
         self.owned.len()
     }
 
-    /// The request's bytes must lie in `input`. A [`Form::Other`] must follow its `push_side`.
+    /// The request's bytes must lie in `input`. A [`Form::Other`] must follow its `push_extras`.
     #[inline(always)]
     pub fn push(&mut self, input: &[u8], request: Request, target: Target) {
         let place =
@@ -81,19 +81,19 @@ impl Steps {
         self.push_at(key_at, key_at + request.key.len(), true, request, target);
     }
 
-    pub fn push_side(&mut self, side: Side) {
-        self.sides.push(side);
+    pub fn push_extras(&mut self, extras: StepExtras) {
+        self.all_extras.push(extras);
     }
 
     pub fn push_answer(&mut self, answer: Answer, dialect: Dialect) {
-        self.push_side(Side::Answer(answer, dialect));
+        self.push_extras(StepExtras::Answer(answer, dialect));
         self.push_owned(Request::other(&[], &[]), Target::NOWHERE);
     }
 
     #[inline(always)]
     fn push_at(&mut self, key_at: usize, data_at: usize, is_owned: bool, request: Request, target: Target) {
         let Target { hash, partition, is_hot } = target;
-        let side = self.sides.len().wrapping_sub(1) as u16;
+        let extras = self.all_extras.len().wrapping_sub(1) as u16;
         // Unlike `push`, this builds the step in place.
         self.steps.extend(std::iter::once_with(|| Step {
             hash,
@@ -102,7 +102,7 @@ impl Steps {
             data_at: data_at as u32,
             data_len: request.data.len() as u16,
             partition,
-            side,
+            extras,
             key_len: request.key.len() as u8,
             is_hot,
             is_owned,
@@ -117,21 +117,21 @@ impl Steps {
 
     /// The request, and what lies to the side of it if it is a [`Form::Other`].
     #[inline(always)]
-    pub fn get<'a>(&'a mut self, index: usize, input: &'a [u8]) -> (Request<'a>, Option<&'a mut Side>) {
+    pub fn get<'a>(&'a mut self, index: usize, input: &'a [u8]) -> (Request<'a>, Option<&'a mut StepExtras>) {
         let step = &self.steps[index];
         let bytes = if step.is_owned { &self.owned[..] } else { input };
         let part = |at: u32, len: usize| &bytes[at as usize..at as usize + len];
         let (key, data) = (part(step.key_at, step.key_len.into()), part(step.data_at, step.data_len.into()));
-        let side = matches!(step.form, Form::Other).then(|| &mut self.sides[usize::from(step.side)]);
-        (Request { form: step.form, key, data }, side)
+        let extras = matches!(step.form, Form::Other).then(|| &mut self.all_extras[usize::from(step.extras)]);
+        (Request { form: step.form, key, data }, extras)
     }
 
     /// Moves a step to a list that can outlive `input`.
     pub fn move_to(&mut self, index: usize, input: &[u8], other: &mut Self) {
         let target = self.target(index);
-        let (request, side) = self.get(index, input);
-        if let Some(side) = side {
-            other.push_side(mem::replace(side, Side::Answer(Answer::OK, Dialect::TEXT)));
+        let (request, extras) = self.get(index, input);
+        if let Some(extras) = extras {
+            other.push_extras(mem::replace(extras, StepExtras::Answer(Answer::OK, Dialect::TEXT)));
         }
         other.push_owned(request, target);
     }
@@ -139,7 +139,7 @@ impl Steps {
     #[inline]
     pub fn clear(&mut self) {
         self.steps.clear();
-        self.sides.clear();
+        self.all_extras.clear();
         self.owned.clear();
     }
 }

@@ -5,7 +5,7 @@ use crate::base::counters::Event;
 use crate::base::holdings::Queue;
 use crate::base::operation::PAGE_BYTES;
 use crate::base::removals::Cause;
-use crate::store::context::list_removal;
+use crate::store::access::list_removal;
 use crate::store::flash::{Locator, Purpose, Read, ReadFailure, Refusal, Victim};
 use crate::store::items::Found;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, LENT, STALE};

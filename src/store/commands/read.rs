@@ -3,7 +3,7 @@
 use super::transaction::{Applied, Transaction};
 use crate::base::counters::Event;
 use crate::base::operation::{Fetch, Item, Key, NEVER, Outcome, Ttl};
-use crate::store::context::Context;
+use crate::store::access::StoreAccess;
 use crate::store::items::{Found, Items};
 use crate::store::log::Address;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
@@ -48,7 +48,7 @@ fn miss<'a>(mut tx: Transaction<'a>, key: Key, event: Event) -> Applied<'a> {
 #[inline(always)]
 fn hit<'a>(mut tx: Transaction<'a>, found: &Found) -> Applied<'a> {
     let marked = after_use(&mut tx, found);
-    let Context { items, counters, .. } = tx.into_context();
+    let StoreAccess { items, counters, .. } = tx.into_context();
     let (item, body) = items.mark_and_view(found, &marked);
     counters.count_item(Event::GetHit, item.size);
     (Outcome::Found(item), body)
@@ -114,7 +114,7 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
         tx.items.mark(found.address, &header);
     }
 
-    let Context { items, counters, .. } = tx.into_context();
+    let StoreAccess { items, counters, .. } = tx.into_context();
     let (item, body) = items.view(&found);
     let event = if fetch.lifetime.touch.is_some() { Event::TouchHit } else { Event::GetHit };
     counters.count_item(event, item.size);

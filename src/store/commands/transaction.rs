@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
 use crate::base::operation::{Key, NEVER, Outcome, SizeLimit};
+use crate::store::access::StoreAccess;
 use crate::store::cas::CasSequence;
-use crate::store::context::Context;
 use crate::store::housekeeping::Housekeeper;
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
@@ -20,7 +20,7 @@ use crate::store::sampler::Sampler;
 pub type Applied<'a> = (Outcome<'a>, Option<&'a Arc<Body>>);
 
 pub struct Transaction<'a> {
-    context: Context<'a>,
+    context: StoreAccess<'a>,
     housekeeper: &'a mut Housekeeper,
     sampler: &'a mut Sampler,
     cas: &'a mut CasSequence,
@@ -28,10 +28,10 @@ pub struct Transaction<'a> {
 }
 
 impl<'a> Deref for Transaction<'a> {
-    type Target = Context<'a>;
+    type Target = StoreAccess<'a>;
 
     #[inline(always)]
-    fn deref(&self) -> &Context<'a> {
+    fn deref(&self) -> &StoreAccess<'a> {
         &self.context
     }
 }
@@ -46,7 +46,7 @@ impl DerefMut for Transaction<'_> {
 impl<'a> Transaction<'a> {
     #[inline(always)]
     pub fn new(
-        context: Context<'a>,
+        context: StoreAccess<'a>,
         housekeeper: &'a mut Housekeeper,
         sampler: &'a mut Sampler,
         cas: &'a mut CasSequence,
@@ -57,7 +57,7 @@ impl<'a> Transaction<'a> {
 
     /// For an outcome that borrows from its item.
     #[inline(always)]
-    pub fn into_context(self) -> Context<'a> {
+    pub fn into_context(self) -> StoreAccess<'a> {
         self.context
     }
 
@@ -103,9 +103,9 @@ impl<'a> Transaction<'a> {
     #[inline(always)]
     pub fn sample(&mut self, hash: u64, access: impl FnOnce(&Items) -> Access) {
         if self.sampler.wants(hash) {
-            let Context { items, counters, now } = &mut self.context;
+            let StoreAccess { items, counters, now } = &mut self.context;
             let access = access(items);
-            self.sampler.sample(Context { items, counters, now: *now }, hash, access);
+            self.sampler.sample(StoreAccess { items, counters, now: *now }, hash, access);
         }
     }
 

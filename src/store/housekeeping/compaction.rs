@@ -1,7 +1,7 @@
 //! Frees the room that overwritten and deleted items have left in segments.
 
 use crate::base::counters::Event;
-use crate::store::context::Context;
+use crate::store::access::StoreAccess;
 use crate::store::items::Found;
 use crate::store::log::Place;
 
@@ -13,7 +13,7 @@ pub struct Compactor {
 
 impl Compactor {
     /// Moves the live items out of a segment that is at least `percent` garbage, if one is near.
-    pub fn compact(&mut self, cx: &mut Context, live: &mut Vec<Found>, percent: usize) {
+    pub fn compact(&mut self, cx: &mut StoreAccess, live: &mut Vec<Found>, percent: usize) {
         const SAMPLE: usize = 32;
         const SAMPLES_MAX: usize = 128;
         let segments = cx.items.log().segments();

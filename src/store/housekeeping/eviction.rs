@@ -4,12 +4,12 @@ use std::mem;
 use std::sync::Arc;
 
 use super::ghosts::Ghosts;
-use super::spill::{self, Outlets, Plan, Planner};
+use super::spill::{self, Plan, Planner, SpillTargets};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
 use crate::base::removals::Cause;
-use crate::store::context::{Context, list_removal};
+use crate::store::access::{StoreAccess, list_removal};
 use crate::store::flash::Refusal;
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{FETCHED, ON_FLASH};
@@ -20,7 +20,7 @@ use crate::store::policy::{Policy, QueueState, Use};
 
 /// After this many segments in a row of nothing but used items, one is evicted regardless, so that
 /// a write never waits for a pass over the whole cache.
-const REPRIEVES_MAX: u32 = 256;
+const KEPT_SEGMENTS_MAX: u32 = 256;
 
 pub struct Evictor {
     policy: Policy,
@@ -151,7 +151,7 @@ impl Evictor {
     /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.
     ///
     /// False if it waits for the flash tier, which it does only if `may_wait`.
-    pub fn evict(&mut self, cx: &mut Context, items: &mut Vec<Found>, may_wait: bool) -> bool {
+    pub fn evict(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, may_wait: bool) -> bool {
         self.fit_ghosts(cx.items);
         cx.items.log_mut().find_middles();
         let (capacity, cold_bytes) = (self.capacity(cx.items), cx.items.log().bytes_in(Queue::Cold) as u64);
@@ -161,21 +161,27 @@ impl Evictor {
         if let Ok(mut balance) = pool.balance.try_lock() {
             self.policy.consult(&mut balance, pool.budget.shards());
         }
-        let (may_keep, now_micros) = (self.reprieves < REPRIEVES_MAX, cx.now.micros);
+        let (may_keep, now_micros) = (self.reprieves < KEPT_SEGMENTS_MAX, cx.now.micros);
         let plan =
             cx.items.flash().map(|flash| self.planner.plan(cx.items, flash, capacity, may_keep, now_micros));
         let due = self.next_queue(cx.items.log(), now_micros);
-        let (queue, outlets) = match plan {
-            _ if !self.evicts => (due, Outlets { flash: true, cold: true }),
+        let (queue, targets) = match plan {
+            _ if !self.evicts => (due, SpillTargets { flash: true, cold: true }),
             Some(Plan::Wait) if may_wait => return false,
-            None | Some(Plan::Wait) => (due, Outlets::default()),
-            Some(Plan::EvictCold) => (Some(Queue::Cold), Outlets::default()),
-            Some(Plan::Judge(outlets)) => (due, outlets),
+            None | Some(Plan::Wait) => (due, SpillTargets::default()),
+            Some(Plan::EvictCold) => (Some(Queue::Cold), SpillTargets::default()),
+            Some(Plan::Judge(targets)) => (due, targets),
         };
-        queue.is_none_or(|queue| self.judge(cx, items, queue, outlets))
+        queue.is_none_or(|queue| self.judge(cx, items, queue, targets))
     }
 
-    fn judge(&mut self, cx: &mut Context, items: &mut Vec<Found>, queue: Queue, outlets: Outlets) -> bool {
+    fn judge(
+        &mut self,
+        cx: &mut StoreAccess,
+        items: &mut Vec<Found>,
+        queue: Queue,
+        targets: SpillTargets,
+    ) -> bool {
         let Some(victim) = cx.items.log().oldest(queue) else { return true };
         let arrival = cx.items.log().segments()[victim as usize].arrival;
         if queue == Queue::Probation {
@@ -184,11 +190,11 @@ impl Evictor {
         let is_whole = self.gather_oldest(cx, victim, items);
         self.planner.learn_from(cx.items, items);
 
-        let spares_used = self.reprieves < REPRIEVES_MAX;
+        let spares_used = self.reprieves < KEPT_SEGMENTS_MAX;
         let destination = |all: &Items, found: &Found| match Policy::destination(found.header.mark()) {
             Some(_) if spares_used && found.header.is(ON_FLASH) => Some(Queue::Cold),
             Some(to) if spares_used => Some(to),
-            _ => (outlets.cold && !spill::is_movable(all, found)).then_some(Queue::Cold),
+            _ => (targets.cold && !spill::is_movable(all, found)).then_some(Queue::Cold),
         };
         let mut bound_for = [0; 4];
         items
@@ -210,7 +216,7 @@ impl Evictor {
         let mut body_len = 0;
         for mut found in items.drain(..) {
             let Some(to) = common.or_else(|| destination(cx.items, &found)) else {
-                if !(outlets.flash
+                if !(targets.flash
                     && found.header.expiry > cx.now.seconds
                     && spill::is_movable(cx.items, &found))
                 {
@@ -240,7 +246,7 @@ impl Evictor {
 
     /// False if the item must wait.
     #[cold]
-    fn spill_item(&mut self, cx: &mut Context, found: &Found, queue: Queue) -> bool {
+    fn spill_item(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue) -> bool {
         let size = cx.items.size(found);
         match spill::spill(cx, found) {
             Ok(()) => _ = self.policy.note_eviction(queue, size),
@@ -263,7 +269,7 @@ impl Evictor {
 
     /// Lists the items to judge, and says whether they are the whole segment. Large items end the
     /// list early: once they weigh a segment, or where one is much younger than the rest.
-    fn gather_oldest(&self, cx: &mut Context, victim: u32, items: &mut Vec<Found>) -> bool {
+    fn gather_oldest(&self, cx: &mut StoreAccess, victim: u32, items: &mut Vec<Found>) -> bool {
         let arrival = cx.items.log().segments()[victim as usize].arrival;
         let peers_until = arrival.micros + cx.now.micros.saturating_sub(arrival.micros) / 16;
         let (mut body_len, mut stop) = (0, None);
@@ -286,7 +292,7 @@ impl Evictor {
     }
 
     #[inline]
-    fn evict_item(&mut self, cx: &mut Context, found: &Found, queue: Queue) {
+    fn evict_item(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue) {
         let (header, size) = (&found.header, cx.items.size(found));
         if header.expiry <= cx.now.seconds {
             return cx.expire(found);

@@ -2,7 +2,7 @@
 
 use crate::base::counters::Event;
 use crate::base::operation::NEVER;
-use crate::store::context::Context;
+use crate::store::access::StoreAccess;
 use crate::store::items::Found;
 use crate::store::log::record::Header;
 
@@ -10,7 +10,7 @@ use crate::store::log::record::Header;
 const SWEPT_SEGMENTS_PER_SECOND: usize = 4096;
 
 /// Removes the expired items of the next segment that may have some.
-pub fn sweep(cx: &mut Context, expired: &mut Vec<Found>) {
+pub fn sweep(cx: &mut StoreAccess, expired: &mut Vec<Found>) {
     let now = cx.now.seconds;
     if cx.items.calendar_mut().is_between_passes() {
         cx.counters.count(Event::SweepStarted);

@@ -14,9 +14,9 @@ use std::sync::Arc;
 
 use self::compaction::Compactor;
 use self::eviction::Evictor;
-use super::context::Context;
-use super::items::{Found, Items, Remains};
-use super::memory::budget::{HAS_NOTHING, HAS_WASTE, Standing};
+use super::access::StoreAccess;
+use super::items::{FlushedMemory, Found, Items};
+use super::memory::budget::{HAS_NOTHING, HAS_WASTE, ReclaimRank};
 use super::memory::pool::Pool;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
@@ -25,12 +25,12 @@ use crate::base::operation::Now;
 const SPARE_SEGMENTS_MIN: usize = 2;
 const SPARE_SEGMENTS_MAX: usize = 4;
 /// Spare memory that an arena may keep while the cache is not full: the rest of a huge page, and some.
-const SPARE_BYTES_AT_EASE: usize = 3 << 20;
+const SPARE_BYTES_WHEN_NOT_FULL: usize = 3 << 20;
 
 /// With less garbage than this a full cache evicts rather than compacts.
 const GARBAGE_PERCENT_WHEN_FULL: usize = 10;
 const GARBAGE_PERCENT_WITHOUT_EVICTIONS: usize = 2;
-const GARBAGE_PERCENT_AT_EASE: usize = 50;
+const GARBAGE_PERCENT_WHEN_NOT_FULL: usize = 50;
 
 /// A step handles at most a segment or a table, in a few tenths of a millisecond at worst.
 const STEPS_PER_SLICE: usize = 2;
@@ -38,7 +38,7 @@ const STEPS_PER_WRITE_MAX: usize = 12;
 
 /// What is left to do after a slice of housekeeping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Chore {
+pub enum WorkLeft {
     None,
     More,
     /// Memory is short, and that other partition is the one to free some.
@@ -49,7 +49,7 @@ pub enum Chore {
 
 #[derive(Clone, Copy)]
 enum Waste {
-    Remains,
+    FlushedMemory,
     Expired,
     SpareSegments,
     SpareIndex,
@@ -66,14 +66,14 @@ pub struct Housekeeper {
     is_paused: bool,
     evictor: Evictor,
     compactor: Compactor,
-    remains: Vec<Remains>,
+    remains: Vec<FlushedMemory>,
     /// Scratch for the items of the segment at hand.
     found: Vec<Found>,
-    published: Standing,
+    published: ReclaimRank,
     /// The garbage and spare bytes at that time.
     published_unused_bytes: usize,
     /// What the oldest victim of all was when last looked up. It only gets younger.
-    oldest_seen: Standing,
+    oldest_seen: ReclaimRank,
     /// The second in which idle pages were last given back.
     pages_released_at: u32,
 }
@@ -150,21 +150,21 @@ impl Housekeeper {
 
     /// Does a bounded slice of whatever is due.
     #[inline]
-    pub fn run_slice(&mut self, cx: &mut Context) -> Chore {
+    pub fn run_slice(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         self.is_paused = false;
         for _ in 0..STEPS_PER_SLICE {
-            let chore = if self.pool.budget.has_room(0) { self.tidy(cx) } else { self.free_memory(cx) };
+            let work_left = if self.pool.budget.has_room(0) { self.tidy(cx) } else { self.free_memory(cx) };
             self.publish(cx.items, cx.now);
-            if chore != Chore::More {
-                return chore;
+            if work_left != WorkLeft::More {
+                return work_left;
             }
         }
-        Chore::More
+        WorkLeft::More
     }
 
     /// Called before a write looks its key up, since this may move items.
     #[inline]
-    pub fn keep_spare_segments(&mut self, cx: &mut Context) {
+    pub fn keep_spare_segments(&mut self, cx: &mut StoreAccess) {
         let frames = cx.items.log().frames();
         if frames.spare_bytes() < SPARE_SEGMENTS_MIN * frames.frame_bytes() {
             self.find_spare_segment(cx);
@@ -172,10 +172,10 @@ impl Housekeeper {
     }
 
     #[cold]
-    fn find_spare_segment(&mut self, cx: &mut Context) {
+    fn find_spare_segment(&mut self, cx: &mut StoreAccess) {
         let segment_bytes = cx.items.log().frames().frame_bytes();
         for step in 0..STEPS_PER_WRITE_MAX {
-            if self.pool.budget.has_room(segment_bytes) || self.free_memory(cx) != Chore::More {
+            if self.pool.budget.has_room(segment_bytes) || self.free_memory(cx) != WorkLeft::More {
                 break;
             }
             cx.counters.add(Event::DirectReclaim, usize::from(step == 0));
@@ -192,7 +192,7 @@ impl Housekeeper {
     }
 
     /// The system gives no more memory, whatever the budget says, so the partition lives on what it has.
-    fn reuse_segments(&mut self, cx: &mut Context) {
+    fn reuse_segments(&mut self, cx: &mut StoreAccess) {
         while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) => self.reclaim(cx, waste),
@@ -206,36 +206,36 @@ impl Housekeeper {
     }
 
     /// Whether a value may grow by `bytes` of pages. It may overdraw the budget, but only once.
-    pub fn can_afford(&mut self, cx: &mut Context, bytes: usize) -> bool {
+    pub fn can_afford(&mut self, cx: &mut StoreAccess, bytes: usize) -> bool {
         if !self.can_free() {
             let frames = cx.items.log().frames();
             return frames.spare_bytes() >= frames.frame_bytes()
                 && (bytes == 0 || self.pool.budget.has_room(bytes));
         }
-        while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == Chore::More {}
+        while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == WorkLeft::More {}
         bytes == 0 || self.pool.budget.used() <= self.pool.budget.ceiling() + self.pool.transit_share()
     }
 
     /// Frees memory until there is room for `bytes`, in this partition alone. False if that takes waiting for flash.
-    pub fn make_room_alone(&mut self, cx: &mut Context, bytes: usize) -> bool {
+    pub fn make_room_alone(&mut self, cx: &mut StoreAccess, bytes: usize) -> bool {
         self.publish(cx.items, cx.now);
         while !self.pool.budget.has_room(bytes) {
             match self.free_memory(cx) {
-                Chore::More => self.publish(cx.items, cx.now),
-                chore => return chore != Chore::Waiting,
+                WorkLeft::More => self.publish(cx.items, cx.now),
+                work_left => return work_left != WorkLeft::Waiting,
             }
         }
         true
     }
 
-    fn free_memory(&mut self, cx: &mut Context) -> Chore {
+    fn free_memory(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         if let Some(waste) = self.waste_when_full(cx.items, cx.now) {
             self.reclaim(cx, waste);
-            return Chore::More;
+            return WorkLeft::More;
         }
         self.publish(cx.items, cx.now);
         let mine = self.published;
-        let is_among_oldest = |oldest: Standing| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
+        let is_among_oldest = |oldest: ReclaimRank| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
         let budget = &self.pool.budget;
         // Moving a value to flash loses nothing, so in need it does not wait for this partition's turn.
         let is_urgent = self.has_flash
@@ -243,40 +243,40 @@ impl Housekeeper {
             && self.evictor.planner().can_make_room(cx.items, cx.now.micros);
         if !is_urgent && (budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen)) {
             match budget.first_to_give() {
-                (HAS_NOTHING, _) => return Chore::None,
+                (HAS_NOTHING, _) => return WorkLeft::None,
                 (oldest, shard) if oldest == HAS_WASTE || !is_among_oldest(oldest) => {
-                    return Chore::Elsewhere(shard);
+                    return WorkLeft::Elsewhere(shard);
                 }
                 (oldest, _) => self.oldest_seen = oldest,
             }
         }
         if !self.is_paused && self.evictor.evict(cx, &mut self.found, true) {
-            Chore::More
+            WorkLeft::More
         } else {
-            Chore::Waiting
+            WorkLeft::Waiting
         }
     }
 
-    fn tidy(&mut self, cx: &mut Context) -> Chore {
+    fn tidy(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         // An arena that holds next to nothing needs no huge page, unless `-L` asks for one.
         let spare_bytes_max = |used: usize| match self.pool.large_pages {
-            true => SPARE_BYTES_AT_EASE,
-            false => SPARE_BYTES_AT_EASE.min(self.spare_bytes_when_full() + 2 * used),
+            true => SPARE_BYTES_WHEN_NOT_FULL,
+            false => SPARE_BYTES_WHEN_NOT_FULL.min(self.spare_bytes_when_full() + 2 * used),
         };
-        if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_AT_EASE) {
+        if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_WHEN_NOT_FULL) {
             self.reclaim(cx, waste);
-            return Chore::More;
+            return WorkLeft::More;
         }
         if self.has_flash && spill::spill_idle(cx, &mut self.found) {
-            return Chore::More;
+            return WorkLeft::More;
         }
         if self.pages_released_at != cx.now.seconds {
             if self.pool.release_surplus(cx.now.seconds) {
-                return Chore::More;
+                return WorkLeft::More;
             }
             self.pages_released_at = cx.now.seconds;
         }
-        Chore::None
+        WorkLeft::None
     }
 
     #[inline]
@@ -303,7 +303,7 @@ impl Housekeeper {
         let (log, index) = (items.log(), items.index());
         let segment_bytes = log.frames().frame_bytes();
         if !self.remains.is_empty() {
-            Some(Waste::Remains)
+            Some(Waste::FlushedMemory)
         } else if is_too_spare(log.frames().spare_bytes(), log.frames().resident()) {
             Some(Waste::SpareSegments)
         } else if items.calendar().is_due(now.seconds) {
@@ -320,9 +320,9 @@ impl Housekeeper {
         }
     }
 
-    fn reclaim(&mut self, cx: &mut Context, waste: Waste) {
+    fn reclaim(&mut self, cx: &mut StoreAccess, waste: Waste) {
         match waste {
-            Waste::Remains => _ = self.remains.pop_if(|remains| !remains.release_slice()),
+            Waste::FlushedMemory => _ = self.remains.pop_if(|remains| !remains.release_slice()),
             Waste::Expired => expiry::sweep(cx, &mut self.found),
             Waste::SpareSegments => cx.items.trim_segments(SPARE_SEGMENTS_MAX),
             Waste::SpareIndex => cx.items.trim_index(),
@@ -333,7 +333,7 @@ impl Housekeeper {
     }
 
     #[inline]
-    fn standing(&self, items: &Items, now: Now) -> Standing {
+    fn standing(&self, items: &Items, now: Now) -> ReclaimRank {
         if self.waste_when_full(items, now).is_some() {
             return HAS_WASTE;
         }

@@ -8,7 +8,7 @@ use crate::base::counters::Event;
 use crate::base::flash::Setting;
 use crate::base::holdings::Queue;
 use crate::base::removals::Cause;
-use crate::store::context::{Context, list_removal};
+use crate::store::access::{StoreAccess, list_removal};
 use crate::store::flash::{Flash, Locator, Purpose, Refusal};
 use crate::store::items::{Found, Items};
 use crate::store::log::Place;
@@ -19,7 +19,7 @@ const LEAST_PART: u64 = 8;
 
 /// Where unused items may go other than out of the cache.
 #[derive(Clone, Copy, Default)]
-pub struct Outlets {
+pub struct SpillTargets {
     pub flash: bool,
     pub cold: bool,
 }
@@ -28,7 +28,7 @@ pub enum Plan {
     /// The disk is catching up.
     Wait,
     EvictCold,
-    Judge(Outlets),
+    Judge(SpillTargets),
 }
 
 /// Estimates how much of a partition's RAM is values that could move.
@@ -54,7 +54,7 @@ impl Planner {
         } else if readiness == Err(Refusal::Busy) {
             Plan::Wait
         } else {
-            Plan::Judge(Outlets { flash: readiness.is_ok(), cold: may_keep && !is_crowded })
+            Plan::Judge(SpillTargets { flash: readiness.is_ok(), cold: may_keep && !is_crowded })
         }
     }
 
@@ -92,7 +92,7 @@ pub fn is_movable(items: &Items, found: &Found) -> bool {
 }
 
 /// Moves the value of an item that `is_movable`.
-pub fn spill(cx: &mut Context, found: &Found) -> Result<(), Refusal> {
+pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Refusal> {
     let (flash, (item, body)) = (cx.items.flash().expect("the item is movable"), cx.items.view(found));
     let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
     let len = item.value_len;
@@ -108,7 +108,7 @@ pub fn spill(cx: &mut Context, found: &Found) -> Result<(), Refusal> {
 }
 
 /// Under `ext_item_age`, goes through a segment that has stood for that long. False if there is nothing to do now.
-pub fn spill_idle(cx: &mut Context, listed: &mut Vec<Found>) -> bool {
+pub fn spill_idle(cx: &mut StoreAccess, listed: &mut Vec<Found>) -> bool {
     let Some(flash) = cx.items.flash() else { return false };
     let (age, now) = (flash.tuning.get(Setting::ItemAge), cx.now);
     let is_old = |queue: &Queue| {

@@ -38,7 +38,7 @@ impl Address {
 
 /// When an item joined its queue.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Arrival {
+pub struct QueuedAt {
     pub micros: u64,
     /// By the log's own clock.
     clock: u64,
@@ -64,7 +64,7 @@ pub struct Segment {
     pub body_bytes: u64,
     pub queue: Queue,
     /// That of its oldest item.
-    pub arrival: Arrival,
+    pub arrival: QueuedAt,
     older: u32,
     newer: u32,
 }
@@ -124,7 +124,7 @@ impl Log {
     }
 
     /// Records that nothing before `start` is live in a segment, and when what follows was stored.
-    pub fn advance_start(&mut self, number: u32, start: u32, arrival: Arrival) {
+    pub fn advance_start(&mut self, number: u32, start: u32, arrival: QueuedAt) {
         let segment = &mut self.segments[number as usize];
         (segment.start, segment.arrival) = (start, arrival);
     }
@@ -164,7 +164,7 @@ impl Log {
     }
 
     #[inline]
-    pub fn first_arrival(&self, queue: Queue) -> Option<Arrival> {
+    pub fn first_arrival(&self, queue: Queue) -> Option<QueuedAt> {
         self.segments.get(self.queues[queue as usize].oldest as usize).map(|segment| segment.arrival)
     }
 
@@ -189,7 +189,7 @@ impl Log {
 
     /// Where an item of `segment` stands, which may know its own arrival.
     #[inline(always)]
-    pub fn position(&self, segment: u32, own: Option<Arrival>) -> Position {
+    pub fn position(&self, segment: u32, own: Option<QueuedAt>) -> Position {
         let Segment { queue, arrival, .. } = self.segments[segment as usize];
         let clock = arrival.clock.max(own.map_or(0, |own| own.clock));
         Position { queue, age: self.clock - clock, queue_age: self.age(queue).unwrap_or(0) }
@@ -197,9 +197,9 @@ impl Log {
 
     /// The arrival of an item that is about to be appended with `added_bytes` that are new to the log.
     #[inline]
-    pub fn arrive(&mut self, added_bytes: usize, micros: u64) -> Arrival {
+    pub fn arrive(&mut self, added_bytes: usize, micros: u64) -> QueuedAt {
         self.clock = self.clock.max(self.evicted_bytes + (self.live_bytes() + added_bytes) as u64);
-        Arrival { micros, clock: self.clock }
+        QueuedAt { micros, clock: self.clock }
     }
 
     pub fn note_eviction(&mut self, size: u32) {
@@ -220,7 +220,7 @@ impl Log {
 
     /// Makes room for a record of `len` bytes whose item has `body_len` more elsewhere.
     #[inline(always)]
-    pub fn append(&mut self, place: Place, len: usize, body_len: usize, arrival: Arrival) -> Address {
+    pub fn append(&mut self, place: Place, len: usize, body_len: usize, arrival: QueuedAt) -> Address {
         let (queue, lane) = match place {
             Place::Newest(queue) => (queue, 0),
             Place::Beside(segment) => (self.segments[segment as usize].queue, 1),
@@ -240,7 +240,7 @@ impl Log {
     }
 
     #[cold]
-    fn open(&mut self, queue: Queue, place: Place, now: Arrival) -> u32 {
+    fn open(&mut self, queue: Queue, place: Place, now: QueuedAt) -> u32 {
         let (older, arrival) = match place {
             Place::Newest(_) => (self.queues[queue as usize].newest, now),
             Place::Beside(segment) => (segment, self.segments[segment as usize].arrival),
@@ -312,7 +312,7 @@ impl Log {
         let bytes = segment.live_bytes as usize + body_len;
         self.queues[segment.queue as usize].bytes -= bytes;
         self.queues[queue as usize].bytes += bytes;
-        (segment.queue, segment.arrival) = (queue, Arrival { micros, clock: self.clock });
+        (segment.queue, segment.arrival) = (queue, QueuedAt { micros, clock: self.clock });
         self.link_after(self.queues[queue as usize].newest, number);
     }
 

@@ -14,10 +14,10 @@ use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// What a shard has to offer. Lower goes first; between the two ends it is the time at which the
 /// shard's oldest item on probation was stored.
-pub type Standing = u64;
+pub type ReclaimRank = u64;
 /// It can free memory without evicting: garbage, expired items or slack.
-pub const HAS_WASTE: Standing = 0;
-pub const HAS_NOTHING: Standing = u64::MAX;
+pub const HAS_WASTE: ReclaimRank = 0;
+pub const HAS_NOTHING: ReclaimRank = u64::MAX;
 
 const RESERVE_BYTES_PER_SHARD: usize = 512 << 10;
 
@@ -101,7 +101,7 @@ impl Budget {
     }
 
     /// Replaces `old`, which must be what this shard published last.
-    pub fn publish(&self, shard: usize, old: Standing, new: Standing) {
+    pub fn publish(&self, shard: usize, old: ReclaimRank, new: ReclaimRank) {
         self.standings[shard].store(new, Relaxed);
         match (old == HAS_WASTE, new == HAS_WASTE) {
             (false, true) => _ = self.wasteful_shards.fetch_add(1, Relaxed),
@@ -125,7 +125,7 @@ impl Budget {
     }
 
     /// The shard that should free memory next. Reads a cache line a shard, so callers remember it.
-    pub fn first_to_give(&self) -> (Standing, usize) {
+    pub fn first_to_give(&self) -> (ReclaimRank, usize) {
         let standings = self.standings.iter().map(|standing| standing.load(Relaxed));
         standings.zip(0..).min().expect("there is at least one shard")
     }

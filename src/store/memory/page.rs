@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::slice;
 
 use crate::base::operation::PAGE_BYTES;
@@ -19,11 +19,17 @@ impl Page {
     /// # Safety
     /// The memory must stay mapped while the result lives, and have no other owner.
     pub unsafe fn new(start: NonNull<[u8; PAGE_BYTES]>) -> Self {
+        start.expose_provenance();
         Self(start)
     }
 
     pub fn start(&self) -> NonNull<u8> {
         self.0.cast()
+    }
+
+    /// Not tied to this page's mapping, since adjacent pages may belong to the next.
+    fn exposed_start(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.0.addr().get())
     }
 
     pub fn precedes(&self, next: &Self) -> bool {
@@ -43,17 +49,17 @@ impl Page {
 
 /// The bytes of `pages`, in as few slices as their places allow.
 pub fn joined(pages: &[Page]) -> impl Iterator<Item = &[u8]> {
-    // SAFETY: each slice covers exactly the pages of its group, which stay borrowed.
-    let join = |group: &[Page]| unsafe {
-        slice::from_raw_parts(group[0].start().as_ptr(), group.len() * PAGE_BYTES)
-    };
+    // SAFETY: each slice covers exactly the pages of its group, which stay borrowed. They come from
+    // `mmap` and not from Rust's allocator, and `new` has exposed each.
+    let join =
+        |group: &[Page]| unsafe { slice::from_raw_parts(group[0].exposed_start(), group.len() * PAGE_BYTES) };
     pages.chunk_by(Page::precedes).map(join)
 }
 
 pub fn joined_mut(pages: &mut [Page]) -> impl Iterator<Item = &mut [u8]> {
     // SAFETY: as in `joined`. The borrow is exclusive, and no page is in two groups.
     let join = |group: &mut [Page]| unsafe {
-        slice::from_raw_parts_mut(group[0].start().as_ptr(), group.len() * PAGE_BYTES)
+        slice::from_raw_parts_mut(group[0].exposed_start(), group.len() * PAGE_BYTES)
     };
     pages.chunk_by_mut(Page::precedes).map(join)
 }

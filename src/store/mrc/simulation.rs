@@ -46,7 +46,7 @@ pub struct Sample {
 
 /// How the client treats a key.
 #[derive(Clone, Copy, Default)]
-struct Habit {
+struct KeyHistory {
     /// Zero is none.
     ttl_seconds: u32,
     /// The low bits of the time at which it was last used.
@@ -79,7 +79,7 @@ pub struct Simulation {
     ranks: Box<[u64]>,
     /// Zero for a key that has only missed.
     sizes: Box<[u32]>,
-    habits: Box<[Habit]>,
+    habits: Box<[KeyHistory]>,
     keys: usize,
     miniatures: [Miniature; POINTS],
     has_expiries: bool,
@@ -87,14 +87,14 @@ pub struct Simulation {
 
 impl Simulation {
     /// A rank, a size and a habit, and a node and an expiry in each miniature.
-    pub const SLOT_BYTES: usize = 8 + 4 + size_of::<Habit>() + POINTS * (6 + 4);
+    pub const SLOT_BYTES: usize = 8 + 4 + size_of::<KeyHistory>() + POINTS * (6 + 4);
 
     pub fn new(slots: usize) -> Self {
         let slots = slots / SET_SLOTS * SET_SLOTS;
         Self {
             ranks: vec![VACANT; slots].into(),
             sizes: vec![0; slots].into(),
-            habits: vec![Habit::default(); slots].into(),
+            habits: vec![KeyHistory::default(); slots].into(),
             keys: 0,
             miniatures: std::array::from_fn(|_| Miniature::new(slots)),
             has_expiries: false,
@@ -131,7 +131,7 @@ impl Simulation {
     fn vacate(&mut self, slot: usize) {
         self.miniatures.iter_mut().for_each(|miniature| miniature.remove(slot, self.sizes[slot]));
         self.keys -= usize::from(self.ranks[slot] != VACANT);
-        (self.ranks[slot], self.sizes[slot], self.habits[slot]) = (VACANT, 0, Habit::default());
+        (self.ranks[slot], self.sizes[slot], self.habits[slot]) = (VACANT, 0, KeyHistory::default());
     }
 
     /// A new key takes the slot of the one that the fewest miniatures hold.

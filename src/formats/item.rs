@@ -75,6 +75,12 @@ pub fn shift(time: u32, lead: i64) -> u32 {
     if time == NEVER { NEVER } else { (i64::from(time) + lead).clamp(0, i64::from(NEVER - 1)) as u32 }
 }
 
+/// The same for both times of an item, whose last access can then be no later than `now`.
+#[inline]
+pub fn shift_times(item: &mut Item, lead: i64, now: u32) {
+    (item.expiry, item.last_access) = (shift(item.expiry, lead), shift(item.last_access, lead).min(now));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,12 +9,12 @@ use crate::base::operation::{Op, Outcome};
 const PREFIXES_PER_SHARD_MAX: usize = 4096;
 
 #[derive(Clone, Default)]
-pub struct Prefixes {
+pub struct Detail {
     delimiter: u8,
     counts: BTreeMap<Box<[u8]>, [u64; 4]>,
 }
 
-impl Prefixes {
+impl Detail {
     pub fn new(delimiter: u8) -> Self {
         Self { delimiter, ..Self::default() }
     }

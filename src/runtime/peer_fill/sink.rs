@@ -1,5 +1,6 @@
 //! Where a fill puts its items: it keeps to the rate limit, counts, and knows when to stop.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,13 +13,13 @@ use base64::prelude::BASE64_STANDARD;
 use super::source::{Connection, number, unexpected};
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER, Now};
 use crate::base::prefix_set::PrefixSet;
+use crate::formats::item::record_bytes;
 use crate::observe::warming::{FillState, Warming};
 use crate::runtime::clock::Clock;
 use crate::runtime::importer::Importer;
-use crate::runtime::worker::Context;
-use crate::shard::Room;
+use crate::runtime::worker::WorkerGroup;
+use crate::shard::WhenFull;
 use crate::store::Portable;
-use crate::transfer::item::record_bytes;
 
 const BATCH_BYTES: usize = 256 << 10;
 /// Requests are sent before any reply is read, so they must fit in the sockets' buffers.
@@ -30,12 +31,14 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 const REFRESH_INTERVAL: Duration = Duration::from_millis(200);
 /// How long a source may go on saying that it is busy.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long a fill that has been stopped goes on reading replies, for the sake of the wins among them.
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(2);
 const BUSY_PAUSE: Duration = Duration::from_millis(200);
 
 /// Keys to fetch with one pipeline of `mg`.
 #[derive(Default)]
 pub struct Fetches {
-    keys: Vec<(Vec<u8>, Room)>,
+    keys: VecDeque<(Vec<u8>, WhenFull)>,
     requests: Vec<u8>,
     sent_second: u32,
     /// The commands that were sent after them, each answered with a line.
@@ -44,10 +47,10 @@ pub struct Fetches {
 
 impl Fetches {
     /// False if the key can be spelt neither as it is nor in base64.
-    pub fn add(&mut self, key: &[u8], room: Room) -> bool {
+    pub fn add(&mut self, key: &[u8], when_full: WhenFull) -> bool {
         let is_spelt = put_command(&mut self.requests, "mg", key, "v f t c u");
         if is_spelt {
-            self.keys.push((key.into(), room));
+            self.keys.push_back((key.into(), when_full));
         }
         is_spelt
     }
@@ -58,8 +61,8 @@ impl Fetches {
 }
 
 fn put_command(requests: &mut Vec<u8>, name: &str, key: &[u8], flags: &str) -> bool {
-    let is_plain = key.iter().all(|&byte| byte > b' ');
-    let encoded = (!is_plain).then(|| BASE64_STANDARD.encode(key));
+    let is_one_word = key.iter().all(|&byte| byte > b' ');
+    let encoded = (!is_one_word).then(|| BASE64_STANDARD.encode(key));
     if encoded.as_ref().is_some_and(|encoded| encoded.len() > KEY_BYTES_MAX) {
         return false;
     }
@@ -70,7 +73,7 @@ fn put_command(requests: &mut Vec<u8>, name: &str, key: &[u8], flags: &str) -> b
 }
 
 pub struct Sink {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     importer: Importer,
     clock: Clock,
     batch_bytes: usize,
@@ -86,7 +89,7 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(context: &Arc<Context>, clock: Clock, bytes_per_second: Option<u64>) -> Self {
+    pub fn new(context: &Arc<WorkerGroup>, clock: Clock, bytes_per_second: Option<u64>) -> Self {
         let (importer, now) = (Importer::new(context), Instant::now());
         let (context, bytes_per_second) = (Arc::clone(context), bytes_per_second.map(|rate| rate as f64));
         Self {
@@ -160,24 +163,24 @@ impl Sink {
 
     /// Its times must be in this server's clock. It gets a CAS value of this server's.
     #[inline]
-    pub fn add(&mut self, mut record: Portable, room: Room) -> io::Result<()> {
+    pub fn add(&mut self, mut record: Portable, when_full: WhenFull) -> io::Result<()> {
         if is_placeholder(&record.item) {
             record.item.expiry = 0;
         }
         (record.item.cas, record.item.claimed) = (0, false);
-        self.importer.add(&record, None, room);
-        self.count(record_bytes(&record), room)
+        self.importer.add(&record, None, when_full);
+        self.count(record_bytes(&record), when_full)
     }
 
     pub fn remove(&mut self, key: &[u8]) -> io::Result<()> {
-        self.add(record_of(key, Item::default()), Room::Evict)
+        self.add(record_of(key, Item::default()), WhenFull::Evict)
     }
 
     #[inline]
-    fn count(&mut self, bytes: usize, room: Room) -> io::Result<()> {
+    fn count(&mut self, bytes: usize, when_full: WhenFull) -> io::Result<()> {
         let warming = &self.context.shared().warming;
         warming.fill_bytes.fetch_add(bytes as u64, Relaxed);
-        if room != Room::IfFree {
+        if when_full != WhenFull::Skip {
             self.has_changes_away = true;
             warming.fill_changes.fetch_add(1, Relaxed);
         } else if let Some(rate) = self.bytes_per_second {
@@ -197,7 +200,7 @@ impl Sink {
     pub fn fetch(&mut self, mut fetches: Fetches, connection: &mut Connection) -> io::Result<()> {
         while !fetches.keys.is_empty() || !self.returns.is_empty() {
             self.request(&mut fetches, connection)?;
-            self.receive(mem::take(&mut fetches), connection, false)?;
+            self.receive(&mut mem::take(&mut fetches), connection, false)?;
         }
         Ok(())
     }
@@ -205,36 +208,62 @@ impl Sink {
     /// Reads the replies to `fetches`, which have been sent. With `is_paced` it keeps to the rate limit.
     pub fn receive(
         &mut self,
-        fetches: Fetches,
+        fetches: &mut Fetches,
         connection: &mut Connection,
         is_paced: bool,
     ) -> io::Result<()> {
-        for (key, room) in fetches.keys {
+        while !fetches.keys.is_empty() {
             if is_paced {
                 self.await_allowance()?;
             }
+            let (key, when_full) = fetches.keys.pop_front().expect("checked above");
             let line = connection.line()?;
             let item = match line {
                 b"EN" => {
-                    if room != Room::IfFree {
+                    if when_full != WhenFull::Skip {
                         self.remove(&key)?;
                     }
                     continue;
                 }
                 _ => parse_value_line(line, fetches.sent_second).ok_or_else(|| unexpected(line))?,
             };
-            if item.won {
-                // The source's clients would otherwise wait for this server to refill it.
-                put_command(self.returns.push_mut(Vec::new()), "md", &key, &format!("I C{}", item.cas));
-            }
+            self.note_win(&key, &item);
             let expiry = if is_placeholder(&item) { 0 } else { item.expiry };
             let item = Item { expiry, last_access: fetches.sent_second, cas: 0, claimed: false, ..item };
             let record = record_of(&key, item);
-            self.importer.add_from(record, room, |piece| connection.fill(piece))?;
+            self.importer.add_from(record, when_full, |piece| connection.fill(piece))?;
             connection.end_block()?;
-            self.count(record_bytes(&record), room)?;
+            self.count(record_bytes(&record), when_full)?;
         }
-        (0..fetches.returns).try_for_each(|_| connection.line().map(drop))
+        (0..mem::take(&mut fetches.returns)).try_for_each(|_| connection.line().map(drop))
+    }
+
+    /// Without its return, the source's clients would wait for this server to refill a stale item.
+    fn note_win(&mut self, key: &[u8], item: &Item) {
+        if item.won {
+            put_command(self.returns.push_mut(Vec::new()), "md", key, &format!("I C{}", item.cas));
+        }
+    }
+
+    /// Discards the replies that are left of `unread`, and returns what they and earlier ones have won.
+    pub fn abandon(&mut self, unread: VecDeque<Fetches>, connection: &mut Connection) -> io::Result<()> {
+        let (deadline, mut value) = (Instant::now() + ABANDON_TIMEOUT, vec![0; 64 << 10]);
+        for fetches in unread {
+            for (key, _) in fetches.keys {
+                if Instant::now() > deadline {
+                    return Err(ErrorKind::TimedOut.into());
+                }
+                let Some(item) = parse_value_line(connection.line()?, 0) else { continue };
+                self.note_win(&key, &item);
+                let (len, step) = (item.value_len as usize, value.len());
+                (0..len)
+                    .step_by(step)
+                    .try_for_each(|at| connection.fill(&mut value[..step.min(len - at)]))?;
+                connection.end_block()?;
+            }
+            (0..fetches.returns).try_for_each(|_| connection.line().map(drop))?;
+        }
+        self.fetch(Fetches::default(), connection)
     }
 
     /// Whether a write or a delete of the source has come that may not be in the cache yet.
@@ -283,8 +312,8 @@ impl Sink {
     }
 
     /// Removes the copies under `prefixes`, and leaves what clients have written.
-    pub fn drop_copies(&mut self, prefixes: PrefixSet) {
-        self.importer.drop_copies(prefixes);
+    pub fn drop_filled_items(&mut self, prefixes: PrefixSet) {
+        self.importer.drop_filled_items(prefixes);
     }
 
     pub fn summary(&self) -> String {

@@ -11,17 +11,17 @@ use crate::base::prefix_set::PrefixSet;
 use crate::config::Failure;
 use crate::observe::warming::FillState;
 use crate::runtime::clock::Clock;
-use crate::runtime::worker::Context;
+use crate::runtime::worker::WorkerGroup;
 use crate::shard::Message;
 
 /// If it is dropped before `begin`, the thread ends quietly.
 pub struct Fill {
-    context: Arc<Context>,
+    context: Arc<WorkerGroup>,
     begin: mpsc::Sender<()>,
 }
 
 impl Fill {
-    pub fn spawn(source: Source, context: &Arc<Context>, clock: Clock) -> Result<Self, Failure> {
+    pub fn spawn(source: Source, context: &Arc<WorkerGroup>, clock: Clock) -> Result<Self, Failure> {
         let settings = context.shared().config.warm_from.clone().expect("it has a source");
         let ((begin, begun), sink) = (mpsc::channel(), Sink::new(context, clock, settings.bytes_per_second));
         let run = move || begun.recv().map_or((), |()| run(&source, &settings.to_string(), sink));
@@ -58,7 +58,7 @@ fn run(source: &Source, name: &str, mut sink: Sink) {
             FillState::Stopped
         }
         Err(error) if error.kind() == ErrorKind::InvalidData => {
-            sink.drop_copies(PrefixSet::everything());
+            sink.drop_filled_items(PrefixSet::everything());
             log::error!("peer fill from {name} has failed, and any copies are dropped: {error}");
             FillState::Failed
         }

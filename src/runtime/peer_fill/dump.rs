@@ -2,6 +2,7 @@
 //!
 //! The keys are listed twice, so that those that have been read come first.
 
+use std::collections::VecDeque;
 use std::io;
 use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +12,7 @@ use percent_encoding::percent_decode;
 use super::sink::{Fetches, Sink};
 use super::source::{Connection, Source, number, unexpected};
 use crate::base::operation::KEY_BYTES_MAX;
-use crate::shard::Room;
+use crate::shard::WhenFull;
 
 pub fn copy(source: &Source, mut values: Connection, sink: &mut Sink) -> io::Result<()> {
     let (items, started) = read_stats(&mut values)?;
@@ -82,9 +83,23 @@ fn copy_listed(
     if first.starts_with(b"BADCLASS") {
         first = sink.ask_patiently(|| start_list(keys, "all"))?;
     }
-    // The source works on one batch while the keys of the next are read.
-    let (mut sent, mut next, mut key) = (Fetches::default(), Fetches::default(), Vec::new());
-    let mut line = &first[..];
+    let mut unread = VecDeque::new();
+    fetch_listed(&first, keys, (values, &mut unread), sink, is_wanted).inspect_err(|error| {
+        if error.kind() == io::ErrorKind::Interrupted {
+            _ = sink.abandon(unread, values);
+        }
+    })
+}
+
+/// `unread` has the requests that have been sent over `values`, and whose replies are still to be read.
+fn fetch_listed(
+    first: &[u8],
+    keys: &mut Connection,
+    (values, unread): (&mut Connection, &mut VecDeque<Fetches>),
+    sink: &mut Sink,
+    is_wanted: impl Fn(&Listed) -> bool,
+) -> io::Result<()> {
+    let (mut next, mut key, mut line) = (Fetches::default(), Vec::new(), first);
     loop {
         let is_last = line == b"END";
         if !is_last {
@@ -95,15 +110,19 @@ fn copy_listed(
                 if !(1..=KEY_BYTES_MAX).contains(&key.len()) {
                     return Err(unexpected(line));
                 }
-                next.add(&key, Room::IfFree);
+                next.add(&key, WhenFull::Skip);
             }
         }
         if next.is_full() || is_last {
             sink.request(&mut next, values)?;
-            sink.receive(mem::replace(&mut sent, mem::take(&mut next)), values, true)?;
+            unread.push_back(mem::take(&mut next));
         }
-        if is_last || sink.is_full() {
-            sink.receive(sent, values, true)?;
+        // The source works on one batch while the keys of the next are read.
+        while unread.len() > usize::from(!is_last && !sink.is_full()) {
+            sink.receive(&mut unread[0], values, true)?;
+            unread.pop_front();
+        }
+        if unread.is_empty() && (is_last || sink.is_full()) {
             return sink.fetch(Fetches::default(), values).and_then(|()| sink.flush());
         }
         line = keys.line()?;

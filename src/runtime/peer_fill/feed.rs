@@ -8,11 +8,11 @@ use super::sink::{Fetches, Sink};
 use super::source::{Connection, number, unexpected};
 use crate::base::operation::{KEY_BYTES_MAX, Now};
 use crate::base::prefix_set::PrefixSet;
+use crate::formats::feed::{self, Status, VERSION};
+use crate::formats::frame::{self, malformed};
+use crate::formats::item;
 use crate::observe::warming::FillState;
-use crate::shard::Room;
-use crate::transfer::feed::{self, Status, VERSION};
-use crate::transfer::frame::{self, malformed};
-use crate::transfer::item;
+use crate::shard::WhenFull;
 
 /// Between two requests, unless the last left something to ask for.
 const INTERVAL: Duration = Duration::from_millis(10);
@@ -102,7 +102,7 @@ impl Follower<'_> {
     }
 
     fn start_over(&mut self, connection: &mut Connection) -> io::Result<()> {
-        self.sink.drop_copies(PrefixSet::everything());
+        self.sink.drop_filled_items(PrefixSet::everything());
         self.sink.warming().fill_restarts.fetch_add(1, Relaxed);
         self.is_copying = true;
         self.sink.warming().advance_fill(FillState::Copying);
@@ -121,23 +121,22 @@ impl Follower<'_> {
             deleted.add(frame::take(&mut frames)?.1.into());
         }
         if deleted.count() > 0 {
-            self.sink.drop_copies(deleted);
+            self.sink.drop_filled_items(deleted);
         }
         let (lead, mut fetches) = (i64::from(asked.seconds) - i64::from(status.second), Fetches::default());
         while !frames.is_empty() {
             let (kind, payload) = frame::take(&mut frames)?;
-            let room =
-                if matches!(kind, feed::COPY | feed::COPY_BY_KEY) { Room::IfFree } else { Room::Evict };
+            let when_full =
+                if matches!(kind, feed::COPY | feed::COPY_BY_KEY) { WhenFull::Skip } else { WhenFull::Evict };
             let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
             match kind {
                 feed::COPY | feed::CHANGE => {
                     let record = item::decode_record(payload).filter(|record| !record.item.on_flash);
                     let mut record = record.ok_or_else(|| malformed("item"))?;
-                    record.item.expiry = item::shift(record.item.expiry, lead);
-                    record.item.last_access = item::shift(record.item.last_access, lead).min(asked.seconds);
-                    self.sink.add(record, room)?;
+                    item::shift_times(&mut record.item, lead, asked.seconds);
+                    self.sink.add(record, when_full)?;
                 }
-                feed::COPY_BY_KEY | feed::CHANGE_BY_KEY if is_key && fetches.add(payload, room) => {}
+                feed::COPY_BY_KEY | feed::CHANGE_BY_KEY if is_key && fetches.add(payload, when_full) => {}
                 feed::COPY_BY_KEY | feed::CHANGE_BY_KEY | feed::REMOVAL if is_key => {
                     self.sink.remove(payload)?
                 }

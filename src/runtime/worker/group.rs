@@ -11,7 +11,7 @@ use super::driver::Waker;
 use crate::base::prefix_set::PrefixSet;
 use crate::config::{Failure, Protocol, Security};
 use crate::runtime::clock::Clock;
-use crate::runtime::flash::{FlashFiles, Heir, Readers};
+use crate::runtime::flash::{FlashFiles, Readers, SealRecipient};
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
 use crate::shard::{Detached, Message, Shared};
@@ -31,7 +31,7 @@ pub enum Phase {
 
 const PHASES: [Phase; 4] = [Phase::Serving, Phase::PreparingToFreeze, Phase::Freezing, Phase::Stopping];
 
-pub struct Departure {
+pub struct DetachedSocket {
     pub socket: OwnedFd,
     pub connection: Detached,
 }
@@ -40,11 +40,11 @@ pub struct Departure {
 #[derive(Default)]
 struct Frozen {
     workers: usize,
-    departures: Vec<Departure>,
+    departures: Vec<DetachedSocket>,
     deleted: PrefixSet,
 }
 
-pub struct Context {
+pub struct WorkerGroup {
     shared: Arc<Shared>,
     system: Arc<System>,
     /// By shard.
@@ -60,7 +60,7 @@ pub struct Context {
     frozen: (Mutex<Frozen>, Condvar),
 }
 
-impl Context {
+impl WorkerGroup {
     pub fn new(shared: Arc<Shared>, system: Arc<System>, wakers: Vec<Waker>, listeners: &[Listener]) -> Self {
         let listener_settings =
             listeners.iter().map(|listener| (listener.protocol, listener.security)).collect();
@@ -82,10 +82,14 @@ impl Context {
     }
 
     /// See [`FlashFiles::start`]. It does nothing without a flash tier.
-    pub fn start_flash(self: &Arc<Self>, past: (Option<u64>, Heir), clock: Clock) -> Result<(), Failure> {
+    pub fn start_flash(
+        self: &Arc<Self>,
+        inherited: (Option<u64>, SealRecipient),
+        clock: Clock,
+    ) -> Result<(), Failure> {
         let context = Arc::clone(self);
         let wake_shards = move || context.wakers.iter().for_each(Waker::wake);
-        self.flash().map_or(Ok(()), |(files, _)| files.start(past, clock, wake_shards))
+        self.flash().map_or(Ok(()), |(files, _)| files.start(inherited, clock, wake_shards))
     }
 
     pub fn flash(&self) -> Option<&(Arc<FlashFiles>, Option<Arc<Readers>>)> {
@@ -149,7 +153,7 @@ impl Context {
 
     /// Returns once no worker will run another request, with their connections, and with the prefixes
     /// whose deletion they have confirmed and not finished.
-    pub fn freeze(&self) -> (Vec<Departure>, PrefixSet) {
+    pub fn freeze(&self) -> (Vec<DetachedSocket>, PrefixSet) {
         self.enter(Phase::Freezing);
         let (frozen, changed) = &self.frozen;
         let frozen = changed.wait_while(frozen.lock().expect(NO_PANIC), |it| it.workers < self.wakers.len());
@@ -161,7 +165,7 @@ impl Context {
         self.can_freeze[shard].store(can, Relaxed);
     }
 
-    pub(super) fn note_frozen(&self, departures: Vec<Departure>, deleted: Vec<Arc<[u8]>>) {
+    pub(super) fn note_frozen(&self, departures: Vec<DetachedSocket>, deleted: Vec<Arc<[u8]>>) {
         let mut frozen = self.frozen.0.lock().expect(NO_PANIC);
         frozen.workers += 1;
         frozen.departures.extend(departures);

@@ -7,7 +7,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Key, Now};
 use crate::base::removals::Cause;
 
-pub struct Context<'a> {
+pub struct StoreAccess<'a> {
     pub items: &'a mut Items,
     /// Those of the thread that does the work, so that counting writes none of the partition's memory.
     pub counters: &'a mut Counters,
@@ -20,13 +20,13 @@ pub fn list_removal(counters: &mut Counters, items: &Items, found: &Found, cause
     counters.removals.add(cause, items.key(found), items.view(found).0);
 }
 
-impl Context<'_> {
+impl StoreAccess<'_> {
     /// Removes an item that it finds expired.
     #[inline(always)]
     pub fn find(&mut self, key: Key) -> Option<Found> {
         let found = self.items.find(key)?;
         if found.header.expiry <= self.now.seconds {
-            Context { items: self.items, counters: self.counters, now: self.now }
+            StoreAccess { items: self.items, counters: self.counters, now: self.now }
                 .expire_on_read(found.hash, found.address);
             return None;
         }
