@@ -98,8 +98,9 @@ def test_every_dashboard_query_and_every_alerts_metric_has_data(tmp_path: Path) 
 
     pem = tmp_path / "server.pem"
     pem.write_text(run(*"openssl req -x509 -newkey ed25519 -nodes -subj /CN=cache -keyout -".split()))
-    with reserved_port() as metrics_port, reserved_port() as plain_port:
+    with reserved_port() as metrics_port, reserved_port() as plain_port, reserved_port() as no_source:
         flags = ["-Z", "-o", f"ssl_chain_cert={pem}", "-l", f"notls:{HOST}:{plain_port}", "-m", "8"]
+        flags += ["--warm-from", f"{HOST}:{no_source}"]
         address = f"{HOST}:{metrics_port}"
         with shardcached(*flags, "--metrics", address), prometheus(address, tmp_path) as query:
             client = pymemcache.Client((HOST, plain_port))
@@ -111,7 +112,7 @@ def test_every_dashboard_query_and_every_alerts_metric_has_data(tmp_path: Path) 
             def all_have_data() -> bool:
                 client.set_many(dict.fromkeys(keys, b"x" * 1000))
                 client.get_many(keys)
-                unanswered.difference_update(list(filter(has_data, unanswered)))
+                unanswered.difference_update([query for query in unanswered if has_data(query)])
                 return not unanswered
 
             eventually(all_have_data)

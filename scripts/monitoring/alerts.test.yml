@@ -179,6 +179,12 @@ tests:
         values: 0x10
       - series: memcached_uptime_seconds{instance="old"}
         values: 9000+60x10
+      - series: shardcached_warm_start{instance="filled"}
+        values: 0x10
+      - series: memcached_uptime_seconds{instance="filled"}
+        values: 0+60x10
+      - series: shardcached_peer_fill_items_total{instance="filled"}
+        values: 500x10
     promql_expr_test:
       - expr: group by (instance) (ALERTS{alertname="CacheStartedCold",alertstate="firing"})
         eval_time: 5m

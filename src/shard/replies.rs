@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::protocol::Options;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
-use crate::store::flash::Read;
+use crate::store::flash_read::Read;
 use crate::store::{Body, Store};
 
 /// A request that has run and has found an item whose value is on flash.

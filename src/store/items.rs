@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::flash::{Flash, Locator, Read, Stubs};
+use super::flash::{Flash, Locator, Stubs};
+use super::flash_read::Read;
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
 use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, ON_FLASH, STALE};

@@ -7,7 +7,8 @@ use crate::base::counters::Counters;
 use crate::shard::context::Context;
 use crate::shard::route::{Attempt, Router};
 use crate::store::Store;
-use crate::store::flash::{Flash, Read, Victim};
+use crate::store::flash::{Flash, Victim};
+use crate::store::flash_read::Read;
 
 /// What rescues may have of the disk's queue and of memory, so that clients' reads come first.
 const RESCUES_MAX: usize = 32;

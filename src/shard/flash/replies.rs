@@ -15,7 +15,7 @@ use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::Output;
 use crate::shard::replies::{Deferred, Part, Replies};
 use crate::shard::route::{Attempt, Router};
-use crate::store::flash::{Read, ReadFailure};
+use crate::store::flash_read::{Read, ReadFailure};
 use crate::store::{KeyHasher, Pool};
 
 const WINDOW_BYTES_MAX: usize = 4 << 20;

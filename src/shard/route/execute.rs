@@ -13,7 +13,7 @@ use crate::protocol::reply::{self, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Deferred;
-use crate::store::flash::Read;
+use crate::store::flash_read::Read;
 use crate::store::{Applied, Body, Store};
 
 pub enum Executed<'a> {

@@ -15,7 +15,7 @@ use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Replies;
 use crate::store::Store;
-use crate::store::flash::Read;
+use crate::store::flash_read::Read;
 
 #[derive(Default)]
 pub struct Round {

@@ -23,7 +23,7 @@ use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::{self, Output};
-use crate::store::flash::Read;
+use crate::store::flash_read::Read;
 use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;

@@ -13,15 +13,14 @@ mod buffers;
 mod extents;
 mod layout;
 mod locator;
-mod read;
 mod stubs;
 mod tier;
 mod tuning;
 
 pub use buffers::Batch;
+pub(super) use extents::PIN;
 pub use extents::Victim;
 pub use layout::{BLOCK_BYTES, Layout};
 pub use locator::Locator;
-pub use read::{Read, ReadFailure};
 pub use stubs::Stubs;
 pub use tier::{Flash, Purpose, Refusal};

@@ -232,11 +232,11 @@ impl Flash {
         }
     }
 
-    pub(super) fn hold(&self, extent: u32, references: u64) {
+    pub(in crate::store) fn hold(&self, extent: u32, references: u64) {
         self.extents.hold(extent, references);
     }
 
-    pub(super) fn release(&self, extent: u32, references: u64) {
+    pub(in crate::store) fn release(&self, extent: u32, references: u64) {
         if self.extents.release(extent, references) {
             self.note_progress();
             self.wake_writers();
@@ -268,7 +268,7 @@ impl Flash {
 
     // For reads
 
-    pub(super) fn is_awaited(&self, extent: u32) -> bool {
+    pub(in crate::store) fn is_awaited(&self, extent: u32) -> bool {
         self.extents.status(extent).live_bytes == 0 && self.extents.free_count() <= self.free_extents_wanted()
     }
 
@@ -277,7 +277,7 @@ impl Flash {
     }
 
     /// `None` if the lock is taken. Otherwise whether the value was in a buffer, and so has been handed over.
-    pub(super) fn find_buffered(&self, locator: Locator, take: impl FnOnce(&[u8])) -> Option<bool> {
+    pub(in crate::store) fn find_buffered(&self, locator: Locator, take: impl FnOnce(&[u8])) -> Option<bool> {
         let extent = self.layout.extent_of(locator.address);
         if self.extents.is_written(extent, self.layout.offset_in_extent(locator.address)) {
             return Some(false);

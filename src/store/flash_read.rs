@@ -5,10 +5,7 @@
 
 use std::sync::Arc;
 
-use super::extents::PIN;
-use super::layout::BLOCK_BYTES;
-use super::locator::Locator;
-use super::tier::Flash;
+use super::flash::{BLOCK_BYTES, Flash, Locator, PIN};
 use crate::base::operation::{Key, PAGE_BYTES};
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
