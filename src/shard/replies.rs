@@ -90,6 +90,15 @@ impl Replies {
         }
     }
 
+    /// The values among them that have left the cache since.
+    pub fn orphaned_bytes(&self) -> usize {
+        let orphaned = |(_, part): &(_, Part)| match part {
+            Part::Body(body) if body.is_orphan() => body.len(),
+            _ => 0,
+        };
+        self.parts.iter().map(orphaned).sum()
+    }
+
     pub fn drop_reads(&mut self, is_unwanted: impl Fn(&Read) -> bool) {
         for part in 0..self.parts.len() {
             self.deferred_mut(part).and_then(|deferred| deferred.read.take_if(|read| is_unwanted(read)));

@@ -137,7 +137,7 @@ impl Read {
         }
         let pages = (rest_start > start).then(|| {
             pages.truncate(rest_start / PAGE_BYTES);
-            (pages.into_orphan(), start)
+            (pages.into_flash_orphan(), start)
         });
         (pages, rest)
     }

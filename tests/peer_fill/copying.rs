@@ -69,6 +69,7 @@ fn a_fill_that_is_stopped_returns_the_rights_to_refill_that_it_has_won() {
     let (proxy, mut at_source) = (Proxy::start(source.address(), false), source.client());
     fill(&mut at_source, 0..3000, 2000);
     (0..3000).for_each(|number| assert_eq!(at_source.line(&format!("md {} I", key(number))), "HD"));
+    proxy.hold(false);
     let node = start_from(proxy.address, "--warm-rate 1");
     let mut client = node.client();
     eventually(PATIENCE, || client.stats().number("warm_bytes") > 0);

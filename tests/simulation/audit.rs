@@ -85,7 +85,11 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
     rest(&mut cluster, finish_disk);
     let pool = Arc::clone(&cluster.shared.pool);
     for transit in [&pool.transit, &pool.long_lines] {
-        assert_eq!((transit.bytes(), transit.waiting()), (0, 0), "bytes in transit, and transfers that wait");
+        assert_eq!(
+            (transit.bytes(), transit.flash_bytes(), transit.waiting()),
+            (0, 0, 0),
+            "bytes in transit, and transfers that wait"
+        );
         assert!(transit.try_take_pass(Pass::Any) && transit.try_take_pass(Pass::Known), "a pass is lost");
     }
     assert!(!pool.budget.has_waste() || pool.budget.has_room(0), "memory is short, and waste is left");

@@ -258,6 +258,13 @@ impl Clients {
         transmits.len() <= FINAL_SENDS_MAX && transmits.iter().all(is_final)
     }
 
+    /// Counts them against a client that does not read, like those of its backlog.
+    pub fn note_orphans_behind(&mut self, id: ConnectionId, bytes: usize) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.note_orphans_behind(bytes);
+        }
+    }
+
     pub fn note_writable(&mut self, id: ConnectionId) {
         self.writable.push(id);
     }

@@ -137,6 +137,8 @@ pub struct Connection {
     /// Its last round stored something.
     is_writer: bool,
     has_been_blocked: bool,
+    /// Values that have left the cache, in the later parts of a reply that waits for this client.
+    orphans_behind_bytes: usize,
     /// The length of a reply lately, which sizes the next round.
     reply_len: u16,
     /// The requests and commands of the round under way.
@@ -170,6 +172,7 @@ impl Connection {
             was_answered: false,
             is_writer: false,
             has_been_blocked: false,
+            orphans_behind_bytes: 0,
             reply_len: FIRST_REPLY_LEN,
             requests: 0,
             kinds: [0; Kind::COUNT],
@@ -347,6 +350,7 @@ impl Connection {
             return None;
         }
         (self.state, self.has_more_reply) = (State::Running, matches!(reply, Reply::Part(_)));
+        self.orphans_behind_bytes = 0;
         self.pace.restart(now_micros);
         match reply {
             Reply::Whole(bytes) | Reply::Part(bytes) => return Some(vec![bytes.into()]),
@@ -478,7 +482,11 @@ impl Connection {
             Piece::Body(body, _) if body.is_orphan() => body.len(),
             _ => 0,
         };
-        self.backlog.iter().map(orphaned).sum()
+        self.backlog.iter().map(orphaned).sum::<usize>() + self.orphans_behind_bytes
+    }
+
+    pub fn note_orphans_behind(&mut self, bytes: usize) {
+        self.orphans_behind_bytes = bytes;
     }
 
     /// Frees its transfer's memory. False if that takes closing the connection.

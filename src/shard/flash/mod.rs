@@ -67,7 +67,7 @@ impl FlashReads {
         let is_behind = self.is_behind(cx.now.micros);
         let Self { flash, jobs, replies, changes, reclaim, .. } = self;
         replies.take_from(output, cx);
-        replies.start(jobs, cx);
+        replies.start(jobs, clients, cx);
         changes.start(router, jobs, !is_behind, cx);
         while let Some((owner, read)) = jobs.pop_finished(cx) {
             match owner {

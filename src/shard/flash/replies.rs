@@ -94,17 +94,22 @@ impl WaitingReplies {
     }
 
     /// Starts the windows for which there is room, oldest first.
-    pub fn start(&mut self, jobs: &mut Jobs, cx: &Context) {
+    pub fn start(&mut self, jobs: &mut Jobs, clients: &mut Clients, cx: &Context) {
         let now_micros = cx.now.micros;
         if mem::replace(&mut self.checked_second, cx.now.seconds) != cx.now.seconds {
             self.give_up_overdue(now_micros);
+            for (&id, waiting) in &self.sending {
+                clients.note_orphans_behind(id, waiting.replies.orphaned_bytes());
+            }
         }
         let (share, mut next, mut awaits_room) = (self.pool.transit_share(), 0, false);
         while let Some(waiting) = self.queued.get_mut(next).filter(|_| !jobs.is_full(now_micros)) {
+            let transit = &self.pool.transit;
             (waiting.parts, waiting.held_bytes) =
                 waiting.replies.measure_window(WINDOW_BYTES_MAX.min(share / 16));
-            if waiting.held_bytes > SMALL_WINDOW_BYTES && (awaits_room || self.pool.transit.bytes() >= share)
-            {
+            // Reads always have half a share. The rest may be values from RAM in these very replies.
+            let is_full = transit.bytes() >= share && transit.flash_bytes() >= share / 2;
+            if waiting.held_bytes > SMALL_WINDOW_BYTES && (awaits_room || is_full) {
                 (next, awaits_room) = (next + 1, true);
                 continue;
             }
@@ -120,6 +125,7 @@ impl WaitingReplies {
 
     fn start_window(&mut self, mut waiting: Waiting, jobs: &mut Jobs, now_micros: u64) {
         self.pool.transit.take(waiting.held_bytes);
+        self.pool.transit.add_flash(waiting.held_bytes);
         (self.last_number, waiting.progress_micros) = (self.last_number + 1, now_micros);
         for part in 0..waiting.parts {
             let read = waiting.replies.deferred_mut(part).and_then(|deferred| deferred.read.take());
@@ -163,6 +169,7 @@ impl WaitingReplies {
         cx: &mut Context,
     ) {
         while let Some(mut waiting) = self.ready.pop_front_if(|_| !output.is_full()) {
+            self.pool.transit.remove_flash(waiting.held_bytes);
             self.pool.transit.give_back(mem::take(&mut waiting.held_bytes));
             for _ in 0..waiting.parts {
                 let (before, part) = waiting.replies.pop_part();

@@ -20,6 +20,7 @@ const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
 pub struct Body {
     pages: Vec<Page>,
     orphaned: AtomicBool,
+    is_from_flash: bool,
     pool: Arc<Pool>,
 }
 
@@ -31,7 +32,7 @@ impl Body {
     pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
         pool.budget.charge(OVERHEAD_BYTES);
         let pages = Vec::with_capacity(len / PAGE_BYTES);
-        Self { pages, orphaned: AtomicBool::new(false), pool: Arc::clone(pool) }
+        Self { pages, orphaned: AtomicBool::new(false), is_from_flash: false, pool: Arc::clone(pool) }
     }
 
     pub fn len(&self) -> usize {
@@ -121,7 +122,14 @@ impl Body {
         body
     }
 
-    /// The same, with adjacent pages as one slice.
+    /// The same for a value that has been read from flash.
+    pub fn into_flash_orphan(mut self) -> Arc<Self> {
+        self.is_from_flash = true;
+        self.pool.transit.add_flash(self.len());
+        self.into_orphan()
+    }
+
+    /// The bytes from `offset` on, with adjacent pages as one slice.
     pub fn slices(&self, offset: usize) -> impl Iterator<Item = &[u8]> {
         let mut skip = offset % PAGE_BYTES;
         page::joined(&self.pages[offset / PAGE_BYTES..]).map(move |bytes| &bytes[mem::take(&mut skip)..])
@@ -155,6 +163,9 @@ impl Drop for Body {
     fn drop(&mut self) {
         if self.is_orphan() {
             self.pool.transit.remove_orphan(self.len());
+        }
+        if self.is_from_flash {
+            self.pool.transit.remove_flash(self.len());
         }
         let cost = OVERHEAD_BYTES + self.pages.len() * PAGE_COST_BYTES;
         self.pool.pages.give_back(mem::take(&mut self.pages));

@@ -19,6 +19,8 @@ pub struct Transit {
     held: AtomicUsize,
     /// Values that have left the cache while a reply still refers to them.
     orphaned: AtomicUsize,
+    /// The part of both that is values read from flash.
+    from_flash: AtomicUsize,
     waiting: AtomicUsize,
     passes: [AtomicBool; 2],
 }
@@ -61,6 +63,18 @@ impl Transit {
 
     pub fn remove_orphan(&self, bytes: usize) {
         self.orphaned.fetch_sub(bytes, Relaxed);
+    }
+
+    pub fn flash_bytes(&self) -> usize {
+        self.from_flash.load(Relaxed)
+    }
+
+    pub fn add_flash(&self, bytes: usize) {
+        self.from_flash.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn remove_flash(&self, bytes: usize) {
+        self.from_flash.fetch_sub(bytes, Relaxed);
     }
 
     pub fn waiting(&self) -> usize {
