@@ -113,6 +113,12 @@ impl Shard {
         self.clients.can_fill_upload(id)
     }
 
+    /// How many bytes of that value are still to come, or 0 if there is none.
+    #[inline]
+    pub fn upload_unread_len(&self, id: ConnectionId) -> usize {
+        self.clients.upload_unread_len(id)
+    }
+
     /// Lets `read` put up to `arrived` bytes straight into that value's pages, and returns how many it
     /// did. The shard must have had all earlier input. A value's last byte always comes through `turn`.
     pub fn fill_upload(

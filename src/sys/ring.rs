@@ -233,14 +233,17 @@ impl Ring {
 
     /// Receives until about `bytes_max` have come: the last buffer may go beyond.
     pub fn receive(&mut self, socket: RawFd, tag: Tag, bytes_max: usize) {
-        let entry = if self.bounds_multishot {
-            opcode::RecvMulti::new(Fd(socket), GROUP).total_len(bytes_max as u32).build()
-        } else {
-            let receive =
-                opcode::Recv::new(Fd(socket), ptr::null_mut(), 0).buf_group(GROUP).ioprio(POLL_FIRST);
-            receive.build().flags(squeue::Flags::BUFFER_SELECT)
-        };
+        if !self.bounds_multishot {
+            return self.receive_when_readable(socket, tag);
+        }
+        let entry = opcode::RecvMulti::new(Fd(socket), GROUP).total_len(bytes_max as u32).build();
         self.push_unborrowed(entry, RECEIVE | tag);
+    }
+
+    /// Receives one buffer, and takes nothing until the socket's low-water mark is reached.
+    pub fn receive_when_readable(&mut self, socket: RawFd, tag: Tag) {
+        let receive = opcode::Recv::new(Fd(socket), ptr::null_mut(), 0).buf_group(GROUP).ioprio(POLL_FIRST);
+        self.push_unborrowed(receive.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE | tag);
     }
 
     /// Completes once, when the descriptor has one of `events` or an error, or its peer has half-closed.

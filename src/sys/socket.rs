@@ -11,3 +11,11 @@ pub fn unread_len(socket: &impl AsFd) -> usize {
     unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::FIONREAD, &raw mut len) };
     len.max(0) as usize
 }
+
+/// A TCP socket counts as readable only with this many bytes, or at its end. A failure costs only wake-ups.
+pub fn set_receive_low_water(socket: &impl AsFd, bytes: usize) {
+    let (descriptor, bytes) = (socket.as_fd().as_raw_fd(), bytes as libc::c_int);
+    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
+    // SAFETY: the option reads one `int`, and the borrow keeps the descriptor open.
+    unsafe { libc::setsockopt(descriptor, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+}

@@ -223,7 +223,7 @@ impl Worker {
         self.send_and_wait();
         if !self.is_draining {
             self.datagrams.read(&mut self.shard, &mut self.inputs);
-            self.polled_streams.read(&mut self.shard, &mut self.inputs, &self.poller);
+            self.polled_streams.read(&mut self.shard, &mut self.inputs, &self.poller, self.now.micros);
             if let Some(streams) = &mut self.ring_streams {
                 streams.decrypt(&mut self.shard, &mut self.inputs, &self.poller);
             }
@@ -266,7 +266,7 @@ impl Worker {
             self.act_on_notices();
         }
         if let Some(streams) = self.ring_streams.as_mut().filter(|_| !self.is_draining) {
-            streams.start_receives(&mut self.shard);
+            streams.start_receives(&mut self.shard, self.now.micros);
         }
         let wait_micros = if has_ring_sends { self.wait_micros_after_sends() } else { self.wait_micros() };
         let Some(streams) = &mut self.ring_streams else { return self.poll(wait_micros.unwrap_or(0)) };

@@ -11,6 +11,7 @@ mod event_loop;
 mod flash_reads;
 mod group;
 mod inputs;
+mod low_water;
 mod polled_stream;
 mod polled_streams;
 mod poller;

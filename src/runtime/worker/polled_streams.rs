@@ -7,6 +7,7 @@ use socket2::Socket;
 
 use super::direct_reads::DirectReads;
 use super::inputs::Inputs;
+use super::low_water::LowWaterMarks;
 use super::polled_stream::{PolledStream, ReadOutcome};
 use super::poller::Poller;
 use super::table::Table;
@@ -21,6 +22,7 @@ pub struct PolledStreams {
     streams: Table<PolledStream>,
     /// Connections that may be readable.
     to_read: VecDeque<ConnectionId>,
+    marks: LowWaterMarks,
 }
 
 impl PolledStreams {
@@ -45,11 +47,13 @@ impl PolledStreams {
     }
 
     pub fn close(&mut self, id: ConnectionId) {
-        self.streams.remove(id).expect("a connection closes once").close();
+        let stream = self.streams.remove(id).expect("a connection closes once");
+        stream.plain_socket().inspect(|socket| self.marks.lower(id, socket));
+        stream.close();
     }
 
     pub fn detach(&mut self, id: ConnectionId) -> Option<Socket> {
-        self.streams.remove(id).map(PolledStream::into_socket)
+        self.streams.remove(id).map(PolledStream::into_socket).inspect(|socket| self.marks.lower(id, socket))
     }
 
     pub fn resume_reading(&mut self, id: ConnectionId) {
@@ -77,7 +81,8 @@ impl PolledStreams {
 
     /// Reads once from each socket that is ready, for as long as `inputs` has room.
     #[inline]
-    pub fn read(&mut self, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
+    pub fn read(&mut self, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller, now_micros: u64) {
+        self.marks.lower_overdue(now_micros, |id| self.streams.get(id)?.plain_socket());
         // These come first, because they must not overtake a connection's bytes in `inputs`.
         let mut direct_reads = DirectReads::default();
         for &id in &self.to_read {
@@ -95,14 +100,20 @@ impl PolledStreams {
                 continue;
             };
             let bytes_max @ 1.. = shard.read_limit(id) else { continue };
+            let mut coming = shard.upload_unread_len(id);
             match stream.read(room, bytes_max, poller) {
-                ReadOutcome::Data(len) => inputs.push_read(id, 0..len),
+                ReadOutcome::Data(len) => {
+                    inputs.push_read(id, 0..len);
+                    coming = coming.saturating_sub(len);
+                }
                 ReadOutcome::Nothing => {}
                 ReadOutcome::Ended => inputs.push_end(id),
                 ReadOutcome::Plaintext(len, end) => inputs.push_plaintext(id, (len, end), shard),
             }
             if stream.is_readable() {
                 self.to_read.push_back(id);
+            } else if let Some(socket) = stream.plain_socket() {
+                self.marks.set(id, socket, coming);
             }
         }
     }

@@ -11,6 +11,7 @@ use socket2::Socket;
 use super::direct_reads::DirectReads;
 use super::driver::Waker;
 use super::inputs::Inputs;
+use super::low_water::LowWaterMarks;
 use super::poller::{Poller, Source};
 use super::ring_tls::{Content, Received, RingTls};
 use super::table::Table;
@@ -34,6 +35,7 @@ pub struct RingStreams {
     completions: Vec<Completion>,
     streams: Table<Stream>,
     tls: RingTls,
+    marks: LowWaterMarks,
     opened: u32,
     /// Connections whose receive is to be started.
     to_arm: VecDeque<ConnectionId>,
@@ -46,8 +48,11 @@ impl RingStreams {
         let registered_bytes = ring.register(memory, len);
         let poller_descriptor = poller.as_raw_fd();
         ring.poll(poller_descriptor, POLLER_TAG, libc::POLLIN);
-        let (completions, streams, tls, to_arm) = Default::default();
-        (Self { ring, poller_descriptor, completions, streams, tls, opened: 0, to_arm }, registered_bytes)
+        let (completions, streams, tls, marks, to_arm) = Default::default();
+        (
+            Self { ring, poller_descriptor, completions, streams, tls, marks, opened: 0, to_arm },
+            registered_bytes,
+        )
     }
 
     pub fn ring(&self) -> &Ring {
@@ -78,6 +83,7 @@ impl RingStreams {
         if awaits_room {
             poller.deregister(&socket);
         }
+        self.marks.lower(id, &socket);
         self.tls.close(id, &socket);
         self.ring.close(socket.into(), tag, is_receiving);
     }
@@ -94,7 +100,9 @@ impl RingStreams {
 
     /// `None` if the ring may still take some of its input.
     pub fn detach(&mut self, id: ConnectionId) -> Option<Socket> {
-        (!self.is_receiving(id)).then(|| self.streams.remove(id))?.map(|stream| stream.socket)
+        let Stream { socket, .. } = (!self.is_receiving(id)).then(|| self.streams.remove(id))??;
+        self.marks.lower(id, &socket);
+        Some(socket)
     }
 
     pub fn resume_reading(&mut self, id: ConnectionId) {
@@ -108,24 +116,29 @@ impl RingStreams {
 
     /// Starts only as many as there are buffers, or a crowd would run out again at once.
     #[inline]
-    pub fn start_receives(&mut self, shard: &mut Shard) {
+    pub fn start_receives(&mut self, shard: &mut Shard, now_micros: u64) {
+        self.marks.lower_overdue(now_micros, |id| self.streams.get(id).map(|stream| &stream.socket));
         let mut direct_reads = DirectReads::default();
         for _ in 0..BUFFERS / 2 {
             let Some(id) = self.to_arm.pop_front() else { return };
             let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving) else {
                 continue;
             };
-            let mut bytes_max = shard.read_limit(id);
+            let (mut bytes_max, mut coming) = (shard.read_limit(id), 0);
             if shard.can_fill_upload(id) && !self.tls.serves(id) {
                 if !direct_reads.is_full() {
                     direct_reads.read(id, &stream.socket, shard);
                 }
                 // Enough to learn that more has come.
-                bytes_max = bytes_max.min(BUFFER_BYTES);
+                (bytes_max, coming) = (bytes_max.min(BUFFER_BYTES), shard.upload_unread_len(id));
             }
+            let (has_mark, socket) = (self.marks.set(id, &stream.socket, coming), stream.socket.as_raw_fd());
             if bytes_max > 0 {
                 stream.is_receiving = true;
-                self.ring.receive(stream.socket.as_raw_fd(), stream.tag, bytes_max);
+                match has_mark {
+                    true => self.ring.receive_when_readable(socket, stream.tag),
+                    false => self.ring.receive(socket, stream.tag, bytes_max),
+                }
             }
         }
     }

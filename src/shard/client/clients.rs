@@ -111,6 +111,11 @@ impl Clients {
         self.connections[id].can_fill_upload()
     }
 
+    #[inline]
+    pub fn upload_unread_len(&self, id: ConnectionId) -> usize {
+        self.connections[id].upload_unread_len()
+    }
+
     pub fn fill_upload(
         &mut self,
         id: ConnectionId,

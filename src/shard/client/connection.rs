@@ -261,6 +261,12 @@ impl Connection {
             && self.shortage().is_none()
     }
 
+    #[inline]
+    pub fn upload_unread_len(&self) -> usize {
+        let upload = self.transfer.as_ref().and_then(|transfer| transfer.upload());
+        upload.filter(|_| self.can_fill_upload()).map_or(0, Upload::unread_len)
+    }
+
     /// Returns how many bytes `read` has put into the pages of its upload.
     pub fn fill_upload(
         &mut self,
