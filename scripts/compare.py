@@ -298,8 +298,8 @@ def parse_options() -> argparse.Namespace:
     add("--protocols", nargs="+", choices=("text", "binary"), help="default: both, or text with --other")
     add("--tls", action="store_true", help="needs openssl, and TLS in memcached and memtier")
     add("--threads", type=positive, help="threads of each server; default: a third of the CPUs")
-    add("--seconds", type=positive, default=4, help="length of one run; default: %(default)s")
-    add("--repeats", type=positive, default=3, help="runs of each workload; default: %(default)s")
+    add("--seconds", type=positive, default=1, help="length of one run; default: %(default)s")
+    add("--repeats", type=positive, default=15, help="runs of each workload; default: %(default)s")
     add(
         "--out",
         type=Path,

@@ -73,6 +73,27 @@ fn uploads_end_where_they_should_wherever_their_pages_do() {
 }
 
 #[test]
+fn every_piece_of_a_slow_upload_is_read_and_so_is_a_short_request_after_it() {
+    on_one_shard(|server| {
+        let (mut watcher, mut client, value) = (server.client(), server.client(), noise(VALUE_BYTES));
+        client.send(format!("set slow 0 0 {VALUE_BYTES}\r\n"));
+        let mut sent_bytes = 0;
+        for piece in value.chunks(90_000) {
+            client.send(piece);
+            sent_bytes += piece.len() as u64;
+            let mut asked_bytes = 0;
+            eventually(PATIENCE, || {
+                asked_bytes += "stats\r\n".len() as u64;
+                watcher.stat("bytes_read") >= sent_bytes + asked_bytes
+            });
+            sent_bytes += asked_bytes;
+        }
+        assert_eq!(client.line(""), "STORED");
+        assert!(client.get("slow") == Some(value));
+    });
+}
+
+#[test]
 fn a_shard_sleeps_while_a_socket_is_full_and_then_sends_the_rest() {
     for half_closes in [false, true] {
         on_one_shard(|server| {
