@@ -79,9 +79,10 @@ fn stop(mut server: Server) {
     assert_eq!(server.stop(Signal::SIGTERM).code(), Some(0));
 }
 
+/// It waits, because the shards may answer before the main thread has logged the end of the start.
 #[track_caller]
 fn assert_logged(server: &Server, words: &str) {
-    assert!(server.log().contains(words), "the log lacks {words:?}");
+    support::eventually(support::PATIENCE, || server.log().contains(words));
 }
 
 fn unix_time() -> u32 {
