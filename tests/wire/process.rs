@@ -188,7 +188,7 @@ fn unprivileged(directory: &Path, memlock_kib: u64) -> Command {
     let copy = directory.join("shardcached");
     fs::set_permissions(directory, fs::Permissions::from_mode(0o755)).unwrap();
     // Written by another process, so that no fork in this one holds the copy open for writing.
-    assert!(Command::new("install").arg(program()).arg(&copy).status().unwrap().success());
+    assert!(Command::new("cp").arg("-p").arg(program()).arg(&copy).status().unwrap().success());
     let mut command = Command::new("sh");
     command.arg("-c").arg(format!(r#"ulimit -l {memlock_kib} && exec "$0" "$@""#)).arg(copy);
     if Uid::effective().is_root() {
