@@ -1,5 +1,6 @@
 //! The server as a process: starting, stopping, and running where little is allowed.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -12,7 +13,9 @@ use nix::unistd::{Pid, Uid, getsid};
 use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
 
 use crate::sandbox::{refusing, refusing_if};
-use crate::support::{Client, PATIENCE, Port, Server, Signal, drivers, eventually, on_each_driver, program};
+use crate::support::{
+    Client, PATIENCE, Port, Server, Signal, drivers, eventually, in_parallel, on_each_driver, program,
+};
 use crate::{noise, numbered, on_each_server};
 
 const NOBODY: u32 = 65534;
@@ -241,6 +244,37 @@ fn where_pinning_is_refused_only_cpus_stops_the_start() {
     assert!(server.log().contains("--cpus: the system refuses to pin"));
 }
 
+/// The CPUs that each shard's thread may run on, as the kernel lists them.
+fn cpus_of_shards(server: &Server) -> Vec<String> {
+    let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten();
+    let statuses = threads.map(|thread| fs::read_to_string(thread.path().join("status")).unwrap());
+    let cpus = |status: String| {
+        status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:\t")).unwrap().to_owned()
+    };
+    statuses.filter(|status| status.starts_with("Name:\tshard-")).map(cpus).collect()
+}
+
+#[test]
+fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
+    const PASSES: usize = 5;
+    let cpus: BTreeSet<_> =
+        core_affinity::get_core_ids().unwrap().iter().map(|cpu| cpu.id.to_string()).collect();
+    let counters = numbered("counter", 8 * cpus.len());
+    on_each_server(&["-t", &cpus.len().to_string()], |server| {
+        server.client().set_all(counters.iter().map(|key| (key.clone(), "0")));
+        in_parallel(cpus.len(), |_| {
+            let mut client = server.client();
+            let pass: String = counters.iter().map(|key| format!("incr {key} 1 noreply\r\n")).collect();
+            client.send(pass.repeat(PASSES));
+            assert_eq!(client.line("mn"), "MN");
+        });
+        let total = (PASSES * cpus.len()).to_string().into_bytes();
+        let expected: Vec<_> = counters.iter().map(|key| (key.clone(), total.clone())).collect();
+        assert_eq!(server.client().get_many(&counters), expected);
+        assert_eq!(BTreeSet::from_iter(cpus_of_shards(server)), cpus);
+    });
+}
+
 /// Listing the CPUs in sysfs for each shard would make the start quadratic in their number.
 #[test]
 fn shards_are_pinned_without_reading_the_topology() {
@@ -253,11 +287,8 @@ fn shards_are_pinned_without_reading_the_topology() {
             counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
         };
         assert!(reads(&server) < reads(&unpinned) + 8, "{} against {}", reads(&server), reads(&unpinned));
-        let threads = fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().flatten();
-        let statuses = threads.map(|thread| fs::read_to_string(thread.path().join("status")).unwrap());
-        let shards: Vec<_> = statuses.filter(|status| status.starts_with("Name:\tshard-")).collect();
-        assert!(shards.len() >= 8);
-        assert!(shards.iter().all(|status| status.contains(&format!("Cpus_allowed_list:\t{cpu}\n"))));
+        let shards = cpus_of_shards(&server);
+        assert!(shards.len() >= 8 && shards.iter().all(|allowed| *allowed == cpu), "{shards:?}");
     });
 }
 
