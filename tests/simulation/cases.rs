@@ -3,12 +3,16 @@
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
 
+use fastrand::Rng;
 use shardcached::base::counters::Event;
+use shardcached::base::flash::Settings;
 use shardcached::config::Config;
 use shardcached::protocol::Group;
-use shardcached::shard::{Message, Requester, Task};
+use shardcached::shard::{Logins, Message, Requester, Task};
+use shardcached::store::Pool;
 
 use crate::cluster::{Client, Cluster, SECOND_MICROS};
+use crate::disk::{Disk, DiskPlan};
 
 fn key_of_shard(cluster: &Cluster, shard: usize) -> String {
     let hasher = cluster.shared.pool.hasher();
@@ -195,4 +199,27 @@ fn after_a_failed_send_a_connection_runs_its_writes_but_not_its_reads() {
     assert!(cluster.is_closed(broken));
     assert_eq!(cluster.total(Event::GetMiss), 3);
     assert_eq!(cluster.ask(other, b"mg last\r\n"), b"HD\r\n");
+}
+
+/// Compacting such an extent would gain nothing, and so would never end.
+#[test]
+fn an_extent_whose_only_waste_is_padding_is_not_compacted() {
+    let config = Config { memory_bytes: 16 << 20, ..Config::default() };
+    let pool = Pool::new(config.memory_bytes, 1, false, 1);
+    let settings = Settings([512, u32::MAX, 2000, 95]);
+    let plan =
+        DiskPlan { devices: 1, extents_each: 8, slot_bytes: 32 << 10, settings, ..DiskPlan::default() };
+    let mut disk = Disk::new(plan, &pool, true);
+    let mut cluster = Cluster::with_pool(config, pool, Logins::default());
+    let (client, value) = (cluster.open(0), "v".repeat(13_000));
+    for key in 0..1500 {
+        cluster.send(client, format!("set {key} 0 0 {} noreply\r\n{value}\r\n", value.len()).as_bytes());
+        for _ in 0..4 {
+            cluster.run_until_asleep();
+            disk.finish(&mut cluster, &mut Rng::with_seed(0));
+            cluster.advance(1000);
+        }
+    }
+    assert_eq!(cluster.total(Event::FlashRewritten), 0);
+    assert!(cluster.total(Event::FlashEvicted) > 0, "flash was never full");
 }

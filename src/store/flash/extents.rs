@@ -18,7 +18,7 @@ pub const PIN: u64 = 1 << 32;
 struct Extent {
     references: AtomicU64,
     sequence: AtomicU64,
-    /// Zero until it is closed.
+    /// The bytes of all values that it has taken. Zero until it is closed.
     filled_bytes: AtomicU32,
     /// What lies before this offset has been written.
     written_bytes: AtomicU32,

@@ -3,6 +3,7 @@
 //! Shards only ever try its lock, and hold it to copy one value. A thread for each device writes the
 //! batches and chooses the extent to reclaim. Figures that only steer decisions are relaxed.
 
+use std::mem;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -50,6 +51,8 @@ pub enum Refusal {
 struct Log {
     /// The open extent, and how much of it is filled.
     open: Option<(u32, usize)>,
+    /// What it has been given without padding, which a compaction would only write again.
+    value_bytes: usize,
     buffers: Buffers,
 }
 
@@ -91,7 +94,7 @@ impl Flash {
             tuning: Tuning::new(settings),
             evicts,
             extents: Extents::new(layout.extents()),
-            log: Mutex::new(Log { open: None, buffers: Buffers::new(devices, buffer_bytes) }),
+            log: Mutex::new(Log { open: None, value_bytes: 0, buffers: Buffers::new(devices, buffer_bytes) }),
             buffer_bytes,
             queued_bytes: AtomicUsize::new(0),
             blocked_since: AtomicU64::new(NOT_BLOCKED),
@@ -199,8 +202,8 @@ impl Flash {
             if !fits(&log) || log.open.is_some_and(|(extent, _)| !is_usable(extent)) {
                 // Once this has taken the last, only rewrites are let in.
                 let next = self.extents.open(is_usable).ok_or_else(|| self.refuse(now_micros))?;
-                if let Some((extent, filled)) = log.open.replace((next, 0)) {
-                    self.extents.close(extent, filled.max(1));
+                if let Some((extent, _)) = log.open.replace((next, 0)) {
+                    self.extents.close(extent, mem::take(&mut log.value_bytes).max(1));
                 }
                 self.wake_writers();
             }
@@ -210,6 +213,7 @@ impl Flash {
             }
         }
         log.buffers.push(value);
+        log.value_bytes += len;
         let (extent, filled) = log.open.as_mut().expect("an extent is open");
         self.extents.hold(*extent, len as u64);
         *filled += len;
