@@ -168,7 +168,8 @@ impl Session {
         self.receive(cluster, ledger);
         let is_answered = self.open.iter().all(|open| open.form == Form::Nothing);
         let delivered = match self.stage {
-            Stage::Reset { delivered } => delivered,
+            // The server may drop a slow client in the very turn in which that resets.
+            Stage::Reset { delivered } if !cluster.was_dropped(self.client) => delivered,
             Stage::Quitting | Stage::Finishing if is_answered => usize::MAX,
             _ => {
                 ledger.unasked_closes += 1;

@@ -48,6 +48,8 @@ struct Socket {
     is_listed: bool,
     is_paused: bool,
     awaits_room: bool,
+    /// The last send was cut short.
+    has_unsent: bool,
 }
 
 /// A shard with the input of a turn, apart from the cluster, so that others can move while it runs.
@@ -253,6 +255,11 @@ impl Cluster {
         self.sockets[client.0].is_closed
     }
 
+    /// Whether the server has closed it with replies unsent, and before any send had failed.
+    pub fn was_dropped(&self, client: Client) -> bool {
+        self.is_closed(client) && self.sockets[client.0].has_unsent
+    }
+
     fn note_readable(&mut self, client: usize) {
         let socket = &mut self.sockets[client];
         let has_news = socket.read_len < socket.requests.len() || socket.is_shut && !socket.has_reported_end;
@@ -403,6 +410,7 @@ impl Cluster {
             socket.has_failed = socket.is_broken;
             let room = if socket.is_broken { 0 } else { socket.window.saturating_sub(socket.replies.len()) };
             let len = transmit.len.min(room);
+            socket.has_unsent = len < transmit.len && !socket.is_broken;
             let mut left = len;
             for chunk in shard.output().chunks(transmit) {
                 let part = &chunk[..chunk.len().min(left)];
