@@ -223,3 +223,38 @@ fn an_extent_whose_only_waste_is_padding_is_not_compacted() {
     assert_eq!(cluster.total(Event::FlashRewritten), 0);
     assert!(cluster.total(Event::FlashEvicted) > 0, "flash was never full");
 }
+
+/// The bytes of the one partition's segments after `sets` large values have passed through 1 MiB. Every
+/// 250th is followed by a small item, and the small items are all read again and again.
+fn segment_bytes_after(sets: usize, plan: DiskPlan) -> u64 {
+    let config = Config { memory_bytes: 1 << 20, item_bytes_max: 64 << 10, ..Config::default() };
+    let pool = Pool::new(config.memory_bytes, 1, false, 1);
+    let mut disk = Disk::new(plan, &pool, true);
+    let mut cluster = Cluster::with_pool(config, pool, Logins::default());
+    let (client, value, mut reads) = (cluster.open(0), "v".repeat(5 * 4096), String::new());
+    for key in 0..sets {
+        let mut requests = format!("set {key} 0 0 {} noreply\r\n{value}\r\n", value.len());
+        if key % 250 == 0 {
+            requests += &format!("set small{key} 0 0 1 noreply\r\nx\r\n");
+            reads += &format!("mg small{key} q\r\n");
+        }
+        cluster.ask(client, (requests + if key % 5 == 0 { &reads } else { "" }).as_bytes());
+        disk.finish(&mut cluster, &mut Rng::with_seed(0));
+        cluster.advance(SECOND_MICROS / 4);
+    }
+    assert_eq!(cluster.ask(client, reads.as_bytes()), b"HD\r\n".repeat(sets.div_ceil(250)));
+    cluster.shard(0).with_store(|store| store.holdings(false).segment_bytes)
+}
+
+#[test]
+fn small_items_that_outlive_many_large_ones_do_not_keep_a_segment_each() {
+    let bytes = segment_bytes_after(15_000, DiskPlan::default());
+    assert!(bytes <= 16 * (8 << 10), "{bytes}");
+}
+
+#[test]
+fn the_stubs_of_large_values_fill_their_segments() {
+    let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
+    let bytes = segment_bytes_after(2_500, plan);
+    assert!(bytes <= 2_500 * 40 + 12 * (8 << 10), "{bytes}");
+}

@@ -209,7 +209,7 @@ impl Evictor {
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
-        let may_relink = is_whole && queue != Queue::Cold;
+        let may_relink = is_whole && queue != Queue::Cold && cx.items.log().is_mostly_filled(victim);
         let common = Queue::ALL.into_iter().find(|&to| may_relink && is_most(bound_for[to as usize]));
         let common =
             common.or((may_relink && bound_for[Queue::Cold as usize] == items.len()).then_some(Queue::Cold));

@@ -296,12 +296,20 @@ impl Log {
     }
 
     /// Appends no more to segments that were opened over `age` ago. Their items are judged together.
+    ///
+    /// A cold segment stays open, since it may last very long and its empty end would be lost all that time.
     pub fn close_older_than(&mut self, age: u64) {
-        for [newest, _] in self.queues.iter_mut().map(|ends| &mut ends.open) {
+        for queue in Queue::ALL {
+            let [newest, _] = &mut self.queues[queue as usize].open;
             if self.segments.get(*newest as usize).is_some_and(|open| self.clock - open.arrival.clock > age) {
                 *newest = NONE;
             }
         }
+    }
+
+    /// False for a segment that was closed early. Its empty end counts as no garbage, so no compaction frees it.
+    pub fn is_mostly_filled(&self, segment: u32) -> bool {
+        self.segments[segment as usize].end as usize >= self.frames.frame_bytes() / 4 * 3
     }
 
     /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest of `queue`.
