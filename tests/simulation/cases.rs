@@ -258,3 +258,24 @@ fn the_stubs_of_large_values_fill_their_segments() {
     let bytes = segment_bytes_after(2_500, plan);
     assert!(bytes <= 2_500 * 40 + 12 * (8 << 10), "{bytes}");
 }
+
+#[test]
+fn new_values_leave_a_compaction_the_room_that_it_needs() {
+    let config = Config { memory_bytes: 1 << 20, item_bytes_max: 128 << 10, ..Config::default() };
+    let pool = Pool::new(config.memory_bytes, 1, false, 1);
+    let settings = Settings([512, u32::MAX, 2000, 95]);
+    let plan =
+        DiskPlan { devices: 1, extents_each: 16, slot_bytes: 256 << 10, settings, ..DiskPlan::default() };
+    let (mut disk, mut random) = (Disk::new(plan, &pool, true), Rng::with_seed(0));
+    let mut cluster = Cluster::with_pool(config, pool, Logins::default());
+    let client = cluster.open(0);
+    for _ in 0..2_000 {
+        let (key, len) = (random.u32(..120), random.usize(1_000..80_000));
+        cluster.send(client, format!("set {key} 0 0 {len} noreply\r\n{}\r\n", "v".repeat(len)).as_bytes());
+        cluster.run_until_asleep();
+        disk.step(&mut cluster, &mut random);
+        cluster.advance(10_000);
+    }
+    assert_eq!(cluster.total(Event::FlashRewriteLost), 0);
+    assert!(cluster.total(Event::FlashRewritten) > 100, "hardly anything was compacted");
+}

@@ -200,6 +200,9 @@ impl Flash {
             self.end_batch(&mut log);
             let is_usable = |extent| !self.is_resting(self.layout.device_of(extent), now_micros);
             if !fits(&log) || log.open.is_some_and(|(extent, _)| !is_usable(extent)) {
+                if purpose == Purpose::Spill && self.would_crowd_out_rewrites(len) {
+                    return Err(self.refuse(now_micros));
+                }
                 // Once this has taken the last, only rewrites are let in.
                 let next = self.extents.open(is_usable).ok_or_else(|| self.refuse(now_micros))?;
                 if let Some((extent, _)) = log.open.replace((next, 0)) {
@@ -218,6 +221,24 @@ impl Flash {
         self.extents.hold(*extent, len as u64);
         *filled += len;
         Ok(self.layout.address(*extent, *filled - len))
+    }
+
+    /// Whether a value that took the last free extent would leave too little of it to empty the victim.
+    fn would_crowd_out_rewrites(&self, len: usize) -> bool {
+        if self.extents.free_count() > 1 {
+            return false;
+        }
+        let Some(victim) = self.victim().filter(|&victim| self.is_current(victim)) else {
+            // Unless one of these holds, `plan` is about to choose one.
+            return !(self.is_inheriting.load(Relaxed)
+                || self.is_full.load(Relaxed)
+                || self.extents.is_any_draining());
+        };
+        let (live_bytes, extent_bytes) =
+            (self.extents.status(victim.extent).live_bytes as usize, self.layout.extent_bytes());
+        let to_rewrite = if victim.evicts { live_bytes.min(extent_bytes / 2) } else { live_bytes };
+        let padding = extent_bytes / self.buffer_bytes * 2 * BLOCK_BYTES;
+        len + to_rewrite + padding > extent_bytes
     }
 
     /// Outlasts a holder that is copying a small value.
