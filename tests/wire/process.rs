@@ -292,6 +292,21 @@ fn shards_are_pinned_without_reading_the_topology() {
     });
 }
 
+/// As in a container that has used up its CPU quota.
+#[test]
+#[ignore = "needs strace"]
+fn a_shard_that_is_descheduled_while_it_starts_still_serves() {
+    let mut command = Command::new("strace");
+    command.args([
+        "-Df",
+        "-o/dev/null",
+        "-etrace=io_uring_enter",
+        "-einject=io_uring_enter:delay_exit=150ms",
+    ]);
+    let server = Server::start_with(command.arg(program()).args(["-t", "1"]));
+    assert_eq!(server.client().line("mn"), "MN");
+}
+
 #[test]
 fn io_uring_is_chosen_where_the_host_allows_it() {
     let expected = if drivers().contains(&"uring") { "io_uring" } else { "epoll" };

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use glommio::{LocalExecutor, LocalExecutorBuilder, Placement};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -16,6 +17,9 @@ const RING_DEPTH: usize = 8;
 const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 /// Less than the three registrations of `IO_MEMORY_BYTES` that an executor attempts.
 const MEMLOCK_STEP_BYTES: u64 = 128 << 10;
+/// Never, in effect. If that timer fires before the task has begun, glommio parks without running it, so a
+/// thread that is descheduled at the wrong moment would never serve.
+const PREEMPT_AFTER: Duration = Duration::from_secs(u32::MAX as u64);
 
 pub struct Executor(LocalExecutor);
 
@@ -33,7 +37,7 @@ impl Executor {
             let allowed = if is_scarce { ALLOWED.load(Relaxed).min(soft) } else { soft };
             setrlimit(Resource::RLIMIT_MEMLOCK, allowed, hard)?;
             // It keeps the thread's own pinning. `Fixed` would read the topology of every CPU, for each shard.
-            let builder = LocalExecutorBuilder::new(Placement::Unbound);
+            let builder = LocalExecutorBuilder::new(Placement::Unbound).preempt_timer(PREEMPT_AFTER);
             match builder.io_memory(IO_MEMORY_BYTES).ring_depth(RING_DEPTH).make() {
                 Err(_) if allowed < soft => ALLOWED.store(allowed + MEMLOCK_STEP_BYTES, Relaxed),
                 made => break made,
