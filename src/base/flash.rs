@@ -44,7 +44,13 @@ pub struct ExtentStatus {
     /// Zero while it is free, and otherwise higher than that of every extent opened before it.
     pub sequence: u64,
     pub live_bytes: u64,
-    pub filled_bytes: u64,
+    pub value_bytes: u64,
+}
+
+impl ExtentStatus {
+    pub fn garbage_bytes(&self) -> u64 {
+        self.value_bytes.saturating_sub(self.live_bytes)
+    }
 }
 
 #[derive(Clone, Debug)]

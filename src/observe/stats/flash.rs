@@ -35,7 +35,7 @@ pub fn general(stats: &mut Stats, report: &Report, status: &Status) {
     stats.add("extstore_pages_free", extents().filter(|extent| extent.sequence == 0).count());
     stats.add("extstore_pages_used", extents().filter(|extent| extent.sequence != 0).count());
     stats.add("extstore_bytes_used", extents().map(|extent| extent.live_bytes).sum::<u64>());
-    let garbage = extents().map(|extent| extent.filled_bytes.saturating_sub(extent.live_bytes));
+    let garbage = extents().map(|extent| extent.garbage_bytes());
     stats.add("extstore_bytes_fragmented", garbage.sum::<u64>());
     stats.add("extstore_limit_maxbytes", status.extent_bytes * status.extents.len() as u64);
     stats.add("extstore_io_queue", status.queued_batches);

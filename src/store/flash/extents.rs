@@ -19,7 +19,7 @@ struct Extent {
     references: AtomicU64,
     sequence: AtomicU64,
     /// The bytes of all values that it has taken. Zero until it is closed.
-    filled_bytes: AtomicU32,
+    value_bytes: AtomicU32,
     /// What lies before this offset has been written.
     written_bytes: AtomicU32,
 }
@@ -71,7 +71,7 @@ impl Extents {
         for (extent, &sequence) in extents.iter().zip(sequences).filter(|(_, sequence)| **sequence != 0) {
             extent.references.store(PIN, Relaxed);
             extent.sequence.store(sequence, Relaxed);
-            extent.filled_bytes.store(layout.extent_bytes() as u32, Relaxed);
+            extent.value_bytes.store(layout.extent_bytes() as u32, Relaxed);
             extent.written_bytes.store(layout.extent_bytes() as u32, Relaxed);
         }
         // In turns that fill all devices at the same rate.
@@ -113,8 +113,8 @@ impl Extents {
     }
 
     /// Gives up the pin of `open`.
-    pub fn close(&self, number: u32, filled_bytes: usize) {
-        self.extents[number as usize].filled_bytes.store(filled_bytes as u32, Relaxed);
+    pub fn close(&self, number: u32, value_bytes: usize) {
+        self.extents[number as usize].value_bytes.store(value_bytes as u32, Relaxed);
         self.release(number, PIN);
     }
 
@@ -131,7 +131,7 @@ impl Extents {
         let left = extent.references.fetch_sub(references, AcqRel) - references;
         if left == 0 {
             extent.sequence.store(0, Relaxed);
-            extent.filled_bytes.store(0, Relaxed);
+            extent.value_bytes.store(0, Relaxed);
             self.freed.fetch_add(1, Relaxed);
             self.free.push(number);
         }
@@ -157,7 +157,7 @@ impl Extents {
         ExtentStatus {
             sequence: extent.sequence.load(Relaxed),
             live_bytes: extent.references.load(Relaxed) % PIN,
-            filled_bytes: extent.filled_bytes.load(Relaxed).into(),
+            value_bytes: extent.value_bytes.load(Relaxed).into(),
         }
     }
 
@@ -167,12 +167,11 @@ impl Extents {
 
     /// The extent with the most garbage if that is `garbage_bytes_min` or more, and otherwise the oldest.
     pub fn choose_victim(&self, garbage_bytes_min: u64, is_usable: impl Fn(u32) -> bool) -> Option<Victim> {
-        let is_closed = |extent: &ExtentStatus| extent.filled_bytes > 0 && extent.live_bytes > 0;
+        let is_closed = |extent: &ExtentStatus| extent.value_bytes > 0 && extent.live_bytes > 0;
         let closed =
             || (0..).zip(self.statuses()).filter(|(number, extent)| is_usable(*number) && is_closed(extent));
-        let garbage = |extent: &ExtentStatus| extent.filled_bytes.saturating_sub(extent.live_bytes);
-        let (emptiest, status) = closed().max_by_key(|(_, extent)| garbage(extent))?;
-        if garbage(&status) >= garbage_bytes_min {
+        let (emptiest, status) = closed().max_by_key(|(_, extent)| extent.garbage_bytes())?;
+        if status.garbage_bytes() >= garbage_bytes_min {
             return Some(Victim::new(emptiest, status, false));
         }
         let (oldest, status) = closed().min_by_key(|(_, extent)| extent.sequence)?;
@@ -187,6 +186,6 @@ impl Extents {
 
     /// Whether one will be free as soon as the reads under way have ended.
     pub fn is_any_draining(&self) -> bool {
-        self.statuses().any(|extent| extent.filled_bytes > 0 && extent.live_bytes == 0)
+        self.statuses().any(|extent| extent.value_bytes > 0 && extent.live_bytes == 0)
     }
 }

@@ -228,7 +228,7 @@ impl Flash {
         if self.extents.free_count() > 1 {
             return false;
         }
-        let Some(victim) = self.victim().filter(|&victim| self.is_current(victim)) else {
+        let Some(victim) = self.current_victim() else {
             // Unless one of these holds, `plan` is about to choose one.
             return !(self.is_inheriting.load(Relaxed)
                 || self.is_full.load(Relaxed)
@@ -236,7 +236,7 @@ impl Flash {
         };
         let (live_bytes, extent_bytes) =
             (self.extents.status(victim.extent).live_bytes as usize, self.layout.extent_bytes());
-        let to_rewrite = if victim.evicts { live_bytes.min(extent_bytes / 2) } else { live_bytes };
+        let to_rewrite = if victim.evicts { live_bytes.min(self.rescue_bytes_max()) } else { live_bytes };
         let padding = extent_bytes / self.buffer_bytes * 2 * BLOCK_BYTES;
         len + to_rewrite + padding > extent_bytes
     }
@@ -286,7 +286,16 @@ impl Flash {
         self.extents.is_current(victim)
     }
 
-    /// Whether a value in use may be kept out of an eviction. At most half are, so that room is made.
+    fn current_victim(&self) -> Option<Victim> {
+        self.victim().filter(|&victim| self.is_current(victim))
+    }
+
+    /// At most half of an evicted extent is kept, so that room is made.
+    fn rescue_bytes_max(&self) -> usize {
+        self.layout.extent_bytes() / 2
+    }
+
+    /// Whether a value in use may be kept out of an eviction.
     pub fn may_rescue(&self, len: usize) -> bool {
         self.rescue_bytes.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(len)).is_ok()
     }
@@ -352,7 +361,7 @@ impl Flash {
     /// Chooses a victim if free extents are few. True if the shards must be woken for a new one.
     pub fn plan(&self, now_micros: u64) -> bool {
         let _planning = self.planning.lock().expect(NO_PANIC);
-        if self.victim().is_some_and(|victim| self.is_current(victim)) {
+        if self.current_victim().is_some() {
             return false;
         }
         self.victim.store(NO_VICTIM, Release);
@@ -377,7 +386,7 @@ impl Flash {
         let victim = self.extents.choose_victim((extent_bytes * garbage_percent / 100) as u64, is_usable);
         self.is_full.store(!self.evicts && victim.is_some_and(|victim| victim.evicts), Relaxed);
         let Some(victim) = victim.filter(|victim| self.evicts || !victim.evicts) else { return false };
-        self.rescue_bytes.store(extent_bytes / 2, Relaxed);
+        self.rescue_bytes.store(self.rescue_bytes_max(), Relaxed);
         self.extents_evicted.fetch_add(victim.evicts.into(), Relaxed);
         self.victim.store(victim.to_bits(), Release);
         true
