@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use shardcached::base::flash::Settings;
-use shardcached::shard::Job;
+use shardcached::config::Config;
+use shardcached::shard::{Job, Logins};
 use shardcached::store::Pool;
 use shardcached::store::flash::{BLOCK_BYTES, Flash, Layout};
 use shardcached::sys::ring::ReadTarget;
@@ -26,6 +27,12 @@ pub struct DiskPlan {
     pub damage_rate: u32,
     pub short_read_rate: u32,
     pub stall_rate: u32,
+}
+
+pub fn cluster_with_disk(config: Config, shards: usize, plan: DiskPlan) -> (Cluster, Disk) {
+    let pool = Pool::new(config.memory_bytes, shards, false, 1);
+    let disk = Disk::new(plan, &pool, true);
+    (Cluster::with_pool(config, pool, Logins::default()), disk)
 }
 
 pub struct Disk {

@@ -16,6 +16,7 @@ mod scenario;
 mod schedule;
 mod session;
 mod slow_disk;
+mod space;
 mod traffic;
 mod transfers;
 

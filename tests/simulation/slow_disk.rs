@@ -3,11 +3,9 @@
 use fastrand::Rng;
 use shardcached::base::counters::Event;
 use shardcached::config::Config;
-use shardcached::shard::Logins;
-use shardcached::store::Pool;
 
 use crate::cluster::{Client, Cluster, SECOND_MICROS};
-use crate::disk::{Disk, DiskPlan};
+use crate::disk::{Disk, DiskPlan, cluster_with_disk};
 
 const VALUE_BYTES: usize = 20_000;
 
@@ -18,10 +16,8 @@ fn set(id: usize) -> Vec<u8> {
 /// Two shards whose RAM is full. The first keys are on disk, and `small` is in RAM.
 fn filled() -> (Cluster, Disk, Client) {
     let config = Config { memory_bytes: 16 << 20, ..Config::default() };
-    let pool = Pool::new(config.memory_bytes, 2, false, 1);
     let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
-    let mut disk = Disk::new(plan, &pool, true);
-    let mut cluster = Cluster::with_pool(config, pool, Logins::default());
+    let (mut cluster, mut disk) = cluster_with_disk(config, 2, plan);
     let client = cluster.open(0);
     for id in 0..1200 {
         assert_eq!(cluster.ask(client, &set(id)), b"STORED\r\n");

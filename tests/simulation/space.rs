@@ -1,0 +1,82 @@
+//! How segments and extents give their space back among large values.
+
+use fastrand::Rng;
+use shardcached::base::counters::Event;
+use shardcached::base::flash::Settings;
+use shardcached::config::Config;
+
+use crate::cluster::SECOND_MICROS;
+use crate::disk::{DiskPlan, cluster_with_disk};
+
+/// Compacting such an extent would gain nothing, and so would never end.
+#[test]
+fn an_extent_whose_only_waste_is_padding_is_not_compacted() {
+    let config = Config { memory_bytes: 16 << 20, ..Config::default() };
+    let settings = Settings([512, u32::MAX, 2000, 95]);
+    let plan =
+        DiskPlan { devices: 1, extents_each: 8, slot_bytes: 32 << 10, settings, ..DiskPlan::default() };
+    let (mut cluster, mut disk) = cluster_with_disk(config, 1, plan);
+    let (client, value) = (cluster.open(0), "v".repeat(13_000));
+    for key in 0..1500 {
+        cluster.send(client, format!("set {key} 0 0 {} noreply\r\n{value}\r\n", value.len()).as_bytes());
+        for _ in 0..4 {
+            cluster.run_until_asleep();
+            disk.finish(&mut cluster, &mut Rng::with_seed(0));
+            cluster.advance(1000);
+        }
+    }
+    assert_eq!(cluster.total(Event::FlashRewritten), 0);
+    assert!(cluster.total(Event::FlashEvicted) > 0, "flash was never full");
+}
+
+/// The bytes of the one partition's segments after `sets` large values have passed through 1 MiB. Every
+/// 250th is followed by a small item, and the small items are all read again and again.
+fn segment_bytes_after(sets: usize, plan: DiskPlan) -> u64 {
+    let config = Config { memory_bytes: 1 << 20, item_bytes_max: 64 << 10, ..Config::default() };
+    let (mut cluster, mut disk) = cluster_with_disk(config, 1, plan);
+    let (client, value, mut reads) = (cluster.open(0), "v".repeat(5 * 4096), String::new());
+    for key in 0..sets {
+        let mut requests = format!("set {key} 0 0 {} noreply\r\n{value}\r\n", value.len());
+        if key % 250 == 0 {
+            requests += &format!("set small{key} 0 0 1 noreply\r\nx\r\n");
+            reads += &format!("mg small{key} q\r\n");
+        }
+        cluster.ask(client, (requests + if key % 5 == 0 { &reads } else { "" }).as_bytes());
+        disk.finish(&mut cluster, &mut Rng::with_seed(0));
+        cluster.advance(SECOND_MICROS / 4);
+    }
+    assert_eq!(cluster.ask(client, reads.as_bytes()), b"HD\r\n".repeat(sets.div_ceil(250)));
+    cluster.shard(0).with_store(|store| store.holdings(false).segment_bytes)
+}
+
+#[test]
+fn small_items_that_outlive_many_large_ones_do_not_keep_a_segment_each() {
+    let bytes = segment_bytes_after(15_000, DiskPlan::default());
+    assert!(bytes <= 16 * (8 << 10), "{bytes}");
+}
+
+#[test]
+fn the_stubs_of_large_values_fill_their_segments() {
+    let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
+    let bytes = segment_bytes_after(2_500, plan);
+    assert!(bytes <= 2_500 * 40 + 12 * (8 << 10), "{bytes}");
+}
+
+#[test]
+fn new_values_leave_a_compaction_the_room_that_it_needs() {
+    let config = Config { memory_bytes: 1 << 20, item_bytes_max: 128 << 10, ..Config::default() };
+    let settings = Settings([512, u32::MAX, 2000, 95]);
+    let plan =
+        DiskPlan { devices: 1, extents_each: 16, slot_bytes: 256 << 10, settings, ..DiskPlan::default() };
+    let (mut cluster, mut disk) = cluster_with_disk(config, 1, plan);
+    let (client, mut random) = (cluster.open(0), Rng::with_seed(0));
+    for _ in 0..2_000 {
+        let (key, len) = (random.u32(..120), random.usize(1_000..80_000));
+        cluster.send(client, format!("set {key} 0 0 {len} noreply\r\n{}\r\n", "v".repeat(len)).as_bytes());
+        cluster.run_until_asleep();
+        disk.step(&mut cluster, &mut random);
+        cluster.advance(10_000);
+    }
+    assert_eq!(cluster.total(Event::FlashRewriteLost), 0);
+    assert!(cluster.total(Event::FlashRewritten) > 100, "hardly anything was compacted");
+}
