@@ -62,7 +62,7 @@ impl Save {
         let lead = i64::from(now.unix) - i64::from(now.seconds);
         let (last_cas, flush_at) =
             (store.last_cas(), item::shift(store.pending_flush().unwrap_or(NEVER), lead));
-        let mut writer = Writer::new(draft, number as u32);
+        let mut writer = BlockWriter::new(draft, number as u32);
         let exported = store.export(|mut record, body| {
             item::shift_times(&mut record.item, lead, u32::MAX);
             writer.push(&record, body)
@@ -135,7 +135,7 @@ impl Draft {
 }
 
 /// One shard's way into the file.
-struct Writer<'a> {
+struct BlockWriter<'a> {
     draft: &'a Draft,
     number: u32,
     /// Records that are not written yet.
@@ -144,7 +144,7 @@ struct Writer<'a> {
     histogram: Histogram,
 }
 
-impl<'a> Writer<'a> {
+impl<'a> BlockWriter<'a> {
     fn new(draft: &'a Draft, number: u32) -> Self {
         Self {
             draft,

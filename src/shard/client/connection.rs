@@ -255,7 +255,7 @@ impl Connection {
 
     #[inline]
     pub fn can_fill_upload(&self) -> bool {
-        self.transfer.as_ref().and_then(|transfer| transfer.upload()).is_some_and(Upload::is_worth_filling)
+        self.upload().is_some_and(Upload::is_worth_filling)
             && self.stream == Stream::Open
             && self.unparsed.is_empty()
             && self.shortage().is_none()
@@ -263,8 +263,7 @@ impl Connection {
 
     #[inline]
     pub fn upload_unread_len(&self) -> usize {
-        let upload = self.transfer.as_ref().and_then(|transfer| transfer.upload());
-        upload.filter(|_| self.can_fill_upload()).map_or(0, Upload::unread_len)
+        self.upload().filter(|_| self.can_fill_upload()).map_or(0, Upload::unread_len)
     }
 
     /// Returns how many bytes `read` has put into the pages of its upload.
@@ -451,9 +450,14 @@ impl Connection {
         self.transfer.as_ref().map(|transfer| &transfer.hold)
     }
 
+    #[inline]
+    fn upload(&self) -> Option<&Upload> {
+        self.transfer.as_ref().and_then(|transfer| transfer.upload())
+    }
+
     /// The length of the value that it is uploading, or zero.
     pub fn upload_len(&self) -> usize {
-        self.transfer.as_ref().and_then(|transfer| transfer.upload()).map_or(0, |upload| upload.value_len())
+        self.upload().map_or(0, |upload| upload.value_len())
     }
 
     fn holds_line(&self) -> bool {

@@ -18,9 +18,9 @@ const NONE: u16 = u16::MAX;
 /// | 0    |             ghost, or zero  |   not held
 /// ```
 #[derive(Clone, Copy, Default)]
-struct State(u16);
+struct NodeState(u16);
 
-impl State {
+impl NodeState {
     fn held(queue: Queue, mark: Use, tick: u16) -> Self {
         Self(1 << 15 | (queue as u16) << 13 | (mark as u16) << 11 | tick & TICK_MASK)
     }
@@ -40,7 +40,7 @@ impl State {
 
 #[derive(Clone, Copy, Default)]
 struct Node {
-    state: State,
+    state: NodeState,
     older: u16,
     newer: u16,
 }
@@ -112,13 +112,13 @@ impl Miniature {
                 let (age, queue_age) = (age(slot as u16), age(self.lists[queue as usize].oldest));
                 let mark =
                     self.policy.note_use(state.mark(), is_burst, || Position { queue, age, queue_age });
-                self.nodes[slot].state = State::held(queue, mark, state.0);
+                self.nodes[slot].state = NodeState::held(queue, mark, state.0);
             }
             return true;
         }
         if let Some(mut ghost) = state.ghost() {
             self.policy.note_ghost_hit(&mut ghost);
-            self.nodes[slot].state = State(ghost.bits());
+            self.nodes[slot].state = NodeState(ghost.bits());
         }
         false
     }
@@ -173,7 +173,7 @@ impl Miniature {
             Some(to) => self.push(slot, to, sizes[slot]),
             None => {
                 self.unweighed_bytes += u64::from(sizes[slot]);
-                self.nodes[slot].state = State(self.policy.note_eviction(queue, sizes[slot]).bits());
+                self.nodes[slot].state = NodeState(self.policy.note_eviction(queue, sizes[slot]).bits());
             }
         }
     }
@@ -197,7 +197,7 @@ impl Miniature {
     }
 
     fn push(&mut self, slot: usize, queue: Queue, size: u32) {
-        self.nodes[slot].state = State::held(queue, Use::Never, self.tick());
+        self.nodes[slot].state = NodeState::held(queue, Use::Never, self.tick());
         self.lists[queue as usize].bytes += u64::from(size);
         self.join(queue, self.lists[queue as usize].newest, slot as u16);
         self.join(queue, slot as u16, NONE);

@@ -48,13 +48,13 @@ pub struct Update<'a> {
 
 /// Shared by all partitions. The lock is only ever tried, and what it guards is published in atomics.
 pub struct Estimator {
-    state: Mutex<State>,
+    state: Mutex<EstimatorState>,
     /// The bits of floats: the miss ratios, or NaN while too little is known.
     miss_ratios: [AtomicU64; POINTS],
     samples: AtomicU64,
 }
 
-struct State {
+struct EstimatorState {
     simulation: Simulation,
     tally: Tally,
     rate: f64,
@@ -74,7 +74,7 @@ fn rank_limit(rate: f64) -> u64 {
 impl Estimator {
     pub fn new(limit: usize, partitions: usize) -> Self {
         let slots = (limit / MEMORY_PART / Simulation::SLOT_BYTES).clamp(SLOTS_MIN, SLOTS_MAX);
-        let state = State {
+        let state = EstimatorState {
             simulation: Simulation::new(slots),
             tally: Tally::default(),
             rate: 1.0,
@@ -121,7 +121,7 @@ impl Estimator {
     }
 }
 
-impl State {
+impl EstimatorState {
     /// Samples as many keys as fit in the slots. That is a share in proportion to the size of the items,
     /// and so is what a request costs anyway.
     fn scale(&mut self, update: &Update, limit: usize, capacity: impl Fn(usize, usize) -> usize) {
