@@ -262,7 +262,7 @@ fn closing_ends_the_receive_that_would_keep_the_socket_open() {
         assert!(submit(ring).is_empty());
         ring.close(ours.into(), 1, true);
         assert!(matches!(await_completions(ring, 1)[..], [Completion::Interrupted(1)]));
-        assert_eq!(theirs.read(&mut [0]).unwrap(), 0);
+        assert_eq!(theirs.read_to_end(&mut Vec::new()).unwrap(), 0);
 
         // Why it must be cancelled.
         let (ours, mut theirs) = connection();
@@ -364,7 +364,7 @@ fn dropping_a_ring_ends_its_receives_though_others_hold_its_descriptor() {
         drop(ring);
         for (ours, mut theirs) in connections {
             drop(ours);
-            assert_eq!(theirs.read(&mut [0]).unwrap(), 0);
+            assert_eq!(theirs.read_to_end(&mut Vec::new()).unwrap(), 0);
         }
     });
 }

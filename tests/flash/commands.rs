@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::UdpSocket;
 
 use crate::support::binary::{Packet, opcode};
-use crate::support::{Client, PATIENCE, Port, Server, eventually, on_each_driver};
+use crate::support::{Client, PATIENCE, Port, Server, eventually, on_each_driver, uninterrupted};
 use crate::{Home, count_held, fill, key, move_to_disk, value};
 
 /// Each request has a key of its own, `K`, and a `get` of that key follows it.
@@ -148,7 +148,7 @@ fn values_of_several_megabytes_and_replies_over_udp_are_whole() {
         let (socket, mut reply) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 1400]);
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.send_to(b"\0\x01\0\0\0\x01\0\0get key:3\r\n", port.address()).unwrap();
-        let len = socket.recv(&mut reply).unwrap();
+        let len = uninterrupted(|| socket.recv(&mut reply)).unwrap();
         assert_eq!(reply[8..len], [b"VALUE key:3 0 600\r\n", &value(3, 600)[..], b"\r\nEND\r\n"].concat());
     });
 }

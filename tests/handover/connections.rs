@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::support::binary::{Packet, opcode, status};
-use crate::support::{Client, PATIENCE, Port, eventually, on_each_driver};
+use crate::support::{Client, PATIENCE, Port, eventually, on_each_driver, uninterrupted};
 use crate::{Site, fill, key, value};
 
 #[test]
@@ -166,7 +166,7 @@ fn udp_and_metrics_move_and_listeners_come_and_go() {
     let (socket, mut reply) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 100]);
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.send_to(b"\0\x07\0\0\0\x01\0\0get k\r\n", udp).unwrap();
-    let len = socket.recv(&mut reply).unwrap();
+    let len = uninterrupted(|| socket.recv(&mut reply)).unwrap();
     assert_eq!(&reply[8..len], b"VALUE k 0 1\r\nv\r\nEND\r\n");
     assert_eq!(Client::connect(metrics.address()).line("GET /readyz HTTP/1.0\r\n"), "HTTP/1.1 200 OK");
 }
@@ -209,7 +209,7 @@ fn tls_connections_close_between_requests() {
         assert_eq!(busy.line("mn\r\nset half 0 0 4\r\nab"), "MN");
         let _new = site.spawn(&flags);
         // Without the alert that ends a session, this would be an error.
-        assert_eq!(idle.into_stream().read(&mut [0]).unwrap(), 0);
+        assert_eq!(idle.into_stream().read_to_end(&mut Vec::new()).unwrap(), 0);
         let mut busy = busy.into_stream();
         busy.write_all(b"\r\n").unwrap();
         let mut reply = String::new();

@@ -7,7 +7,7 @@ use std::{fs, thread};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
-use crate::support::{PATIENCE, Port, Server, Signal, eventually, program};
+use crate::support::{PATIENCE, Port, Server, Signal, eventually, program, uninterrupted};
 use crate::{Site, await_log, count_held, fill};
 
 /// The server that a site's pid file names, which is no child of the test.
@@ -47,7 +47,7 @@ fn sigusr2_starts_what_is_now_installed_and_systemd_follows() {
     let told = thread::spawn(move || {
         let (mut told, mut buffer) = (String::new(), [0; 256]);
         while told.matches("READY=1").count() < 2 {
-            let len = manager.recv(&mut buffer).unwrap();
+            let len = uninterrupted(|| manager.recv(&mut buffer)).unwrap();
             told = format!("{told}{}\n", str::from_utf8(&buffer[..len]).unwrap());
         }
         told

@@ -7,6 +7,7 @@ pub mod binary;
 mod client;
 mod server;
 
+use std::io::{self, ErrorKind};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,17 @@ pub fn drivers() -> Vec<&'static str> {
             vec!["epoll"]
         }
         _ => vec!["uring", "epoll"],
+    }
+}
+
+/// Repeats a socket call that was interrupted. On a socket with a timeout the kernel does not, and a child's
+/// exit or the end of a ring is enough to interrupt one. `read_exact` and its like do this themselves.
+pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            result => return result,
+        }
     }
 }
 

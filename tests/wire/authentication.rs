@@ -7,7 +7,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use crate::support::binary::{Packet, opcode, status};
-use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, on_each_driver, program};
+use crate::support::{
+    Client, PATIENCE, Port, Server, Signal, eventually, on_each_driver, program, uninterrupted,
+};
 
 /// With CRLF, a blank line and no final newline, as editors leave them.
 const USERS: &str = "alice:wonder-1and\r\n\r\nbob:can-we-fix-1t";
@@ -179,7 +181,7 @@ fn udp_is_no_way_around_a_login() {
             for request in [b"get k\r\n".as_slice(), b"delete k\r\n", &packets[0], &packets[1]] {
                 socket.send_to(&[&[0, 1, 0, 0, 0, 1, 0, 0], request].concat(), port.address()).unwrap();
                 let mut reply = [0; 1400];
-                let length = socket.recv(&mut reply).unwrap_or(0);
+                let length = uninterrupted(|| socket.recv(&mut reply)).unwrap_or(0);
                 assert!(!reveals_data(&reply[..length]));
             }
             assert_eq!(scheme.read(&server, "k"), Some(VALUE.into()));

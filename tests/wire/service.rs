@@ -6,13 +6,13 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
-use crate::support::{PATIENCE, Server, Signal, program};
+use crate::support::{PATIENCE, Server, Signal, program, uninterrupted};
 
 fn await_message(manager: &UnixDatagram, assignment: &str) -> String {
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
     loop {
         let mut buffer = [0; 512];
-        let length = manager.recv(&mut buffer).expect(assignment);
+        let length = uninterrupted(|| manager.recv(&mut buffer)).expect(assignment);
         let message = String::from_utf8_lossy(&buffer[..length]).into_owned();
         if message.lines().any(|line| line.starts_with(assignment)) {
             return message;

@@ -9,7 +9,7 @@ use socket2::SockRef;
 
 use crate::noise;
 use crate::support::binary::Packet;
-use crate::support::{Client, PATIENCE, Server, Signal, eventually, on_each_driver};
+use crate::support::{Client, PATIENCE, Server, Signal, eventually, on_each_driver, uninterrupted};
 
 /// Enough replies of `VALUE_BYTES` to overflow the largest socket buffers that Linux grants by default.
 const REPLIES: usize = 32;
@@ -39,7 +39,7 @@ fn blocked_reader(server: &Server, half_closes: bool) -> Client {
     if half_closes {
         client.stream().shutdown(Shutdown::Write).unwrap();
     }
-    client.stream().peek(&mut [0]).unwrap();
+    uninterrupted(|| client.stream().peek(&mut [0])).unwrap();
     eventually(PATIENCE, || shard_is(server, 'S'));
     client
 }

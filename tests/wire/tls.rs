@@ -324,7 +324,7 @@ fn a_failed_send_closes_the_connection_even_in_the_handshake() {
         let authority = Authority::new();
         let args = ["--io", io, "-t", "2", "-Z", "-o", &authority.file_options()];
         let server = refusing(libc::SYS_sendmsg, libc::ENOBUFS, || Server::start(&args));
-        let error = authority.client(&server).into_stream().read(&mut [0]).unwrap_err();
+        let error = authority.client(&server).into_stream().read_exact(&mut [0]).unwrap_err();
         assert_eq!(error.kind(), std::io::ErrorKind::UnexpectedEof);
     });
 }

@@ -9,7 +9,9 @@ use std::process::Command;
 
 use bytes::Buf;
 
-use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, on_each_driver, program};
+use crate::support::{
+    Client, PATIENCE, Port, Server, Signal, eventually, on_each_driver, program, uninterrupted,
+};
 use crate::{noise, numbered, on_each_server};
 
 const DATAGRAM_BYTES_MAX: usize = 1400;
@@ -30,13 +32,13 @@ impl Udp {
         let mut pieces = BTreeMap::new();
         loop {
             let mut buffer = [0; 1 << 16];
-            let length = self.0.recv(&mut buffer).expect("a datagram");
+            let length = uninterrupted(|| self.0.recv(&mut buffer)).expect("a datagram");
             assert!(length <= DATAGRAM_BYTES_MAX, "a datagram of {length} bytes");
             let mut datagram = &buffer[..length];
             let [reply_id, sequence, total, reserved] = [(); 4].map(|()| datagram.get_u16());
             assert_eq!((reply_id, reserved), (id, 0));
             assert!(sequence < total && pieces.insert(sequence, datagram.to_vec()).is_none());
-            if pieces.len() == total.into() {
+            if pieces.len() == usize::from(total) {
                 return pieces.into_values().flatten().collect();
             }
         }

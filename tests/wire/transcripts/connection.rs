@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use bytes::Buf;
 
 use crate::support::binary::HEADER_BYTES;
-use crate::support::{Client, PATIENCE};
+use crate::support::{Client, PATIENCE, uninterrupted};
 
 pub struct Connection {
     stream: TcpStream,
@@ -26,7 +26,7 @@ impl Connection {
         let (sender, arrivals) = mpsc::channel();
         thread::spawn(move || {
             let mut buffer = [0; 16 << 10];
-            while let Ok(count @ 1..) = reader.read(&mut buffer)
+            while let Ok(count @ 1..) = uninterrupted(|| reader.read(&mut buffer))
                 && sender.send(buffer[..count].to_vec()).is_ok()
             {}
         });
