@@ -275,6 +275,21 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
     });
 }
 
+/// `isolcpus=` and systemd's `CPUAffinity=` leave the reserved CPUs out of the mask that a service inherits.
+#[test]
+fn cpus_may_lie_outside_the_inherited_mask() {
+    let cpus = core_affinity::get_core_ids().unwrap();
+    let (inherited, reserved) = (cpus[0], cpus[cpus.len() - 1].id);
+    let listed = BTreeSet::from([inherited.id, reserved].map(|cpu| cpu.to_string()));
+    in_parallel(1, |_| {
+        assert!(core_affinity::set_for_current(inherited));
+        let server = Server::start(&["-t", "2", "--cpus", &format!("{reserved},{}", inherited.id)]);
+        assert_eq!(BTreeSet::from_iter(cpus_of_shards(&server)), listed);
+        let main_thread = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
+        assert!(main_thread.contains(&format!("Cpus_allowed_list:\t{}\n", inherited.id)));
+    });
+}
+
 /// Listing the CPUs in sysfs for each shard would make the start quadratic in their number.
 #[test]
 fn shards_are_pinned_without_reading_the_topology() {

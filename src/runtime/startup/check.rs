@@ -12,7 +12,7 @@ pub fn check(config: &Config) -> Result<(), Failure> {
     for note in &config.notes {
         log::warn!("{note}");
     }
-    shards::plan(config, &shards::HostLimits::detect()?)?;
+    shards::plan(config, &shards::HostLimits::detect(config)?)?;
     if config.user.is_some() {
         user::look_up(config.user.as_deref())?;
     }

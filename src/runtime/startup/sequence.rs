@@ -61,7 +61,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     for note in &config.notes {
         log::warn!("{note}");
     }
-    let host = shards::HostLimits::detect()?;
+    let host = shards::HostLimits::detect(config)?;
     let cpus = shards::plan(config, &host)?;
     let identity = user::look_up(config.user.as_deref())?;
 

@@ -2,6 +2,9 @@
 
 use std::thread;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
 use super::cgroup;
 use crate::config::{Config, Failure, Pinning, SHARDS_MAX};
 
@@ -14,7 +17,7 @@ const PROCESS_OVERHEAD_BYTES: usize = 8 << 20;
 const PROCESS_OVERHEAD_PERCENT: usize = 2;
 
 pub struct HostLimits {
-    /// The affinity mask.
+    /// The affinity mask, or under `--cpus` all that the cpuset has.
     pub cpus: Vec<usize>,
     /// How many of them the cgroup's quota can keep busy.
     pub parallelism: usize,
@@ -22,7 +25,26 @@ pub struct HostLimits {
 }
 
 impl HostLimits {
-    pub fn detect() -> Result<Self, Failure> {
+    /// `isolcpus=` and systemd's `CPUAffinity=` reserve CPUs by leaving them out of the inherited mask, and
+    /// those are the ones that `--cpus` is for.
+    pub fn detect(config: &Config) -> Result<Self, Failure> {
+        const THIS_THREAD: Pid = Pid::from_raw(0);
+        let mut all = CpuSet::new();
+        (0..CpuSet::count()).for_each(|cpu| all.set(cpu).expect("it is below the count"));
+        // The kernel narrows the mask to the cpuset.
+        if matches!(config.pinning, Pinning::Cpus(_))
+            && let Ok(inherited) = sched_getaffinity(THIS_THREAD)
+            && sched_setaffinity(THIS_THREAD, &all).is_ok()
+        {
+            let limits = Self::within_mask();
+            sched_setaffinity(THIS_THREAD, &inherited)
+                .map_err(|error| Failure::system(format!("cannot restore the affinity mask: {error}")))?;
+            return limits;
+        }
+        Self::within_mask()
+    }
+
+    fn within_mask() -> Result<Self, Failure> {
         let cores = core_affinity::get_core_ids().unwrap_or_default();
         let parallelism = thread::available_parallelism()
             .map_err(|error| Failure::system(format!("cannot count the usable CPUs: {error}")))?;
@@ -40,7 +62,7 @@ pub fn plan(config: &Config, host: &HostLimits) -> Result<Vec<Option<usize>>, Fa
     if let Pinning::Cpus(cpus) = &config.pinning {
         if let Some(cpu) = cpus.iter().find(|cpu| !host.cpus.contains(cpu)) {
             return Err(Failure::usage(format!(
-                "--cpus names CPU {cpu}, but this process may only use {:?}",
+                "--cpus names CPU {cpu}, but the cpuset of this process has only {:?}",
                 host.cpus
             )));
         }
