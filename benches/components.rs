@@ -8,7 +8,7 @@ use shardcached::base::operation::{Key, Now, Op, Outcome, SizeLimit, Write};
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
 use shardcached::protocol::{Command, Parser};
-use shardcached::shard::{Endpoint, Logins, Shard, Shared};
+use shardcached::shard::{Endpoint, Shard, Shared};
 use shardcached::store::{Pool, Rules, Store, WorkLeft};
 
 const KEYS: usize = 200_000;
@@ -141,7 +141,7 @@ fn router(criterion: &mut Criterion) {
     for count in [1, 2, 8, 64] {
         let config = Config { hot_copies: false, ..Config::default() };
         let pool = Pool::new(256 << 20, count, false, 1);
-        let shared = Shared::new(config, pool, Logins::default(), Box::new(Process::default()));
+        let shared = Shared::new(config, pool, None, Box::new(Process::default()));
         let mut shards: Vec<_> =
             (0..count).map(|number| Shard::new(number, &shared, Now::default())).collect();
         shards[0].open(Endpoint::default(), Protocol::Text);

@@ -10,7 +10,7 @@ use nix::time::ClockId;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Endpoint, Logins, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Shard, Shared};
 use shardcached::store::Pool;
 
 const SETS_PER_TURN: u64 = 256;
@@ -36,7 +36,7 @@ fn thread_cpu_time() -> Duration {
 impl Rig {
     fn new(mebibytes: usize) -> Self {
         let pool = Pool::new(mebibytes << 20, 1, false, 1);
-        let shared = Shared::new(Config::default(), pool, Logins::default(), Box::new(Process::default()));
+        let shared = Shared::new(Config::default(), pool, None, Box::new(Process::default()));
         let mut shard = Shard::new(0, &shared, Now::default());
         let connection = shard.open(Endpoint::default(), Protocol::Text);
         Self {

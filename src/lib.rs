@@ -11,11 +11,14 @@
 //! formats    items and connections <-> bytes, for a file, a successor or a peer
 //! store      one partition, and the pool that all share
 //! config     the command line
+//! access     accounts
 //! sys, base  wrappers over the kernel and atomics, and the shared vocabulary
 //! ```
 //!
 //! Each imports only from those below it. `docs/architecture.md` gives the design and its reasons.
 
+#[doc(hidden)]
+pub mod access;
 #[doc(hidden)]
 pub mod base;
 #[doc(hidden)]

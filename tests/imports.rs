@@ -5,8 +5,8 @@ use std::fs;
 use std::path::Path;
 
 /// From the bottom up. The first two import nothing.
-const LAYERS: [&str; 9] =
-    ["base", "sys", "config", "store", "formats", "protocol", "observe", "shard", "runtime"];
+const LAYERS: [&str; 10] =
+    ["base", "sys", "access", "config", "store", "formats", "protocol", "observe", "shard", "runtime"];
 
 type Module = Vec<String>;
 

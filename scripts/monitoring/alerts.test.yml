@@ -155,6 +155,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: shardcached_reload_failed{instance="bad"}
+        values: 0x5 1x5
+      - series: shardcached_reload_failed{instance="good"}
+        values: 0x9 1
+    promql_expr_test:
+      - expr: group by (instance) (ALERTS{alertname="CacheReloadFails",alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{instance="bad"}', value: 1}
+
+  - interval: 1m
+    input_series:
       - series: shardcached_tls_certificate_expiry_timestamp_seconds{instance="bad"}
         values: 1200000x20
       - series: shardcached_tls_certificate_expiry_timestamp_seconds{instance="good"}

@@ -79,6 +79,13 @@ groups:
         annotations:
           summary: More than one login a second fails. The log names the clients.
 
+      - alert: CacheReloadFails
+        expr: shardcached_reload_failed == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A password file or a certificate is unusable, so the old one is in service. The log says why.
+
       - alert: CacheCertificateExpires
         expr: shardcached_tls_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 5m

@@ -4,9 +4,9 @@ use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use super::credentials::Credentials;
 use super::failure::Failure;
 use super::settings::{Config, SaslAccounts};
+use crate::access::password_file;
 
 /// As in Bitnami's image, whose start script turns these variables into a SASL account.
 const DEFAULT_USER: &str = "root";
@@ -48,7 +48,7 @@ fn single_account() -> Result<Option<SaslAccounts>, Failure> {
         return Ok(Some(SaslAccounts::PasswordFile { user, path: path.into() }));
     }
     let Some(password) = variable("MEMCACHED_PASSWORD") else { return Ok(None) };
-    Credentials::single(&user, &password.into_vec())
+    password_file::lone_account(&user, &password.into_vec())
         .map(|account| Some(SaslAccounts::Given(account)))
         .map_err(|why| {
             Failure::invalid(format!("cannot use MEMCACHED_USERNAME and MEMCACHED_PASSWORD: {why}"))

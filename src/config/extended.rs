@@ -28,6 +28,7 @@ const WITHOUT_EFFECT: &[(&str, &str)] = &[
     ("it has none in memcached either", "modern inline_ascii_resp no_inline_ascii_resp"),
     ("the server installs no system call filter", "no_drop_privileges relaxed_privileges"),
     ("TLS sessions are resumed from tickets, with or without it", "ssl_session_cache"),
+    ("the stats always suit memcached_exporter", "exporter_stats"),
     ("TLS runs in the process", "ssl_kernel_tls"),
     (
         "the flash tier sizes its own extents, buffers and queues",
@@ -93,7 +94,6 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
         "maxconns_fast" => config.refuse_when_full = true,
         "no_maxconns_fast" | "no_modern" => config.refuse_when_full = false,
         "track_sizes" => config.track_sizes = true,
-        "exporter_stats" => config.exporter_stats = true,
         "watcher_logbuf_size" => config.watcher_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
         "worker_logbuf_size" => config.worker_buffer_bytes = log_buffer_bytes(&flag, required()?)?,
         "idle_timeout" => {

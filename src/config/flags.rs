@@ -32,7 +32,6 @@ Options of -o:
   maxconns_fast         Refuse clients beyond -c with an error [default]
   no_maxconns_fast      Leave clients beyond -c waiting; no_modern does the same
   track_sizes           Count items by size, for `stats sizes`
-  exporter_stats        Leave mem_requested out of `stats slabs`, for memcached_exporter
   ext_path=FILE:SIZE    Keep values in this file, of a size such as 64G, when RAM is full; repeatable
   ext_item_size=BYTES   Smaller items stay in RAM [default: 512]
   ext_item_age=SECONDS  Move values that are idle this long even if RAM has room [default: never]
@@ -150,13 +149,13 @@ struct Flags {
     /// Require a login on the text protocols, from this file of user:password lines
     #[arg(short = 'Y', long, value_name = "FILE", value_parser = path(), help_heading = SECURITY)]
     auth_file: Option<PathBuf>,
-    /// Require SASL PLAIN on the binary protocol, from the file that MEMCACHED_SASL_PWDB names
+    /// Require SASL PLAIN on the binary protocol, from the file of MEMCACHED_SASL_PWDB or -Y
     #[arg(short = 'S', long, help_heading = SECURITY)]
     enable_sasl: bool,
     /// Use TLS, set up by the ssl_* options of -o
     #[arg(short = 'Z', long, help_heading = SECURITY)]
     enable_ssl: bool,
-    /// Refuse flush_all, delete_prefix and close_client
+    /// Refuse flush_all, delete_prefix, close_client and a lower cache_memlimit
     #[arg(short = 'F', long, help_heading = SECURITY)]
     disable_flush_all: bool,
     /// Refuse the commands that show keys: dumps, replicate and watch

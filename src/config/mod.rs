@@ -1,7 +1,6 @@
 //! Turns the command line and the environment into a `Config`, or into the reason why the server cannot start.
 
 mod checks;
-mod credentials;
 mod environment;
 mod extended;
 mod failure;
@@ -14,7 +13,6 @@ mod settings;
 mod tests;
 mod values;
 
-pub use credentials::Credentials;
 pub use failure::Failure;
 pub use flags::parse;
 pub use settings::{

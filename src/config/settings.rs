@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::credentials::Credentials;
+use crate::access::Account;
 use crate::base::flash::Settings;
 
 #[derive(Clone, Debug)]
@@ -61,8 +61,6 @@ pub struct Config {
     pub watcher_buffer_bytes: usize,
     pub worker_buffer_bytes: usize,
     pub track_sizes: bool,
-    /// Leave out of `stats slabs` what makes memcached_exporter fail.
-    pub exporter_stats: bool,
     /// `-D`, which also turns `stats detail` on.
     pub prefix_delimiter: Option<u8>,
     pub metrics: Option<Listen>,
@@ -172,7 +170,7 @@ pub enum SaslAccounts {
         user: Vec<u8>,
         path: PathBuf,
     },
-    Given(Credentials),
+    Given(Vec<Account>),
 }
 
 pub const SHARDS_MAX: usize = 1024;
@@ -225,7 +223,6 @@ impl Default for Config {
             watcher_buffer_bytes: 256 << 10,
             worker_buffer_bytes: 64 << 10,
             track_sizes: false,
-            exporter_stats: false,
             prefix_delimiter: None,
             metrics: None,
             tls: None,

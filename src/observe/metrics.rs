@@ -62,6 +62,7 @@ const GENERAL: Table = &[
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
+    ("reload_failed", "shardcached_reload_failed", "1 while a password file or certificate cannot be reloaded."),
     ("warm_start", "shardcached_warm_start", "1 if the start took items from a saved cache or a predecessor."),
     ("restored_items", "shardcached_restored_items", "Items that the last start loaded."),
     ("taking_over", "shardcached_taking_over", "1 while the items of a predecessor are arriving."),

@@ -1,13 +1,11 @@
 //! Who is at the other end of a connection.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::escape::escape;
-
-/// Longer names are cut, so that a line of `watch` has a bound.
-const USER_BYTES_MAX: usize = 64;
 
 /// It displays as the log names it.
 #[derive(Clone, Default)]
@@ -26,7 +24,7 @@ impl Peer {
     }
 
     pub fn log_in(&mut self, user: &[u8]) {
-        self.user = Some(escape(&user[..user.len().min(USER_BYTES_MAX)]).to_string().into());
+        self.user = Some(escape(user).to_string().into());
     }
 
     /// `user` is what [`Peer::user`] gave in another process.
@@ -37,6 +35,11 @@ impl Peer {
     /// Escaped.
     pub fn user(&self) -> Option<&str> {
         self.user.as_deref()
+    }
+
+    /// As the accounts spell it.
+    pub fn unescaped_user(&self) -> Option<Cow<'_, [u8]>> {
+        self.user().map(|user| percent_encoding::percent_decode_str(user).into())
     }
 
     /// The address as one word.
@@ -68,6 +71,8 @@ pub enum CloseReason {
     Stalled,
     /// By `close_client`.
     Closed,
+    /// Its account, or the authority of its certificate, has been removed.
+    Revoked,
 }
 
 impl CloseReason {
@@ -78,6 +83,7 @@ impl CloseReason {
             Self::IdleTimeout => "idle_timeout",
             Self::Stalled => "stalled",
             Self::Closed => "close_client",
+            Self::Revoked => "revoked",
         }
     }
 }

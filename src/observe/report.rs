@@ -6,7 +6,7 @@ use super::clients::Ranking;
 use super::detail::Detail;
 use super::latency::Latency;
 use super::usage::Usage;
-use crate::base::counters::Counters;
+use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Holdings;
 
 pub struct ShardRow {
@@ -14,6 +14,10 @@ pub struct ShardRow {
     pub connections: usize,
     pub items: usize,
     pub bytes: u64,
+    pub activity: Activity,
+}
+
+pub struct Activity {
     /// Received from its own clients, each key of a `get` counting as one.
     pub requests: u64,
     /// Those of them that ran in another shard's partition, and those of these that it ran there itself.
@@ -24,10 +28,37 @@ pub struct ShardRow {
     pub operations: u64,
 }
 
+impl Activity {
+    pub fn of(counters: &Counters) -> Self {
+        Self {
+            requests: counters.total(Event::Request),
+            forwarded: counters.total(Event::Forwarded),
+            visits: counters.total(Event::Visit),
+            copy_hits: counters.total(Event::CopyHit),
+            operations: counters.operations(),
+        }
+    }
+}
+
+/// What `stats reset` has taken out of a shard's stats. The metrics go on counting it.
+#[derive(Clone, Default)]
+pub struct BeforeReset {
+    counters: Counters,
+    latency: Latency,
+}
+
+impl BeforeReset {
+    pub fn add(&mut self, counters: &Counters, latency: &Latency) {
+        self.counters += counters;
+        self.latency += latency;
+    }
+}
+
 pub struct ConnectionRow {
     pub descriptor: i32,
     pub listener: usize,
     pub peer: Option<SocketAddr>,
+    pub user: Option<String>,
     pub state: &'static str,
     pub idle_seconds: u64,
 }
@@ -37,6 +68,8 @@ pub struct Report {
     pub counters: Counters,
     pub holdings: Holdings,
     pub latency: Latency,
+    /// Only in the report of one shard.
+    pub before_reset: Option<Box<BeforeReset>>,
     pub buffered_bytes: usize,
     /// In the order of their numbers.
     pub shards: Vec<ShardRow>,
@@ -49,6 +82,16 @@ pub struct Report {
 }
 
 impl Report {
+    /// One shard's report as it would be if there had been no `stats reset`.
+    pub fn since_start(mut self) -> Self {
+        if let Some(earlier) = self.before_reset.take() {
+            self.counters += &earlier.counters;
+            self.latency += &earlier.latency;
+            self.shards.iter_mut().for_each(|row| row.activity = Activity::of(&self.counters));
+        }
+        self
+    }
+
     pub fn merge(&mut self, other: Self) {
         self.counters += &other.counters;
         self.holdings.merge(other.holdings);

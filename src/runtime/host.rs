@@ -11,24 +11,25 @@ use nix::sys::time::{TimeVal, TimeValLike};
 use nix::unistd::Pid;
 
 use super::clock::wall_time;
-use super::tls::{Certificates, Session};
+use super::secrets::InService;
+use super::tls::{AuthorityRemovals, Session};
 use crate::config::Security;
 use crate::observe::stats::Process;
 use crate::shard::Host;
 
 pub struct System {
     listeners: Vec<(i32, String)>,
-    certificates: Option<Arc<Certificates>>,
+    secrets: Arc<InService>,
     uses_rings: AtomicBool,
     registered_bytes: AtomicUsize,
     unregistered_notice: Once,
 }
 
 impl System {
-    pub fn new(listeners: Vec<(i32, String)>, certificates: Option<Arc<Certificates>>) -> Self {
+    pub fn new(listeners: Vec<(i32, String)>, secrets: Arc<InService>) -> Self {
         Self {
             listeners,
-            certificates,
+            secrets,
             uses_rings: AtomicBool::new(false),
             registered_bytes: AtomicUsize::new(0),
             unregistered_notice: Once::new(),
@@ -52,8 +53,12 @@ impl System {
     }
 
     pub fn start_tls(&self, security: Security) -> io::Result<Session> {
-        let certificates = self.certificates.as_ref().expect("TLS listeners need -Z");
+        let certificates = self.secrets.certificates.as_ref().expect("TLS listeners need -Z");
         Session::new(certificates.server_config(security)).map_err(io::Error::other)
+    }
+
+    pub fn authority_removals(&self) -> Option<AuthorityRemovals> {
+        self.secrets.certificates.clone().map(AuthorityRemovals::new)
     }
 
     pub fn io_driver(&self) -> &'static str {
@@ -77,7 +82,12 @@ impl Host for Arc<System> {
             system_time: duration(usage.system_time()),
             wall_time: wall_time(),
             resident_bytes: resident_bytes(),
-            certificate_expiry: self.certificates.as_ref().and_then(|certificates| certificates.expiry()),
+            certificate_expiry: self
+                .secrets
+                .certificates
+                .as_ref()
+                .and_then(|certificates| certificates.expiry()),
+            has_reload_failed: self.secrets.has_reload_failed(),
             io_driver: self.io_driver(),
             registered_bytes: self.registered_bytes.load(Relaxed),
             listeners: self.listeners.clone(),
@@ -85,7 +95,7 @@ impl Host for Arc<System> {
     }
 
     fn refresh_certificates(&self) -> Result<(), String> {
-        self.certificates.as_ref().ok_or("TLS not enabled")?.refresh()
+        self.secrets.certificates.as_ref().ok_or("TLS not enabled")?.refresh()
     }
 
     fn shut_down(&self) {

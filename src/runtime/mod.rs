@@ -20,6 +20,7 @@
 mod channel;
 mod clock;
 mod flash;
+mod followed_files;
 mod handover;
 mod host;
 mod importer;

@@ -196,8 +196,9 @@ fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System
     flash.inspect(|files| pool.set_flash(Arc::clone(files.flash())));
     let listeners =
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
-    let system = Arc::new(System::new(listeners.collect(), prepared.secrets.certificates()));
-    Ok((Shared::new(config, pool, prepared.secrets.logins(), Box::new(Arc::clone(&system))), system))
+    let secrets = prepared.secrets.in_service();
+    let system = Arc::new(System::new(listeners.collect(), Arc::clone(secrets)));
+    Ok((Shared::new(config, pool, secrets.accounts.clone(), Box::new(Arc::clone(&system))), system))
 }
 
 fn addresses(prepared: &Prepared) -> String {

@@ -12,6 +12,7 @@ use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
+use crate::observe::report::BeforeReset;
 use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 
 pub type ConnectionId = usize;
@@ -30,6 +31,8 @@ pub enum Notice {
     Read(ConnectionId),
     /// Close the socket, then call `Shard::forget`.
     Close(ConnectionId),
+    /// The client has ended its input, and is sent little. Call `Shard::close` if it has gone altogether.
+    Probe(ConnectionId),
     Wake(usize),
     Adopt(AcceptedSocket),
 }
@@ -39,6 +42,7 @@ pub struct Context {
     pub now: Now,
     pub counters: Counters,
     pub latency: Latency,
+    pub before_reset: Option<Box<BeforeReset>>,
     pub hot_keys: HotKeys,
     pub observer: Observer,
     /// By connection.
@@ -58,6 +62,7 @@ impl Context {
             observer: Observer::new(config, shard as u64, now, &mut counters),
             counters,
             latency: Latency::default(),
+            before_reset: None,
             hot_keys: HotKeys::new(now.micros, shard as u64),
             peers: Vec::new(),
             notices: Vec::new(),
@@ -74,6 +79,7 @@ impl Context {
     }
 
     pub fn reset_stats(&mut self) {
+        self.before_reset.get_or_insert_default().add(&self.counters, &self.latency);
         self.counters.reset();
         self.latency = Latency::default();
         self.observer.reset_stats(&mut self.counters, self.now);

@@ -32,7 +32,7 @@ pub use flash::Job;
 pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult, WhenFull};
 pub use output::{Output, Transmit};
 pub use route::Wanted;
-pub use shared::{Host, Logins, SHARD_BYTES_MIN, Shared};
+pub use shared::{Host, SHARD_BYTES_MIN, Shared};
 
 use self::client::{Clients, Work};
 use self::context::Context;
@@ -42,7 +42,7 @@ use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Protocol;
-use crate::observe::peer::Peer;
+use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::Report;
 use crate::protocol::{Group, Parser};
 use crate::store::Store;
@@ -74,7 +74,7 @@ impl Shard {
             number,
             shared: Arc::clone(shared),
             cx: Context::new(number, now, config),
-            clients: Clients::new(config, pool),
+            clients: Clients::new(config, pool, shared.accounts.clone()),
             router: Router::new(number, partitions, pool, config),
             staged: Staged::default(),
             output: Output::new(),
@@ -88,10 +88,15 @@ impl Shard {
     }
 
     pub fn open(&mut self, endpoint: Endpoint, protocol: Protocol) -> ConnectionId {
-        let Shared { config, logins, .. } = &*self.shared;
+        let Shared { config, accounts, .. } = &*self.shared;
         let size_limit = SizeLimit::new(config.item_bytes_max, config.cas);
-        let parser = Parser::new(protocol, size_limit, logins.text.is_some() || logins.sasl.is_some());
+        let parser = Parser::new(protocol, size_limit, accounts.is_some());
         self.clients.open(endpoint, parser, &mut self.cx)
+    }
+
+    /// Drops a connection's input and unsent replies, and closes it once its round has ended.
+    pub fn close(&mut self, id: ConnectionId, reason: CloseReason) {
+        self.clients.ask_to_close(id, reason, &mut self.cx);
     }
 
     /// Frees the id of a connection, once the driver has acted on its [`Notice::Close`].
@@ -142,6 +147,7 @@ impl Shard {
         if self.last_tick != self.cx.now.seconds {
             self.tick();
         }
+        self.clients.follow_accounts(&mut self.cx);
         self.clients.resend_backlogs(&mut self.output);
         self.read_mail();
         if let Some(flash) = &self.flash {
@@ -291,7 +297,7 @@ impl Shard {
         self.last_tick = self.cx.now.seconds;
         self.cx.hot_keys.age(self.cx.now.micros);
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);
-        self.clients.age(self.cx.now.micros);
+        self.clients.age(&mut self.cx);
         self.router.shrink(self.cx.now.seconds);
         self.output.shrink();
         self.housekeeping.make_due();

@@ -8,9 +8,10 @@ use crossbeam_utils::CachePadded;
 use super::context::{Context, Notice};
 use super::message::Message;
 use super::route::Partitions;
+use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
-use crate::config::{Config, Credentials};
+use crate::config::Config;
 use crate::observe::audit::Audit;
 use crate::observe::followers::Followers;
 use crate::observe::stats::{Process, Server};
@@ -40,17 +41,12 @@ impl Host for Process {
     fn shut_down(&self) {}
 }
 
-#[derive(Default)]
-pub struct Logins {
-    pub text: Option<Credentials>,
-    pub sasl: Option<Credentials>,
-}
-
 pub struct Shared {
     pub config: Config,
     pub pool: Arc<Pool>,
     pub partitions: Arc<Partitions>,
-    pub logins: Logins,
+    /// `None` if nobody need log in.
+    pub accounts: Option<Arc<Accounts>>,
     pub host: Box<dyn Host>,
     pub records_detail: AtomicBool,
     pub watchers: Arc<Watchers>,
@@ -79,7 +75,12 @@ fn wake(shard: usize, cx: &mut Context) {
 }
 
 impl Shared {
-    pub fn new(config: Config, pool: Arc<Pool>, logins: Logins, host: Box<dyn Host>) -> Arc<Self> {
+    pub fn new(
+        config: Config,
+        pool: Arc<Pool>,
+        accounts: Option<Arc<Accounts>>,
+        host: Box<dyn Host>,
+    ) -> Arc<Self> {
         let shards = pool.budget.shards();
         Arc::new(Self {
             partitions: Arc::new(Partitions::new(&pool, rules(&config))),
@@ -95,7 +96,7 @@ impl Shared {
             inboxes: (0..shards).map(|_| CachePadded::default()).collect(),
             config,
             pool,
-            logins,
+            accounts,
             host,
         })
     }

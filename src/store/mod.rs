@@ -27,6 +27,7 @@ use std::sync::Arc;
 pub use commands::Applied;
 pub use housekeeping::WorkLeft;
 pub use index::IndexHint;
+pub use log::record::HEADER_BYTES;
 pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
 pub use memory::pool::Pool;

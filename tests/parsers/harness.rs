@@ -12,9 +12,10 @@ mod cluster;
 
 use std::sync::Arc;
 
-use shardcached::config::{Config, Credentials, Protocol};
+use shardcached::access::{Accounts, password_file};
+use shardcached::config::{Config, Protocol};
 use shardcached::protocol::udp;
-use shardcached::shard::{Logins, SHARD_BYTES_MIN};
+use shardcached::shard::SHARD_BYTES_MIN;
 
 use self::cluster::{Client, Cluster, SECOND_MICROS};
 
@@ -76,10 +77,12 @@ impl Options {
             always_forward: self.always_forward,
             track_sizes: true,
             shutdown_enabled: true,
+            sasl: self.needs_login,
             ..Config::default()
         };
-        let account = self.needs_login.then(|| Credentials::parse(b"u:p").expect("one account"));
-        Cluster::with_logins(config, self.shards, 1, Logins { text: account.clone(), sasl: account })
+        let accounts =
+            self.needs_login.then(|| Accounts::new(password_file::parse(b"u:p").expect("one account")));
+        Cluster::with_accounts(config, self.shards, 1, accounts)
     }
 }
 

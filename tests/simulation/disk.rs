@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use shardcached::base::flash::Settings;
 use shardcached::config::Config;
-use shardcached::shard::{Job, Logins};
+use shardcached::shard::Job;
 use shardcached::store::Pool;
 use shardcached::store::flash::{BLOCK_BYTES, Flash, Layout};
 use shardcached::sys::ring::ReadTarget;
@@ -32,7 +32,7 @@ pub struct DiskPlan {
 pub fn cluster_with_disk(config: Config, shards: usize, plan: DiskPlan) -> (Cluster, Disk) {
     let pool = Pool::new(config.memory_bytes, shards, false, 1);
     let disk = Disk::new(plan, &pool, true);
-    (Cluster::with_pool(config, pool, Logins::default()), disk)
+    (Cluster::with_pool(config, pool, None), disk)
 }
 
 pub struct Disk {

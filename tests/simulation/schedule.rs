@@ -2,7 +2,6 @@
 
 use fastrand::Rng;
 use shardcached::base::counters::Event;
-use shardcached::shard::Logins;
 use shardcached::store::Pool;
 
 use crate::audit::{self, Totals};
@@ -54,7 +53,7 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     let _witness = Witness(seed, scenario);
     let pool = Pool::new(scenario.memory_bytes, scenario.shards, false, random.u64(..));
     let disk = Disk::new(scenario.disk, &pool, scenario.evictions);
-    let mut cluster = Cluster::with_pool(scenario.config(), pool, Logins::default());
+    let mut cluster = Cluster::with_pool(scenario.config(), pool, None);
     cluster.defers_sends = scenario.defers_sends;
     let mut world = World {
         scenario,

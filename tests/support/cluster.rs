@@ -13,11 +13,12 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
+use shardcached::access::Accounts;
 use shardcached::base::counters::Event;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Endpoint, Job, Logins, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Endpoint, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 pub const SECOND_MICROS: u64 = 1_000_000;
@@ -108,18 +109,18 @@ pub struct Cluster {
 impl Cluster {
     /// The limit is `config.memory_bytes`, however small. `seed` places the keys.
     pub fn new(config: Config, shards: usize, seed: u64) -> Self {
-        Self::with_logins(config, shards, seed, Logins::default())
+        Self::with_accounts(config, shards, seed, None)
     }
 
-    pub fn with_logins(config: Config, shards: usize, seed: u64, logins: Logins) -> Self {
+    pub fn with_accounts(config: Config, shards: usize, seed: u64, accounts: Option<Arc<Accounts>>) -> Self {
         let pool = Pool::new(config.memory_bytes, shards, false, seed);
-        Self::with_pool(config, pool, logins)
+        Self::with_pool(config, pool, accounts)
     }
 
-    pub fn with_pool(config: Config, pool: Arc<Pool>, logins: Logins) -> Self {
+    pub fn with_pool(config: Config, pool: Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
         let shards = pool.budget.shards();
         let process = Process { listeners: vec![(3, "listener".into())], ..Process::default() };
-        let shared = Shared::new(config, pool, logins, Box::new(process));
+        let shared = Shared::new(config, pool, accounts, Box::new(process));
         let now = Now { micros: 0, seconds: FIRST_SECOND, unix: FIRST_SECOND };
         let seat = |number| Seat {
             turn: Some(Turn(Box::new(Running {
@@ -454,6 +455,7 @@ impl Cluster {
                     (socket.requests, socket.read_len, socket.is_closed) = (Vec::new(), 0, true);
                     shard.forget(id);
                 }
+                Notice::Probe(_) => {}
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
             }
         }

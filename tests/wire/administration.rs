@@ -1,7 +1,7 @@
 //! Commands that act on the whole server, and the flags that allow or forbid them.
 
 use crate::support::binary::{Packet, opcode, status};
-use crate::support::{Client, PATIENCE, eventually};
+use crate::support::{Client, PATIENCE, Server, eventually};
 use crate::{noise, numbered, on_each_server};
 
 const MIB: u64 = 1 << 20;
@@ -24,8 +24,21 @@ fn cache_memlimit_grows_the_cache() {
 }
 
 #[test]
-fn cache_memlimit_shrinks_the_cache_even_where_flushing_is_refused() {
-    on_each_server(&["-m", "128", "-F"], |server| {
+fn cache_memlimit_only_rises_where_flushing_is_refused() {
+    let server = Server::start(&["-t", "2", "-m", "32", "-F"]);
+    let mut client = server.client();
+    write_mebibytes(&mut client, "k", 12);
+    let refused = "MEMLIMIT_ADJUST_FAILED lowering the limit is not allowed";
+    for (limit, reply) in [(8, refused), (32, "OK"), (48, "OK"), (47, refused)] {
+        assert_eq!(client.line(&format!("cache_memlimit {limit}")), reply);
+    }
+    let stats = client.stats();
+    assert_eq!(["limit_maxbytes", "evictions"].map(|name| stats.number(name)), [48 * MIB, 0]);
+}
+
+#[test]
+fn cache_memlimit_shrinks_the_cache() {
+    on_each_server(&["-m", "128"], |server| {
         let mut client = server.client();
         write_mebibytes(&mut client, "k", 48);
         assert_eq!(client.line("cache_memlimit 16"), "OK");

@@ -47,6 +47,30 @@ pub fn scrape(port: &Port) -> BTreeMap<String, f64> {
 }
 
 #[test]
+fn no_counter_falls_at_a_stats_reset() {
+    with_metrics(|server, port| {
+        let mut client = server.client();
+        for round in 1..=2 {
+            client.set_all(numbered("k", 30).into_iter().map(|key| (key, "1")));
+            assert_eq!(client.get_many(&numbered("k", 37)).len(), 30);
+            let before = scrape(port);
+            assert_eq!(client.line("stats reset"), "RESET");
+            let after = scrape(port);
+            let is_counter = |name: &str| {
+                ["_total", "_count", "_sum", "_bucket"]
+                    .iter()
+                    .any(|end| name.split('{').next().unwrap().ends_with(end))
+            };
+            for (name, count) in before.iter().filter(|(name, _)| is_counter(name)) {
+                assert!(after[name] >= *count, "{name}");
+            }
+            assert_eq!(after["memcached_items_total"], f64::from(30 * round));
+            assert_eq!(client.stat("total_items"), 0);
+        }
+    });
+}
+
+#[test]
 fn the_exporters_names_count_what_clients_did() {
     with_metrics(|server, port| {
         let mut client = server.client();

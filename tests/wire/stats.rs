@@ -96,11 +96,14 @@ fn settings_reflect_the_command_line() {
 /// The exporter makes one metric of this and of the key in `stats items`, and fails if both are there.
 #[test]
 fn for_memcached_exporter_slab_classes_have_no_mem_requested() {
-    check_group(&["-o", "exporter_stats"], "slabs", |stats, _| {
+    for args in [&[][..], &["-o", "exporter_stats"]] {
+        let server = Server::start(args);
+        server.client().set("k", "v");
+        let stats = server.client().stats_of("slabs");
         assert!(
             stats.number("active_slabs") > 0 && !stats.keys().any(|name| name.ends_with("mem_requested"))
         );
-    });
+    }
 }
 
 #[test]
@@ -113,7 +116,6 @@ fn slab_classes_are_complete_and_add_up() {
             for field in MONITORED_PER_SLAB_CLASS.split_whitespace() {
                 stats.number(&format!("{class}:{field}"));
             }
-            stats.number(&format!("{class}:mem_requested"));
         }
         let total =
             |field| classes.iter().map(|class| stats.number(&format!("{class}:{field}"))).sum::<u64>();

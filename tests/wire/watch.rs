@@ -1,11 +1,11 @@
 //! `watch`: what its lines say, and that a watcher harms nobody.
 
 use std::fs;
-use std::net::UdpSocket;
+use std::net::{Shutdown, UdpSocket};
 use std::time::SystemTime;
 
 use crate::support::binary::Packet;
-use crate::support::{Client, PATIENCE, Port, Server, eventually};
+use crate::support::{Client, PATIENCE, Port, Server, eventually, on_each_driver, uninterrupted};
 use crate::{numbered, on_each_server};
 
 fn watch(server: &Server, arguments: &str) -> Client {
@@ -50,13 +50,13 @@ fn each_command_gets_memcacheds_line_with_its_client() {
             "mutations",
             "add a:b 0 0 1\r\nx",
             "NOT_STORED",
-            "item_store key=a%3Ab status=not_stored cmd=add ttl=0 clsid=0 size=1",
+            "item_store key=a%3Ab status=not_stored cmd=add ttl=0 clsid=1 size=1",
         ),
         (
             "mutations",
             "cas c 0 500 1 7\r\nx",
             "NOT_FOUND",
-            "item_store key=c status=not_found cmd=cas ttl=500 clsid=0 size=1",
+            "item_store key=c status=not_found cmd=cas ttl=500 clsid=1 size=1",
         ),
         (
             "mutations",
@@ -70,13 +70,19 @@ fn each_command_gets_memcacheds_line_with_its_client() {
             "HD",
             "item_store key=%00%0A status=stored cmd=set ttl=9000 clsid=1 size=1",
         ),
+        (
+            "mutations",
+            "append a:b 0 0 2\r\nyz",
+            "STORED",
+            "item_store key=a%3Ab status=stored cmd=append ttl=0 clsid=1 size=5",
+        ),
         ("fetchers", "get c", "END", "item_get key=c status=not_found clsid=0 size=0 cmd=get"),
-        ("fetchers", "mg a:b", "HD", "item_get key=a%3Ab status=found clsid=1 size=3 cmd=mg"),
+        ("fetchers", "mg a:b", "HD", "item_get key=a%3Ab status=found clsid=1 size=5 cmd=mg"),
         (
             "deletions",
             "delete c noreply\r\nmd a:b I q\r\ndelete a:b",
             "DELETED",
-            "deleted key=a%3Ab cmd=delete clsid=1 size=3",
+            "deleted key=a%3Ab cmd=delete clsid=1 size=5",
         ),
         ("deletions", "delete_prefix a:", "OK", "delete_prefix prefix=a%3A"),
         ("deletions", "flush_all", "OK", "flush_all delay=0"),
@@ -225,17 +231,59 @@ fn watch_is_refused_where_it_is_not_allowed_or_makes_no_sense() {
     let (socket, mut reply) = (UdpSocket::bind("127.0.0.1:0").unwrap(), [0; 100]);
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket.send_to(b"\0\0\0\0\0\x01\0\0watch\r\n", port.address()).unwrap();
-    let len = socket.recv(&mut reply).unwrap();
+    let len = uninterrupted(|| socket.recv(&mut reply)).unwrap();
     assert_eq!(&reply[8..len], b"CLIENT_ERROR watch does not work over UDP\r\n");
 }
 
 #[test]
-fn there_are_twenty_places_and_a_watcher_that_leaves_frees_its_own() {
+fn a_refused_store_has_the_class_that_its_item_would_have_had() {
+    let server = Server::start(&["-t", "1"]);
+    let (mut watcher, mut client) = (watch(&server, "mutations"), server.client());
+    assert_eq!([(); 2].map(|()| client.store("add", "k", 0, [b'v'; 5000])), ["STORED", "NOT_STORED"]);
+    let lines = facts(&mut watcher, 2);
+    assert!(field(&lines[0], "clsid") != "1" && field(&lines[0], "clsid") == field(&lines[1], "clsid"));
+}
+
+#[test]
+fn a_watcher_that_ends_its_input_is_served_until_it_leaves() {
     on_each_server(&[], |server| {
-        let (watchers, mut client) = ([(); 20].map(|()| watch(server, "")), server.client());
-        assert_eq!(client.line("watch"), "WATCHER_TOO_MANY log watcher limit reached");
+        // The end comes with the command, as from `echo watch | nc -N`, or after the reply.
+        let (mut early, late, mut client) = (server.client(), watch(server, "mutations"), server.client());
+        early.send("watch mutations\n");
+        let mut watchers = [early, late];
+        watchers.iter().for_each(|watcher| watcher.stream().shutdown(Shutdown::Write).unwrap());
+        assert_eq!(watchers[0].read_line(), "OK");
+        for key in numbered("k", 20) {
+            client.set(&key, "v");
+            watchers.iter_mut().for_each(|watcher| assert_eq!(field(&watcher.read_log_line(), "key"), key));
+        }
         drop(watchers);
-        eventually(PATIENCE, || client.stat("log_watchers") == 0);
-        assert_eq!(client.line("watch"), "OK");
+        eventually(PATIENCE, || {
+            client.set("k", "v");
+            let stats = client.stats();
+            [stats.number("log_watchers"), stats.number("curr_connections")] == [0, 1]
+        });
+    });
+}
+
+#[test]
+fn there_are_twenty_places_and_a_watcher_that_may_have_left_gives_up_its_own() {
+    on_each_driver(|io| {
+        let server = Server::start(&["--io", io, "-t", "3"]);
+        let ([mut first, second, mut third, others @ ..], mut client) =
+            ([(); 20].map(|()| watch(&server, "")), server.client());
+        assert_eq!(client.line("watch"), "WATCHER_TOO_MANY log watcher limit reached");
+        first.stream().shutdown(Shutdown::Write).unwrap();
+        eventually(PATIENCE, || client.line("watch") == "OK");
+        assert_eq!(first.read_until_closed(), b"");
+
+        // One line shows who has left, and who has only ended its input.
+        third.stream().shutdown(Shutdown::Write).unwrap();
+        drop((second, others, client));
+        let mut client = server.client();
+        assert_eq!(client.get("k"), None);
+        eventually(PATIENCE, || client.stat("log_watchers") == 1);
+        assert_eq!(client.get("later"), None);
+        assert_eq!([(); 2].map(|()| field(&third.read_log_line(), "key").to_owned()), ["k", "later"]);
     });
 }

@@ -145,6 +145,7 @@ fn general(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("registered_bytes", process.registered_bytes);
     stats.add("warm_start", u8::from(server.restored_items > 0));
     stats.add("restored_items", server.restored_items);
+    stats.add("reload_failed", u8::from(process.has_reload_failed));
     warming(stats, server);
     process.resident_bytes.inspect(|&bytes| stats.add("resident_bytes", bytes));
     process.certificate_expiry.inspect(|&time| stats.add("ssl_cert_expiry", time));
@@ -205,9 +206,6 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
         // Items are packed, so no room is ever set aside for a class.
         row.add("free_chunks", 0_u64);
         row.add("free_chunks_end", 0_u64);
-        if !server.config.exporter_stats {
-            row.add("mem_requested", census.bytes);
-        }
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
     stats.add("active_slabs", classes.len());
@@ -230,6 +228,7 @@ fn connections(stats: &mut Stats, report: &Report, server: &Server) {
             connection.peer.map(|peer| format!("{}:{peer}", if peer.is_ipv6() { "tcp6" } else { "tcp" }));
         row.add("addr", peer.unwrap_or_else(|| listener.clone()));
         row.add("listen_addr", listener);
+        connection.user.as_deref().inspect(|&user| row.add("user", user));
         row.add("state", connection.state);
         row.add("secs_since_last_cmd", connection.idle_seconds);
     }
@@ -266,11 +265,11 @@ fn shards(stats: &mut Stats, report: &Report) {
         row.add("connections", shard.connections);
         row.add("items", shard.items);
         row.add("bytes", shard.bytes);
-        row.add("requests", shard.requests);
-        row.add("forwarded", shard.forwarded);
-        row.add("visits", shard.visits);
-        row.add("hot_copy_hits", shard.copy_hits);
-        row.add("operations", shard.operations);
+        row.add("requests", shard.activity.requests);
+        row.add("forwarded", shard.activity.forwarded);
+        row.add("visits", shard.activity.visits);
+        row.add("hot_copy_hits", shard.activity.copy_hits);
+        row.add("operations", shard.activity.operations);
     }
 }
 

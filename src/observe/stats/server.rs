@@ -20,6 +20,8 @@ pub struct Process {
     pub resident_bytes: Option<u64>,
     /// The earliest Unix time at which a certificate of the server's chain expires. `None` without TLS.
     pub certificate_expiry: Option<u64>,
+    /// A password file or a certificate is unusable, so what was read before is in service.
+    pub has_reload_failed: bool,
     pub io_driver: &'static str,
     pub registered_bytes: usize,
     /// Each listener's descriptor and name.

@@ -9,6 +9,7 @@ use crate::base::removals::{Cause, Removal};
 use crate::observe::escape::escape;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::protocol::{Dialect, Options};
+use crate::store::HEADER_BYTES;
 
 /// A request that has run.
 pub struct Access<'a> {
@@ -81,14 +82,14 @@ pub fn item_store(access: &Access, offered_len: usize, after: Option<Item>) -> i
             Outcome::Refused(Refusal::NoMemory) => "no_memory",
             _ => "not_stored",
         };
-        let stored = after.filter(|_| status == "stored");
-        let (class, stored_len) = class_and_len(stored);
-        let stored_expiry = stored.map_or(NEVER, |item| item.expiry);
-        let (expiry, len) = match options.op {
-            Op::Write(write) if stored.is_none() => (write.ttl.expiry(*now), offered_len as u32),
-            Op::Write(_) => (stored_expiry, offered_len as u32),
-            Op::Refuse(refused) => (NEVER, refused.value_len),
-            _ => (stored_expiry, stored_len),
+        let (class, len, expiry) = match (after.filter(|_| status == "stored"), options.op) {
+            (Some(item), _) => (class_of(item.size), item.value_len, item.expiry),
+            (None, Op::Write(write)) => {
+                let size = HEADER_BYTES + key.len() + offered_len;
+                (class_of(size as u32), offered_len as u32, write.ttl.expiry(*now))
+            }
+            (None, Op::Refuse(refused)) => (0, refused.value_len, NEVER),
+            (None, _) => (0, 0, NEVER),
         };
         // Zero is no expiry, so a value that has expired on arrival needs another number.
         let ttl = match expiry {

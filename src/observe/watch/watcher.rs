@@ -2,9 +2,9 @@
 //!
 //! A line is given room before it is kept, or else only counted. So nobody waits for a watcher.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crossbeam_utils::CachePadded;
 
@@ -18,6 +18,8 @@ const WATCHERS_MAX: usize = 20;
 #[derive(Default)]
 pub struct Watchers {
     open: AtomicUsize,
+    /// The watchers whose clients may have gone, oldest first. A new one takes their place if it must.
+    offered: Mutex<Vec<Weak<Watcher>>>,
     last_line: CachePadded<AtomicU64>,
 }
 
@@ -35,7 +37,14 @@ impl Watchers {
         epoch_micros: u64,
     ) -> Option<Arc<Watcher>> {
         // Acquire, so that a shard which is told of this watcher knows that the last in its place has closed.
-        self.open.fetch_update(Acquire, Relaxed, |open| (open < WATCHERS_MAX).then_some(open + 1)).ok()?;
+        while self
+            .open
+            .fetch_update(Acquire, Relaxed, |open| (open < WATCHERS_MAX).then_some(open + 1))
+            .is_err()
+        {
+            let offered = self.offered.lock().unwrap_or_else(PoisonError::into_inner);
+            offered.iter().filter_map(Weak::upgrade).find(|watcher| !watcher.is_closed())?.close();
+        }
         Some(Arc::new(Watcher {
             topics: watch.topics,
             prefix: percent_encoding::percent_decode(watch.prefix).collect(),
@@ -44,6 +53,7 @@ impl Watchers {
             epoch_micros,
             all: Arc::clone(self),
             is_closed: AtomicBool::new(false),
+            has_offered_place: AtomicBool::new(false),
             queued_bytes_max,
             queue: CachePadded::default(),
         }))
@@ -67,6 +77,7 @@ pub struct Watcher {
     pub(super) epoch_micros: u64,
     all: Arc<Watchers>,
     is_closed: AtomicBool,
+    has_offered_place: AtomicBool,
     queued_bytes_max: usize,
     queue: CachePadded<Queue>,
 }
@@ -110,13 +121,24 @@ impl Watcher {
         lines
     }
 
-    pub(super) fn is_closed(&self) -> bool {
+    /// For its own shard to call.
+    pub fn offer_place(self: &Arc<Self>) {
+        if !self.has_offered_place.load(Relaxed) {
+            self.has_offered_place.store(true, Relaxed);
+            let mut offered = self.all.offered.lock().unwrap_or_else(PoisonError::into_inner);
+            offered.retain(|watcher| watcher.strong_count() > 0);
+            offered.push(Arc::downgrade(self));
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
         self.is_closed.load(Relaxed)
     }
 
-    /// Call it once. Each shard lets go of it at the end of its next turn.
+    /// Each shard lets go of it at the end of its next turn.
     pub fn close(&self) {
-        self.is_closed.store(true, Relaxed);
-        self.all.open.fetch_sub(1, Release);
+        if !self.is_closed.swap(true, Relaxed) {
+            self.all.open.fetch_sub(1, Release);
+        }
     }
 }

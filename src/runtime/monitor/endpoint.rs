@@ -95,7 +95,7 @@ impl Endpoint {
         let mut sum = Report::default();
         while self.awaited > 0 {
             match self.results.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(TaskResult::Report(report)) => sum.merge(*report),
+                Ok(TaskResult::Report(report)) => sum.merge(report.since_start()),
                 Ok(_) => {}
                 Err(_) => {
                     return Err(format!(

@@ -10,7 +10,8 @@ use std::time::Duration;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
-use crate::config::{Credentials, Failure, WarmFrom};
+use crate::access::password_file;
+use crate::config::{Failure, WarmFrom};
 use crate::runtime::tls;
 
 /// A source that says nothing for this long has gone.
@@ -35,7 +36,7 @@ impl Source {
         let login = settings.login_file.as_ref().map(|path| {
             let account = fs::read(path)
                 .map_err(|error| error.to_string())
-                .and_then(|bytes| Credentials::login_token(&bytes));
+                .and_then(|bytes| password_file::login_token(&bytes));
             account.map_err(|why| Failure::invalid(format!("cannot use --warm-login {path:?}: {why}")))
         });
         let tls = settings.tls_ca.as_ref().map(|authority| {

@@ -1,46 +1,75 @@
 //! The TLS configurations in service, which a reload replaces all at once or not at all.
 
-use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
+use rustls::ServerConfig;
 use rustls::crypto::ring;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{ResolvesServerCert, ResolvesServerCertUsingSni, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
-use rustls::{RootCertStore, ServerConfig};
 
-use super::identity::{self, read_certificates};
+use super::authorities::{Authorities, ClientVerifier};
+use super::identity;
+use super::pem::Role;
 use crate::config::{Security, Tls};
 
 #[derive(Debug)]
 pub struct Certificates {
     settings: Tls,
     current: RwLock<Configs>,
+    /// The reloads that took an authority away. It changes only while `current` is locked.
+    removals: AtomicU64,
+    has_reload_failed: AtomicBool,
 }
 
 /// Each has its own session cache and ticket key, so a session begun on a lax listener cannot resume on a strict one.
 #[derive(Debug)]
-struct Configs {
+pub struct Configs {
     anonymous: Arc<ServerConfig>,
     requesting: Arc<ServerConfig>,
     requiring: Arc<ServerConfig>,
+    authorities: Option<Arc<Authorities>>,
     expiry: Option<u64>,
 }
 
 impl Certificates {
     pub fn load(settings: &Tls) -> Result<Self, String> {
-        Ok(Self { current: RwLock::new(Configs::read(settings)?), settings: settings.clone() })
+        Ok(Self {
+            current: RwLock::new(Configs::read(settings)?),
+            settings: settings.clone(),
+            removals: AtomicU64::new(0),
+            has_reload_failed: AtomicBool::new(false),
+        })
     }
 
-    /// Reads the files again. Open connections keep the certificate they began with.
+    /// Open connections keep the server certificate that they began with.
     pub fn refresh(&self) -> Result<(), String> {
-        let configs = Configs::read(&self.settings)?;
-        *self.current.write().unwrap_or_else(PoisonError::into_inner) = configs;
+        self.install(self.read())
+    }
+
+    pub fn read(&self) -> Result<Configs, String> {
+        Configs::read(&self.settings)
+    }
+
+    /// Puts what `read` gave in service, or notes its failure.
+    pub fn install(&self, read: Result<Configs, String>) -> Result<(), String> {
+        self.has_reload_failed.store(read.is_err(), Relaxed);
+        let (new, mut current) = (read?, self.current.write().unwrap_or_else(PoisonError::into_inner));
+        if new
+            .authorities
+            .as_ref()
+            .zip(current.authorities.as_ref())
+            .is_some_and(|(new, old)| !new.include(old))
+        {
+            self.removals.fetch_add(1, Relaxed);
+        }
+        *current = new;
         Ok(())
     }
 
-    pub fn path(&self) -> &Path {
-        &self.settings.chain_cert
+    pub fn has_reload_failed(&self) -> bool {
+        self.has_reload_failed.load(Relaxed)
     }
 
     /// The earliest Unix time at which a certificate of the chain in service expires.
@@ -82,31 +111,58 @@ impl Configs {
             // No client can be verified. With no certificate to offer, every strict handshake fails.
             let nobody = Arc::new(ResolvesServerCertUsingSni::new());
             let requiring = config(WebPkiClientVerifier::no_client_auth(), nobody)?;
-            return Ok(Self { requesting: anonymous.clone(), anonymous, requiring, expiry });
+            return Ok(Self {
+                requesting: anonymous.clone(),
+                anonymous,
+                requiring,
+                authorities: None,
+                expiry,
+            });
         };
-        let unusable = |error: &dyn std::error::Error| format!("cannot use ssl_ca_cert {path:?}: {error}");
-        let mut roots = RootCertStore::empty();
-        for certificate in read_certificates("ssl_ca_cert", path)? {
-            roots.add(certificate).map_err(|error| unusable(&error))?;
-        }
-        let verifier = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
-        let lax = verifier.clone().allow_unauthenticated().build().map_err(|error| unusable(&error))?;
-        let strict = verifier.build().map_err(|error| unusable(&error))?;
+        let authorities = Authorities::read("ssl_ca_cert", path, Role::Client, &provider)?;
+        let verifier =
+            |is_mandatory| Arc::new(ClientVerifier { authorities: authorities.clone(), is_mandatory });
         Ok(Self {
             anonymous,
-            requesting: config(lax, identity.clone())?,
-            requiring: config(strict, identity)?,
+            requesting: config(verifier(false), identity.clone())?,
+            requiring: config(verifier(true), identity)?,
+            authorities: Some(authorities),
             expiry,
         })
+    }
+}
+
+/// Tells one shard's thread when a reload has taken an authority away.
+pub struct AuthorityRemovals {
+    certificates: Arc<Certificates>,
+    seen: u64,
+}
+
+impl AuthorityRemovals {
+    pub fn new(certificates: Arc<Certificates>) -> Self {
+        Self { certificates, seen: 0 }
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.certificates.removals.load(Relaxed) != self.seen
+    }
+
+    /// The authorities that are left.
+    pub fn take_remaining(&mut self) -> Option<Arc<Authorities>> {
+        let configs = self.certificates.current.read().unwrap_or_else(PoisonError::into_inner);
+        self.seen = self.certificates.removals.load(Relaxed);
+        configs.authorities.clone()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::path::Path;
 
     use rustls::pki_types::CertificateDer;
-    use rustls::{ClientConfig, ClientConnection, Connection, ServerConnection};
+    use rustls::{ClientConfig, ClientConnection, Connection, RootCertStore, ServerConnection};
 
     use super::*;
 

@@ -1,24 +1,25 @@
 //! Reads the server's certificate chain and its key, and checks that they belong together.
 
+use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::CertificateDer;
 use rustls::sign::{CertifiedKey, SigningKey};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
-use super::p521_key::P521Key;
+use super::p521::P521Key;
+use super::pem::{self, Role};
 use crate::config::Tls;
 
 const KEY_TYPES: &str = "RSA of 2048 to 4096 bits, ECDSA on P-256, P-384 or P-521, or Ed25519";
 
 pub fn read(settings: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, String> {
     let Tls { chain_cert, key: key_path, .. } = settings;
-    let chain = read_certificates("ssl_chain_cert", chain_cert)?;
+    let chain = read_certificates("ssl_chain_cert", chain_cert, None)?;
     let key = read_key("ssl_key", key_path, provider)?;
     // rustls's own comparison refuses X.509 v1, which this way of reading a public key does not.
     let certified = webpki::anchor_from_trusted_cert(&chain[0])
@@ -32,8 +33,7 @@ pub fn read(settings: &Tls, provider: &CryptoProvider) -> Result<CertifiedKey, S
 }
 
 pub fn read_key(option: &str, path: &Path, provider: &CryptoProvider) -> Result<Arc<dyn SigningKey>, String> {
-    let key = PrivateKeyDer::from_pem_file(path)
-        .map_err(|error| format!("cannot read an unencrypted PEM key from {option} {path:?}: {error}"))?;
+    let key = read_file(option, path, pem::key)?;
     if let Some(key) = P521Key::from_der(&key) {
         return Ok(Arc::new(key));
     }
@@ -41,13 +41,18 @@ pub fn read_key(option: &str, path: &Path, provider: &CryptoProvider) -> Result<
         .map_err(|_| format!("cannot use {option} {path:?}: the key must be {KEY_TYPES}"))
 }
 
-pub fn read_certificates(option: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    let certificates: Vec<_> = CertificateDer::pem_file_iter(path)
-        .and_then(Iterator::collect)
-        .map_err(|error| format!("cannot read {option} {path:?}: {error}"))?;
-    if certificates.is_empty() {
-        return Err(format!("{option} {path:?} holds no PEM certificate"));
-    }
+fn read_file<T>(option: &str, path: &Path, parse: impl Fn(&[u8]) -> Result<T, String>) -> Result<T, String> {
+    let parsed = fs::read(path).map_err(|error| error.to_string()).and_then(|bytes| parse(&bytes));
+    parsed.map_err(|why| format!("cannot use {option} {path:?}: {why}"))
+}
+
+/// `trusted_for` says whom they are to vouch for, if they are authorities.
+pub fn read_certificates(
+    option: &str,
+    path: &Path,
+    trusted_for: Option<Role>,
+) -> Result<Vec<CertificateDer<'static>>, String> {
+    let certificates = read_file(option, path, |bytes| pem::certificates(bytes, trusted_for))?;
     certificates.iter().for_each(|certificate| warn_if_out_of_date(option, path, certificate));
     Ok(certificates)
 }

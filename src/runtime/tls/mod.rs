@@ -1,12 +1,15 @@
 //! TLS, by rustls.
 
+mod authorities;
 mod certificates;
 mod client;
 mod identity;
-mod p521_key;
+mod leaf;
+mod p521;
+mod pem;
 mod refusals;
 mod session;
 
-pub use certificates::Certificates;
+pub use certificates::{AuthorityRemovals, Certificates};
 pub use client::client_config;
 pub use session::{End, RECORD_BYTES_MAX, Session};

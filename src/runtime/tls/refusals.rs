@@ -1,6 +1,6 @@
 //! Logs why a client's certificate was refused, and what to do about it.
 //!
-//! rustls refuses some that OpenSSL accepts, and all that the client sees is a failed handshake.
+//! All that the client sees is a failed handshake.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
@@ -8,9 +8,13 @@ use std::time::SystemTime;
 use log::Level;
 use rustls::{CertificateError, Error};
 use socket2::Socket;
+use webpki::Error::{
+    InvalidSignatureForPublicKey, UnsupportedSignatureAlgorithmContext,
+    UnsupportedSignatureAlgorithmForPublicKeyContext,
+};
 
 const ALGORITHMS: &str = "the client and its authority need keys of RSA with 2048 bits or more, \
-                          P-256, P-384 or Ed25519, and signatures with SHA-256 or better";
+                          P-256, P-384, P-521 or Ed25519, and signatures with SHA-256 or SHA-384";
 
 /// Beyond the first in each second, refusals are logged only with `-v`.
 pub fn log(error: &Error, socket: &Socket) {
@@ -37,25 +41,22 @@ fn explain(error: &Error) -> Option<String> {
         _ => None,
     };
     Some(match (error, detail) {
-        (_, Some(webpki::Error::UnsupportedCertVersion)) => {
-            "its certificate is X.509 v1; sign it again as v3, \
-            by giving `openssl x509 -req` an -extfile with the line basicConstraints=CA:FALSE"
-                .into()
-        }
-        (_, Some(webpki::Error::CaUsedAsEndEntity)) => {
-            "its certificate is that of an authority; make it again \
-            with `-addext basicConstraints=critical,CA:FALSE`, which may still be self-signed"
-                .into()
-        }
         (CertificateError::UnknownIssuer, _) => {
-            "no authority in ssl_ca_cert has signed its certificate; add that authority, and reload".into()
+            "no authority in ssl_ca_cert has signed its certificate; add that authority".into()
         }
         (CertificateError::ExpiredContext { .. }, _) => "its certificate has expired; renew it".into(),
         (
             CertificateError::BadSignature
-            | CertificateError::UnsupportedSignatureAlgorithmContext { .. }
             | CertificateError::UnsupportedSignatureAlgorithmForPublicKeyContext { .. },
             _,
+        )
+        | (
+            _,
+            Some(
+                InvalidSignatureForPublicKey
+                | UnsupportedSignatureAlgorithmContext(_)
+                | UnsupportedSignatureAlgorithmForPublicKeyContext(_),
+            ),
         ) => format!("a signature cannot be verified; {ALGORITHMS}"),
         _ => format!("its certificate is not acceptable: {}", error.to_string().escape_debug()),
     })

@@ -7,9 +7,11 @@ use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::Shutdown;
 use std::sync::Arc;
 
+use rustls::pki_types::UnixTime;
 use rustls::{ServerConfig, ServerConnection};
 use socket2::Socket;
 
+use super::authorities::Authorities;
 use super::refusals;
 
 /// The most plaintext in a record. So much can come of the last byte of one.
@@ -23,6 +25,9 @@ pub struct Session {
     /// the connection neither closes nor goes on before then.
     unreported: usize,
     has_ended: bool,
+    began: UnixTime,
+    /// An authority was removed during the handshake, and these are left to vouch for the client.
+    remaining_authorities: Option<Arc<Authorities>>,
 }
 
 /// Why no more plaintext will come.
@@ -34,7 +39,32 @@ pub enum End {
 impl Session {
     pub fn new(config: Arc<ServerConfig>) -> Result<Self, rustls::Error> {
         let connection = ServerConnection::new(config)?;
-        Ok(Self { connection, unsent: Vec::new(), unreported: 0, has_ended: false })
+        Ok(Self {
+            connection,
+            unsent: Vec::new(),
+            unreported: 0,
+            has_ended: false,
+            began: UnixTime::now(),
+            remaining_authorities: None,
+        })
+    }
+
+    /// False if the client showed a certificate that none of these vouches for. A handshake that is still
+    /// under way fails later instead.
+    pub fn verify_again(&mut self, authorities: &Arc<Authorities>) -> bool {
+        self.remaining_authorities = Some(Arc::clone(authorities));
+        self.verify_with_remaining().is_ok()
+    }
+
+    fn verify_with_remaining(&mut self) -> Result<(), rustls::Error> {
+        let authorities = self.remaining_authorities.take_if(|_| !self.connection.is_handshaking());
+        match authorities.zip(self.connection.peer_certificates()) {
+            // As of its handshake: that a certificate has expired since is no reason to close now.
+            Some((authorities, [leaf, intermediates @ ..])) => {
+                authorities.verify(leaf, intermediates, self.began)
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn wants_write(&self) -> bool {
@@ -74,6 +104,7 @@ impl Session {
     ) -> io::Result<(usize, bool)> {
         self.connection.read_tls(ciphertext)?;
         let processed = self.connection.process_new_packets();
+        let processed = processed.and_then(|state| self.verify_with_remaining().map(|()| state));
         let state = processed.inspect_err(|error| refusals::log(error, socket)).map_err(io::Error::other)?;
         let plaintext = &mut room[..state.plaintext_bytes_to_read()];
         self.connection.reader().read_exact(plaintext)?;

@@ -17,11 +17,14 @@ use super::group::{DetachedSocket, Phase, WorkerGroup};
 use super::inputs::Inputs;
 use super::polled_streams::PolledStreams;
 use super::poller::{Poller, Source};
+use super::probe;
 use super::ring_streams::RingStreams;
 use crate::base::operation::Now;
 use crate::config::Security;
+use crate::observe::peer::CloseReason;
 use crate::runtime::clock::Clock;
 use crate::runtime::startup::Listener;
+use crate::runtime::tls::AuthorityRemovals;
 use crate::shard::{AcceptedSocket, ConnectionId, Endpoint, Message, Notice, Shard};
 use crate::sys::ring::CHUNKS_MAX;
 
@@ -62,6 +65,7 @@ pub struct Worker {
     acceptor: Acceptor,
     flash_reads: Option<FlashReads>,
     poller: Poller,
+    authority_removals: Option<AuthorityRemovals>,
 
     inputs: Inputs,
     /// The numbers of the transmits that have been tried, and how much each one's socket took.
@@ -101,6 +105,7 @@ impl Worker {
                 .flash()
                 .map(|(files, readers)| FlashReads::new(number, files, readers.as_ref())),
             poller,
+            authority_removals: context.system().authority_removals(),
             context,
             inputs: Inputs::new(),
             sent: Vec::new(),
@@ -230,6 +235,9 @@ impl Worker {
         }
         self.read_clock();
         self.report_sends();
+        if self.authority_removals.as_ref().is_some_and(AuthorityRemovals::has_news) {
+            self.close_untrusted();
+        }
         if self.acceptor.due_in_micros(self.now.micros) == Some(0) {
             self.accept();
         }
@@ -247,6 +255,34 @@ impl Worker {
             self.ring_streams.as_mut().expect("only a ring provides buffers").give_back(data);
         }
         self.act_on_notices();
+    }
+
+    /// Closes the connections whose certificates only a removed authority vouches for.
+    #[cold]
+    fn close_untrusted(&mut self) {
+        let Some(authorities) = self.authority_removals.as_mut().and_then(AuthorityRemovals::take_remaining)
+        else {
+            return;
+        };
+        for id in self.shard.connections().collect::<Vec<_>>() {
+            let session = match serving(&mut self.ring_streams, id) {
+                Some(streams) => streams.session(id),
+                None => self.polled_streams.get_mut(id).and_then(|stream| stream.session()),
+            };
+            if session.is_some_and(|session| !session.verify_again(&authorities)) {
+                self.shard.close(id, CloseReason::Revoked);
+            }
+        }
+    }
+
+    fn probe(&mut self, id: ConnectionId) {
+        let socket = match serving(&mut self.ring_streams, id) {
+            Some(streams) => streams.socket(id),
+            None => self.polled_streams.get_mut(id).map(|stream| stream.socket()),
+        };
+        if socket.is_some_and(probe::has_peer_gone) {
+            self.shard.close(id, CloseReason::Normal);
+        }
     }
 
     fn read_clock(&mut self) {
@@ -387,6 +423,7 @@ impl Worker {
                     None => self.polled_streams.resume_reading(id),
                 },
                 Notice::Close(id) => self.close(id),
+                Notice::Probe(id) => self.probe(id),
                 Notice::Adopt(arrival) => self.adopt(arrival),
             }
         }

@@ -15,6 +15,7 @@ mod low_water;
 mod polled_stream;
 mod polled_streams;
 mod poller;
+mod probe;
 mod ring_streams;
 mod ring_tls;
 mod table;

@@ -64,6 +64,14 @@ impl PolledStream {
         }
     }
 
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    pub fn session(&mut self) -> Option<&mut Session> {
+        self.tls.as_deref_mut()
+    }
+
     /// The socket, unless its bytes must be decrypted.
     #[inline]
     pub fn plain_socket(&self) -> Option<&Socket> {

@@ -67,6 +67,14 @@ impl RingStreams {
         self.streams.get(id).is_some()
     }
 
+    pub fn socket(&self, id: ConnectionId) -> Option<&Socket> {
+        self.streams.get(id).map(|stream| &stream.socket)
+    }
+
+    pub fn session(&mut self, id: ConnectionId) -> Option<&mut Session> {
+        self.tls.session(id)
+    }
+
     pub fn open(&mut self, id: ConnectionId, socket: Socket, session: Option<Session>) {
         if let Some(session) = session {
             self.tls.open(id, session);

@@ -15,6 +15,7 @@ use super::input::InputBuffers;
 use super::reader::Work;
 use super::traffic::WINDOW_MICROS;
 use super::transfers::{Action, Transfers};
+use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 use crate::base::operation::ROUND_REQUESTS_MAX;
@@ -58,12 +59,15 @@ pub struct Clients {
     transfers: Transfers,
     actions: Vec<(ConnectionId, Action)>,
     watchers: Vec<(ConnectionId, Arc<Watcher>)>,
+    accounts: Option<Arc<Accounts>>,
+    /// The version of the accounts that has the users of all connections.
+    accounts_version: u64,
     /// For the rates of `stats clients`: when the last window began, and this one.
     window_starts: [u64; 2],
 }
 
 impl Clients {
-    pub fn new(config: &Config, pool: &Arc<Pool>) -> Self {
+    pub fn new(config: &Config, pool: &Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
         let allowance = Allowance::new(pool, config.item_bytes_max, config.evictions);
         Self {
             connections: Slab::new(),
@@ -78,6 +82,8 @@ impl Clients {
             allowance,
             actions: Vec::new(),
             watchers: Vec::new(),
+            accounts,
+            accounts_version: 0,
             window_starts: [0; 2],
         }
     }
@@ -215,9 +221,14 @@ impl Clients {
     /// next turn, which no socket will start.
     pub fn feed_watchers(&mut self, output: &mut Output, now: Now) -> bool {
         let mut has_more = false;
-        for (id, watcher) in self.watchers.iter().filter(|(_, watcher)| watcher.has_lines()) {
+        for (id, watcher) in &self.watchers {
             let connection = &mut self.connections[*id];
-            if connection.awaits_lines() {
+            if connection.is_half_closed() {
+                watcher.offer_place();
+            }
+            if !watcher.has_lines() {
+                continue;
+            } else if connection.awaits_lines() {
                 send(*id, connection.reply(Reply::Whole(watcher.take_lines()), now.micros), output);
             } else {
                 has_more |= connection.has_work();
@@ -363,15 +374,41 @@ impl Clients {
         };
         let mut closed = 0;
         for id in 0..cx.peers.len() {
-            if cx.peers[id].listener.is_some()
-                && is_named(&cx.peers[id])
-                && self.connections[id].ask_to_close()
-            {
-                self.settle_fully(id, cx);
-                closed += 1;
+            if cx.peers[id].listener.is_some() && is_named(&cx.peers[id]) {
+                closed += u64::from(self.ask_to_close(id, CloseReason::Closed, cx));
             }
         }
         closed
+    }
+
+    /// False if it is closing already.
+    pub fn ask_to_close(&mut self, id: ConnectionId, reason: CloseReason, cx: &mut Context) -> bool {
+        let is_new = self.connections[id].ask_to_close(reason);
+        if is_new {
+            if reason == CloseReason::Revoked {
+                log::debug!("closing {}: its access has been revoked", cx.peers[id]);
+            }
+            self.settle_fully(id, cx);
+        }
+        is_new
+    }
+
+    /// Call it before any round of a turn, so that no request starts once its account has been removed.
+    #[inline]
+    pub fn follow_accounts(&mut self, cx: &mut Context) {
+        if let Some(version) = self.accounts.as_ref().map(|accounts| accounts.version())
+            && mem::replace(&mut self.accounts_version, version) != version
+        {
+            (0..cx.peers.len()).for_each(|id| self.close_if_revoked(id, cx));
+        }
+    }
+
+    #[cold]
+    fn close_if_revoked(&mut self, id: ConnectionId, cx: &mut Context) {
+        let login = self.accounts.as_ref().zip(cx.peers[id].unescaped_user());
+        if login.is_some_and(|(accounts, user)| !accounts.has_user(&user)) {
+            self.ask_to_close(id, CloseReason::Revoked, cx);
+        }
     }
 
     pub fn end_between_requests(&mut self, id: ConnectionId, cx: &mut Context) {
@@ -399,11 +436,20 @@ impl Clients {
     pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState, cx: &mut Context) {
         self.connections[id].attach(inherited, &mut cx.peers[id], cx.now.micros);
         self.writable.push(id);
+        self.close_if_revoked(id, cx);
         self.settle(id, cx);
     }
 
     /// Call it once a second.
-    pub fn age(&mut self, now_micros: u64) {
+    pub fn age(&mut self, cx: &mut Context) {
+        for (id, watcher) in self.watchers.clone() {
+            if watcher.is_closed() {
+                self.ask_to_close(id, CloseReason::Normal, cx);
+            } else if self.connections[id].is_half_closed() {
+                cx.notices.push(Notice::Probe(id));
+            }
+        }
+        let now_micros = cx.now.micros;
         if now_micros >= self.window_starts[1] + WINDOW_MICROS {
             self.window_starts = [self.window_starts[1], now_micros];
             self.connections.iter_mut().for_each(|(_, connection)| connection.begin_window());

@@ -128,6 +128,9 @@ pub struct Connection {
     stream: Stream,
     /// A send has failed. Nothing more is sent, but the writes that it has delivered still run.
     is_broken: bool,
+    /// It is a watcher whose input has ended. Only a send can tell whether the client is still there.
+    is_half_closed: bool,
+    is_asked_to_close: bool,
     /// `unparsed` holds nothing that can run.
     needs_input: bool,
     /// The driver was told not to read, and must be told when to go on.
@@ -166,6 +169,8 @@ impl Connection {
             state: State::Idle,
             stream: Stream::Open,
             is_broken: false,
+            is_half_closed: false,
+            is_asked_to_close: false,
             needs_input: true,
             is_paused: false,
             has_more_reply: false,
@@ -193,7 +198,7 @@ impl Connection {
     // Reading
 
     fn read_len_max(&self) -> usize {
-        if self.stream.is_over() || self.shortage().is_some() {
+        if self.stream.is_over() || self.is_half_closed || self.shortage().is_some() {
             0
         } else if !self.needs_input {
             if self.unparsed.len() < UNPARSED_BYTES_ENOUGH { READ_BYTES } else { 0 }
@@ -235,9 +240,7 @@ impl Connection {
     ) {
         self.traffic.bytes_in += input.len() as u64;
         if self.stream.ignores_input() {
-            if input.is_empty() {
-                self.stream = Stream::Quit;
-            }
+            self.is_half_closed |= input.is_empty() && self.stream == Stream::Watching;
             return;
         } else if input.is_empty() {
             self.stream = Stream::Ended;
@@ -365,7 +368,9 @@ impl Connection {
                 return Some(vec![bytes.into()]);
             }
             Reply::Watch(_) => {
-                self.stream = if self.stream == Stream::Open { Stream::Watching } else { Stream::Quit };
+                if self.stream != Stream::Quit {
+                    (self.is_half_closed, self.stream) = (self.stream == Stream::Ended, Stream::Watching);
+                }
                 return Some(vec!["OK\r\n".into()]);
             }
             Reply::Close => {
@@ -523,15 +528,16 @@ impl Connection {
     /// Frees what is no longer needed, and works out what the connection does next.
     pub fn settle(&mut self, buffers: &mut InputBuffers) -> Next {
         if self.stream.ignores_input() {
+            if self.is_broken {
+                self.stream = Stream::Quit;
+            }
             self.unparsed.clear();
             (self.transfer, self.needs_input) = (None, true);
         }
         buffers.reclaim(&mut self.unparsed);
         let is_over = self.stream.is_over() && self.needs_input;
         match (self.state, self.shortage()) {
-            (State::Idle | State::Blocked | State::RunningDetached, _)
-                if self.close_reason == CloseReason::Closed =>
-            {
+            (State::Idle | State::Blocked | State::RunningDetached, _) if self.is_asked_to_close => {
                 return Next::Close;
             }
             (State::Idle, _) if self.has_more_reply => self.state = State::Queued,
@@ -558,13 +564,16 @@ impl Connection {
     }
 
     /// Makes it close as soon as no round or queue refers to it. False if it is closing already.
-    pub fn ask_to_close(&mut self) -> bool {
+    pub fn ask_to_close(&mut self, reason: CloseReason) -> bool {
+        if self.state == State::Closed || mem::replace(&mut self.is_asked_to_close, true) {
+            return false;
+        }
         // A transfer that waits for memory must stay until it has left that queue.
         if self.state != State::Waiting {
             self.stream = Stream::Quit;
         }
-        self.state != State::Closed
-            && mem::replace(&mut self.close_reason, CloseReason::Closed) != CloseReason::Closed
+        self.close_reason = reason;
+        true
     }
 
     pub fn begin_window(&mut self) {
@@ -575,8 +584,8 @@ impl Connection {
     pub fn close(&mut self, reason: Option<CloseReason>, cx: &mut Context) {
         assert!(matches!(self.state, State::Idle | State::Blocked | State::RunningDetached), "it is in use");
         self.end_wait(cx);
-        self.close_reason =
-            reason.or(self.is_broken.then_some(CloseReason::Error)).unwrap_or(self.close_reason);
+        let has_failed = self.is_broken && !self.is_half_closed;
+        self.close_reason = reason.or(has_failed.then_some(CloseReason::Error)).unwrap_or(self.close_reason);
         (self.state, self.stream, self.needs_input) = (State::Closed, Stream::Quit, true);
         (self.transfer, self.unparsed, self.backlog) = Default::default();
     }
@@ -697,6 +706,10 @@ impl Connection {
         self.state == State::Idle && self.stream != Stream::Watching && self.last_active < micros
     }
 
+    pub fn is_half_closed(&self) -> bool {
+        self.is_half_closed
+    }
+
     pub fn awaits_lines(&self) -> bool {
         self.state == State::Idle && self.stream == Stream::Watching && !self.is_broken
     }
@@ -732,6 +745,7 @@ impl Connection {
             descriptor: peer.descriptor,
             listener: peer.listener?,
             peer: peer.address,
+            user: peer.user().map(str::to_owned),
             state,
             idle_seconds: (now_micros - self.round_started) / 1_000_000,
         })

@@ -131,10 +131,14 @@ pub fn administer(
         }
         Admin::MemoryLimit { mebibytes } => {
             let limit = (mebibytes as usize) << 20;
-            if limit < 2 * config.item_bytes_max {
+            let (is_too_low, limit) =
+                (limit < 2 * config.item_bytes_max, limit.max(shared.shards() * SHARD_BYTES_MIN));
+            if is_too_low {
                 Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
+            } else if !config.flush_enabled && limit < shared.pool.budget.limit() {
+                // A lower limit evicts at once, so it would be a way to flush.
+                Answer::line("MEMLIMIT_ADJUST_FAILED lowering the limit is not allowed")
             } else {
-                let limit = limit.max(shared.shards() * SHARD_BYTES_MIN);
                 shared.pool.budget.set_limit(limit);
                 shared.audit.log(
                     Action::MemoryLimit,
@@ -160,9 +164,7 @@ pub fn administer(
                 return Reply::Whole(format!("Error {}\r\n", cause.replace(['\r', '\n'], " ")).into());
             }
         },
-        Admin::ListMechanisms | Admin::Login { .. }
-            if dialect.is_binary() && shared.logins.sasl.is_none() =>
-        {
+        Admin::ListMechanisms | Admin::Login { .. } if dialect.is_binary() && !config.sasl => {
             Answer::status(Status::UnknownCommand)
         }
         Admin::ListMechanisms => Answer::OK.with_body("PLAIN"),
@@ -207,9 +209,8 @@ fn log_in(
     shared: &Shared,
     cx: &mut Context,
 ) -> Reply {
-    let credentials = if dialect.is_binary() { &shared.logins.sasl } else { &shared.logins.text };
     cx.counters.count(Event::Login);
-    if credentials.as_ref().is_some_and(|credentials| credentials.accepts(user, password)) {
+    if shared.accounts.as_ref().is_some_and(|accounts| accounts.accepts(user, password)) {
         cx.peers[id].log_in(user);
         Reply::LoggedIn(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
     } else {

@@ -1,7 +1,6 @@
 //! What one shard tells of itself and its partition.
 
-use crate::base::counters::Event;
-use crate::observe::report::{Report, ShardRow};
+use crate::observe::report::{Activity, Report, ShardRow};
 use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
@@ -15,17 +14,14 @@ pub fn report(shard: usize, group: Group, store: &Store, clients: &Clients, cx: 
         connections: clients.count(),
         items: store.items(),
         bytes: holdings.bytes(),
-        requests: counters.total(Event::Request),
-        forwarded: counters.total(Event::Forwarded),
-        visits: counters.total(Event::Visit),
-        copy_hits: counters.total(Event::CopyHit),
-        operations: counters.operations(),
+        activity: Activity::of(&counters),
     };
     let mut report = Report {
         shards: vec![row],
         counters,
         holdings,
         latency: cx.latency.clone(),
+        before_reset: cx.before_reset.clone(),
         buffered_bytes: clients.buffered_bytes(),
         ..Report::default()
     };
