@@ -17,6 +17,7 @@ use shardcached::access::Accounts;
 use shardcached::base::counters::Event;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
+use shardcached::observe::peer::CloseReason;
 use shardcached::observe::stats::Process;
 use shardcached::shard::{ConnectionId, Endpoint, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
@@ -45,6 +46,7 @@ struct Socket {
     is_broken: bool,
     has_failed: bool,
     has_reported_end: bool,
+    was_probed: bool,
     /// In its shard's `to_read`.
     is_listed: bool,
     is_paused: bool,
@@ -455,7 +457,13 @@ impl Cluster {
                     (socket.requests, socket.read_len, socket.is_closed) = (Vec::new(), 0, true);
                     shard.forget(id);
                 }
-                Notice::Probe(_) => {}
+                // The client has left by the second.
+                Notice::Probe(id) => {
+                    let socket = &mut self.sockets[self.seats[number].clients[id]];
+                    if mem::replace(&mut socket.was_probed, true) && !socket.is_closed {
+                        shard.close(id, CloseReason::Normal);
+                    }
+                }
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
             }
         }

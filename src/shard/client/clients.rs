@@ -163,6 +163,9 @@ impl Clients {
     pub fn receive(&mut self, id: ConnectionId, input: &[u8], taken: Option<usize>, cx: &mut Context) {
         cx.counters.add(Event::BytesRead, input.len());
         self.connections[id].receive(input, taken, &mut self.buffers, cx.now.micros);
+        if input.is_empty() && self.connections[id].is_half_closed() {
+            cx.notices.push(Notice::Probe(id));
+        }
         self.settle(id, cx);
     }
 
