@@ -74,48 +74,39 @@ def test_server_keys_and_certificates_as_openssl_makes_them(certificate: Path, g
             assert replies == "MN\n"
 
 
-@pytest.mark.parametrize("kind", ["v1", "authority"])
-def test_a_refused_client_certificate_is_logged_with_a_cure_that_works(
-    certificate: Path, capfd: pytest.CaptureFixture[str], kind: str
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+@pytest.mark.parametrize("generator", ["genrsa 2048", "ecparam -genkey -name secp521r1"])
+def test_client_certificates_as_openssl_makes_them(
+    certificate: Path, capfd: pytest.CaptureFixture[str], generator: str, version: ssl.TLSVersion
 ) -> None:
-    key, extensions = certificate.with_name("client.key"), certificate.with_name("extensions")
-    key.write_text(run("openssl", "genrsa", "2048"))
-    extensions.write_text("basicConstraints=CA:FALSE\n")
-    trusted = certificate.read_text()
-    if kind == "v1":
-        refused = issue(key, certificate).rename(key.with_name("refused.crt"))
-        if "Version: 1" not in run("openssl", "x509", "-text", "-in", refused):
-            pytest.skip("this OpenSSL no longer makes v1 certificates")
-        cured = issue(key, certificate, "-extfile", extensions)
-    else:
-        refused, cured = key.with_name("refused.crt"), key.with_name("cured.crt")
-        for path, is_authority in [(refused, "TRUE"), (cured, "FALSE")]:
-            options = f"-x509 -subj /CN={path.stem} -addext basicConstraints=critical,CA:{is_authority}"
-            run("openssl", "req", *options.split(), "-key", key, "-out", path)
-            trusted += path.read_text()
-    authorities = key.with_name("authorities.pem")
-    authorities.write_text(trusted)
+    directory = certificate.with_name("clients")
+    directory.mkdir()
+    authority, stranger, key = directory / "authority.pem", directory / "stranger.pem", directory / "web.key"
+    authority_key = directory / "key.pem"
+    for path in [authority_key, key]:
+        path.write_text(run("openssl", *generator.split()))
+    run("openssl", "req", "-x509", "-subj", "/CN=authority", "-key", authority_key, "-out", authority)
+    run("openssl", "req", "-x509", "-subj", "/CN=authority", "-key", key, "-out", stranger)
+    authorities = directory / "authorities.pem"
+    authorities.write_text(run("openssl", "x509", "-in", authority, "-addtrust", "clientAuth"))
     files = f"ssl_chain_cert={certificate},ssl_key={certificate.with_name('key.pem')}"
 
     with shardcached("-Z", "-o", f"{files},ssl_ca_cert={authorities},ssl_verify_mode=2") as server:
 
-        def connect(identity: Path) -> ssl.SSLSocket:
+        def ask(identity: Path, identity_key: Path) -> bytes:
             context = ssl.create_default_context(cafile=certificate)
-            context.load_cert_chain(identity, key)
+            context.maximum_version = version
+            context.load_cert_chain(identity, identity_key)
             stream = socket.create_connection((HOST, server.port), PATIENCE_SECONDS)
-            return context.wrap_socket(stream, server_hostname=HOST)
+            with context.wrap_socket(stream, server_hostname=HOST) as client:
+                client.sendall(b"mn\r\n")
+                return client.recv(4)
 
-        with connect(cured) as client:
-            client.sendall(b"mn\r\n")
-            assert client.recv(4) == b"MN\r\n"
-        with connect(refused) as client:
-            peer = f"{HOST}:{client.getsockname()[1]}"
-            with pytest.raises(OSError):
-                client.recv(1)
-        assert any(
-            peer in line and kind in line and "CA:FALSE" in line
-            for line in capfd.readouterr().err.splitlines()
-        )
+        assert ask(issue(key, authority), key) == b"MN\r\n"
+        assert ask(authority, authority_key) == b"MN\r\n"
+        with pytest.raises(OSError):
+            ask(stranger, key)
+        assert f"refused the TLS connection of {HOST}:" in capfd.readouterr().err
 
 
 def test_python_binary_memcached_with_sasl(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:

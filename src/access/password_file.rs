@@ -8,7 +8,9 @@ pub const NO_ACCOUNT: &str = "it holds no account";
 /// Reads `user:password` lines, skipping blank ones and `#` comments.
 pub fn parse(file: &[u8]) -> Result<Vec<Account>, String> {
     let lines = lines(file).filter(|(_, line)| first_visible(line) != Some('#'));
-    lines.map(|(number, line)| parse_line(line).map_err(|why| format!("line {number}: {why}"))).collect()
+    let accounts =
+        lines.map(|(number, line)| parse_line(line).map_err(|why| format!("line {number}: {why}")));
+    Ok(accounts.collect::<Result<Vec<_>, _>>()?.concat())
 }
 
 /// What a client sends to log in as the first account of such a file.
@@ -20,7 +22,7 @@ pub fn login_token(file: &[u8]) -> Result<Vec<u8>, String> {
 pub fn parse_lone_password(user: &[u8], file: &[u8]) -> Result<Vec<Account>, String> {
     let mut lines = lines(file);
     let Some((number, password)) = lines.next() else { return Ok(Vec::new()) };
-    let accounts = check_encoding(password).and_then(|()| lone_account(user, password));
+    let accounts = check_encoding(password).and_then(|()| spellings(user, password));
     let accounts = accounts.map_err(|why| format!("line {number}: {why}"))?;
     match lines.next() {
         Some((number, _)) => Err(format!("line {number}: the file must hold only the password, on one line")),
@@ -29,10 +31,15 @@ pub fn parse_lone_password(user: &[u8], file: &[u8]) -> Result<Vec<Account>, Str
 }
 
 /// White space around either is mostly a slip, but clients that are given the same bytes send it too.
-/// So both spellings log in.
-pub fn lone_account(user: &[u8], password: &[u8]) -> Result<Vec<Account>, &'static str> {
-    let pairs = [user, trim(user)].map(|user| [(user, password), (user, trim(password))]);
-    pairs.as_flattened().iter().map(|(user, password)| Account::new(user, password)).collect()
+/// So both spellings log in. The one without comes first.
+pub fn spellings(user: &[u8], password: &[u8]) -> Result<Vec<Account>, &'static str> {
+    let mut accounts = vec![Account::new(trim(user), trim(password))?];
+    if trim(user) != user || trim(password) != password {
+        for (user, password) in [(user, password), (trim(user), password), (user, trim(password))] {
+            accounts.push(Account::new(user, password)?);
+        }
+    }
+    Ok(accounts)
 }
 
 /// Those that are not blank, with their numbers.
@@ -63,14 +70,10 @@ fn check_encoding(line: &[u8]) -> Result<(), &'static str> {
     }
 }
 
-fn parse_line(line: &[u8]) -> Result<Account, &'static str> {
+fn parse_line(line: &[u8]) -> Result<Vec<Account>, &'static str> {
     check_encoding(line)?;
     let colon = memchr::memchr(b':', line).ok_or("expected user:password")?;
-    let (user, password) = (&line[..colon], &line[colon + 1..]);
-    if trim(user) != user || trim(password) != password {
-        return Err("remove the white space or invisible character around the user or the password");
-    }
-    Account::new(user, password)
+    spellings(&line[..colon], &line[colon + 1..])
 }
 
 /// White space of any kind, and the marks without width that come along when text is pasted.
@@ -119,9 +122,7 @@ mod tests {
             ("bob:x\r\n\r\ns3cret\r\n", "line 3: expected user:password"),
             (":s3cret", "line 1: the user or the password is empty"),
             ("s3cret:", "line 1: the user or the password is empty"),
-            ("ann: s3cret", "line 1: remove the white space"),
-            ("bob:x\nann:s3cret\u{a0}", "line 2: remove the white space"),
-            ("\u{200b}ann:s3cret", "line 1: remove the white space or invisible"),
+            ("bob:x\ns3cret: ", "line 2: the user or the password is empty"),
             ("ann:s3cret\u{feff}bob:x", "line 1: there is a byte order mark"),
             ("a\0:\0s3cret", "line 1: there is a zero byte"),
             (&long, "line 1: the user or the password is longer"),

@@ -48,7 +48,7 @@ fn single_account() -> Result<Option<SaslAccounts>, Failure> {
         return Ok(Some(SaslAccounts::PasswordFile { user, path: path.into() }));
     }
     let Some(password) = variable("MEMCACHED_PASSWORD") else { return Ok(None) };
-    password_file::lone_account(&user, &password.into_vec())
+    password_file::spellings(&user, &password.into_vec())
         .map(|account| Some(SaslAccounts::Given(account)))
         .map_err(|why| {
             Failure::invalid(format!("cannot use MEMCACHED_USERNAME and MEMCACHED_PASSWORD: {why}"))

@@ -106,11 +106,8 @@ fn apply_one(name: &str, value: &str, config: &mut Config, tls: &mut TlsOptions)
         "ssl_verify_mode" => tls.verify_mode = number(&flag, required()?, 0..=3)?,
         "ssl_min_version" => tls.tls13_only = tls13_only(required()?, &mut config.notes)?,
         // memcached takes OpenSSL's number for the format, and its help shows the name.
-        "ssl_keyformat" if matches!(required()?, "1" | "PEM" | "pem") => {}
-        "ssl_keyformat" => {
-            let advice = "convert the key with `openssl pkey -inform DER`";
-            return Err(Failure::invalid(format!("{flag} supports only PEM (1); {advice}")));
-        }
+        "ssl_keyformat" if matches!(required()?, "1" | "PEM" | "pem" | "2" | "DER" | "der") => {}
+        "ssl_keyformat" => return Err(Failure::invalid(format!("{flag} takes 1 for PEM or 2 for DER"))),
         _ if flash::OPTIONS.contains(&name) => flash::apply(name, required()?, config)?,
         _ => {
             if let Some((why, _)) = find(REFUSED, name) {

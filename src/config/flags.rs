@@ -39,7 +39,7 @@ Options of -o:
   ext_recache_rate=N    Bring values back to RAM: 0 never, 1 at any read [default: if read often]
   ext_threads=N         Threads that read flash if io_uring cannot [default and least: 8]
   ssl_chain_cert=FILE   Certificate chain, in PEM
-  ssl_key=FILE          Private key, in PEM [default: in the chain's file]
+  ssl_key=FILE          Private key, in PEM or DER [default: in the chain's file]
   ssl_ca_cert=FILE      Authorities that sign client certificates, in PEM
   ssl_verify_mode=N     Client certificates: 0 none, 1 request, 2 or 3 require [default: 0]
   ssl_min_version=N     2 for TLS 1.2, 3 for TLS 1.3 [default: 2]
@@ -229,6 +229,13 @@ fn path() -> impl TypedValueParser<Value = PathBuf> {
 
 /// `args` starts with the name of the program.
 pub fn parse(args: impl IntoIterator<Item = OsString>) -> Result<Config, Failure> {
+    let args: Vec<_> = args.into_iter().collect();
+    // First, because other messages quote the argument that they are about.
+    if args.iter().any(|arg| arg.to_string_lossy().contains("-----BEGIN")) {
+        return Err(Failure::invalid(
+            "an argument holds the text of a key or a certificate; give the path of its file",
+        ));
+    }
     // getopt gives a flag the next word whatever it looks like, as in `-D -`.
     let mut command = Flags::command().mut_args(|arg| {
         let takes_next =

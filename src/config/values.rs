@@ -122,6 +122,11 @@ pub fn metrics_address(text: &str) -> Result<Listen, Failure> {
 }
 
 pub fn source_address(text: &str) -> Result<(String, u16), Failure> {
+    if text.contains('@') {
+        return Err(Failure::invalid(
+            "--warm-from takes HOST:PORT; put the user and the password in the file of --warm-login",
+        ));
+    }
     let parts =
         text.trim().rsplit_once(':').map(|(host, port)| (host.trim_matches(['[', ']']), port.parse()));
     match parts {

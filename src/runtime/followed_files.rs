@@ -49,6 +49,8 @@ pub struct FollowedFiles {
     paths: Vec<PathBuf>,
     when_read: Vec<Stamp>,
     when_checked: Vec<Stamp>,
+    /// One that was special from the start, as with `-Y <(command)`.
+    read_once: Option<PathBuf>,
     /// Since the last change or read.
     quiet_checks: u32,
 }
@@ -57,7 +59,9 @@ impl FollowedFiles {
     /// Call it before they are first read.
     pub fn new(paths: Vec<PathBuf>) -> Self {
         let stamps: Vec<_> = paths.iter().map(|path| Stamp::of(path)).collect();
-        Self { paths, when_read: stamps.clone(), when_checked: stamps, quiet_checks: 0 }
+        let read_once =
+            stamps.iter().position(|stamp| *stamp == Stamp::Special).map(|index| paths[index].clone());
+        Self { paths, read_once, when_read: stamps.clone(), when_checked: stamps, quiet_checks: 0 }
     }
 
     pub fn first_path(&self) -> &Path {
@@ -96,12 +100,16 @@ impl FollowedFiles {
         self.when_checked = self.stamps();
     }
 
-    /// `None` if they have changed since the last look, so that `read` may have seen half of one.
+    /// `None` if there is nothing to read, or if they have changed since the last look, so that `read` may
+    /// have seen half of one.
     pub fn read<T>(&mut self, read: impl FnOnce() -> Result<T, String>) -> Option<Result<T, String>> {
+        if let Some(path) = &self.read_once {
+            log::warn!("not reloading {:?}: {path:?} is no regular file", self.first_path());
+            self.when_read.clone_from(&self.when_checked);
+            return None;
+        }
         let outcome = match self.when_checked.iter().position(|stamp| *stamp == Stamp::Special) {
-            Some(index) => {
-                Err(format!("{:?} is no regular file, so it cannot be read again", self.paths[index]))
-            }
+            Some(index) => Err(format!("{:?} is no regular file", self.paths[index])),
             None => read(),
         };
         (self.stamps() == self.when_checked).then(|| {

@@ -57,7 +57,7 @@ impl PasswordFile {
         Ok(Self { path: path.into(), format, followed, accounts, has_failed: false })
     }
 
-    /// `None` if it is being written.
+    /// `None` if it has not been read.
     fn reload(&mut self) -> Option<Result<(), String>> {
         let read = self.followed.read(|| self.format.read(&self.path))?;
         self.has_failed = read.is_err();

@@ -102,6 +102,25 @@ fn a_login_and_the_lack_of_one_are_kept() {
 }
 
 #[test]
+fn a_successor_closes_the_connections_of_users_that_it_does_not_have() {
+    let (site, long_name) = (Site::new(), "é%".repeat(80));
+    fs::write(site.path("users"), format!("ann:secret\nbob:secret\n{long_name}:secret\n")).unwrap();
+    fs::write(site.path("fewer"), format!("ann:changed\n{long_name}:secret\n")).unwrap();
+    let old = site.start("-Y users");
+    let [mut ann, mut bob, mut long] = ["ann", "bob", &long_name].map(|user| {
+        let mut client = site.client();
+        client.set("login", format!("{user} secret"));
+        client
+    });
+    let _new = site.replace(old, "-Y fewer");
+    assert_eq!(bob.read_until_closed(), b"");
+    assert_eq!([ann.line("mn"), long.line("mn")], ["MN"; 2]);
+    // It knows them by name from then on.
+    fs::write(site.path("fewer"), "ann:changed\n").unwrap();
+    assert_eq!((long.read_until_closed(), ann.line("mn")), (Vec::new(), "MN".into()));
+}
+
+#[test]
 fn a_successor_that_wants_a_login_asks_the_open_connections_too() {
     let site = Site::new();
     fs::write(site.path("users"), "ann:secret\n").unwrap();

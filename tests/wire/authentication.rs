@@ -16,13 +16,13 @@ const USERS: &str = "alice:wonder-1and\r\n\r\nbob:can-we-fix-1t";
 const VALUE: &str = "classified";
 
 #[derive(Clone, Copy, Debug)]
-enum Scheme {
+pub enum Scheme {
     Text,
     Sasl,
 }
 
 impl Scheme {
-    fn command(self, password_file: &Path) -> Command {
+    pub fn command(self, password_file: &Path) -> Command {
         let mut command = Command::new(program());
         match self {
             Self::Text => command.arg("-Y").arg(password_file),
@@ -31,7 +31,7 @@ impl Scheme {
         command
     }
 
-    fn log_in(self, client: &mut Client, user: &str, password: &str) -> bool {
+    pub fn log_in(self, client: &mut Client, user: &str, password: &str) -> bool {
         match self {
             Self::Text => client.store("set", "login", 0, format!("{user} {password}")) == "STORED",
             Self::Sasl => {
@@ -261,16 +261,6 @@ fn a_hangup_reloads_the_passwords_and_keeps_them_over_an_unusable_file() {
 }
 
 #[test]
-fn a_change_of_the_sasl_file_needs_no_signal() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, USERS).unwrap();
-    let server = Server::start_with(Scheme::Sasl.command(file.path()).args(["-t", "2"]));
-    fs::write(&file, "alice:renewed\n").unwrap();
-    eventually(PATIENCE, || Scheme::Sasl.log_in(&mut server.client(), "alice", "renewed"));
-    assert!(!Scheme::Sasl.log_in(&mut server.client(), "alice", "wonder-1and"));
-}
-
-#[test]
 fn a_password_in_the_environment_requires_a_login() {
     let [password_file, accounts] = ["from-file\n", USERS].map(|content| {
         let file = tempfile::NamedTempFile::new().unwrap();
@@ -316,15 +306,19 @@ fn a_password_in_the_environment_requires_a_login() {
 }
 
 #[test]
-fn an_invisible_character_is_skipped_or_its_line_is_named() {
+fn white_space_and_invisible_characters_lock_nobody_out() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for scheme in [Scheme::Text, Scheme::Sasl] {
-        fs::write(&file, "\u{feff}bob:x\r\n\u{feff}alice:wonder-1and\r\n").unwrap();
-        scheme.store_value(&Server::start_with(scheme.command(file.path()).args(["-t", "2"])));
-        for content in ["bob:x\nalice:y\u{a0}\n".as_bytes(), b"bob:x\nalice:y\xa0\n"] {
-            fs::write(&file, content).unwrap();
-            let mut server = Server::spawn_with(&mut scheme.command(file.path()));
-            assert!(!server.wait().success() && server.log().contains("line 2"));
-        }
+    let lines = [
+        "\u{feff}alice:pw\r\n".as_bytes(),
+        "\u{200b}alice: pw\u{a0}".as_bytes(),
+        b"alice :pw\xa0\n",
+        b"alice:pw \n",
+    ];
+    for (scheme, line) in [Scheme::Text, Scheme::Sasl].into_iter().cycle().zip(lines) {
+        fs::write(&file, ["\u{feff}bob:x \r\n".as_bytes(), line].concat()).unwrap();
+        let server = Server::start_with(scheme.command(file.path()).args(["-t", "1"]));
+        let accepted = [("alice", "pw"), ("bob", "x"), ("bob", "x "), ("bob", " x")]
+            .map(|(user, password)| scheme.log_in(&mut server.client(), user, password));
+        assert_eq!(accepted, [true, true, true, false], "{}", line.escape_ascii());
     }
 }

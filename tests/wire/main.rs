@@ -3,9 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod accounts;
 mod administration;
 mod authentication;
 mod binary_framing;
+mod certificates;
 mod clients;
 mod concurrency;
 mod connections;
@@ -33,6 +35,10 @@ mod transcripts;
 mod transports;
 mod watch;
 
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
 use support::{Server, drivers};
 
 /// Runs `test` on a fresh server for each driver and each route, with enough shards that most keys are remote.
@@ -55,4 +61,17 @@ fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
+}
+
+/// Puts files into `directory` as Kubernetes does: each is a link through `..data`, which is swapped.
+fn mount_secret(directory: &Path, files: &[(&str, &str)]) {
+    let version = tempfile::tempdir_in(directory).unwrap().keep();
+    for (name, content) in files {
+        fs::write(version.join(name), content).unwrap();
+        if !directory.join(name).is_symlink() {
+            symlink(Path::new("..data").join(name), directory.join(name)).unwrap();
+        }
+    }
+    symlink(version, directory.join("..data_tmp")).unwrap();
+    fs::rename(directory.join("..data_tmp"), directory.join("..data")).unwrap();
 }

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, CertifiedKey, DnType, IsCa, KeyPair};
+use rustls::pki_types::CertificateDer;
+use rustls::sign::{self, SingleCertAndKey};
 use rustls::version::{TLS12, TLS13};
 use rustls::{
     ClientConfig, ClientConnection, HandshakeKind, RootCertStore, StreamOwned, SupportedProtocolVersion,
@@ -19,19 +21,24 @@ use crate::support::binary::{Packet, opcode};
 use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, in_parallel, on_each_driver};
 use crate::{noise, numbered};
 
-type TlsStream = StreamOwned<ClientConnection, TcpStream>;
+pub type TlsStream = StreamOwned<ClientConnection, TcpStream>;
 
 /// A certificate authority, and the files of a server that it has certified.
-struct Authority {
-    issuer: CertifiedIssuer<'static, KeyPair>,
+pub struct Authority {
+    pub issuer: CertifiedIssuer<'static, KeyPair>,
     directory: TempDir,
 }
 
 impl Authority {
-    fn new() -> Self {
+    pub fn new() -> Self {
+        Self::with(|_| ())
+    }
+
+    pub fn with(adjust: impl FnOnce(&mut CertificateParams)) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, "test authority");
+        params.distinguished_name.push(DnType::CommonName, format!("test authority {}", fastrand::u64(..)));
+        adjust(&mut params);
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         let authority = Self { issuer, directory: tempfile::tempdir().unwrap() };
         fs::write(authority.path("ca.pem"), authority.issuer.pem()).unwrap();
@@ -39,30 +46,30 @@ impl Authority {
         authority
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub fn path(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
 
-    fn issue(&self) -> CertifiedKey<KeyPair> {
+    pub fn issue(&self) -> CertifiedKey<KeyPair> {
         let signing_key = KeyPair::generate().unwrap();
         let params = CertificateParams::new(["localhost".to_owned()]).unwrap();
         CertifiedKey { cert: params.signed_by(&signing_key, &self.issuer).unwrap(), signing_key }
     }
 
     /// Writes a new certificate and key for the server, and returns the certificate.
-    fn renew_server(&self) -> Vec<u8> {
+    pub fn renew_server(&self) -> Vec<u8> {
         let identity = self.issue();
         fs::write(self.path("cert.pem"), identity.cert.pem()).unwrap();
         fs::write(self.path("key.pem"), identity.signing_key.serialize_pem()).unwrap();
         identity.cert.der().to_vec()
     }
 
-    fn file_options(&self) -> String {
+    pub fn file_options(&self) -> String {
         let [cert, key, ca] = ["cert.pem", "key.pem", "ca.pem"].map(|name| self.path(name));
         format!("ssl_chain_cert={},ssl_key={},ssl_ca_cert={}", cert.display(), key.display(), ca.display())
     }
 
-    fn connect_as(
+    pub fn connect_as(
         &self,
         address: SocketAddr,
         version: &'static SupportedProtocolVersion,
@@ -76,14 +83,29 @@ impl Authority {
         version: &'static SupportedProtocolVersion,
         identity: Option<CertifiedKey<KeyPair>>,
     ) -> Arc<ClientConfig> {
+        self.config_with_chain(
+            version,
+            identity.map(|identity| (vec![identity.cert.into()], identity.signing_key)),
+        )
+    }
+
+    pub fn config_with_chain(
+        &self,
+        version: &'static SupportedProtocolVersion,
+        identity: Option<(Vec<CertificateDer<'static>>, KeyPair)>,
+    ) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
         #[allow(deprecated, reason = "rustls deprecates ring for lacking post-quantum key exchange")]
         let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
         let builder = builder.with_protocol_versions(&[version]).unwrap().with_root_certificates(roots);
         let config = match identity {
-            Some(CertifiedKey { cert, signing_key }) => {
-                builder.with_client_auth_cert(vec![cert.into()], signing_key.into()).unwrap()
+            // Not `with_client_auth_cert`, which checks what the tests want to get wrong.
+            Some((chain, key)) => {
+                let key = builder.crypto_provider().key_provider.load_private_key(key.into()).unwrap();
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(sign::CertifiedKey::new(
+                    chain, key,
+                ))))
             }
             None => builder.with_no_client_auth(),
         };
@@ -94,14 +116,14 @@ impl Authority {
         Client::over(self.connect_as(server.address(), &TLS13, None))
     }
 
-    fn served_certificate(&self, server: &Server) -> Vec<u8> {
+    pub fn served_certificate(&self, server: &Server) -> Vec<u8> {
         let mut client = self.client(server);
         assert_eq!(client.line("mn"), "MN");
         client.stream().conn.peer_certificates().unwrap()[0].to_vec()
     }
 }
 
-fn connect(address: SocketAddr, config: Arc<ClientConfig>) -> TlsStream {
+pub fn connect(address: SocketAddr, config: Arc<ClientConfig>) -> TlsStream {
     let connection = ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap();
     StreamOwned::new(connection, Client::connect(address).into_stream())
 }
@@ -114,7 +136,7 @@ fn with_tls(args: &[&str], test: impl Fn(&Authority, &Server)) {
     });
 }
 
-fn is_served(mut stream: impl Read + Write) -> bool {
+pub fn is_served(mut stream: impl Read + Write) -> bool {
     let mut reply = [0; 4];
     stream.write_all(b"mn\r\n").and_then(|()| stream.read_exact(&mut reply)).is_ok() && reply == *b"MN\r\n"
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::{Shutdown, UdpSocket};
+use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
 use crate::support::binary::Packet;
@@ -263,6 +264,24 @@ fn a_watcher_that_ends_its_input_is_served_until_it_leaves() {
             let stats = client.stats();
             [stats.number("log_watchers"), stats.number("curr_connections")] == [0, 1]
         });
+    });
+}
+
+#[test]
+fn on_a_unix_socket_a_watcher_that_leaves_is_missed_without_a_line() {
+    on_each_driver(|io| {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("socket");
+        let server = Server::spawn(&["--io", io, "-t", "2", "-s", path.to_str().unwrap()]);
+        eventually(PATIENCE, || server.log().contains("listening on"));
+        let [mut leaving, mut staying, mut client] =
+            [(); 3].map(|()| Client::over(UnixStream::connect(&path).unwrap()));
+        assert_eq!([leaving.line("watch"), staying.line("watch")], ["OK"; 2]);
+        staying.stream().shutdown(Shutdown::Write).unwrap();
+        drop(leaving);
+        eventually(PATIENCE, || client.stat("log_watchers") == 1);
+        assert_eq!(client.get("k"), None);
+        assert_eq!(field(&staying.read_log_line(), "key"), "k");
     });
 }
 

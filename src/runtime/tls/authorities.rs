@@ -1,5 +1,6 @@
 //! The authorities of one file, and the check of a peer's certificate against them.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -8,14 +9,17 @@ use rustls::client::verify_server_name;
 use rustls::crypto::{
     CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
 };
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{
     CertificateError, DigitallySignedStruct, DistinguishedName, Error, OtherError, RootCertStore,
     SignatureScheme,
 };
-use webpki::{EndEntityCert, KeyUsage};
+use webpki::{EndEntityCert, KeyUsage, VerifiedPath};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::ext::pkix::BasicConstraints;
 
 use super::identity::read_certificates;
 use super::leaf::Leaf;
@@ -25,9 +29,34 @@ use super::pem::Role;
 #[derive(Debug)]
 pub struct Authorities {
     roots: RootCertStore,
+    /// One for each root.
+    terms: Vec<Terms>,
     subjects: Vec<DistinguishedName>,
     role: Role,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+/// What a root's own certificate says of it. webpki leaves that to its caller.
+#[derive(Debug, PartialEq)]
+struct Terms {
+    /// In Unix time.
+    valid: RangeInclusive<u64>,
+    /// If not, it is a peer's own certificate, and vouches only for that peer.
+    is_authority: bool,
+}
+
+impl Terms {
+    fn of(certificate: &CertificateDer) -> Self {
+        // Some old roots are encoded too loosely for this parser.
+        let Ok(certificate) = Certificate::from_der(certificate) else {
+            return Self { valid: 0..=u64::MAX, is_authority: true };
+        };
+        let facts = certificate.tbs_certificate();
+        let [from, until] = [facts.validity().not_before, facts.validity().not_after]
+            .map(|time| time.to_unix_duration().as_secs());
+        let constraints = facts.get_extension::<BasicConstraints>().ok().flatten();
+        Self { valid: from..=until, is_authority: constraints.is_none_or(|(_, constraints)| constraints.ca) }
+    }
 }
 
 impl Authorities {
@@ -38,17 +67,38 @@ impl Authorities {
         role: Role,
         provider: &CryptoProvider,
     ) -> Result<Arc<Self>, String> {
-        let mut roots = RootCertStore::empty();
-        for (number, certificate) in (1..).zip(read_certificates(option, path, Some(role))?) {
+        let (mut roots, certificates) =
+            (RootCertStore::empty(), read_certificates(option, path, Some(role))?);
+        let terms = certificates.iter().map(Terms::of).collect();
+        for (number, certificate) in (1..).zip(certificates) {
             roots
                 .add(certificate)
                 .map_err(|error| format!("cannot use certificate {number} of {option} {path:?}: {error}"))?;
         }
-        Ok(Arc::new(Self { subjects: roots.subjects(), roots, role, algorithms: algorithms(provider) }))
+        Ok(Arc::new(Self {
+            subjects: roots.subjects(),
+            roots,
+            terms,
+            role,
+            algorithms: algorithms(provider),
+        }))
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&TrustAnchor<'static>, &Terms)> {
+        self.roots.roots.iter().zip(&self.terms)
     }
 
     pub fn include(&self, others: &Self) -> bool {
-        others.roots.roots.iter().all(|root| self.roots.roots.contains(root))
+        others.entries().all(|other| self.entries().any(|own| own == other))
+    }
+
+    /// A root may be listed twice, before and after its renewal.
+    fn check_terms(&self, path: &VerifiedPath, now: UnixTime) -> Result<(), webpki::Error> {
+        let is_own =
+            path.end_entity().subject_public_key_info().ends_with(&path.anchor().subject_public_key_info);
+        let allows = |terms: &Terms| terms.valid.contains(&now.as_secs()) && (terms.is_authority || is_own);
+        let is_allowed = self.entries().any(|(root, terms)| root == path.anchor() && allows(terms));
+        if is_allowed { Ok(()) } else { Err(webpki::Error::UnknownIssuer) }
     }
 
     pub fn verify(
@@ -57,13 +107,22 @@ impl Authorities {
         intermediates: &[CertificateDer],
         now: UnixTime,
     ) -> Result<(), Error> {
+        let check_terms = |path: &VerifiedPath| self.check_terms(path, now);
         let leaf = Leaf::new(leaf)?;
         let adapted: Vec<_> = self.algorithms.all.iter().map(|&algorithm| leaf.adapt(algorithm)).collect();
         let algorithms: Vec<_> = adapted.iter().map(|algorithm| algorithm as _).collect();
         let usage = if self.role == Role::Client { KeyUsage::client_auth() } else { KeyUsage::server_auth() };
         let verified = EndEntityCert::try_from(&leaf.copy).and_then(|leaf| {
-            leaf.verify_for_usage(&algorithms, &self.roots.roots, intermediates, now, usage, None, None)
-                .map(drop)
+            leaf.verify_for_usage(
+                &algorithms,
+                &self.roots.roots,
+                intermediates,
+                now,
+                usage,
+                None,
+                Some(&check_terms),
+            )
+            .map(drop)
         });
         // These choose the alert that the peer gets.
         Ok(verified.map_err(|error| match error {
@@ -78,11 +137,23 @@ impl Authorities {
 
 /// The provider's, and P-521.
 fn algorithms(provider: &CryptoProvider) -> WebPkiSupportedAlgorithms {
+    use P521Signature::{Sha256, Sha384, Sha512};
     static ALGORITHMS: OnceLock<WebPkiSupportedAlgorithms> = OnceLock::new();
     let WebPkiSupportedAlgorithms { all, mapping } = provider.signature_verification_algorithms;
+    // In TLS 1.2 a scheme names only its hash, and the key may be on any curve. TLS 1.3 uses the first alone.
+    let extend = |&(scheme, algorithms): &(_, &'static [_])| match scheme {
+        SignatureScheme::ECDSA_NISTP256_SHA256 => (scheme, &*[algorithms, &[&Sha256 as _]].concat().leak()),
+        SignatureScheme::ECDSA_NISTP384_SHA384 => (scheme, &*[algorithms, &[&Sha384 as _]].concat().leak()),
+        _ => (scheme, algorithms),
+    };
     *ALGORITHMS.get_or_init(|| WebPkiSupportedAlgorithms {
-        all: [all, &[&P521Signature::Sha256, &P521Signature::Sha384, &P521Signature::Sha512]].concat().leak(),
-        mapping: [mapping, &[(p521::SCHEME, &[&P521Signature::Sha512])]].concat().leak(),
+        all: [all, &[&Sha256, &Sha384, &Sha512]].concat().leak(),
+        mapping: mapping
+            .iter()
+            .map(extend)
+            .chain([(p521::SCHEME, &[&Sha512 as _][..])])
+            .collect::<Vec<_>>()
+            .leak(),
     })
 }
 

@@ -145,8 +145,11 @@ fn split_trust(bytes: &[u8], role: Option<Role>) -> der::Result<(Vec<u8>, bool)>
     Ok((certificate.to_der()?, is_allowed))
 }
 
-/// The first in the file.
+/// The first in the file, which may also be a bare key in DER.
 pub fn key(file: &[u8]) -> Result<PrivateKeyDer<'static>, String> {
+    if let Ok(key) = PrivateKeyDer::try_from(file) {
+        return Ok(key.clone_key());
+    }
     let blocks = blocks(file)?;
     let block =
         blocks.iter().find(|block| block.label.ends_with(b"PRIVATE KEY")).ok_or("it holds no PEM key")?;

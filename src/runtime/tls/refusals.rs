@@ -42,7 +42,7 @@ fn explain(error: &Error) -> Option<String> {
     };
     Some(match (error, detail) {
         (CertificateError::UnknownIssuer, _) => {
-            "no authority in ssl_ca_cert has signed its certificate; add that authority".into()
+            "no valid authority in ssl_ca_cert has signed its certificate; add or renew that authority".into()
         }
         (CertificateError::ExpiredContext { .. }, _) => "its certificate has expired; renew it".into(),
         (
