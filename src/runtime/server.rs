@@ -179,7 +179,9 @@ impl Server {
             item_receiver.finish(self.save.is_some());
         }
         self.metrics_ports.release();
+        let flash = self.threads.context().flash().map(|(files, _)| Arc::clone(files));
         self.threads.stop();
+        flash.filter(|_| self.save.is_none()).inspect(|files| files.discard());
         self.save.map_or(Ok(()), Save::finish)
     }
 }

@@ -16,6 +16,7 @@ mod detached;
 mod flash;
 mod message;
 mod output;
+mod piece;
 mod replies;
 mod route;
 mod shared;
@@ -63,8 +64,6 @@ pub struct Shard {
     broadcasts: Broadcasts,
     tasks: Tasks,
     last_tick: u32,
-    /// No round starts, because the connections are about to go to a successor.
-    is_frozen: bool,
 }
 
 impl Shard {
@@ -83,7 +82,6 @@ impl Shard {
             broadcasts: Broadcasts::new(number, shared.shards()),
             tasks: Tasks::new(number),
             last_tick: now.seconds,
-            is_frozen: false,
         }
     }
 
@@ -103,7 +101,7 @@ impl Shard {
     pub fn forget(&mut self, id: ConnectionId) {
         self.clients.forget(id, &mut self.cx);
         self.broadcasts.forget(id);
-        self.flash.iter_mut().for_each(|flash| flash.forget(id));
+        self.router.forget(id);
     }
 
     /// How many bytes the driver may read next. After a zero it waits for [`Notice::Read`].
@@ -148,6 +146,9 @@ impl Shard {
             self.tick();
         }
         self.clients.follow_accounts(&mut self.cx);
+        if self.clients.is_frozen() {
+            self.finish_paused_rounds();
+        }
         self.clients.resend_backlogs(&mut self.output);
         self.read_mail();
         if let Some(flash) = &self.flash {
@@ -168,19 +169,29 @@ impl Shard {
 
         self.router.run_parked(&mut self.output, &mut self.cx);
         if let Some(flash) = &mut self.flash {
-            if self.is_frozen {
-                // A reply that has begun must end, though no round starts.
-                self.clients.resume_replies(|id| flash.resume(id, &self.cx));
-            }
             flash.run(&mut self.router, &mut self.clients, &mut self.output, &mut self.cx);
         }
+        while let Some(id) = self.router.pop_paused() {
+            self.clients.set_paused(id, true, &self.cx);
+        }
         self.clients.end_silent_rounds(&mut self.output, &mut self.cx);
+        self.clients.postpone_excess(&mut self.output, &mut self.cx);
         self.keep_house();
         self.clients.manage_transfers(&mut self.cx);
         if self.cx.observer.is_watched() {
             self.feed_watchers();
         }
         self.shared.send_nudges(&mut self.cx);
+    }
+
+    /// A successor can take over unsent replies, but not the rest of a round.
+    #[cold]
+    fn finish_paused_rounds(&mut self) {
+        for id in self.router.paused() {
+            if let backlog @ Some(_) = self.clients.interrupt_pause(id, &self.cx) {
+                self.router.resume(id, backlog);
+            }
+        }
     }
 
     #[cold]
@@ -197,7 +208,7 @@ impl Shard {
         let is_starved = || {
             self.shared.pool.budget.is_starved() && self.flash.as_ref().is_none_or(|it| it.stops_readers())
         };
-        !(self.is_frozen || self.output.is_full() || self.router.is_full() || is_starved())
+        !(self.clients.is_frozen() || self.output.is_full() || self.router.is_full() || is_starved())
     }
 
     /// Returns how much of `input` it took.
@@ -235,12 +246,10 @@ impl Shard {
             }
             match self.clients.dequeue(&mut self.cx) {
                 None => {}
-                Some((id, None)) => {
-                    let is_from_flash = self.flash.as_mut().is_some_and(|flash| flash.resume(id, &self.cx));
-                    if !is_from_flash {
-                        self.broadcasts.resume(id, &self.shared, &mut self.cx);
-                    }
+                Some((id, None)) if self.router.resume(id, None) => {
+                    self.clients.set_paused(id, false, &self.cx)
                 }
+                Some((id, None)) => self.broadcasts.resume(id, &self.shared, &mut self.cx),
                 Some((id, Some(input))) => {
                     let mut staged = mem::take(&mut self.staged).recycle();
                     let taken = self.start_round(id, &input, &mut staged);
@@ -316,10 +325,13 @@ impl Shard {
     }
 
     /// Reports how much of a transmit the socket took, or `None` if it is broken. Returns whether
-    /// there is a rest, for which the driver calls `writable` when the socket can take more.
+    /// there is a rest, for which the driver calls `writable` when the socket can take more. The transmit's
+    /// bytes are gone afterwards.
     #[inline]
     pub fn sent(&mut self, transmit: usize, accepted: Option<usize>) -> bool {
-        self.clients.sent(&self.output, transmit, accepted, &mut self.cx)
+        let has_rest = self.clients.sent(&self.output, transmit, accepted, &mut self.cx);
+        self.output.release(transmit);
+        has_rest
     }
 
     /// The next read for the driver to start on a flash file.
@@ -432,19 +444,19 @@ impl Shard {
 
     /// Whether a client is being sent a dump or much else, which a successor might not go on with.
     pub fn has_long_replies(&self) -> bool {
-        self.broadcasts.is_listing()
-            || self.clients.has_long_replies()
-            || self.flash.as_ref().is_some_and(|flash| flash.has_unfinished_sends())
+        self.broadcasts.is_listing() || self.clients.has_long_replies()
     }
 
     /// From now on input is only kept.
     pub fn freeze(&mut self) {
-        self.is_frozen = true;
+        self.clients.freeze();
     }
 
     pub fn has_parked_rounds(&self) -> bool {
         !self.router.is_idle()
-            || self.flash.as_ref().is_some_and(|flash| flash.has_rounds(self.cx.now.micros))
+            || !self.router.paused().is_empty()
+            || self.clients.has_backlogs_to_resend()
+            || self.flash.as_ref().is_some_and(|flash| flash.has_rounds())
     }
 
     /// For when every shard is frozen. Keys that start with `prefixes` must not reach the successor.

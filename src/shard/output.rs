@@ -8,9 +8,10 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
 use super::context::ConnectionId;
+use super::piece::Piece;
 use super::replies::{Deferred, Part, Replies};
 use crate::protocol::reply::{Rendered, ReplyBuffer};
 use crate::store::Body;
@@ -20,35 +21,12 @@ use crate::sys::mapping::Mapping;
 const REGISTERED_BYTES: usize = 256 << 10;
 /// Beyond this no more rounds start in a turn.
 const FULL_BYTES: usize = 192 << 10;
+/// Beyond this a turn sends no more large replies, so that copying them delays no small one for long.
+const SEND_BYTES_MAX: usize = 1 << 20;
+const LARGE_REPLY_BYTES: usize = 32 << 10;
 const MAPPED_BYTES: usize = 2 << 20;
 /// Rounds that have started finish, whatever their replies turn out to weigh.
 pub const OVERRUN_BYTES: usize = MAPPED_BYTES - FULL_BYTES;
-
-#[derive(Clone)]
-pub enum Piece {
-    Buffered(Range<usize>),
-    Owned(Bytes),
-    /// The pages of a value, from an offset on.
-    Body(Arc<Body>, usize),
-}
-
-impl Piece {
-    pub fn len(&self) -> usize {
-        match self {
-            Self::Buffered(range) => range.len(),
-            Self::Owned(bytes) => bytes.len(),
-            Self::Body(body, offset) => body.len() - offset,
-        }
-    }
-
-    fn advance(&mut self, count: usize) {
-        match self {
-            Self::Buffered(range) => range.start += count,
-            Self::Owned(bytes) => bytes.advance(count),
-            Self::Body(_, offset) => *offset += count,
-        }
-    }
-}
 
 /// All that one connection sends in this turn.
 pub struct Transmit {
@@ -69,6 +47,8 @@ pub struct Output {
     /// How many of the pieces, and of the bytes, are addressed to a connection.
     sealed: (usize, usize),
     transmits: Vec<Transmit>,
+    /// Their length together.
+    send_bytes: usize,
     /// Connections whose round ended with nothing to send.
     silent: Vec<ConnectionId>,
     /// The replies of the round under way, up to the last that was deferred.
@@ -89,6 +69,7 @@ impl Output {
             pieces,
             sealed: (0, 0),
             transmits,
+            send_bytes: 0,
             silent,
             deferred,
             unready,
@@ -120,6 +101,7 @@ impl Output {
                 Piece::Buffered(range) => (Some(&self.buffer.bytes()[range.clone()]), None),
                 Piece::Owned(bytes) => (Some(&bytes[..]), None),
                 Piece::Body(body, offset) => (None, Some(body.slices(*offset))),
+                Piece::Unloaded(..) => unreachable!("it is read before it is sent"),
             };
             bytes.into_iter().chain(pages.into_iter().flatten())
         })
@@ -201,6 +183,7 @@ impl Output {
             len += piece.len();
             referenced_len += if matches!(piece, Piece::Body(..)) { piece.len() } else { 0 };
         }
+        self.send_bytes += len;
         match len {
             0 => self.silent.push(connection),
             _ => self.transmits.push(Transmit { connection, len, referenced_len, pieces }),
@@ -225,6 +208,7 @@ impl Output {
                 Piece::Buffered(range) => replies.push(&self.buffer.bytes()[range], None),
                 Piece::Owned(bytes) => replies.push(&bytes, None),
                 Piece::Body(body, _) => replies.push(&[], Some((0, &body))),
+                Piece::Unloaded(..) => unreachable!("it is read before it is sent"),
             }
         }
         self.touched = self.touched.max(self.len);
@@ -236,14 +220,12 @@ impl Output {
         if replies.is_unready() {
             return self.unready.push((connection, mem::take(replies)));
         }
-        while replies.last_bytes().is_none() {
-            let (before, Part::Body(body)) = replies.pop_part() else {
-                unreachable!("no reply was deferred")
-            };
+        while let Some((before, part)) = replies.pop_part() {
+            let Part::Piece(piece) = part else { unreachable!("no reply needs a read") };
             self.put(before);
-            self.commit(0, Some((0, &body)));
+            self.push(piece);
         }
-        self.put(replies.last_bytes().expect("no part is left"));
+        self.put(replies.last_bytes());
         self.seal(connection);
     }
 
@@ -258,9 +240,38 @@ impl Output {
         self.silent.pop()
     }
 
+    #[inline]
+    pub(super) fn has_enough_to_send(&self) -> bool {
+        self.send_bytes >= SEND_BYTES_MAX
+    }
+
+    /// Takes out the large transmits that are too much for this turn, and gives their pieces to `keep`.
+    pub(super) fn postpone_excess(&mut self, mut keep: impl FnMut(ConnectionId, VecDeque<Piece>)) {
+        let (mut transmits, mut bytes) = (mem::take(&mut self.transmits), 0);
+        let is_excess = |transmit: &mut Transmit| {
+            bytes += transmit.len;
+            bytes - transmit.len >= SEND_BYTES_MAX && transmit.referenced_len >= LARGE_REPLY_BYTES
+        };
+        for transmit in transmits.extract_if(.., is_excess) {
+            let mut backlog = VecDeque::new();
+            self.keep_rest(&transmit, 0, &mut backlog);
+            self.pieces[transmit.pieces].fill(Piece::Buffered(0..0));
+            keep(transmit.connection, backlog);
+        }
+        self.transmits = transmits;
+    }
+
+    /// Lets go of the values of a transmit that has been reported, since the next turn may be a second away.
+    #[inline]
+    pub(super) fn release(&mut self, number: usize) {
+        if self.transmits[number].referenced_len > 0 {
+            self.pieces[self.transmits[number].pieces.clone()].fill(Piece::Buffered(0..0));
+        }
+    }
+
     /// Copies what follows the first `sent` bytes of a transmit out of the turn's memory.
-    pub(super) fn keep_rest(&self, number: usize, mut sent: usize, backlog: &mut VecDeque<Piece>) {
-        for piece in &self.pieces[self.transmits[number].pieces.clone()] {
+    pub(super) fn keep_rest(&self, transmit: &Transmit, mut sent: usize, backlog: &mut VecDeque<Piece>) {
+        for piece in &self.pieces[transmit.pieces.clone()] {
             let skipped = sent.min(piece.len());
             sent -= skipped;
             if skipped < piece.len() {
@@ -279,7 +290,7 @@ impl Output {
     #[inline]
     pub(super) fn clear(&mut self) {
         self.touched = self.touched.max(self.len);
-        (self.len, self.loose_from, self.sealed) = (0, 0, (0, 0));
+        (self.len, self.loose_from, self.sealed, self.send_bytes) = (0, 0, (0, 0), 0);
         self.pieces.clear();
         self.transmits.clear();
     }

@@ -1,8 +1,10 @@
 //! Replies that wait outside the output: for the rest of their round, or for values from flash.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::piece::Piece;
 use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::protocol::Options;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
@@ -36,6 +38,10 @@ impl Deferred {
         self
     }
 
+    pub fn value_len(&self) -> usize {
+        self.item.value_len as usize
+    }
+
     /// Renders a hit whose value ends with `inline`, or else a miss.
     pub fn render(&self, room: &mut ReplyBuffer, inline: Option<&[u8]>) -> Rendered {
         let outcome = inline.map_or(Outcome::Missing, |inline| Outcome::Found(Item { inline, ..self.item }));
@@ -44,8 +50,20 @@ impl Deferred {
 }
 
 pub enum Part {
-    Body(Arc<Body>),
+    Piece(Piece),
     Deferred(Box<Deferred>),
+    /// What was an unloaded piece: a range of the value that the read brings back.
+    Reload(Option<Read>, Range<usize>),
+}
+
+impl Part {
+    fn read(&mut self) -> Option<&mut Option<Read>> {
+        match self {
+            Self::Piece(_) => None,
+            Self::Deferred(deferred) => Some(&mut deferred.read),
+            Self::Reload(read, _) => Some(read),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -55,6 +73,7 @@ pub struct Replies {
     taken: usize,
     /// Each with its place among the bytes.
     parts: VecDeque<(usize, Part)>,
+    value_bytes: usize,
     is_unready: bool,
 }
 
@@ -67,73 +86,71 @@ impl Replies {
         self.bytes.capacity()
     }
 
-    /// Whether a reply was deferred.
+    /// What they hold of large values, and of values on flash.
+    pub fn value_bytes(&self) -> usize {
+        self.value_bytes
+    }
+
+    /// Whether any needs a read from flash.
     #[inline]
     pub fn is_unready(&self) -> bool {
         self.is_unready
     }
 
     pub fn push(&mut self, reply: &[u8], body: Option<(usize, &Arc<Body>)>) {
-        self.parts.extend(body.map(|(at, body)| (self.bytes.len() + at, Part::Body(Arc::clone(body)))));
+        if let Some((at, body)) = body {
+            self.parts.push_back((self.bytes.len() + at, Part::Piece(Piece::Body(Arc::clone(body), 0))));
+            self.value_bytes += body.len();
+        }
         self.bytes.extend_from_slice(reply);
     }
 
+    /// Adds what a socket has not taken.
+    pub fn push_backlog(&mut self, backlog: VecDeque<Piece>) {
+        for piece in backlog {
+            self.is_unready |= piece.is_unloaded();
+            let part = match piece {
+                Piece::Unloaded(source, range) => Part::Reload(Some(Read::new(source)), range),
+                piece => Part::Piece(piece),
+            };
+            self.parts.push_back((self.bytes.len(), part));
+        }
+    }
+
     pub fn defer(&mut self, deferred: Box<Deferred>) {
+        self.value_bytes += deferred.value_len();
         self.parts.push_back((self.bytes.len(), Part::Deferred(deferred)));
         self.is_unready = true;
     }
 
-    pub fn deferred_mut(&mut self, part: usize) -> Option<&mut Deferred> {
-        match &mut self.parts[part].1 {
-            Part::Deferred(deferred) => Some(deferred),
-            Part::Body(_) => None,
-        }
+    /// The places of their reads, each with the number of its part.
+    pub fn reads(&mut self) -> impl Iterator<Item = (usize, &mut Option<Read>)> {
+        self.parts.iter_mut().enumerate().filter_map(|(number, (_, part))| Some((number, part.read()?)))
     }
 
-    /// The values among them that have left the cache since.
-    pub fn orphaned_bytes(&self) -> usize {
-        let orphaned = |(_, part): &(_, Part)| match part {
-            Part::Body(body) if body.is_orphan() => body.len(),
-            _ => 0,
-        };
-        self.parts.iter().map(orphaned).sum()
+    pub fn return_read(&mut self, part: usize, read: Read) {
+        *self.parts[part].1.read().expect("the read was taken from there") = Some(read);
     }
 
-    pub fn drop_reads(&mut self, is_unwanted: impl Fn(&Read) -> bool) {
-        for part in 0..self.parts.len() {
-            self.deferred_mut(part).and_then(|deferred| deferred.read.take_if(|read| is_unwanted(read)));
-        }
-    }
-
-    /// How many of the next parts have reads of at most `bytes_max` together, or a single read, and how
-    /// much those take.
-    pub fn measure_window(&self, bytes_max: usize) -> (usize, usize) {
-        let mut bytes = 0;
-        for (count, (_, part)) in self.parts.iter().enumerate() {
-            let Part::Deferred(deferred) = part else { continue };
-            let more = deferred.read.as_ref().map_or(0, Read::page_bytes);
-            if bytes > 0 && bytes + more > bytes_max {
-                return (count, bytes);
-            }
-            bytes += more;
-        }
-        (self.parts.len(), bytes)
+    pub fn has_failed_reload(&self) -> bool {
+        let has_failed = |read: &Option<Read>| read.as_ref().and_then(Read::outcome) != Some(Ok(()));
+        self.parts.iter().any(|(_, part)| matches!(part, Part::Reload(read, _) if has_failed(read)))
     }
 
     /// Takes out the next part, with the bytes before it.
-    pub fn pop_part(&mut self) -> (&[u8], Part) {
-        let (at, part) = self.parts.pop_front().expect("a part is left");
-        (&self.bytes[std::mem::replace(&mut self.taken, at)..at], part)
+    pub fn pop_part(&mut self) -> Option<(&[u8], Part)> {
+        let (at, part) = self.parts.pop_front()?;
+        Some((&self.bytes[std::mem::replace(&mut self.taken, at)..at], part))
     }
 
-    /// The bytes after the last part, once that has been taken out.
-    pub fn last_bytes(&self) -> Option<&[u8]> {
-        self.parts.is_empty().then(|| &self.bytes[self.taken..])
+    /// The bytes after the last part that has been taken out.
+    pub fn last_bytes(&self) -> &[u8] {
+        &self.bytes[self.taken..]
     }
 
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.parts.clear();
-        (self.taken, self.is_unready) = (0, false);
+        (self.taken, self.value_bytes, self.is_unready) = (0, 0, false);
     }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::flash::{Flash, Locator, Stubs};
+use super::flash::{Flash, Locator, Pinned, Stubs};
 use super::flash_read::Read;
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
@@ -239,7 +239,7 @@ impl Items {
 
     pub fn start_read(&self, stub: &Found) -> Read {
         let (flash, locator) = self.flash().zip(self.locator(stub)).expect("it is a stub");
-        Read::new(flash, Key { bytes: self.key(stub), hash: stub.hash }, locator)
+        Read::new(Pinned::new(flash, Key { bytes: self.key(stub), hash: stub.hash }, locator))
     }
 
     /// What it takes of RAM.

@@ -50,7 +50,7 @@ use self::sampler::Sampler;
 use self::tracking::{Tracking, Written};
 use crate::base::counters::Counters;
 use crate::base::flash::Setting;
-use crate::base::holdings::{Holdings, Queue};
+use crate::base::holdings::Holdings;
 use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
 use crate::base::prefix_set::PrefixSet;
 
@@ -133,6 +133,7 @@ impl Store {
         let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         if flushes.generation() != self.flushes.generation() {
             sampler.flush(flushes.generation());
+            items.flash().inspect(|flash| flash.note_flush(flushes.generation()));
             if items.len() > 0 {
                 housekeeper.discard_all(items, self.now);
             }
@@ -226,11 +227,16 @@ impl Store {
         items.find(key).filter(is_live_stub).map(|stub| items.start_read(&stub))
     }
 
-    /// Brings the value of a finished read back to RAM, or removes its item if the read failed. Neither
-    /// happens to an item that has changed since. False if memory is short.
-    pub fn restore(&mut self, counters: &mut Counters, read: &Read, is_read_often: bool) -> bool {
-        let queue = if is_read_often { Queue::Protected } else { Queue::Probation };
-        commands::flash::restore(self.begin(counters), read, queue)
+    /// Copies the value of a finished read to RAM if there is room, or removes its item if the read failed.
+    /// Neither happens to an item that has changed since.
+    pub fn recache(&mut self, counters: &mut Counters, read: &Read) {
+        commands::flash::recache(self.begin(counters), read);
+    }
+
+    /// The same for a read that `prepare_change` asked for, whose pages the item gets. False if no memory
+    /// can be had.
+    pub fn restore(&mut self, counters: &mut Counters, read: Read) -> bool {
+        commands::flash::restore(self.begin(counters), read)
     }
 
     pub fn has_stubs_in(&mut self, extent: u32) -> bool {

@@ -12,6 +12,14 @@ pub fn unread_len(socket: &impl AsFd) -> usize {
     len.max(0) as usize
 }
 
+/// How many bytes a TCP socket has taken and not sent yet. An error counts as none.
+pub fn unsent_len(socket: &impl AsFd) -> usize {
+    let mut len: libc::c_int = 0;
+    // SAFETY: `SIOCOUTQNSD` writes one `int`, and the borrow keeps the descriptor open.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::SIOCOUTQNSD as _, &raw mut len) };
+    len.max(0) as usize
+}
+
 /// A TCP socket counts as readable only with this many bytes, or at its end. A failure costs only wake-ups.
 pub fn set_receive_low_water(socket: &impl AsFd, bytes: usize) {
     let (descriptor, bytes) = (socket.as_fd().as_raw_fd(), bytes as libc::c_int);

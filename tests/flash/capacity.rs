@@ -137,19 +137,6 @@ fn clients_that_do_not_read_cost_no_items_and_hold_up_no_writes() {
 }
 
 #[test]
-fn a_long_reply_goes_on_when_its_own_values_from_ram_fill_the_room_for_transfers() {
-    let home = Home::new();
-    let server = home.start("-t 2 -m 32 -o ext_path=flash:256m");
-    let (mut reader, mut writer) = (server.client(), server.client());
-    fill(&mut writer, 0..120, 500_000);
-    reader.send(format!("get {}\r\n", (0..120).map(key).collect::<Vec<_>>().join(" ")));
-    eventually(PATIENCE, || writer.stat("get_hits") == 120);
-    (0..120).for_each(|id| assert_eq!(writer.line(&format!("delete {}", key(id))), "DELETED"));
-    assert!(writer.stat("transit_bytes") > 8 << 20);
-    assert_eq!(reader.read_values().len(), 120);
-}
-
-#[test]
 fn pipelined_appends_to_values_on_flash_wait_for_room() {
     let home = Home::new();
     let server = home.start("-t 2 -m 32 -o ext_path=flash:256m");

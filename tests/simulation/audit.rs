@@ -124,7 +124,11 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
     }
     if let Some(flash) = pool.flash() {
         let used: Vec<_> = flash.status(0).extents.into_iter().filter(|extent| extent.sequence > 0).collect();
-        assert!(used.len() <= 1 && used.iter().all(|open| open.live_bytes == 0), "extents in use: {used:?}");
+        let open_max = flash.layout().devices().len();
+        assert!(
+            used.len() <= open_max && used.iter().all(|open| open.live_bytes == 0),
+            "extents in use: {used:?}"
+        );
     }
     while pool.release_idle(0) {}
     assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");

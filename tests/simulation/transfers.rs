@@ -107,23 +107,65 @@ fn uploads_that_pause_finish_where_memory_is_free_or_they_hold_little() {
 
 #[test]
 fn a_steady_reader_keeps_values_that_were_deleted_and_one_that_has_stopped_does_not() {
-    for (bytes_per_milli, is_kept) in [(5_000, true), (0, false)] {
+    for (bytes_per_milli, is_kept) in [(500, true), (0, false)] {
         let (mut cluster, writer) = start(64, true);
         let keys: Vec<_> = (0..25).map(|key| format!("large:{key}")).collect();
         keys.iter()
             .for_each(|key| assert_answered(&mut cluster, writer, &set(key, 1_000_000), b"STORED\r\n", 1));
-        let reader = cluster.open(0);
-        cluster.narrow(reader, 100_000, usize::MAX);
-        cluster.send(reader, format!("get {}\r\n", keys.join(" ")).as_bytes());
+        let readers: Vec<_> = keys.iter().map(|_| cluster.open(0)).collect();
+        for (&reader, key) in readers.iter().zip(&keys) {
+            cluster.narrow(reader, 100_000, usize::MAX);
+            cluster.send(reader, format!("get {key}\r\n").as_bytes());
+        }
         cluster.run_until_asleep();
         assert_eq!(cluster.ask(writer, b"delete_prefix large:\r\n"), b"OK\r\n");
         let mut received = 0;
-        for _ in 0..6_000 {
-            let len = cluster.replies(reader).len().min(bytes_per_milli);
-            cluster.consume(reader, len);
-            received += len;
+        for _ in 0..2_500 {
+            for &reader in &readers {
+                let len = cluster.replies(reader).len().min(bytes_per_milli);
+                cluster.consume(reader, len);
+                received += len;
+            }
             pass_millis(&mut cluster, 1);
         }
-        assert_eq!((received > 25_000_000, cluster.is_closed(reader)), (is_kept, !is_kept));
+        let is_any_closed = readers.iter().any(|&reader| cluster.is_closed(reader));
+        assert_eq!((received > 25_000_000, is_any_closed), (is_kept, !is_kept));
     }
+}
+
+#[test]
+fn a_turn_sends_a_bounded_part_of_a_crowds_large_replies_and_every_small_one() {
+    let (mut cluster, writer) = start(64, false);
+    assert_eq!(cluster.ask(writer, &set("large", 300_000)), b"STORED\r\n");
+    let (readers, newcomer): (Vec<_>, _) = ((0..100).map(|_| cluster.open(0)).collect(), cluster.open(0));
+    readers.iter().for_each(|&reader| cluster.send(reader, b"get large\r\n"));
+    cluster.send(newcomer, b"mn\r\n");
+    for _ in 0..25 {
+        let before = cluster.bytes_written;
+        assert!(cluster.turn(0));
+        assert_eq!(cluster.replies(newcomer), b"MN\r\n");
+        assert!((1_200_000..1_210_000).contains(&(cluster.bytes_written - before)));
+    }
+    assert!(readers.iter().all(|&reader| cluster.replies(reader).ends_with(b"x\r\nEND\r\n")));
+}
+
+#[test]
+fn a_client_that_asks_for_the_whole_cache_and_does_not_read_holds_one_or_two_values() {
+    let (mut cluster, writer) = start(32, false);
+    let keys: Vec<_> = (0..50).map(|key| format!("large:{key}")).collect();
+    let overwrite = |cluster: &mut Cluster| {
+        keys.iter().for_each(|key| assert_eq!(cluster.ask(writer, &set(key, 500_000)), b"STORED\r\n"));
+    };
+    overwrite(&mut cluster);
+    let reader = cluster.open(0);
+    cluster.narrow(reader, 100_000, usize::MAX);
+    cluster.send(reader, format!("get {}\r\nset last 0 0 1\r\nx\r\n", keys.join(" ")).as_bytes());
+    cluster.run_until_asleep();
+    overwrite(&mut cluster);
+    assert!(cluster.shared.pool.transit.bytes() <= 1_000_000);
+    assert_eq!(cluster.total(Event::Evicted), 0);
+
+    cluster.narrow(reader, usize::MAX, usize::MAX);
+    let replies = cluster.ask(reader, b"");
+    assert!(replies.len() > 25_000_000 && replies.ends_with(b"x\r\nEND\r\nSTORED\r\n"));
 }

@@ -1,7 +1,8 @@
 //! One flash file: its lock, its room on the disk, and I/O that bypasses the page cache.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, Permissions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
@@ -84,18 +85,30 @@ impl Device {
         Ok(Self { wanted: wanted.clone(), name, file, is_direct })
     }
 
+    /// Takes both kinds of lock, since neither excludes the other. memcached uses that of `fcntl`.
     pub fn lock(&self) -> io::Result<()> {
         let deadline = Instant::now() + LOCK_TIMEOUT;
+        let try_lock = || {
+            self.file.try_lock()?;
+            self.set_record_lock(libc::F_WRLCK)
+        };
         loop {
-            match self.file.try_lock() {
-                Ok(()) => return Ok(()),
-                Err(TryLockError::Error(error)) => return Err(error),
+            match try_lock() {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                 Err(_) if Instant::now() > deadline => {
                     return Err(io::Error::other("another server is using it"));
                 }
-                Err(TryLockError::WouldBlock) => thread::sleep(LOCK_PAUSE),
+                Err(_) => thread::sleep(LOCK_PAUSE),
+                Ok(()) => return Ok(()),
             }
         }
+    }
+
+    /// The lock belongs to the open file, so a successor shares it.
+    fn set_record_lock(&self, kind: libc::c_int) -> io::Result<()> {
+        let lock =
+            libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start: 0, l_len: 0, l_pid: 0 };
+        Ok(fcntl(&self.file, FcntlArg::F_OFD_SETLK(&lock)).map(drop)?)
     }
 
     /// Makes the file private and of its full size.
@@ -122,7 +135,17 @@ impl Device {
     }
 
     pub fn release(&self) -> io::Result<()> {
+        self.set_record_lock(libc::F_UNLCK)?;
         self.file.unlock()
+    }
+
+    /// Makes a range read as zeros, without writing them. The file keeps its room if the disk still has it.
+    pub fn erase(&self, range: Range<u64>) -> io::Result<()> {
+        let (offset, len) = (range.start as i64, (range.end - range.start) as i64);
+        let punch = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        fallocate(&self.file, punch, offset, len)?;
+        _ = fallocate(&self.file, FallocateFlags::FALLOC_FL_KEEP_SIZE, offset, len);
+        Ok(())
     }
 
     fn drop_cached_pages(&self) {

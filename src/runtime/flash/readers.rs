@@ -1,4 +1,4 @@
-//! Threads that read the flash files where no ring can.
+//! Threads that read the flash files where no ring can. Each file has its own, so one that hangs delays no other.
 
 use std::io::{self, IoSliceMut};
 use std::sync::{Arc, Mutex, mpsc};
@@ -19,7 +19,8 @@ struct Request {
     back: mpsc::Sender<Finished>,
 }
 
-pub struct Readers(mpsc::Sender<Request>);
+/// By device.
+pub struct Readers(Vec<mpsc::Sender<Request>>);
 
 impl Readers {
     /// `wake` is given the shard that a job has been sent back to.
@@ -28,6 +29,15 @@ impl Readers {
         threads: usize,
         wake: impl Fn(usize) + Clone + Send + 'static,
     ) -> io::Result<Self> {
+        let devices = files.flash().layout().devices().iter();
+        devices.map(|_| Self::start_for_device(files, threads, &wake)).collect::<io::Result<_>>().map(Self)
+    }
+
+    fn start_for_device(
+        files: &Arc<FlashFiles>,
+        threads: usize,
+        wake: &(impl Fn(usize) + Clone + Send + 'static),
+    ) -> io::Result<mpsc::Sender<Request>> {
         let (sender, receiver) = mpsc::channel();
         let receiver = Arc::new(Mutex::new(receiver));
         for _ in 0..threads {
@@ -41,11 +51,14 @@ impl Readers {
                 }
             })?;
         }
-        Ok(Self(sender))
+        Ok(sender)
     }
 
     pub fn submit(&self, job: Box<Job>, shard: usize, back: &mpsc::Sender<Finished>) {
-        self.0.send(Request { job, shard, back: back.clone() }).expect("the readers outlive the shards");
+        let (device, _) = job.place();
+        self.0[device]
+            .send(Request { job, shard, back: back.clone() })
+            .expect("the readers outlive the shards");
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
@@ -16,11 +17,16 @@ use super::device::{self, Device, unusable};
 use super::label::Label;
 use crate::config::{Config, Failure, FlashFile};
 use crate::runtime::clock::Clock;
-use crate::store::flash::{Flash, Layout};
+use crate::store::flash::{Flash, HUNG_MICROS, Layout};
 use crate::sys::file_reads::reads_without_waiting;
 
 /// A writer looks for an extent to reclaim this often even if nobody wakes it.
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
+/// The same while another file has a write under way, which may turn out to hang.
+const BUSY_PAUSE: Duration = Duration::from_micros(HUNG_MICROS / 4);
+/// How long the last writes may take, if the next server waits for them or none needs them.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(1);
+const SAVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What carries the stubs from one server to the next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -123,6 +129,9 @@ impl FlashFiles {
                 "the flash files are not as the last server left them, so the items on flash are lost"
             );
         }
+        if labels.is_none() && recipient == SealRecipient::SavedCache {
+            self.erase_unused(&vec![0; self.flash.layout().extents()]);
+        }
         self.write_labels(0, &vec![0; self.flash.layout().extents()], recipient)?;
         self.flash.begin(&labels.into_iter().flatten().flat_map(|label| label.sequences).collect::<Vec<_>>());
         let spawn = |number| {
@@ -146,7 +155,7 @@ impl FlashFiles {
                 wake_shards();
             }
             let Some((batch, offset)) = self.flash.next_write(number) else {
-                thread::park_timeout(IDLE_PAUSE);
+                thread::park_timeout(if self.flash.has_queued_writes() { BUSY_PAUSE } else { IDLE_PAUSE });
                 continue;
             };
             let (written, path) = (device.write(batch.bytes(), offset), &device.wanted.path);
@@ -173,15 +182,54 @@ impl FlashFiles {
         })
     }
 
-    fn try_seal(&self, recipient: SealRecipient) -> Result<u64, Failure> {
+    /// For a stop after which no server will have the items. No shard may add to the files any more.
+    pub fn discard(&self) {
+        match self.close(SHORT_TIMEOUT) {
+            Ok(()) => self.erase_unused(&vec![0; self.flash.layout().extents()]),
+            Err(failure) => log::warn!("old values stay on flash: {}", failure.message),
+        }
+    }
+
+    fn close(&self, timeout: Duration) -> Result<(), Failure> {
         self.flash.close();
-        let deadline =
-            Instant::now() + Duration::from_secs(if recipient == SealRecipient::SavedCache { 20 } else { 1 });
+        let deadline = Instant::now() + timeout;
         while self.flash.has_queued_writes() {
             if Instant::now() > deadline {
                 return Err(Failure::system("the flash files do not take their last writes"));
             }
             thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
+    }
+
+    /// Erases all of each extent but for its first `used_bytes`.
+    fn erase_unused(&self, used_bytes: &[usize]) {
+        let layout = self.flash.layout();
+        for (device, extents) in self.devices.iter().zip(layout.devices()) {
+            let mut unused: Vec<Range<u64>> = Vec::new();
+            for extent in extents.clone() {
+                let (_, offset) = layout.place(layout.address(extent, 0));
+                let range =
+                    offset + used_bytes[extent as usize] as u64..offset + layout.extent_bytes() as u64;
+                match unused.last_mut() {
+                    Some(last) if last.end == range.start => last.end = range.end,
+                    _ => unused.push(range),
+                }
+            }
+            // A file's size need not be a multiple of a slot, and an earlier server may have used the rest.
+            unused.last_mut().into_iter().for_each(|last| last.end = device.wanted.bytes);
+            unused.retain(|range| !range.is_empty());
+            if let Err(error) = unused.into_iter().try_for_each(|range| device.erase(range)) {
+                log::warn!("old values stay in {:?}, which cannot be erased: {error}", device.wanted.path);
+            }
+        }
+    }
+
+    fn try_seal(&self, recipient: SealRecipient) -> Result<u64, Failure> {
+        self.close(if recipient == SealRecipient::SavedCache { SAVE_TIMEOUT } else { SHORT_TIMEOUT })?;
+        // Clients are waiting for a successor, which erases them when it stops.
+        if recipient == SealRecipient::SavedCache {
+            self.erase_unused(&self.flash.used_bytes());
         }
         let seal = RandomState::new().hash_one("seal").max(1);
         self.write_labels(seal, &self.flash.sequences(), recipient)?;

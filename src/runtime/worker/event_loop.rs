@@ -19,6 +19,7 @@ use super::polled_streams::PolledStreams;
 use super::poller::{Poller, Source};
 use super::probe;
 use super::ring_streams::RingStreams;
+use super::unsent::{SEND_BYTES_MIN, UnsentReplies};
 use crate::base::operation::Now;
 use crate::config::Security;
 use crate::observe::peer::CloseReason;
@@ -64,6 +65,7 @@ pub struct Worker {
     datagrams: Datagrams,
     acceptor: Acceptor,
     flash_reads: Option<FlashReads>,
+    unsent: UnsentReplies,
     poller: Poller,
     authority_removals: Option<AuthorityRemovals>,
 
@@ -104,6 +106,7 @@ impl Worker {
             flash_reads: context
                 .flash()
                 .map(|(files, readers)| FlashReads::new(number, files, readers.as_ref())),
+            unsent: UnsentReplies::new(context.shared().shards()),
             poller,
             authority_removals: context.system().authority_removals(),
             context,
@@ -217,6 +220,7 @@ impl Worker {
     fn detach(&mut self, id: ConnectionId) -> Option<DetachedSocket> {
         self.security(id).filter(|&security| security == Security::Plain)?;
         let connection = self.shard.detach(id)?;
+        self.unsent.forget(id, socket_of(&self.ring_streams, &self.polled_streams, id));
         let socket = match serving(&mut self.ring_streams, id) {
             Some(streams) => streams.detach(id),
             None => self.polled_streams.detach(id),
@@ -276,11 +280,7 @@ impl Worker {
     }
 
     fn probe(&mut self, id: ConnectionId) {
-        let socket = match serving(&mut self.ring_streams, id) {
-            Some(streams) => streams.socket(id),
-            None => self.polled_streams.get_mut(id).map(|stream| stream.socket()),
-        };
-        if socket.is_some_and(probe::has_peer_gone) {
+        if socket_of(&self.ring_streams, &self.polled_streams, id).is_some_and(probe::has_peer_gone) {
             self.shard.close(id, CloseReason::Normal);
         }
     }
@@ -294,6 +294,9 @@ impl Worker {
     fn send_and_wait(&mut self) {
         if let Some(reads) = &mut self.flash_reads {
             reads.submit(&mut self.shard, self.ring_streams.as_mut().map(RingStreams::ring_mut));
+        }
+        if self.unsent.is_congested() || self.unsent.is_due(self.now.micros) {
+            self.limit_unsent();
         }
         let has_ring_sends = self.send_outside_ring();
         if !has_ring_sends && !self.sent.is_empty() {
@@ -313,6 +316,21 @@ impl Worker {
         if has_ring_sends && wait_micros.is_some() {
             // Before the clock is read again, or the sleep would count as the commands' latency.
             self.report_sends();
+        }
+    }
+
+    fn limit_unsent(&mut self) {
+        let socket_of = |id| socket_of(&self.ring_streams, &self.polled_streams, id);
+        if self.unsent.is_due(self.now.micros) {
+            self.unsent.measure(self.now.micros, socket_of);
+        }
+        for transmit in self.shard.output().transmits() {
+            if self.unsent.is_congested()
+                && transmit.len >= SEND_BYTES_MIN
+                && let Some(socket) = socket_of(transmit.connection)
+            {
+                self.unsent.limit(transmit.connection, socket);
+            }
         }
     }
 
@@ -376,12 +394,16 @@ impl Worker {
     fn report_sends(&mut self) {
         for index in 0..self.sent.len() {
             let (number, accepted) = self.sent[index];
+            let (output, transmit) = (self.shard.output(), &self.shard.output().transmits()[number]);
+            let (id, len) = (transmit.connection, accepted.unwrap_or(0));
+            if len >= SEND_BYTES_MIN {
+                self.unsent.note_taken(id, len);
+            }
+            // A socket that took all it was offered is not full, and may never say that it has room.
+            let offered = || output.chunks(transmit).take(CHUNKS_MAX).map(<[u8]>::len).sum::<usize>();
+            let is_full = len < transmit.len && len != offered();
             if self.shard.sent(number, accepted) {
-                let (output, transmit) = (self.shard.output(), &self.shard.output().transmits()[number]);
-                let (id, offered) =
-                    (transmit.connection, output.chunks(transmit).take(CHUNKS_MAX).map(<[u8]>::len).sum());
-                // A socket that took all it was offered is not full, and may never say that it has room.
-                if accepted == Some(offered) { self.shard.writable(id) } else { self.await_room(id) }
+                if is_full { self.await_room(id) } else { self.shard.writable(id) }
             }
         }
         self.sent.clear();
@@ -455,6 +477,7 @@ impl Worker {
 
     fn close(&mut self, id: ConnectionId) {
         self.shard.forget(id);
+        self.unsent.forget(id, None);
         if self.datagrams.serves(id) {
             return self.datagrams.close(id);
         }
@@ -465,6 +488,14 @@ impl Worker {
             None => self.polled_streams.close(id),
         }
     }
+}
+
+fn socket_of<'a>(
+    ring: &'a Option<RingStreams>,
+    polled: &'a PolledStreams,
+    id: ConnectionId,
+) -> Option<&'a Socket> {
+    ring.as_ref().and_then(|streams| streams.socket(id)).or_else(|| polled.socket(id))
 }
 
 /// The ring's streams, if the connection is one of them.

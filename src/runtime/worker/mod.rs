@@ -19,6 +19,7 @@ mod probe;
 mod ring_streams;
 mod ring_tls;
 mod table;
+mod unsent;
 
 pub use driver::{Driver, Waker};
 pub use event_loop::{Assignment, Worker};

@@ -36,6 +36,10 @@ impl PolledStreams {
         self.streams.get_mut(id)
     }
 
+    pub fn socket(&self, id: ConnectionId) -> Option<&Socket> {
+        self.streams.get(id).map(PolledStream::socket)
+    }
+
     pub fn open(
         &mut self,
         id: ConnectionId,

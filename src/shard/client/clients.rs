@@ -27,7 +27,9 @@ use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::detached::{Detached, InheritedState};
-use crate::shard::output::{Output, Piece, Transmit};
+use crate::shard::output::{Output, Transmit};
+use crate::shard::piece::Piece;
+use crate::shard::replies::Replies;
 use crate::shard::route::Router;
 use crate::store::Pool;
 
@@ -48,8 +50,10 @@ pub struct Clients {
     queue: VecDeque<ConnectionId>,
     /// While the flash tier is behind, the writers that would be in the queue.
     throttled: Option<Vec<ConnectionId>>,
-    /// Those whose socket may take more of its backlog.
-    writable: Vec<ConnectionId>,
+    /// Those whose socket may take more of its backlog, oldest first.
+    writable: VecDeque<ConnectionId>,
+    /// They are about to go to a successor.
+    is_frozen: bool,
     broken: usize,
     /// The input and the unsent replies that they hold.
     buffered_bytes: usize,
@@ -73,7 +77,8 @@ impl Clients {
             connections: Slab::new(),
             queue: VecDeque::new(),
             throttled: None,
-            writable: Vec::new(),
+            writable: VecDeque::new(),
+            is_frozen: false,
             broken: 0,
             buffered_bytes: 0,
             round_commands_max: config.requests_per_round.map_or(usize::MAX, |commands| commands as usize),
@@ -187,9 +192,33 @@ impl Clients {
         Some((id, self.connections[id].dequeue()))
     }
 
-    /// Takes those connections out of the queue for which `resume` has more of a reply.
-    pub fn resume_replies(&mut self, mut resume: impl FnMut(ConnectionId) -> bool) {
-        self.queue.retain(|&id| !(resume(id) && self.connections[id].dequeue().is_none()));
+    /// Says that a connection's round has paused, or goes on again.
+    pub fn set_paused(&mut self, id: ConnectionId, is_paused: bool, cx: &Context) {
+        self.connections[id].set_paused(is_paused, cx.now.micros);
+    }
+
+    /// Lets a paused round go on out of turn, unless its replies are still on their way to the socket.
+    /// Returns those that the socket has not taken.
+    pub fn interrupt_pause(&mut self, id: ConnectionId, cx: &Context) -> Option<VecDeque<Piece>> {
+        let backlog = self.connections[id].take_backlog().or_else(|| {
+            self.queue.remove(self.queue.iter().position(|&queued| queued == id)?);
+            self.connections[id].dequeue();
+            Some(VecDeque::new())
+        })?;
+        self.set_paused(id, false, cx);
+        Some(backlog)
+    }
+
+    pub fn restart_pace(&mut self, id: ConnectionId, cx: &Context) {
+        self.connections[id].restart_pace(cx.now.micros);
+    }
+
+    /// Closes a connection whose replies wait for values from flash, and cannot have them.
+    pub fn abort(&mut self, id: ConnectionId, cx: &mut Context) {
+        log::debug!("{}: cannot finish a reply from flash", cx.peers[id]);
+        cx.counters.count(Event::StalledDrop);
+        self.connections[id].abandon_round();
+        self.close(id, Some(CloseReason::Stalled), cx);
     }
 
     pub fn put_back(&mut self, id: ConnectionId, input: BytesMut, taken: usize, cx: &mut Context) {
@@ -277,24 +306,38 @@ impl Clients {
         transmits.len() <= FINAL_SENDS_MAX && transmits.iter().all(is_final)
     }
 
-    /// Counts them against a client that does not read, like those of its backlog.
-    pub fn note_orphans_behind(&mut self, id: ConnectionId, bytes: usize) {
-        if let Some(connection) = self.connections.get_mut(id) {
-            connection.note_orphans_behind(bytes);
-        }
-    }
-
     pub fn note_writable(&mut self, id: ConnectionId) {
-        self.writable.push(id);
+        if self.connections.get_mut(id).is_some_and(Connection::await_send) {
+            self.writable.push_back(id);
+        }
     }
 
     #[inline]
     pub fn resend_backlogs(&mut self, output: &mut Output) {
-        while let Some(id) = self.writable.pop() {
-            if let Some(backlog) = self.connections.get_mut(id).and_then(Connection::take_backlog) {
+        while let Some(id) = self.writable.pop_front_if(|_| !output.has_enough_to_send()) {
+            let Some(backlog) = self.connections.get_mut(id).and_then(Connection::take_backlog) else {
+                continue;
+            };
+            if backlog.iter().any(Piece::is_unloaded) {
+                let mut replies = Replies::default();
+                replies.push_backlog(backlog);
+                output.append(id, &mut replies);
+            } else {
                 backlog.into_iter().for_each(|piece| output.push(piece));
                 output.seal(id);
             }
+        }
+    }
+
+    /// Keeps the large replies that are too much for this turn, and sends them in order in the next ones.
+    #[inline]
+    pub fn postpone_excess(&mut self, output: &mut Output, cx: &mut Context) {
+        if output.has_enough_to_send() {
+            output.postpone_excess(|id, backlog| {
+                self.connections[id].postpone(backlog);
+                self.note_writable(id);
+                self.settle(id, cx);
+            });
         }
     }
 
@@ -355,7 +398,9 @@ impl Clients {
             let connection = &mut self.connections[id];
             match action {
                 Action::Resume(pass) => connection.resume(pass, cx.now.micros),
-                Action::Probe => self.writable.push(id),
+                Action::Probe => self.note_writable(id),
+                Action::Unload if self.is_frozen => {}
+                Action::Unload => connection.unload(),
                 Action::RefuseTransfer | Action::Close => {
                     log::debug!("{}: dropping a slow transfer", cx.peers[id]);
                     cx.counters.count(Event::StalledDrop);
@@ -424,6 +469,18 @@ impl Clients {
         self.connections.iter().map(|(id, _)| id)
     }
 
+    /// A successor takes only replies that are in memory, so those that were unloaded are read again.
+    pub fn freeze(&mut self) {
+        self.is_frozen = true;
+        let unloaded = self.connections.iter().filter(|(_, connection)| connection.has_unloaded());
+        unloaded.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.note_writable(id));
+    }
+
+    #[inline]
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
+    }
+
     pub fn has_long_replies(&self) -> bool {
         self.connections.iter().any(|(_, connection)| connection.has_long_reply())
     }
@@ -438,7 +495,7 @@ impl Clients {
 
     pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState, cx: &mut Context) {
         self.connections[id].attach(inherited, &mut cx.peers[id], cx.now.micros);
-        self.writable.push(id);
+        self.note_writable(id);
         self.close_if_revoked(id, cx);
         self.settle(id, cx);
     }
@@ -479,7 +536,7 @@ impl Clients {
 
     /// Whether nothing that has been received is still to be run or answered.
     pub fn is_drained(&self) -> bool {
-        !self.connections.iter().any(|(_, connection)| connection.has_work())
+        self.writable.is_empty() && !self.connections.iter().any(|(_, connection)| connection.has_work())
     }
 
     pub fn is_broken(&self, id: ConnectionId) -> bool {

@@ -36,7 +36,8 @@ use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
 use crate::shard::context::Context;
 use crate::shard::detached::{Detached, DetachedBytes, InheritedState};
-use crate::shard::output::{Output, Piece};
+use crate::shard::output::Output;
+use crate::shard::piece::Piece;
 use crate::shard::route::Router;
 use crate::store::Pass;
 
@@ -48,6 +49,11 @@ const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
 
 /// A handover gives a client that has more than this left to read some time for it.
 const LONG_REPLY_BYTES: usize = 1 << 20;
+
+/// How long a client may stand still before its values from flash make way for others. It doubles each time
+/// that they have to be read again, so that a slow reader does not keep the disk busy.
+const UNLOAD_MICROS: u64 = 40_000;
+const UNLOAD_DOUBLINGS_MAX: u8 = 4;
 
 /// A guess that lets a new connection's first round have 128 requests.
 const FIRST_REPLY_LEN: u16 = 512;
@@ -140,8 +146,10 @@ pub struct Connection {
     /// Its last round stored something.
     is_writer: bool,
     has_been_blocked: bool,
-    /// Values that have left the cache, in the later parts of a reply that waits for this client.
-    orphans_behind_bytes: usize,
+    /// Its socket may have room, and it is the shard that has yet to offer it the backlog.
+    awaits_send: bool,
+    /// How often its unsent values have lately been read from flash again.
+    reloads: u8,
     /// The length of a reply lately, which sizes the next round.
     reply_len: u16,
     /// The requests and commands of the round under way.
@@ -177,7 +185,8 @@ impl Connection {
             was_answered: false,
             is_writer: false,
             has_been_blocked: false,
-            orphans_behind_bytes: 0,
+            awaits_send: false,
+            reloads: 0,
             reply_len: FIRST_REPLY_LEN,
             requests: 0,
             kinds: [0; Kind::COUNT],
@@ -358,7 +367,6 @@ impl Connection {
             return None;
         }
         (self.state, self.has_more_reply) = (State::Running, matches!(reply, Reply::Part(_)));
-        self.orphans_behind_bytes = 0;
         self.pace.restart(now_micros);
         match reply {
             Reply::Whole(bytes) | Reply::Part(bytes) => return Some(vec![bytes.into()]),
@@ -383,6 +391,17 @@ impl Connection {
         None
     }
 
+    /// Says that its round has paused, or goes on again.
+    pub fn set_paused(&mut self, is_paused: bool, now_micros: u64) {
+        self.has_more_reply = is_paused;
+        self.pace.restart(now_micros);
+    }
+
+    /// The time until now was the server's.
+    pub fn restart_pace(&mut self, now_micros: u64) {
+        self.pace.restart(now_micros);
+    }
+
     // Sending
 
     /// Learns how much of a transmit the socket took, or `None` if it is broken. True if there is a rest.
@@ -403,7 +422,7 @@ impl Connection {
             self.end_round(cx);
             return false;
         };
-        output.keep_rest(transmit, accepted, &mut self.backlog);
+        output.keep_rest(&output.transmits()[transmit], accepted, &mut self.backlog);
         (self.state, self.has_been_blocked) = (State::Blocked, true);
         if self.blocked_at.is_none() && self.stream != Stream::Watching {
             self.blocked_at = Some(cx.now.micros);
@@ -436,17 +455,55 @@ impl Connection {
     #[inline]
     fn end_wait(&mut self, cx: &mut Context) {
         if let Some(since) = self.blocked_at {
-            self.blocked_at = None;
+            (self.blocked_at, self.reloads) = (None, self.reloads.saturating_sub(1));
             cx.latency.record_client_wait(cx.now.micros - since);
         }
     }
 
+    /// Keeps replies that no socket has been offered yet.
+    pub fn postpone(&mut self, backlog: VecDeque<Piece>) {
+        (self.state, self.backlog) = (State::Blocked, backlog);
+    }
+
+    /// False if it waits for that already.
+    pub fn await_send(&mut self) -> bool {
+        !mem::replace(&mut self.awaits_send, true)
+    }
+
     /// The replies to offer the socket again, if it is blocked.
     pub fn take_backlog(&mut self) -> Option<VecDeque<Piece>> {
+        self.awaits_send = false;
         (self.state == State::Blocked).then(|| {
             self.state = State::Running;
+            self.reloads = (self.reloads + u8::from(self.has_unloaded())).min(UNLOAD_DOUBLINGS_MAX);
             mem::take(&mut self.backlog)
         })
+    }
+
+    pub fn has_unloaded(&self) -> bool {
+        self.backlog.iter().any(Piece::is_unloaded)
+    }
+
+    /// Whether its client has stopped, and it holds values that it could all read from flash again.
+    pub fn can_unload(&self, now_micros: u64) -> bool {
+        !self.awaits_send
+            && self.pace.idle_micros(now_micros) >= UNLOAD_MICROS << self.reloads
+            && self.backlog.iter().any(|piece| piece.orphaned_bytes() > 0)
+            && !self.backlog.iter().any(Piece::has_last_copy)
+    }
+
+    pub fn unload(&mut self) {
+        self.backlog.iter_mut().for_each(Piece::unload);
+    }
+
+    /// Gives up the extents that writes are waiting for. False if a value must first be read from one.
+    pub fn try_unpin(&self) -> bool {
+        self.backlog.iter().all(Piece::try_unpin)
+    }
+
+    /// Ends a round whose replies cannot be completed, so that it can be closed.
+    pub fn abandon_round(&mut self) {
+        self.state = State::Idle;
     }
 
     // Transfers
@@ -486,22 +543,15 @@ impl Connection {
         match self.state {
             State::Idle => self.pace.is_behind(now_micros, is_crowded),
             // A socket takes replies in bursts, for which a crowd's patience is too short.
-            State::Blocked => self.pace.is_behind(now_micros, false),
+            State::Blocked => !self.awaits_send && self.pace.is_behind(now_micros, false),
             _ => false,
         }
     }
 
-    /// The bytes of values that have left the cache, and that its unsent replies keep in memory.
+    /// The bytes of values that have left the cache, if only closing it can free them.
     pub fn orphaned_bytes(&self) -> usize {
-        let orphaned = |piece: &Piece| match piece {
-            Piece::Body(body, _) if body.is_orphan() => body.len(),
-            _ => 0,
-        };
-        self.backlog.iter().map(orphaned).sum::<usize>() + self.orphans_behind_bytes
-    }
-
-    pub fn note_orphans_behind(&mut self, bytes: usize) {
-        self.orphans_behind_bytes = bytes;
+        let is_needed = self.backlog.iter().any(Piece::has_last_copy);
+        if is_needed { self.backlog.iter().map(Piece::orphaned_bytes).sum() } else { 0 }
     }
 
     /// Frees its transfer's memory. False if that takes closing the connection.

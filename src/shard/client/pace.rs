@@ -12,18 +12,26 @@ const CREDIT_IN_A_CROWD_MICROS: u64 = 150_000;
 pub struct Pace {
     /// When it falls behind, unless more bytes move.
     due_at: u64,
+    moved_at: u64,
 }
 
 impl Pace {
     #[inline]
     pub fn restart(&mut self, now_micros: u64) {
-        self.due_at = now_micros + CREDIT_MICROS;
+        (self.due_at, self.moved_at) = (now_micros + CREDIT_MICROS, now_micros);
     }
 
     #[inline]
     pub fn advance(&mut self, bytes: usize, now_micros: u64) {
+        if bytes > 0 {
+            self.moved_at = now_micros;
+        }
         let earned = bytes as u64 * 1_000_000 / BYTES_PER_SECOND_MIN;
         self.due_at = (self.due_at.max(now_micros) + earned).min(now_micros + CREDIT_MICROS);
+    }
+
+    pub fn idle_micros(&self, now_micros: u64) -> u64 {
+        now_micros.saturating_sub(self.moved_at)
     }
 
     pub fn is_behind(&self, now_micros: u64, is_crowded: bool) -> bool {

@@ -1,7 +1,8 @@
 //! Decides which waiting transfers go on, and which slow ones are dropped.
 //!
 //! A transfer is dropped only while others need its room, and only if its client is below the minimum
-//! rate at two checks in a row. Each shard decides for its own connections, and waits for no other.
+//! rate at two checks in a row. A reply whose values are on flash is not dropped, but reads them again. Each
+//! shard decides for its own connections, and waits for no other.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
@@ -29,6 +30,8 @@ pub enum Action {
     Resume(Option<Pass>),
     /// Offer the socket its backlog again: it may have room without having said so.
     Probe,
+    /// Let go of the values that can be read from flash again.
+    Unload,
     RefuseTransfer,
     Close,
 }
@@ -182,8 +185,15 @@ impl Transfers {
             hold.bytes() > 0 && is_wanted_back[hold.kind() as usize]
                 || hold.has_pass() && allowance.is_contested(hold.kind())
         };
+        let has_flash = allowance.pool().flash().is_some();
+        let unloads = has_flash && allowance.is_contested(Kind::Upload);
         for (&id, was_in_the_way) in &mut self.holders {
             let connection = &connections[id];
+            if has_flash && !connection.try_unpin() {
+                actions.push((id, Action::Probe));
+            } else if unloads && connection.can_unload(now_micros) {
+                actions.push((id, Action::Unload));
+            }
             let has_replies_in_the_way = || {
                 is_wanted_back[Kind::Upload as usize] && connection.orphaned_bytes() > 0
                     || are_buffers_full && connection.buffered_bytes() > BUFFERED_BYTES_EACH_MAX

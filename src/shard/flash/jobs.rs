@@ -14,12 +14,12 @@ const UNDER_WAY_MAX: usize = 256;
 /// A client that has waited this long for the disk gets a miss.
 pub const READ_TIMEOUT_MICROS: u64 = 5_000_000;
 
-/// Who waits for a read. Numbers are never used twice, so one that has given up is simply not found.
+/// Who waits for a read. One that may give up never uses a number twice, and is then simply not found.
 #[derive(Clone, Copy)]
 pub enum Owner {
     Reply { round: u64, part: usize },
     Change(u64),
-    Rescue,
+    Rescue(usize),
 }
 
 pub struct Job {

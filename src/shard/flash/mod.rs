@@ -17,11 +17,11 @@ use self::jobs::{Jobs, Owner};
 use self::reclaim::Reclaim;
 use self::replies::WaitingReplies;
 use super::client::Clients;
-use super::context::{ConnectionId, Context};
+use super::context::Context;
 use super::output::Output;
 use super::route::Router;
 use crate::store::Pool;
-use crate::store::flash::Flash;
+use crate::store::flash::{Flash, HUNG_MICROS};
 
 /// How soon to look again at something that no completion will announce.
 const RETRY_MICROS: u64 = 200;
@@ -66,27 +66,18 @@ impl FlashReads {
     pub fn run(&mut self, router: &mut Router, clients: &mut Clients, output: &mut Output, cx: &mut Context) {
         let is_behind = self.is_behind(cx.now.micros);
         let Self { flash, jobs, replies, changes, reclaim, .. } = self;
-        replies.take_from(output, cx);
+        replies.take_from(output);
         replies.start(jobs, clients, cx);
         changes.start(router, jobs, !is_behind, cx);
         while let Some((owner, read)) = jobs.pop_finished(cx) {
             match owner {
                 Owner::Reply { round, part } => replies.finish(round, part, read, cx),
                 Owner::Change(round) => changes.finish(round, read, router),
-                Owner::Rescue => reclaim.finish(read),
+                Owner::Rescue(number) => reclaim.finish(number, read, flash, &mut cx.counters),
             }
         }
         replies.write(router, clients, output, cx);
         reclaim.run(flash, router, jobs, cx);
-    }
-
-    /// False unless the connection is in the middle of replies from flash.
-    pub fn resume(&mut self, id: ConnectionId, cx: &Context) -> bool {
-        self.replies.resume(id, cx)
-    }
-
-    pub fn forget(&mut self, id: ConnectionId) {
-        self.replies.forget(id);
     }
 
     pub fn pop_job(&mut self) -> Option<Box<Job>> {
@@ -99,13 +90,8 @@ impl FlashReads {
     }
 
     /// Whether a client waits for any of this.
-    pub fn has_rounds(&self, now_micros: u64) -> bool {
-        self.replies.is_under_way(now_micros) || !self.changes.is_empty()
-    }
-
-    /// Whether a client has been sent only a part of its replies.
-    pub fn has_unfinished_sends(&self) -> bool {
-        self.replies.has_unfinished_sends()
+    pub fn has_rounds(&self) -> bool {
+        !(self.replies.is_empty() && self.changes.is_empty())
     }
 
     pub fn has_work(&self) -> bool {
@@ -117,6 +103,12 @@ impl FlashReads {
             || self.replies.has_retries()
             || self.changes.has_retries()
             || self.reclaim.has_retries();
-        if retries { RETRY_MICROS } else { u64::MAX }
+        if retries {
+            RETRY_MICROS
+        } else if self.reclaim.is_reading() {
+            HUNG_MICROS / 4
+        } else {
+            u64::MAX
+        }
     }
 }

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
+use slab::Slab;
+
 use super::jobs::{Jobs, Owner};
-use crate::base::counters::Counters;
+use crate::base::counters::{Counters, Event};
 use crate::shard::context::Context;
 use crate::shard::route::{Attempt, Router};
 use crate::store::Store;
-use crate::store::flash::{Flash, Victim};
+use crate::store::flash::{Flash, HUNG_MICROS, Victim};
 use crate::store::flash_read::Read;
 
 /// What rescues may have of the disk's queue and of memory, so that clients' reads come first.
@@ -24,14 +26,22 @@ enum State {
     Done,
 }
 
+/// A rescue that the disk has.
+struct Reading {
+    device: usize,
+    bytes: usize,
+    /// `None` once the tier has been told that it hangs.
+    due_micros: Option<u64>,
+}
+
 pub struct Reclaim {
     shard: usize,
     victim: Option<Victim>,
+    /// That of the victim.
+    device: usize,
     state: State,
     unstarted: Vec<Read>,
-    /// From their start until they have been rewritten.
-    started: usize,
-    started_bytes: usize,
+    reading: Slab<Reading>,
     finished: VecDeque<Read>,
     /// The partition was taken, or the write buffers were full.
     is_kept_waiting: bool,
@@ -39,29 +49,29 @@ pub struct Reclaim {
 
 impl Reclaim {
     pub fn new(shard: usize) -> Self {
-        let (unstarted, finished) = Default::default();
+        let (unstarted, reading, finished) = Default::default();
         let (victim, state) = (None, State::Done);
-        Self {
-            shard,
-            victim,
-            state,
-            unstarted,
-            started: 0,
-            started_bytes: 0,
-            finished,
-            is_kept_waiting: false,
+        Self { shard, victim, device: 0, state, unstarted, reading, finished, is_kept_waiting: false }
+    }
+
+    pub fn finish(&mut self, number: usize, read: Read, flash: &Flash, counters: &mut Counters) {
+        if let Reading { device, due_micros: None, .. } = self.reading.remove(number) {
+            flash.note_hung_read_ended(device);
+        }
+        match self.victim {
+            Some(victim) if victim.extent == read.extent() => self.finished.push_back(read),
+            _ => counters.count(Event::FlashRewriteSkipped),
         }
     }
 
-    pub fn finish(&mut self, read: Read) {
-        self.finished.push_back(read);
-    }
-
     pub fn run(&mut self, flash: &Flash, router: &mut Router, jobs: &mut Jobs, cx: &mut Context) {
-        if let victim @ Some(_) = flash.victim()
-            && victim != self.victim
-        {
-            (self.victim, self.state) = (victim, State::Scanning { cursor: 0 });
+        if flash.victim() != self.victim {
+            self.change_victim(flash, &mut cx.counters);
+        }
+        for (_, reading) in &mut self.reading {
+            if reading.due_micros.take_if(|due| cx.now.micros >= *due).is_some() {
+                flash.note_hung_read(reading.device);
+            }
         }
         if self.needs_partition() {
             let shard = self.shard;
@@ -69,31 +79,50 @@ impl Reclaim {
             self.is_kept_waiting = router.visit(shard, Attempt::Spinning, cx, step) != Some(true);
             cx.observer.take_removals(&mut cx.counters, cx.now);
         }
-        while self.started < RESCUES_MAX
-            && self.started_bytes < RESCUE_BYTES_MAX
-            && let Some(read) = self.unstarted.pop()
-        {
-            self.started += 1;
-            self.started_bytes += read.page_bytes();
-            jobs.start(Owner::Rescue, read, cx.now.micros);
+        while !self.unstarted.is_empty() && self.has_room() {
+            let read = self.unstarted.pop().expect("checked above");
+            let (bytes, due_micros) = (read.page_bytes(), Some(cx.now.micros + HUNG_MICROS));
+            let number = self.reading.insert(Reading { device: self.device, bytes, due_micros });
+            jobs.start(Owner::Rescue(number), read, cx.now.micros);
         }
+    }
+
+    /// The last one is empty, or has been given up because its device is in trouble.
+    fn change_victim(&mut self, flash: &Flash, counters: &mut Counters) {
+        counters.add(Event::FlashRewriteSkipped, self.unstarted.len() + self.finished.len());
+        self.unstarted.clear();
+        self.finished.clear();
+        self.victim = flash.victim();
+        self.device = self.victim.map_or(0, |victim| flash.layout().device_of(victim.extent));
+        self.state = if self.victim.is_some() { State::Scanning { cursor: 0 } } else { State::Done };
+    }
+
+    /// The sizes of the rescues that have started and are not rewritten yet, but for those that hang elsewhere.
+    fn started(&self) -> impl Iterator<Item = usize> {
+        let reading = self.reading.iter().filter(|(_, reading)| reading.device == self.device);
+        reading.map(|(_, reading)| reading.bytes).chain(self.finished.iter().map(Read::page_bytes))
+    }
+
+    fn has_room(&self) -> bool {
+        self.started().count() < RESCUES_MAX && self.started().sum::<usize>() < RESCUE_BYTES_MAX
+    }
+
+    fn has_rescues(&self) -> bool {
+        !self.unstarted.is_empty() || self.started().next().is_some()
     }
 
     fn needs_partition(&self) -> bool {
         !self.finished.is_empty()
             || match self.state {
                 State::Scanning { .. } => self.unstarted.is_empty(),
-                State::Rescuing => self.unstarted.is_empty() && self.started == 0,
+                State::Rescuing => !self.has_rescues(),
                 State::Done => false,
             }
     }
 
     /// False if a rewrite must wait.
     fn step(&mut self, flash: &Flash, store: &mut Store, counters: &mut Counters) -> bool {
-        while let Some(read) = self.finished.pop_front_if(|read| store.rewrite(counters, read)) {
-            self.started -= 1;
-            self.started_bytes -= read.page_bytes();
-        }
+        while self.finished.pop_front_if(|read| store.rewrite(counters, read)).is_some() {}
         let victim =
             self.victim.filter(|&victim| store.has_stubs_in(victim.extent) && flash.is_current(victim));
         self.state = match (victim, self.state) {
@@ -103,9 +132,7 @@ impl Reclaim {
                 self.unstarted.reverse();
                 next.map_or(State::Rescuing, |cursor| State::Scanning { cursor })
             }
-            (_, State::Rescuing) if self.unstarted.is_empty() && self.started == 0 => {
-                State::Scanning { cursor: 0 }
-            }
+            (_, State::Rescuing) if !self.has_rescues() => State::Scanning { cursor: 0 },
             (_, state) => state,
         };
         self.finished.is_empty()
@@ -117,5 +144,10 @@ impl Reclaim {
 
     pub fn has_retries(&self) -> bool {
         self.needs_partition()
+    }
+
+    /// Whether it has reads that may yet turn out to hang.
+    pub fn is_reading(&self) -> bool {
+        self.reading.iter().any(|(_, reading)| reading.due_micros.is_some())
     }
 }

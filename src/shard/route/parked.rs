@@ -2,10 +2,13 @@
 //!
 //! A sweep goes over those partitions. At each it runs the next requests of every round that waits
 //! there, or, if the partition is still taken, posts those rounds to its channel as one batch.
+//!
+//! A round whose replies hold many large values *pauses*: the rest of it runs when the socket has taken
+//! those. So a slow client keeps only a few values from being freed, however many it has asked for.
 
 #![allow(clippy::vec_box, reason = "a round moves between lists at each step")]
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
 use super::copies::Copies;
@@ -14,8 +17,9 @@ use super::round::{self, Batch, Round};
 use super::visitor::{Attempt, Visitor};
 use crate::base::counters::Event;
 use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
-use crate::shard::context::Context;
+use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::Output;
+use crate::shard::piece::Piece;
 use crate::sys::inbox::Letter;
 
 /// What a shard may have parked, as requests and as the bytes that they and their replies should take.
@@ -39,7 +43,12 @@ pub struct Parked {
     queues: Vec<Queue>,
     /// The partitions that have rounds, so that a sweep's cost does not grow with idle ones.
     due: VecDeque<usize>,
+    /// They have ended or must pause, and their replies are to be written.
     complete: VecDeque<Box<Round>>,
+    /// They do not count either, since they wait for their clients.
+    paused: BTreeMap<ConnectionId, Box<Round>>,
+    newly_paused: Vec<ConnectionId>,
+    value_bytes_max: usize,
     /// They need a read from flash. Until they are back they do not count, so they keep no other round out.
     blocked: Vec<Box<Round>>,
     batches_away: usize,
@@ -51,13 +60,16 @@ pub struct Parked {
 }
 
 impl Parked {
-    pub fn new(shard: usize, partitions: usize, always_forwards: bool) -> Self {
+    pub fn new(shard: usize, partitions: usize, always_forwards: bool, value_bytes_max: usize) -> Self {
         Self {
             shard,
             always_forwards,
             queues: (0..partitions).map(|_| Queue::default()).collect(),
             due: VecDeque::new(),
             complete: VecDeque::new(),
+            paused: BTreeMap::new(),
+            newly_paused: Vec::new(),
+            value_bytes_max,
             blocked: Vec::new(),
             batches_away: 0,
             retry_at: 0,
@@ -103,7 +115,41 @@ impl Parked {
     }
 
     pub fn new_round(&mut self) -> Box<Round> {
-        self.spare_rounds.pop().unwrap_or_default()
+        let mut round = self.spare_rounds.pop().unwrap_or_default();
+        round.value_bytes_max = self.value_bytes_max;
+        round
+    }
+
+    /// What a round's replies may hold of values before it pauses.
+    #[inline]
+    pub fn value_bytes_max(&self) -> usize {
+        self.value_bytes_max
+    }
+
+    /// A connection whose round has paused since the last call.
+    #[inline]
+    pub fn pop_paused(&mut self) -> Option<ConnectionId> {
+        self.newly_paused.pop()
+    }
+
+    pub fn paused(&self) -> Vec<ConnectionId> {
+        self.paused.keys().copied().collect()
+    }
+
+    /// False unless the connection has a paused round. With the `backlog` of a socket that has not taken
+    /// the replies so far, the round runs to its end.
+    pub fn resume(&mut self, id: ConnectionId, backlog: Option<VecDeque<Piece>>) -> bool {
+        let Some(mut round) = self.paused.remove(&id) else { return false };
+        if let Some(backlog) = backlog {
+            round.replies.push_backlog(backlog);
+            round.value_bytes_max = usize::MAX;
+        }
+        self.park(round);
+        true
+    }
+
+    pub fn forget(&mut self, id: ConnectionId) {
+        self.paused.remove(&id);
     }
 
     /// Counts a round until its replies are written, wherever it waits.
@@ -114,7 +160,11 @@ impl Parked {
 
     pub fn park(&mut self, round: Box<Round>) {
         self.count(&round);
-        self.enqueue(round.partition(), round);
+        if round.must_pause() {
+            self.complete.push_back(round)
+        } else {
+            self.enqueue(round.partition(), round)
+        }
     }
 
     fn discount(&mut self, round: &Round) {
@@ -148,8 +198,8 @@ impl Parked {
                 continue;
             }
             match round.run_locally(copies, cx, room) {
-                Some(partition) => self.enqueue(partition, round),
-                None => self.complete.push_back(round),
+                Some(partition) if !round.must_pause() => self.enqueue(partition, round),
+                _ => self.complete.push_back(round),
             }
         }
     }
@@ -215,13 +265,19 @@ impl Parked {
         }
     }
 
-    /// Writes the replies of the rounds that have ended, while the output has room.
+    /// Writes the replies of the rounds that have ended or must pause, while the output has room.
     pub fn write_complete(&mut self, output: &mut Output) {
         while let Some(mut round) = self.complete.pop_front_if(|_| !output.is_full()) {
             output.append(round.connection, &mut round.replies);
             self.discount(&round);
-            round.clear();
-            self.spare_rounds.push(round);
+            if round.has_ended() {
+                round.clear();
+                self.spare_rounds.push(round);
+            } else {
+                round.replies.clear();
+                self.newly_paused.push(round.connection);
+                self.paused.insert(round.connection, round);
+            }
         }
     }
 

@@ -25,6 +25,8 @@ pub struct Round {
     pub replies: Replies,
     /// The bytes of its requests, and those expected of its replies.
     pub weight: usize,
+    /// It pauses once its replies hold this much of values.
+    pub value_bytes_max: usize,
     next: usize,
     /// No copy could answer the next request. True if the item is to be borrowed.
     wants_loan: Option<bool>,
@@ -95,7 +97,7 @@ impl Round {
         loop {
             let hash = self.steps.target(self.next).hash;
             if let Some(read) = self.read.take()
-                && !store.restore(&mut cx.counters, &read, false)
+                && !store.restore(&mut cx.counters, *read)
             {
                 self.refuse_next();
             }
@@ -116,10 +118,19 @@ impl Round {
             }
             self.next += 1;
             let next = (self.next < self.steps.len()).then(|| self.steps.target(self.next));
-            if next.is_none_or(|next| next.partition != partition || next.is_hot) {
+            if next.is_none_or(|next| next.partition != partition || next.is_hot) || self.must_pause() {
                 return self.next - first;
             }
         }
+    }
+
+    /// Whether its replies so far must be sent before a further request runs in a partition.
+    pub fn must_pause(&self) -> bool {
+        self.replies.value_bytes() >= self.value_bytes_max
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.next == self.steps.len()
     }
 
     /// Makes the next request fail for want of memory.

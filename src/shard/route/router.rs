@@ -4,6 +4,7 @@
 //! runs in its turn, from the receive buffer, and its reply goes straight into the output. A round
 //! that finds a partition taken is parked with the rest of its requests, and the next round goes on.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -23,6 +24,7 @@ use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::{self, Output};
+use crate::shard::piece::Piece;
 use crate::store::flash_read::Read;
 use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
@@ -31,6 +33,9 @@ use crate::sys::preemption;
 /// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
 const STAGED_MAX: usize = 64;
 const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
+
+/// A round pauses once its replies hold this much of values, or a sixteenth of the share for transfers.
+const VALUE_BYTES_MAX: usize = 4 << 20;
 
 struct StagedRound<'a> {
     connection: ConnectionId,
@@ -77,7 +82,12 @@ impl Router {
             always_forwards: config.always_forward,
             steps: Steps::default(),
             copies: Copies::new(pool),
-            parked: Parked::new(shard, pool.budget.shards(), config.always_forward),
+            parked: Parked::new(
+                shard,
+                pool.budget.shards(),
+                config.always_forward,
+                VALUE_BYTES_MAX.min(pool.transit_share() / 16),
+            ),
             to_revisit: Vec::new(),
             awaited: None,
         }
@@ -158,6 +168,7 @@ impl Router {
                 next = round.end;
                 continue;
             }
+            let mut value_room = parked.value_bytes_max();
             let blocked = loop {
                 if next == round.end {
                     break None;
@@ -193,6 +204,9 @@ impl Router {
                     }
                     cx.counters.count(Event::Forwarded);
                 }
+                if value_room == 0 {
+                    break Some(wants_loan);
+                }
                 if !visitor.is_in(partition) {
                     let Some(attempt) = parked.attempt_for(partition) else { break Some(wants_loan) };
                     if !visitor.enter(partition, attempt, cx) {
@@ -211,8 +225,15 @@ impl Router {
                     output.room(),
                 );
                 match executed {
-                    Executed::Answered(len, body) => output.commit(len, body),
-                    Executed::Deferred(deferred) => output.defer(deferred.pin(visitor.store(), key.hash)),
+                    Executed::Answered(len, None) => output.commit(len, None),
+                    Executed::Answered(len, Some((at, body))) => {
+                        value_room = value_room.saturating_sub(body.len());
+                        output.commit(len, Some((at, body)));
+                    }
+                    Executed::Deferred(deferred) => {
+                        value_room = value_room.saturating_sub(deferred.value_len());
+                        output.defer(deferred.pin(visitor.store(), key.hash));
+                    }
                     // The parked round will find the same, and take it from there.
                     Executed::Blocked(_) => break Some(false),
                 }
@@ -307,6 +328,25 @@ impl Router {
             None => round.refuse_next(),
         }
         self.parked.park(round);
+    }
+
+    /// A connection whose round has just paused. `resume` it when its socket has taken the replies so far.
+    #[inline]
+    pub fn pop_paused(&mut self) -> Option<ConnectionId> {
+        self.parked.pop_paused()
+    }
+
+    pub fn paused(&self) -> Vec<ConnectionId> {
+        self.parked.paused()
+    }
+
+    /// See [`Parked::resume`].
+    pub fn resume(&mut self, id: ConnectionId, backlog: Option<VecDeque<Piece>>) -> bool {
+        self.parked.resume(id, backlog)
+    }
+
+    pub fn forget(&mut self, id: ConnectionId) {
+        self.parked.forget(id);
     }
 
     /// Whether new rounds must wait for parked ones to end.

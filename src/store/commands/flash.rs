@@ -18,38 +18,78 @@ fn find_stub(tx: &Transaction, read: &Read) -> Option<Found> {
     tx.items.find(read.key()).filter(|found| tx.items.locator(found) == Some(read.locator()))
 }
 
-/// Puts the value back in RAM, or removes the item if its value could not be read. False if memory is short.
-pub fn restore(mut tx: Transaction, read: &Read, queue: Queue) -> bool {
+/// Whether a value may grow by `bytes` of pages. While flash takes values it may, since that makes the room
+/// and writers wait for it.
+pub fn can_grow(tx: &mut Transaction, bytes: usize) -> bool {
+    let makes_room = |tx: &Transaction| {
+        let readiness = tx.items.flash().map(|flash| flash.readiness(Purpose::Spill, tx.now.micros));
+        matches!(readiness, Some(Ok(()) | Err(Refusal::Busy)))
+    };
+    tx.can_afford(bytes) || makes_room(tx)
+}
+
+/// False if the read has no value. The item is then removed, unless only memory was lacking.
+fn check_read(tx: &mut Transaction, read: &Read) -> bool {
+    if let Some(Err(ReadFailure::Unreadable | ReadFailure::Damaged)) = read.outcome() {
+        find_stub(tx, read).inspect(|stub| tx.items.remove(stub));
+    }
+    read.outcome() == Some(Ok(()))
+}
+
+/// Copies a value that is read often to RAM, unless memory is behind as it is.
+pub fn recache(mut tx: Transaction, read: &Read) {
     let len = read.locator().len as usize;
-    match read.outcome() {
-        Some(Ok(())) => {}
-        Some(Err(ReadFailure::NoMemory)) | None => return false,
-        Some(Err(_)) => {
-            find_stub(&tx, read).inspect(|stub| tx.items.remove(stub));
-            return true;
-        }
+    if !check_read(&mut tx, read) {
+        return;
     }
     tx.prepare_write();
-    if !tx.can_afford(len / PAGE_BYTES * PAGE_BYTES) {
-        return false;
+    if !tx.can_afford(len / PAGE_BYTES * PAGE_BYTES) || tx.items.pool().budget.is_overdrawn() {
+        return;
     }
-    let Some(stub) = find_stub(&tx, read) else { return true };
+    let Some(stub) = find_stub(&tx, read) else { return };
     let mut body = (len >= PAGE_BYTES).then(|| Body::new(tx.items.pool(), len));
     if body.as_mut().is_some_and(|body| !body.grow(len / PAGE_BYTES)) {
-        return false;
+        return;
     }
     let (mut inline, mut offset) = (Vec::with_capacity(len % PAGE_BYTES), 0);
     for part in read.value() {
         inline.extend_from_slice(body.as_mut().map_or(part, |body| body.fill(offset, part)));
         offset += part.len();
     }
-    let (item, state) = (tx.items.view(&stub).0, stub.header.state(FETCHED | STALE | CLAIMED | LENT));
-    let (flags, expiry, last_access, cas) = (item.flags, item.expiry, item.last_access, item.cas);
-    let draft = Draft { key: read.key().bytes, inline: &inline, flags, state, expiry, last_access, cas };
-    let now_micros = tx.now.micros;
-    tx.items.replace_in(queue, &stub, &draft, body, now_micros);
-    tx.counters.count(Event::FlashRecached);
+    replace_stub(&mut tx, (&stub, read), Queue::Protected, (body, &inline));
+}
+
+/// Gives the item the pages of its read, for a change to its value. False if no memory can be had.
+pub fn restore(mut tx: Transaction, mut read: Read) -> bool {
+    if !check_read(&mut tx, &read) {
+        return !matches!(read.outcome(), Some(Err(ReadFailure::NoMemory)) | None);
+    }
+    tx.prepare_write();
+    // The pages are charged already, so the question is only whether they may stay.
+    let evicts = tx.items.flash().is_some_and(|flash| flash.evicts());
+    if !can_grow(&mut tx, usize::from(!evicts)) {
+        return false;
+    }
+    if let Some(stub) = find_stub(&tx, &read) {
+        let rest = &mut [0; PAGE_BYTES];
+        let value = read.take_value(rest);
+        replace_stub(&mut tx, (&stub, &read), Queue::Probation, value);
+    }
     true
+}
+
+fn replace_stub(
+    tx: &mut Transaction,
+    (stub, read): (&Found, &Read),
+    queue: Queue,
+    (body, inline): (Option<Body>, &[u8]),
+) {
+    let (item, state) = (tx.items.view(stub).0, stub.header.state(FETCHED | STALE | CLAIMED | LENT));
+    let (flags, expiry, last_access, cas) = (item.flags, item.expiry, item.last_access, item.cas);
+    let draft = Draft { key: read.key().bytes, inline, flags, state, expiry, last_access, cas };
+    let now_micros = tx.now.micros;
+    tx.items.replace_in(queue, stub, &draft, body, now_micros);
+    tx.counters.count(Event::FlashRecached);
 }
 
 /// Empties the next segment from `start` on of its stubs in the victim: they are evicted, or added to
@@ -79,7 +119,7 @@ pub fn reclaim(mut tx: Transaction, victim: Victim, start: u32, rescues: &mut Ve
     Some(segment + 1)
 }
 
-/// Moves a value that `reclaim` wanted to keep to the open extent. False if it must be offered again.
+/// Moves a value that `reclaim` wanted to keep to an open extent. False if it must be offered again.
 pub fn rewrite(mut tx: Transaction, read: &Read) -> bool {
     let (Some(stub), old) = (find_stub(&tx, read), read.locator()) else {
         tx.counters.count(Event::FlashRewriteSkipped);
@@ -88,7 +128,11 @@ pub fn rewrite(mut tx: Transaction, read: &Read) -> bool {
     let flash = tx.items.flash().expect("it has stubs");
     let append = || flash.append((old.len as usize, read.value()), Purpose::Rewrite, tx.now.micros);
     match (read.outcome() == Some(Ok(()))).then(append) {
-        Some(Err(Refusal::Busy)) => return false,
+        Some(Err(refusal)) if refusal == Refusal::Busy || !flash.must_evict_for_room(tx.now.micros) => {
+            return false;
+        }
+        // The next pass reads it again.
+        None if !flash.evicts() && read.outcome() == Some(Err(ReadFailure::NoMemory)) => {}
         Some(Ok(address)) => {
             tx.items.repoint_stub(&stub, Locator { address, ..old });
             tx.counters.count(Event::FlashRewritten);

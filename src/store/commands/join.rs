@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::flash::can_grow;
 use super::transaction::Transaction;
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
@@ -43,7 +44,7 @@ pub fn join(
         tx.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
         Outcome::NotStored
     };
-    if !tx.can_afford(new_bytes) {
+    if !can_grow(&mut tx, new_bytes) {
         return refuse(&mut tx);
     }
     // Making room may have moved the item, or evicted it.

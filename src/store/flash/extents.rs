@@ -1,6 +1,6 @@
 //! Which extents are in use, and which one to empty next.
 //!
-//! One word counts an extent's live bytes and its *pins*. The open extent has a pin, and so has each
+//! One word counts an extent's live bytes and its *pins*. An open extent has a pin, and so has each
 //! batch and each read under way. Only the holder of one or the other can add more, so the thread that
 //! brings the word to zero frees the extent, and no extent is written while a read may still look at it.
 
@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_queue::SegQueue;
 
-use super::layout::Layout;
+use super::layout::{BLOCK_BYTES, Layout};
 use crate::base::flash::ExtentStatus;
 
 pub const PIN: u64 = 1 << 32;
@@ -22,6 +22,8 @@ struct Extent {
     value_bytes: AtomicU32,
     /// What lies before this offset has been written.
     written_bytes: AtomicU32,
+    /// Where the last value ends that a stub of an earlier server refers to.
+    inherited_bytes: AtomicU32,
 }
 
 /// The extent that the partitions are to move their stubs out of.
@@ -51,7 +53,9 @@ impl Victim {
 
 pub struct Extents {
     extents: Box<[Extent]>,
-    free: SegQueue<u32>,
+    /// By device.
+    free: Box<[SegQueue<u32>]>,
+    layout: Layout,
     last_sequence: AtomicU64,
     opened: AtomicU64,
     freed: AtomicU64,
@@ -59,33 +63,58 @@ pub struct Extents {
 
 impl Extents {
     /// None is free before `begin`.
-    pub fn new(count: usize) -> Self {
-        let (free, last_sequence, opened, freed) = Default::default();
-        Self { extents: (0..count).map(|_| Extent::default()).collect(), free, last_sequence, opened, freed }
+    pub fn new(layout: &Layout) -> Self {
+        let (last_sequence, opened, freed) = Default::default();
+        Self {
+            extents: (0..layout.extents()).map(|_| Extent::default()).collect(),
+            free: layout.devices().iter().map(|_| SegQueue::new()).collect(),
+            layout: layout.clone(),
+            last_sequence,
+            opened,
+            freed,
+        }
     }
 
     /// `sequences` are those of an earlier server. The extents that it used get a pin each.
-    pub fn begin(&self, layout: &Layout, sequences: &[u64]) {
-        let extents = &self.extents;
+    pub fn begin(&self, sequences: &[u64]) {
         self.last_sequence.store(sequences.iter().copied().max().unwrap_or(0), Relaxed);
-        for (extent, &sequence) in extents.iter().zip(sequences).filter(|(_, sequence)| **sequence != 0) {
+        for (number, extent) in (0..).zip(&self.extents) {
+            let Some(&sequence @ 1..) = sequences.get(number as usize) else {
+                self.free[self.layout.device_of(number)].push(number);
+                continue;
+            };
             extent.references.store(PIN, Relaxed);
             extent.sequence.store(sequence, Relaxed);
-            extent.value_bytes.store(layout.extent_bytes() as u32, Relaxed);
-            extent.written_bytes.store(layout.extent_bytes() as u32, Relaxed);
+            extent.value_bytes.store(self.layout.extent_bytes() as u32, Relaxed);
+            extent.written_bytes.store(self.layout.extent_bytes() as u32, Relaxed);
         }
-        // In turns that fill all devices at the same rate.
-        let mut order: Vec<_> = (0..extents.len() as u32).collect();
-        order.retain(|&number| extents[number as usize].sequence.load(Relaxed) == 0);
-        order.sort_by_key(|&number| {
-            let numbers = &layout.devices()[layout.device_of(number)];
-            (u64::from(number - numbers.start) << 32) / numbers.len() as u64
-        });
-        order.into_iter().for_each(|number| self.free.push(number));
     }
 
-    pub fn free_count(&self) -> usize {
-        self.free.len()
+    /// Makes a value of an earlier server live. It ends at the offset `end`.
+    pub fn inherit(&self, number: u32, len: u32, end: usize) {
+        self.hold(number, len.into());
+        self.extents[number as usize].inherited_bytes.fetch_max(end as u32, Relaxed);
+    }
+
+    /// Forgets what follows the last inherited value, and returns the offset of the next block.
+    pub fn end_inheritance(&self, number: u32) -> usize {
+        let inherited_bytes = self.extents[number as usize].inherited_bytes.load(Relaxed) as usize;
+        let end = inherited_bytes.next_multiple_of(BLOCK_BYTES);
+        self.note_written(number, end);
+        end
+    }
+
+    /// Makes an inherited extent the open one again. Its pin is then that of `open`.
+    pub fn reopen(&self, number: u32) {
+        self.extents[number as usize].value_bytes.store(0, Relaxed);
+    }
+
+    pub fn free_count(&self, device: usize) -> usize {
+        self.free[device].len()
+    }
+
+    pub fn last_sequence(&self) -> u64 {
+        self.last_sequence.load(Relaxed)
     }
 
     /// How many have been opened, and how many freed.
@@ -93,17 +122,9 @@ impl Extents {
         (self.opened.load(Relaxed), self.freed.load(Relaxed))
     }
 
-    /// Takes a free extent that `is_usable`, with a pin.
-    pub fn open(&self, is_usable: impl Fn(u32) -> bool) -> Option<u32> {
-        let take = |_| {
-            let number = self.free.pop()?;
-            if !is_usable(number) {
-                self.free.push(number);
-                return None;
-            }
-            Some(number)
-        };
-        let number = (0..self.free.len()).find_map(take)?;
+    /// Takes a free extent, with a pin.
+    pub fn open(&self, device: usize) -> Option<u32> {
+        let number = self.free[device].pop()?;
         let extent = &self.extents[number as usize];
         extent.references.store(PIN, Relaxed);
         extent.written_bytes.store(0, Relaxed);
@@ -112,10 +133,9 @@ impl Extents {
         Some(number)
     }
 
-    /// Gives up the pin of `open`.
+    /// The caller then gives up the pin of `open`.
     pub fn close(&self, number: u32, value_bytes: usize) {
-        self.extents[number as usize].value_bytes.store(value_bytes as u32, Relaxed);
-        self.release(number, PIN);
+        self.extents[number as usize].value_bytes.store(value_bytes.max(1) as u32, Relaxed);
     }
 
     /// Adds live bytes or a pin. The caller must hold some of either already.
@@ -133,7 +153,7 @@ impl Extents {
             extent.sequence.store(0, Relaxed);
             extent.value_bytes.store(0, Relaxed);
             self.freed.fetch_add(1, Relaxed);
-            self.free.push(number);
+            self.free[self.layout.device_of(number)].push(number);
         }
         left.is_multiple_of(PIN)
     }
@@ -148,8 +168,8 @@ impl Extents {
     }
 
     #[inline]
-    pub fn is_written(&self, number: u32, offset: usize) -> bool {
-        offset < self.extents[number as usize].written_bytes.load(Acquire) as usize
+    pub fn written_bytes(&self, number: u32) -> usize {
+        self.extents[number as usize].written_bytes.load(Acquire) as usize
     }
 
     pub fn status(&self, number: u32) -> ExtentStatus {
@@ -165,13 +185,17 @@ impl Extents {
         (0..self.extents.len() as u32).map(|number| self.status(number))
     }
 
-    /// The extent with the most garbage if that is `garbage_bytes_min` or more, and otherwise the oldest.
-    pub fn choose_victim(&self, garbage_bytes_min: u64, is_usable: impl Fn(u32) -> bool) -> Option<Victim> {
+    /// The extent with the most garbage if that is worth compacting, and otherwise the oldest.
+    pub fn choose_victim(
+        &self,
+        is_usable: impl Fn(u32) -> bool,
+        is_worth_compacting: impl Fn(ExtentStatus) -> bool,
+    ) -> Option<Victim> {
         let is_closed = |extent: &ExtentStatus| extent.value_bytes > 0 && extent.live_bytes > 0;
         let closed =
-            || (0..).zip(self.statuses()).filter(|(number, extent)| is_usable(*number) && is_closed(extent));
+            || (0..).zip(self.statuses()).filter(|(number, extent)| is_closed(extent) && is_usable(*number));
         let (emptiest, status) = closed().max_by_key(|(_, extent)| extent.garbage_bytes())?;
-        if status.garbage_bytes() >= garbage_bytes_min {
+        if is_worth_compacting(status) {
             return Some(Victim::new(emptiest, status, false));
         }
         let (oldest, status) = closed().min_by_key(|(_, extent)| extent.sequence)?;
@@ -185,7 +209,8 @@ impl Extents {
     }
 
     /// Whether one will be free as soon as the reads under way have ended.
-    pub fn is_any_draining(&self) -> bool {
-        self.statuses().any(|extent| extent.value_bytes > 0 && extent.live_bytes == 0)
+    pub fn is_any_draining(&self, is_usable: impl Fn(u32) -> bool) -> bool {
+        let is_draining = |extent: ExtentStatus| extent.value_bytes > 0 && extent.live_bytes == 0;
+        (0..).zip(self.statuses()).any(|(number, extent)| is_draining(extent) && is_usable(number))
     }
 }

@@ -10,17 +10,20 @@
 //! ```
 
 mod buffers;
+mod device;
 mod extents;
 mod layout;
 mod locator;
+mod pinned;
 mod stubs;
 mod tier;
 mod tuning;
 
 pub use buffers::Batch;
-pub(super) use extents::PIN;
+pub use device::HUNG_MICROS;
 pub use extents::Victim;
 pub use layout::{BLOCK_BYTES, Layout};
 pub use locator::Locator;
+pub use pinned::Pinned;
 pub use stubs::Stubs;
 pub use tier::{Flash, Purpose, Refusal};

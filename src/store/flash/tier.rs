@@ -2,27 +2,30 @@
 //!
 //! Shards only ever try its lock, and hold it to copy one value. A thread for each device writes the
 //! batches and chooses the extent to reclaim. Figures that only steer decisions are relaxed.
+//!
+//! Each device has its own queue of batches and its own open extent, so one that is slow or hangs
+//! holds up no other.
 
-use std::mem;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::cmp::Reverse;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 
 use super::buffers::{Batch, Buffers};
+use super::device::Device;
 use super::extents::{Extents, PIN, Victim};
 use super::layout::{BLOCK_BYTES, Layout};
 use super::locator::Locator;
 use super::tuning::Tuning;
-use crate::base::flash::{Setting, Settings, Status};
+use crate::base::flash::{ExtentStatus, Setting, Settings, Status};
 
 const BUFFER_BYTES: usize = 1 << 20;
-/// With this many buffers waiting no value is taken, and with half of them writers are slowed.
+/// The buffers that may wait, divided among the devices. With half of them, writers are slowed.
 const QUEUED_BUFFERS_MAX: usize = 8;
+const QUEUED_BUFFERS_EACH_MIN: usize = 2;
 /// After this long without a write or a freed extent, items are evicted rather than kept waiting.
 const STALL_MICROS: u64 = 1_000_000;
-/// How long a device is left alone after a write to it has failed.
-const REST_MICROS: u64 = 10_000_000;
 /// When no write has succeeded for this long, stubs are no longer worth their RAM.
 const FAILED_MICROS: u64 = 60_000_000;
 const NOT_BLOCKED: u64 = u64::MAX;
@@ -48,12 +51,24 @@ pub enum Refusal {
     Failed,
 }
 
-struct Log {
-    /// The open extent, and how much of it is filled.
-    open: Option<(u32, usize)>,
-    /// What it has been given without padding, which a compaction would only write again.
+#[derive(Clone, Copy)]
+struct OpenExtent {
+    number: u32,
+    filled_bytes: usize,
+    /// The same without padding, which a compaction would only write again.
     value_bytes: usize,
+}
+
+struct Log {
+    /// By device.
+    open: Vec<Option<OpenExtent>>,
+    /// That of the batch that is being filled.
+    device: usize,
     buffers: Buffers,
+    /// That of the flushes, as of the last value.
+    generation: u32,
+    /// The extents up to this place in the order of writing hold only values from before a flush.
+    flushed_sequence: u64,
 }
 
 pub struct Flash {
@@ -63,11 +78,13 @@ pub struct Flash {
     extents: Extents,
     log: Mutex<Log>,
     buffer_bytes: usize,
-    queued_bytes: AtomicUsize,
+    devices: Box<[Device]>,
+    /// For each device.
+    queued_bytes_max: usize,
+    /// The latest that any partition has seen.
+    generation: AtomicU32,
     /// When a value was first refused since the last sign of progress.
     blocked_since: AtomicU64,
-    /// By device, the time until which it rests.
-    resting_until: Box<[AtomicU64]>,
     /// When a write first failed since the last that succeeded.
     failing_since: AtomicU64,
     victim: AtomicU64,
@@ -75,7 +92,8 @@ pub struct Flash {
     planning: Mutex<()>,
     /// What may still be rewritten of a victim that is being evicted.
     rescue_bytes: AtomicUsize,
-    is_full: AtomicBool,
+    /// Under `-M`, free extents are few and no extent is worth compacting.
+    lacks_victim: AtomicBool,
     is_closed: AtomicBool,
     /// The extents of an earlier server, in order. They stay pinned while its stubs arrive.
     inherited: OnceLock<Vec<u32>>,
@@ -93,17 +111,24 @@ impl Flash {
         Self {
             tuning: Tuning::new(settings),
             evicts,
-            extents: Extents::new(layout.extents()),
-            log: Mutex::new(Log { open: None, value_bytes: 0, buffers: Buffers::new(devices, buffer_bytes) }),
+            extents: Extents::new(&layout),
+            log: Mutex::new(Log {
+                open: vec![None; devices],
+                device: 0,
+                buffers: Buffers::new(devices, buffer_bytes),
+                generation: 0,
+                flushed_sequence: 0,
+            }),
             buffer_bytes,
-            queued_bytes: AtomicUsize::new(0),
+            devices: (0..devices).map(|_| Device::default()).collect(),
+            queued_bytes_max: (QUEUED_BUFFERS_MAX / devices).max(QUEUED_BUFFERS_EACH_MIN) * buffer_bytes,
+            generation: AtomicU32::new(0),
             blocked_since: AtomicU64::new(NOT_BLOCKED),
-            resting_until: (0..devices).map(|_| AtomicU64::new(0)).collect(),
             failing_since: AtomicU64::new(u64::MAX),
             victim: AtomicU64::new(NO_VICTIM),
             planning: Mutex::new(()),
             rescue_bytes: AtomicUsize::new(0),
-            is_full: AtomicBool::new(false),
+            lacks_victim: AtomicBool::new(false),
             is_closed: AtomicBool::new(false),
             is_inheriting: AtomicBool::new(true),
             inherited: OnceLock::new(),
@@ -118,6 +143,54 @@ impl Flash {
     #[inline]
     pub fn layout(&self) -> &Layout {
         &self.layout
+    }
+
+    /// False under `-M`.
+    pub fn evicts(&self) -> bool {
+        self.evicts
+    }
+
+    // The state of the devices
+
+    fn is_resting(&self, device: usize, now_micros: u64) -> bool {
+        self.is_closed.load(Relaxed) || self.devices[device].is_resting(now_micros)
+    }
+
+    fn are_all_resting(&self, now_micros: u64) -> bool {
+        (0..self.devices.len()).all(|device| self.is_resting(device, now_micros))
+    }
+
+    /// One that hangs is passed over only if there are others.
+    fn takes_writes(&self, device: usize, now_micros: u64) -> bool {
+        let is_passed_over = self.devices.len() > 1 && self.devices[device].has_hung_write(now_micros);
+        !(is_passed_over || self.is_resting(device, now_micros))
+    }
+
+    fn writable(&self, now_micros: u64) -> impl Iterator<Item = usize> {
+        (0..self.devices.len()).filter(move |&device| self.takes_writes(device, now_micros))
+    }
+
+    fn can_reclaim(&self, extent: u32, now_micros: u64) -> bool {
+        let device = self.layout.device_of(extent);
+        let is_passed_over = self.devices.len() > 1 && self.devices[device].has_hung_reads();
+        !is_passed_over && self.takes_writes(device, now_micros)
+    }
+
+    fn are_queues_longer(&self, bytes: usize, now_micros: u64) -> bool {
+        self.writable(now_micros).all(|device| self.devices[device].queued_bytes() >= bytes)
+    }
+
+    /// The free extents of the devices that take writes.
+    fn free_count(&self, now_micros: u64) -> usize {
+        self.writable(now_micros).map(|device| self.extents.free_count(device)).sum()
+    }
+
+    fn total_free_count(&self) -> usize {
+        (0..self.devices.len()).map(|device| self.extents.free_count(device)).sum()
+    }
+
+    fn is_any_draining(&self, now_micros: u64) -> bool {
+        self.extents.is_any_draining(|extent| self.can_reclaim(extent, now_micros))
     }
 
     // For partitions
@@ -137,7 +210,7 @@ impl Flash {
 
     /// What the free extents could take.
     pub fn spare_bytes(&self) -> u64 {
-        (self.extents.free_count().saturating_sub(1) * self.layout.extent_bytes()) as u64
+        (self.total_free_count().saturating_sub(1) * self.layout.extent_bytes()) as u64
     }
 
     /// Whether a value was written in the more recent half of what flash can hold.
@@ -145,22 +218,23 @@ impl Flash {
         self.extents.age(self.layout.extent_of(locator.address)) < self.layout.extents() as u64 / 2
     }
 
+    /// A partition calls it before it appends any value that was stored after that flush.
+    pub(in crate::store) fn note_flush(&self, generation: u32) {
+        self.generation.fetch_max(generation, Relaxed);
+    }
+
     /// Whether `append` would probably take a value now.
     pub fn readiness(&self, purpose: Purpose, now_micros: u64) -> Result<(), Refusal> {
-        if (0..self.resting_until.len()).all(|device| self.is_resting(device, now_micros)) {
+        if self.are_all_resting(now_micros) {
             let has_given_up = now_micros.saturating_sub(self.failing_since.load(Relaxed)) > FAILED_MICROS;
             Err(if has_given_up || self.is_closed.load(Relaxed) { Refusal::Failed } else { Refusal::Stalled })
-        } else if self.queued_bytes.load(Relaxed) >= QUEUED_BUFFERS_MAX * self.buffer_bytes
-            || purpose == Purpose::Spill && self.extents.free_count() == 0
+        } else if self.are_queues_longer(self.queued_bytes_max, now_micros)
+            || purpose == Purpose::Spill && (self.free_count(now_micros) == 0 || self.is_full())
         {
             Err(self.refuse(now_micros))
         } else {
             Ok(())
         }
-    }
-
-    fn is_resting(&self, device: usize, now_micros: u64) -> bool {
-        self.is_closed.load(Relaxed) || now_micros < self.resting_until[device].load(Relaxed)
     }
 
     fn refuse(&self, now_micros: u64) -> Refusal {
@@ -174,16 +248,28 @@ impl Flash {
         now_micros.saturating_sub(self.blocked_since.load(Relaxed)) > STALL_MICROS || self.is_full()
     }
 
-    /// Whether it has no room and, under `-M`, may not make any.
+    /// Whether it has no room and, under `-M`, may not make any. The last free extent is no room for new
+    /// values: without it, no garbage could ever be compacted.
     pub fn is_full(&self) -> bool {
-        self.is_full.load(Relaxed) && self.extents.free_count() == 0
+        self.lacks_victim.load(Relaxed)
+            && match self.total_free_count() {
+                0 => true,
+                1 => self.devices.iter().all(|device| device.room_bytes() == 0),
+                _ => false,
+            }
     }
 
     /// Whether clients that write should wait for the disk.
     #[inline]
     pub fn is_behind(&self, now_micros: u64) -> bool {
-        let is_long = self.queued_bytes.load(Relaxed) >= QUEUED_BUFFERS_MAX / 2 * self.buffer_bytes;
-        (is_long || self.extents.free_count() == 0) && self.refuse(now_micros) == Refusal::Busy
+        (self.are_queues_longer(self.queued_bytes_max / 2, now_micros) || self.free_count(now_micros) == 0)
+            && !self.are_all_resting(now_micros)
+            && self.refuse(now_micros) == Refusal::Busy
+    }
+
+    /// Whether a rewrite that has stalled can go on only if its item is evicted, and may be.
+    pub fn must_evict_for_room(&self, now_micros: u64) -> bool {
+        self.evicts && self.free_count(now_micros) == 0 && self.writable(now_micros).next().is_some()
     }
 
     /// Takes a value of `len` bytes and returns its address, whose bytes are live until they are released.
@@ -194,51 +280,104 @@ impl Flash {
         now_micros: u64,
     ) -> Result<u64, Refusal> {
         self.readiness(purpose, now_micros)?;
-        let mut log = self.try_lock().ok_or(Refusal::Busy)?;
-        let fits = |log: &Log| log.open.is_some_and(|(_, filled)| filled + len <= self.layout.extent_bytes());
-        if !(fits(&log) && log.buffers.fits(len)) {
-            self.end_batch(&mut log);
-            let is_usable = |extent| !self.is_resting(self.layout.device_of(extent), now_micros);
-            if !fits(&log) || log.open.is_some_and(|(extent, _)| !is_usable(extent)) {
-                if purpose == Purpose::Spill && self.would_crowd_out_rewrites(len) {
-                    return Err(self.refuse(now_micros));
-                }
-                // Once this has taken the last, only rewrites are let in.
-                let next = self.extents.open(is_usable).ok_or_else(|| self.refuse(now_micros))?;
-                if let Some((extent, _)) = log.open.replace((next, 0)) {
-                    self.extents.close(extent, mem::take(&mut log.value_bytes).max(1));
-                }
-                self.wake_writers();
-            }
-            let (extent, filled) = log.open.expect("an extent is open");
-            if !log.buffers.begin(self.layout.address(extent, filled), len) {
+        let log = &mut *self.try_lock().ok_or(Refusal::Busy)?;
+        self.catch_up_with_flushes(log, now_micros);
+        if !(self.fits(log, log.device, len) && log.buffers.fits(len)) {
+            self.end_batch(log, now_micros);
+            let open =
+                self.find_room(log, len, purpose, now_micros).ok_or_else(|| self.refuse(now_micros))?;
+            if !log.buffers.begin(self.layout.address(open.number, open.filled_bytes), len) {
                 return Err(Refusal::Stalled);
             }
         }
         log.buffers.push(value);
-        log.value_bytes += len;
-        let (extent, filled) = log.open.as_mut().expect("an extent is open");
-        self.extents.hold(*extent, len as u64);
-        *filled += len;
-        Ok(self.layout.address(*extent, *filled - len))
+        let OpenExtent { number, filled_bytes, value_bytes } =
+            log.open[log.device].expect("an extent is open");
+        self.extents.hold(number, len as u64);
+        let open = OpenExtent { number, filled_bytes: filled_bytes + len, value_bytes: value_bytes + len };
+        self.set_open(log, log.device, open);
+        Ok(self.layout.address(number, filled_bytes))
+    }
+
+    fn fits(&self, log: &Log, device: usize, len: usize) -> bool {
+        log.open[device].is_some_and(|open| open.filled_bytes + len <= self.layout.extent_bytes())
+    }
+
+    /// Chooses the device for the next batch, and returns its open extent.
+    fn find_room(&self, log: &mut Log, len: usize, purpose: Purpose, now_micros: u64) -> Option<OpenExtent> {
+        if purpose == Purpose::Spill {
+            // Another shard has just taken the last, and now only rewrites are let in.
+            if self.free_count(now_micros) == 0 {
+                return None;
+            }
+            for device in 0..self.devices.len() {
+                if !self.fits(log, device, len) {
+                    self.close_extent(log, device);
+                }
+            }
+        }
+        let may_open = || purpose == Purpose::Rewrite || !self.would_crowd_out_rewrites(len, now_micros);
+        let (queued, free) = (|n: usize| self.devices[n].queued_bytes(), |n| self.extents.free_count(n));
+        // A further extent is opened only if the others are full or behind, and so that all devices fill alike.
+        let preference = |&device: &usize| {
+            let free_share = ((free(device) as u64) << 32) / self.layout.devices()[device].len() as u64;
+            (queued(device) >= self.queued_bytes_max / 2, !self.fits(log, device, len), Reverse(free_share))
+        };
+        let device = self
+            .writable(now_micros)
+            .filter(|&device| queued(device) < self.queued_bytes_max || self.devices.len() == 1)
+            .filter(|&device| self.fits(log, device, len) || free(device) > 0 && may_open())
+            .min_by_key(preference)?;
+        if !self.fits(log, device, len) {
+            let number = self.extents.open(device)?;
+            self.close_extent(log, device);
+            self.set_open(log, device, OpenExtent { number, filled_bytes: 0, value_bytes: 0 });
+            self.wake_writers();
+        }
+        log.device = device;
+        log.open[device]
+    }
+
+    fn set_open(&self, log: &mut Log, device: usize, open: OpenExtent) {
+        self.devices[device].set_room_bytes((self.layout.extent_bytes() - open.filled_bytes).max(1));
+        log.open[device] = Some(open);
+    }
+
+    /// No batch may be being filled for it.
+    fn close_extent(&self, log: &mut Log, device: usize) {
+        let Some(open) = log.open[device].take() else { return };
+        self.devices[device].set_room_bytes(0);
+        self.extents.close(open.number, open.value_bytes);
+        self.release(open.number, PIN);
+        self.wake_writers();
+    }
+
+    /// Keeps the values from before a flush in extents of their own, so that a stop can erase them.
+    fn catch_up_with_flushes(&self, log: &mut Log, now_micros: u64) {
+        let generation = self.generation.load(Relaxed);
+        if log.generation != generation {
+            self.end_batch(log, now_micros);
+            (0..self.devices.len()).for_each(|device| self.close_extent(log, device));
+            (log.generation, log.flushed_sequence) = (generation, self.extents.last_sequence());
+        }
     }
 
     /// Whether a value that took the last free extent would leave too little of it to empty the victim.
-    fn would_crowd_out_rewrites(&self, len: usize) -> bool {
-        if self.extents.free_count() > 1 {
+    fn would_crowd_out_rewrites(&self, len: usize, now_micros: u64) -> bool {
+        if self.free_count(now_micros) > 1 {
             return false;
         }
         let Some(victim) = self.current_victim() else {
-            // Unless one of these holds, `plan` is about to choose one.
-            return !(self.is_inheriting.load(Relaxed)
-                || self.is_full.load(Relaxed)
-                || self.extents.is_any_draining());
+            // Unless one of these holds, `plan` is about to choose one, or under -M will when it can.
+            return !(self.evicts && self.is_inheriting.load(Relaxed) || self.is_any_draining(now_micros));
         };
-        let (live_bytes, extent_bytes) =
-            (self.extents.status(victim.extent).live_bytes as usize, self.layout.extent_bytes());
+        let live_bytes = self.extents.status(victim.extent).live_bytes as usize;
         let to_rewrite = if victim.evicts { live_bytes.min(self.rescue_bytes_max()) } else { live_bytes };
-        let padding = extent_bytes / self.buffer_bytes * 2 * BLOCK_BYTES;
-        len + to_rewrite + padding > extent_bytes
+        len + to_rewrite + self.padding_bytes_max() > self.layout.extent_bytes()
+    }
+
+    fn padding_bytes_max(&self) -> usize {
+        self.layout.extent_bytes() / self.buffer_bytes * 2 * BLOCK_BYTES
     }
 
     /// Outlasts a holder that is copying a small value.
@@ -246,13 +385,13 @@ impl Flash {
         (0..64).find_map(|_| self.log.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
     }
 
-    fn end_batch(&self, log: &mut Log) {
-        let Some((extent, filled)) = &mut log.open else { return };
-        let device = self.layout.device_of(*extent);
+    fn end_batch(&self, log: &mut Log, now_micros: u64) {
+        let (device, Some(open)) = (log.device, log.open[log.device]) else { return };
         if let Some(batch) = log.buffers.end(device) {
-            *filled = filled.next_multiple_of(BLOCK_BYTES);
-            self.extents.hold(*extent, PIN);
-            self.queued_bytes.fetch_add(batch.capacity(), Relaxed);
+            self.extents.hold(open.number, PIN);
+            self.devices[device].note_queued(batch.capacity(), now_micros);
+            let filled_bytes = open.filled_bytes.next_multiple_of(BLOCK_BYTES);
+            self.set_open(log, device, OpenExtent { filled_bytes, ..open });
             self.writers.get().inspect(|writers| writers[device].unpark());
         }
     }
@@ -262,10 +401,25 @@ impl Flash {
     }
 
     pub(in crate::store) fn release(&self, extent: u32, references: u64) {
-        if self.extents.release(extent, references) {
+        let is_empty = self.extents.release(extent, references);
+        // Under -M, the delete that makes room must be followed by no refusal. Either this sees that
+        // `plan` has given up, or `plan` sees this garbage.
+        let is_wanted_victim = || {
+            fence(SeqCst);
+            self.lacks_victim.load(Relaxed) && self.has_enough_garbage(self.extents.status(extent))
+        };
+        if is_empty || !self.evicts && is_wanted_victim() {
+            if !self.evicts {
+                self.lacks_victim.store(false, Relaxed);
+            }
             self.note_progress();
             self.wake_writers();
         }
+    }
+
+    fn has_enough_garbage(&self, extent: ExtentStatus) -> bool {
+        let percent = 100 - u64::from(self.tuning.get(Setting::LivePercentMax));
+        extent.garbage_bytes() >= self.layout.extent_bytes() as u64 * percent / 100
     }
 
     fn note_progress(&self) {
@@ -300,10 +454,21 @@ impl Flash {
         self.rescue_bytes.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(len)).is_ok()
     }
 
+    /// Says that a read for a rewrite is overdue. Until it has ended, other devices are reclaimed.
+    pub fn note_hung_read(&self, device: usize) {
+        self.devices[device].note_hung_read();
+        self.wake_writers();
+    }
+
+    pub fn note_hung_read_ended(&self, device: usize) {
+        self.devices[device].note_hung_read_ended();
+        self.wake_writers();
+    }
+
     // For reads
 
     pub(in crate::store) fn is_awaited(&self, extent: u32) -> bool {
-        self.extents.status(extent).live_bytes == 0 && self.extents.free_count() <= self.free_extents_wanted()
+        self.extents.status(extent).live_bytes == 0 && self.total_free_count() <= self.free_extents_wanted()
     }
 
     fn free_extents_wanted(&self) -> usize {
@@ -313,7 +478,7 @@ impl Flash {
     /// `None` if the lock is taken. Otherwise whether the value was in a buffer, and so has been handed over.
     pub(in crate::store) fn find_buffered(&self, locator: Locator, take: impl FnOnce(&[u8])) -> Option<bool> {
         let extent = self.layout.extent_of(locator.address);
-        if self.extents.is_written(extent, self.layout.offset_in_extent(locator.address)) {
+        if self.layout.offset_in_extent(locator.address) < self.extents.written_bytes(extent) {
             return Some(false);
         }
         let log = self.try_lock()?;
@@ -348,12 +513,11 @@ impl Flash {
         if has_failed {
             self.write_errors.fetch_add(1, Relaxed);
             self.failing_since.fetch_min(now_micros, Relaxed);
-            self.resting_until[device].store(now_micros + REST_MICROS, Relaxed);
         } else {
             self.device_bytes_written.fetch_add(len as u64, Relaxed);
             self.failing_since.store(u64::MAX, Relaxed);
         }
-        self.queued_bytes.fetch_sub(capacity, Relaxed);
+        self.devices[device].note_written(capacity, has_failed, now_micros);
         self.extents.release(extent, PIN);
         self.note_progress();
     }
@@ -361,35 +525,49 @@ impl Flash {
     /// Chooses a victim if free extents are few. True if the shards must be woken for a new one.
     pub fn plan(&self, now_micros: u64) -> bool {
         let _planning = self.planning.lock().expect(NO_PANIC);
-        if self.current_victim().is_some() {
+        if self.current_victim().is_some_and(|victim| self.can_reclaim(victim.extent, now_micros)) {
             return false;
         }
         self.victim.store(NO_VICTIM, Release);
-        let is_usable = |extent| !self.is_resting(self.layout.device_of(extent), now_micros);
-        let is_any_resting = (0..self.resting_until.len()).any(|device| self.is_resting(device, now_micros));
-        let free = match is_any_resting {
-            true => {
-                (0..).zip(self.extents.statuses()).filter(|(n, e)| e.sequence == 0 && is_usable(*n)).count()
-            }
-            false => self.extents.free_count(),
-        };
-        // Only one that is draining counts, since a slow client may keep many from being free.
-        let wanted = self.free_extents_wanted();
+        // Only one that is draining counts, since slow clients may keep many from being free.
+        let (free, wanted) = (self.free_count(now_micros), self.free_extents_wanted());
         if self.is_inheriting.load(Relaxed)
             || free >= wanted
-            || free + 1 == wanted && self.extents.is_any_draining()
+            || free + 1 == wanted && self.is_any_draining(now_micros)
         {
+            self.lacks_victim.store(false, Relaxed);
             return false;
         }
-        let extent_bytes = self.layout.extent_bytes();
-        let garbage_percent = 100 - self.tuning.get(Setting::LivePercentMax) as usize;
-        let victim = self.extents.choose_victim((extent_bytes * garbage_percent / 100) as u64, is_usable);
-        self.is_full.store(!self.evicts && victim.is_some_and(|victim| victim.evicts), Relaxed);
-        let Some(victim) = victim.filter(|victim| self.evicts || !victim.evicts) else { return false };
-        self.rescue_bytes.store(self.rescue_bytes_max(), Relaxed);
+        let room_bytes = self.room_for_rewrites(now_micros);
+        let is_worth_compacting =
+            |extent: ExtentStatus| self.has_enough_garbage(extent) && extent.live_bytes <= room_bytes as u64;
+        let choose = || {
+            let is_usable = |extent| self.can_reclaim(extent, now_micros);
+            let victim = self.extents.choose_victim(is_usable, is_worth_compacting);
+            victim.filter(|victim| self.evicts || !victim.evicts)
+        };
+        let Some(victim) = choose().or_else(|| {
+            // See `release`.
+            self.lacks_victim.store(!self.evicts, Relaxed);
+            fence(SeqCst);
+            choose()
+        }) else {
+            return false;
+        };
+        self.lacks_victim.store(false, Relaxed);
+        self.rescue_bytes.store(self.rescue_bytes_max().min(room_bytes), Relaxed);
         self.extents_evicted.fetch_add(victim.evicts.into(), Relaxed);
         self.victim.store(victim.to_bits(), Release);
         true
+    }
+
+    /// How much of a victim can be written again, now or once the reads under way have ended.
+    fn room_for_rewrites(&self, now_micros: u64) -> usize {
+        if self.free_count(now_micros) > 0 || self.is_any_draining(now_micros) {
+            return self.layout.extent_bytes();
+        }
+        let room = self.writable(now_micros).map(|device| self.devices[device].room_bytes()).max();
+        room.unwrap_or(0).saturating_sub(self.padding_bytes_max())
     }
 
     // For the start and the stop
@@ -397,7 +575,7 @@ impl Flash {
     /// `sequences` is what `sequences` returned in an earlier server, or empty. Nothing is reclaimed until
     /// `end_inheritance`.
     pub fn begin(&self, sequences: &[u64]) {
-        self.extents.begin(&self.layout, sequences);
+        self.extents.begin(sequences);
         let used = (0..).zip(sequences).filter(|(_, sequence)| **sequence != 0).map(|(extent, _)| extent);
         self.inherited.set(used.collect()).expect("it begins once");
         self.note_progress();
@@ -411,27 +589,56 @@ impl Flash {
             && self.inherited.get().is_some_and(|used| used.binary_search(&extent).is_ok());
         let is_good = is_inherited && locator.len > 0 && end <= self.layout.extent_bytes();
         if is_good {
-            self.extents.hold(extent, locator.len.into());
+            self.extents.inherit(extent, locator.len, end);
         }
         is_good
     }
 
     /// Says that no more stubs of an earlier server will come, which frees the extents that none refers to.
+    ///
+    /// The newest of each device is filled further. Its rest may be all the room that a compaction has.
     pub fn end_inheritance(&self) {
-        if self.is_inheriting.swap(false, Relaxed) {
-            self.inherited.get().into_iter().flatten().for_each(|&extent| self.release(extent, PIN));
+        let log = &mut *self.log.lock().expect(NO_PANIC);
+        let mut inherited = self.inherited.get().cloned().unwrap_or_default();
+        inherited.retain(|_| self.is_inheriting.load(Relaxed));
+        inherited.sort_by_key(|&number| Reverse(self.extents.status(number).sequence));
+        let mut may_reopen: Vec<_> = log.open.iter().map(Option::is_none).collect();
+        for number in inherited {
+            let (device, filled_bytes) =
+                (self.layout.device_of(number), self.extents.end_inheritance(number));
+            let is_unflushed = self.extents.status(number).sequence > log.flushed_sequence;
+            if std::mem::take(&mut may_reopen[device]) && is_unflushed && filled_bytes > 0 {
+                self.extents.reopen(number);
+                self.set_open(log, device, OpenExtent { number, filled_bytes, value_bytes: filled_bytes });
+            } else {
+                self.release(number, PIN);
+            }
         }
+        self.is_inheriting.store(false, Relaxed);
+        self.note_progress();
         self.wake_writers();
     }
 
     /// Queues the batch that is being filled, and takes no more values. No shard may be adding one.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
-        self.end_batch(&mut self.log.lock().expect(NO_PANIC));
+        let log = &mut *self.log.lock().expect(NO_PANIC);
+        self.catch_up_with_flushes(log, 0);
+        self.end_batch(log, 0);
     }
 
     pub fn has_queued_writes(&self) -> bool {
-        self.queued_bytes.load(Relaxed) > 0
+        self.devices.iter().any(|device| device.queued_bytes() > 0)
+    }
+
+    /// By extent, how much of its start may hold values of items. Call it once all has been written.
+    pub fn used_bytes(&self) -> Vec<usize> {
+        let flushed_sequence = self.log.lock().expect(NO_PANIC).flushed_sequence;
+        let used = |(number, extent): (u32, ExtentStatus)| {
+            let is_used = extent.live_bytes > 0 && extent.sequence > flushed_sequence;
+            if is_used { self.extents.written_bytes(number) } else { 0 }
+        };
+        (0..).zip(self.extents.statuses()).map(used).collect()
     }
 
     /// By extent: zero for a free one, and otherwise its place in the order of writing.
@@ -441,7 +648,7 @@ impl Flash {
 
     pub fn status(&self, now_micros: u64) -> Status {
         let (extents_opened, extents_freed) = self.extents.turnover();
-        let resting = (0..self.resting_until.len()).filter(|&device| self.is_resting(device, now_micros));
+        let queued_bytes: usize = self.devices.iter().map(Device::queued_bytes).sum();
         Status {
             settings: self.tuning.all(),
             extent_bytes: self.layout.extent_bytes() as u64,
@@ -450,10 +657,10 @@ impl Flash {
             extents_evicted: self.extents_evicted.load(Relaxed),
             extents_freed,
             buffer_bytes: self.buffer_bytes as u64,
-            queued_batches: self.queued_bytes.load(Relaxed).div_ceil(self.buffer_bytes) as u64,
+            queued_batches: queued_bytes.div_ceil(self.buffer_bytes) as u64,
             device_bytes_written: self.device_bytes_written.load(Relaxed),
             write_errors: self.write_errors.load(Relaxed),
-            failed_devices: resting.count() as u64,
+            failed_devices: (self.devices.len() - self.writable(now_micros).count()) as u64,
         }
     }
 }

@@ -3,13 +3,16 @@
 //! An unused large item moves its value to flash. Its stub, and any unused small item, joins the cold
 //! queue, so that nothing is evicted while large values can still make room.
 
+use std::sync::Arc;
+
 use crate::base::classes::class_of;
 use crate::base::counters::Event;
 use crate::base::flash::Setting;
 use crate::base::holdings::Queue;
+use crate::base::operation::Key;
 use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
-use crate::store::flash::{Flash, Locator, Purpose, Refusal};
+use crate::store::flash::{Flash, Locator, Pinned, Purpose, Refusal};
 use crate::store::items::{Found, Items};
 use crate::store::log::Place;
 use crate::store::log::record::HEADER_BYTES;
@@ -97,13 +100,18 @@ pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Refusal> {
     let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
     let len = item.value_len;
     let address = flash.append((len as usize, value()), Purpose::Spill, cx.now.micros)?;
-    let checksum = Locator::checksum(cx.items.key(found), value());
+    let key = Key { bytes: cx.items.key(found), hash: found.hash };
+    let locator = Locator { address, len, checksum: Locator::checksum(key.bytes, value()) };
+    // A reply that is held up can then let go of the pages, and read the value again later.
+    if let Some(body) = body.filter(|body| Arc::strong_count(body) > 1) {
+        *body.source() = Some(Pinned::new(flash, key, locator));
+    }
     cx.counters.count(Event::FlashWritten);
     cx.counters.add(Event::FlashBytesWritten, len as usize);
     if cx.counters.removals.wants_spill() {
         list_removal(cx.counters, cx.items, found, Cause::Spilled);
     }
-    cx.items.replace_by_stub(found, Locator { address, len, checksum }, cx.now.micros);
+    cx.items.replace_by_stub(found, locator, cx.now.micros);
     Ok(())
 }
 

@@ -5,22 +5,25 @@
 
 use std::mem;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::idle::RUN_PAGES;
 use super::page::{self, Page};
 use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
+use crate::store::flash::Pinned;
 
 /// What a body takes from the heap: itself, its list of pages, and its slot in the store.
-const OVERHEAD_BYTES: usize = 112;
+const OVERHEAD_BYTES: usize = 128;
 const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
 
 pub struct Body {
     pages: Vec<Page>,
     orphaned: AtomicBool,
     is_from_flash: bool,
+    /// The same value on flash, if only replies hold this one.
+    source: Mutex<Option<Arc<Pinned>>>,
     pool: Arc<Pool>,
 }
 
@@ -32,7 +35,8 @@ impl Body {
     pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
         pool.budget.charge(OVERHEAD_BYTES);
         let pages = Vec::with_capacity(len / PAGE_BYTES);
-        Self { pages, orphaned: AtomicBool::new(false), is_from_flash: false, pool: Arc::clone(pool) }
+        let (orphaned, is_from_flash, source) = Default::default();
+        Self { pages, orphaned, is_from_flash, source, pool: Arc::clone(pool) }
     }
 
     pub fn len(&self) -> usize {
@@ -123,10 +127,20 @@ impl Body {
     }
 
     /// The same for a value that has been read from flash.
-    pub fn into_flash_orphan(mut self) -> Arc<Self> {
-        self.is_from_flash = true;
+    pub fn into_flash_orphan(mut self, source: Arc<Pinned>) -> Arc<Self> {
+        (self.is_from_flash, self.source) = (true, Mutex::new(Some(source)));
         self.pool.transit.add_flash(self.len());
         self.into_orphan()
+    }
+
+    /// Where on flash the value can be read again. It is held for no longer than a clone takes.
+    pub fn source(&self) -> MutexGuard<'_, Option<Arc<Pinned>>> {
+        self.source.lock().expect("a panic aborts the process")
+    }
+
+    /// Whether its pages are blocks of the disk, in the first of which the value may start anywhere.
+    pub fn is_from_flash(&self) -> bool {
+        self.is_from_flash
     }
 
     /// The bytes from `offset` on, with adjacent pages as one slice.
