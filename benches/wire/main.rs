@@ -16,6 +16,8 @@ mod items;
 mod load;
 mod memory;
 mod peer_fill;
+#[path = "../scaling/profile.rs"]
+mod profile;
 mod report;
 mod restart;
 #[path = "../../tests/limits/scenarios.rs"]
@@ -64,6 +66,10 @@ enum Benchmark {
     Writes(writes::Options),
     /// Server CPU per key, throughput and p99.
     Speed(speed::Options),
+    /// The same, under the traffic of production clusters.
+    Profiles(speed::profiles::Options),
+    /// Throughput and CPU per key against the number of threads, as a table and a chart.
+    Curve(speed::curve::Options),
     /// Checked mixed traffic with eviction and expiry.
     Soak(soak::Options),
     /// Latency and peak memory while other clients misbehave.
@@ -98,6 +104,8 @@ fn main() -> Result<()> {
         Benchmark::Trace(options) => trace::run(&programs, &options),
         Benchmark::Writes(options) => writes::run(&programs, &options),
         Benchmark::Speed(options) => speed::run(&programs, &options),
+        Benchmark::Profiles(options) => speed::profiles::run(&programs, &options),
+        Benchmark::Curve(options) => speed::curve::run(&programs, &options),
         Benchmark::Flash(options) => flash::run(&programs, &options),
         Benchmark::Soak(options) => soak::run(&programs.ours, &options),
         Benchmark::Restart(options) => restart::run(&programs.ours, &options),

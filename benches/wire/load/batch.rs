@@ -1,15 +1,40 @@
 //! The requests that one connection has in flight, and the exact bytes that must answer them.
 
 use anyhow::{Result, bail};
+use shardcached::base::operation::KEY_BYTES_MAX;
 
 use crate::binary::{self, CAS_OFFSET, HEADER_BYTES, REQUEST, RESPONSE};
-use crate::items::{key, push_all, push_value};
+use crate::items::{KEY_BYTES, key, push_all, push_value};
 
 #[derive(Clone, Copy)]
 pub enum Protocol {
     Text,
     Meta,
     Binary,
+}
+
+/// The form of every request of a load.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub protocol: Protocol,
+    pub key_bytes: usize,
+    pub value_bytes: usize,
+}
+
+/// Holds the usual key at its end, so that a key can be longer or shorter than that.
+struct KeyBuffer([u8; KEY_BYTES_MAX]);
+
+impl Default for KeyBuffer {
+    fn default() -> Self {
+        Self([b'k'; KEY_BYTES_MAX])
+    }
+}
+
+impl KeyBuffer {
+    fn key(&mut self, id: u64, len: usize) -> &[u8] {
+        self.0[KEY_BYTES_MAX - KEY_BYTES..].copy_from_slice(&key(id));
+        &self.0[KEY_BYTES_MAX - len..]
+    }
 }
 
 #[derive(Default)]
@@ -20,6 +45,7 @@ pub struct Batch {
     /// Where in `reply` the server chooses eight bytes itself.
     cas_offsets: Vec<usize>,
     checked_bytes: usize,
+    key: KeyBuffer,
 }
 
 impl Batch {
@@ -30,22 +56,22 @@ impl Batch {
         (self.keys, self.checked_bytes) = (0, 0);
     }
 
-    pub fn set(&mut self, protocol: Protocol, id: u64, size: usize) {
-        let (key, mut digits) = (key(id), itoa::Buffer::new());
+    pub fn set(&mut self, Shape { protocol, key_bytes, value_bytes: size }: Shape, id: u64) {
+        let (key, mut digits) = (self.key.key(id, key_bytes), itoa::Buffer::new());
         let length = digits.format(size).as_bytes();
         match protocol {
             Protocol::Text => {
-                push_all(&mut self.request, &[b"set ", &key, b" 0 0 ", length, b"\r\n"]);
+                push_all(&mut self.request, &[b"set ", key, b" 0 0 ", length, b"\r\n"]);
                 push_data_block(&mut self.request, id, size);
                 self.reply.extend_from_slice(b"STORED\r\n");
             }
             Protocol::Meta => {
-                push_all(&mut self.request, &[b"ms ", &key, b" ", length, b"\r\n"]);
+                push_all(&mut self.request, &[b"ms ", key, b" ", length, b"\r\n"]);
                 push_data_block(&mut self.request, id, size);
                 self.reply.extend_from_slice(b"HD\r\n");
             }
             Protocol::Binary => {
-                binary::push_head(&mut self.request, REQUEST, binary::SET, &[0; 8], &key, size);
+                binary::push_head(&mut self.request, REQUEST, binary::SET, &[0; 8], key, size);
                 push_value(&mut self.request, id, size);
                 self.expect_packet(binary::SET, &[], 0);
             }
@@ -54,27 +80,31 @@ impl Batch {
     }
 
     /// One `get` line in the classic protocol; a request for each key in the others.
-    pub fn get(&mut self, protocol: Protocol, ids: impl Iterator<Item = u64>, size: usize) {
+    pub fn get(
+        &mut self,
+        Shape { protocol, key_bytes, value_bytes: size }: Shape,
+        ids: impl Iterator<Item = u64>,
+    ) {
         let mut digits = itoa::Buffer::new();
         let length = digits.format(size).as_bytes();
         if let Protocol::Text = protocol {
             self.request.extend_from_slice(b"get");
         }
         for id in ids {
-            let key = key(id);
+            let key = self.key.key(id, key_bytes);
             match protocol {
                 Protocol::Text => {
-                    push_all(&mut self.request, &[b" ", &key]);
-                    push_all(&mut self.reply, &[b"VALUE ", &key, b" 0 ", length, b"\r\n"]);
+                    push_all(&mut self.request, &[b" ", key]);
+                    push_all(&mut self.reply, &[b"VALUE ", key, b" 0 ", length, b"\r\n"]);
                     push_data_block(&mut self.reply, id, size);
                 }
                 Protocol::Meta => {
-                    push_all(&mut self.request, &[b"mg ", &key, b" f v\r\n"]);
+                    push_all(&mut self.request, &[b"mg ", key, b" f v\r\n"]);
                     push_all(&mut self.reply, &[b"VA ", length, b" f0\r\n"]);
                     push_data_block(&mut self.reply, id, size);
                 }
                 Protocol::Binary => {
-                    binary::push_head(&mut self.request, REQUEST, binary::GET, &[], &key, 0);
+                    binary::push_head(&mut self.request, REQUEST, binary::GET, &[], key, 0);
                     self.expect_packet(binary::GET, &[0; 4], size);
                     push_value(&mut self.reply, id, size);
                 }

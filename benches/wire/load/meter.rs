@@ -16,6 +16,20 @@ pub struct Sample {
     pub p999_us: f64,
 }
 
+impl Sample {
+    /// Joins the samples of two threads that ran at the same time. Each percentile is the worse of the two.
+    pub fn along_with(&self, other: &Self) -> Self {
+        Self {
+            // Each has divided all of the server's time by its own keys.
+            server_ns_per_key: (self.server_ns_per_key.recip() + other.server_ns_per_key.recip()).recip(),
+            keys_per_second: self.keys_per_second + other.keys_per_second,
+            p50_us: self.p50_us.max(other.p50_us),
+            p99_us: self.p99_us.max(other.p99_us),
+            p999_us: self.p999_us.max(other.p999_us),
+        }
+    }
+}
+
 pub struct Meter {
     started: Instant,
     cpu_before: Duration,

@@ -7,6 +7,7 @@ mod meter;
 mod paced;
 
 use std::ops::Range;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -14,10 +15,11 @@ use fastrand::Rng;
 use mio::{Events, Poll};
 
 use crate::client::REPLY_TIMEOUT;
+use crate::items::KEY_BYTES;
 use crate::server::Server;
 use crate::workloads::Zipf;
-use batch::Batch;
 pub use batch::Protocol;
+use batch::{Batch, Shape};
 use connection::{Connection, RECEIVE_BYTES};
 use meter::Meter;
 pub use meter::Sample;
@@ -26,9 +28,12 @@ pub use meter::Sample;
 pub struct Load {
     pub protocol: Protocol,
     pub connections: usize,
+    /// Of the client, which share the connections. Only for `run`, when it is not paced.
+    pub threads: usize,
     pub in_flight: usize,
     pub keys_per_get: usize,
     pub keys: u64,
+    pub key_bytes: usize,
     pub value_bytes: usize,
     pub set_percent: u32,
     pub zipf_exponent: Option<f64>,
@@ -40,20 +45,26 @@ impl Load {
     pub const STANDARD: Self = Self {
         protocol: Protocol::Text,
         connections: 64,
+        threads: 1,
         in_flight: 1,
         keys_per_get: 1,
         keys: 1_000_000,
+        key_bytes: KEY_BYTES,
         value_bytes: 100,
         set_percent: 10,
         zipf_exponent: None,
         batches_per_second: None,
     };
 
+    fn shape(&self) -> Shape {
+        Shape { protocol: self.protocol, key_bytes: self.key_bytes, value_bytes: self.value_bytes }
+    }
+
     /// Sets each of `ids` once.
     pub fn store(&self, server: &Server, mut ids: Range<u64>) -> Result<Sample> {
-        drive(server, self, |batch, _| {
+        ClosedLoop::open(server, self.protocol, self.connections)?.drive(server, |batch, _| {
             let next = ids.by_ref().take(self.in_flight);
-            next.for_each(|id| batch.set(self.protocol, id, self.value_bytes));
+            next.for_each(|id| batch.set(self.shape(), id));
         })
     }
 
@@ -70,29 +81,40 @@ impl Load {
             Some(zipf) => zipf.sample(rng),
             None => rng.u64(..self.keys),
         };
-        let mut compose = |batch: &mut Batch| {
+        let compose = |batch: &mut Batch, rng: &mut Rng| {
             for _ in 0..self.in_flight {
                 if rng.u32(..100) < self.set_percent {
-                    batch.set(self.protocol, pick(&mut rng), self.value_bytes);
+                    batch.set(self.shape(), pick(rng));
                 } else {
-                    let ids = (0..self.keys_per_get).map(|_| pick(&mut rng));
-                    batch.get(self.protocol, ids, self.value_bytes);
+                    batch.get(self.shape(), (0..self.keys_per_get).map(|_| pick(rng)));
                 }
             }
         };
-        match self.batches_per_second {
-            Some(rate) => paced::drive(
-                server,
-                (self.protocol, self.connections),
-                paced::arrivals(rate, length, seed),
-                compose,
-            ),
-            None => drive(server, self, |batch, elapsed| {
-                if elapsed < length {
-                    compose(batch);
-                }
-            }),
+        if let Some(rate) = self.batches_per_second {
+            let arrivals = paced::arrivals(rate, length, seed);
+            return paced::drive(server, (self.protocol, self.connections), arrivals, |batch| {
+                compose(batch, &mut rng)
+            });
         }
+        // All are connected before any begins, so that they run at the same time.
+        let open =
+            |thread| ClosedLoop::open(server, self.protocol, (self.connections + thread) / self.threads);
+        let loops = (0..self.threads).map(open).collect::<Result<Vec<_>>>()?;
+        thread::scope(|scope| {
+            let spawn = |closed_loop: ClosedLoop| {
+                let mut rng = rng.fork();
+                scope.spawn(move || {
+                    closed_loop.drive(server, |batch, elapsed| {
+                        if elapsed < length {
+                            compose(batch, &mut rng);
+                        }
+                    })
+                })
+            };
+            let threads: Vec<_> = loops.into_iter().map(spawn).collect();
+            let samples = threads.into_iter().map(|thread| thread.join().expect("a load does not panic"));
+            samples.reduce(|sum, sample| Ok(sum?.along_with(&sample?))).expect("a load has a thread")
+        })
     }
 
     /// Like `run`, but each connection makes one get and closes.
@@ -107,9 +129,7 @@ impl Load {
             for _ in 0..self.connections {
                 let mut connection = Connection::open(server)?;
                 let id = rng.u64(..self.keys);
-                connection.begin(connection.began(), |batch| {
-                    batch.get(self.protocol, [id].into_iter(), self.value_bytes)
-                })?;
+                connection.begin(connection.began(), |batch| batch.get(self.shape(), [id].into_iter()))?;
                 wave.push(connection);
             }
             for mut connection in wave {
@@ -121,33 +141,45 @@ impl Load {
     }
 }
 
-/// Runs until `compose`, which is told the time since the start, leaves every batch empty.
-fn drive(server: &Server, load: &Load, mut compose: impl FnMut(&mut Batch, Duration)) -> Result<Sample> {
-    let mut poll = Poll::new()?;
-    let mut buffer = vec![0; RECEIVE_BYTES];
-    let mut connections = Connection::open_many(server, load.protocol, load.connections, &poll)?;
-    let mut meter = Meter::start(server)?;
-    let started = meter.started();
-    let mut begin_batch = |connection: &mut Connection, now: Instant| {
-        connection.begin(now, |batch| compose(batch, now - started)).map(|()| connection.keys() > 0)
-    };
-    let mut busy = 0;
-    for connection in &mut connections {
-        busy += usize::from(begin_batch(connection, Instant::now())?);
+/// The connections of one thread.
+struct ClosedLoop {
+    poll: Poll,
+    connections: Vec<Connection>,
+}
+
+impl ClosedLoop {
+    fn open(server: &Server, protocol: Protocol, count: usize) -> Result<Self> {
+        let poll = Poll::new()?;
+        Ok(Self { connections: Connection::open_many(server, protocol, count, &poll)?, poll })
     }
-    let mut events = Events::with_capacity(1024);
-    while busy > 0 {
-        poll.poll(&mut events, Some(REPLY_TIMEOUT))?;
-        ensure!(!events.is_empty(), "{} left {busy} connections unanswered", server.name);
-        for event in &events {
-            let connection = &mut connections[event.token().0];
-            connection.send()?;
-            if event.is_readable() && connection.receive(&mut buffer).context(server.name)? {
-                let now = Instant::now();
-                meter.record(connection, now);
-                busy -= usize::from(!begin_batch(connection, now)?);
+
+    /// Runs until `compose`, which is told the time since the start, leaves every batch empty.
+    fn drive(self, server: &Server, mut compose: impl FnMut(&mut Batch, Duration)) -> Result<Sample> {
+        let Self { mut poll, mut connections } = self;
+        let mut buffer = vec![0; RECEIVE_BYTES];
+        let mut meter = Meter::start(server)?;
+        let started = meter.started();
+        let mut begin_batch = |connection: &mut Connection, now: Instant| {
+            connection.begin(now, |batch| compose(batch, now - started)).map(|()| connection.keys() > 0)
+        };
+        let mut busy = 0;
+        for connection in &mut connections {
+            busy += usize::from(begin_batch(connection, Instant::now())?);
+        }
+        let mut events = Events::with_capacity(1024);
+        while busy > 0 {
+            poll.poll(&mut events, Some(REPLY_TIMEOUT))?;
+            ensure!(!events.is_empty(), "{} left {busy} connections unanswered", server.name);
+            for event in &events {
+                let connection = &mut connections[event.token().0];
+                connection.send()?;
+                if event.is_readable() && connection.receive(&mut buffer).context(server.name)? {
+                    let now = Instant::now();
+                    meter.record(connection, now);
+                    busy -= usize::from(!begin_batch(connection, now)?);
+                }
             }
         }
+        meter.finish(server)
     }
-    meter.finish(server)
 }

@@ -4,6 +4,9 @@
 //! A host's speed also drifts. So the contenders take turns in short runs, and a ratio is the
 //! median of the ratios within each round.
 
+mod chart;
+pub mod curve;
+pub mod profiles;
 mod rows;
 
 use std::num::NonZeroUsize;
@@ -19,6 +22,7 @@ use rows::{HEAD_TO_HEAD, PIPELINE, Row, SINGLE};
 
 /// Room for every key of every row: a miss is a wrong reply.
 const FLAGS: &str = "-m 4096 -c 6000";
+const COMPARED: &[&str] = &["Workload", "Shards", "CPU ratio", "CPU ns per key", "1,000 keys/s", "p99 µs"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,6 +31,13 @@ pub struct Options {
     /// Shard counts, separated by commas [default: some of 1, 2 and 16, by row]
     #[arg(long, value_delimiter = ',')]
     shards: Vec<NonZeroUsize>,
+    #[command(flatten)]
+    method: Method,
+}
+
+/// How the contenders are started and timed.
+#[derive(clap::Args)]
+struct Method {
     /// Length of one run.
     #[arg(long = "seconds", value_name = "SECONDS", default_value = "0.8", value_parser = seconds)]
     length: Duration,
@@ -42,16 +53,25 @@ pub struct Options {
     other: Option<Other>,
 }
 
+impl Method {
+    fn rival(&self, programs: &Programs) -> &'static str {
+        self.other.as_ref().map_or(programs.memcached.name, |other| other.name)
+    }
+}
+
 fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
-    let mut tables = Tables::new(options.other.as_ref().map_or(programs.memcached.name, |other| other.name));
+    let mut tables = Tables::new(options.method.rival(programs));
     let named: Vec<usize> = options.shards.iter().map(|count| count.get()).collect();
     for shards in if named.is_empty() { vec![1, 2, 16] } else { named } {
-        let placement = Placement::new(shards)?;
-        let outcome = Bench { programs, options, placement }.measure(&mut tables);
+        let selects = |row: Row| {
+            (options.rows.is_empty() || options.rows.contains(&row))
+                && (!options.shards.is_empty() || row.shard_counts().contains(&shards))
+        };
+        let outcome = Bench::new(programs, &options.method, shards)?.measure(&selects, &mut tables);
         // What was measured before a failure is still worth having.
         outcome.inspect_err(|_| tables.print())?;
     }
@@ -75,7 +95,7 @@ impl Tables {
                     "64 connections, 1M keys, 100 B values and a tenth writes, unless stated. Pairs \
                  are {rival} / shardcached."
                 ),
-                &["Workload", "Shards", "CPU ratio", "CPU ns per key", "1,000 keys/s", "p99 µs"],
+                COMPARED,
             ),
             paced: Table::new(
                 format!("An open loop, at a share of {rival}'s peak rate. Pairs are {rival} / shardcached."),
@@ -134,29 +154,32 @@ fn cpu(sample: &Sample) -> f64 {
     sample.server_ns_per_key
 }
 
+fn thousand_keys(sample: &Sample) -> f64 {
+    sample.keys_per_second / 1e3
+}
+
+type Selects<'a> = &'a dyn Fn(Row) -> bool;
 type Driver = fn(&Load, &Server, Duration, u64) -> Result<Sample>;
 
 /// The measurements at one shard count.
 struct Bench<'a> {
     programs: &'a Programs,
-    options: &'a Options,
+    method: &'a Method,
     placement: Placement,
 }
 
-impl Bench<'_> {
-    fn measure(&self, tables: &mut Tables) -> Result<()> {
-        self.head_to_head(&mut tables.head_to_head)?;
-        self.paced(&mut tables.paced)?;
-        self.protocols(&mut tables.variants)?;
-        self.growth(&mut tables.growth)?;
-        self.idle(&mut tables.idle)?;
-        self.drivers(&mut tables.variants)
+impl<'a> Bench<'a> {
+    fn new(programs: &'a Programs, method: &'a Method, shards: usize) -> Result<Self> {
+        Ok(Self { programs, method, placement: Placement::new(shards)? })
     }
 
-    fn selects(&self, row: Row) -> bool {
-        let Options { rows, shards, .. } = self.options;
-        (rows.is_empty() || rows.contains(&row))
-            && (!shards.is_empty() || row.shard_counts().contains(&self.placement.shards))
+    fn measure(&self, selects: Selects, tables: &mut Tables) -> Result<()> {
+        self.head_to_head(selects, &mut tables.head_to_head)?;
+        self.paced(selects, &mut tables.paced)?;
+        self.protocols(selects, &mut tables.variants)?;
+        self.growth(selects, &mut tables.growth)?;
+        self.idle(selects, &mut tables.idle)?;
+        self.drivers(selects, &mut tables.variants)
     }
 
     fn shards(&self) -> String {
@@ -170,12 +193,12 @@ impl Bench<'_> {
     }
 
     fn start_ours(&self, flags: &str, load: &Load) -> Result<Server> {
-        let flags = format!("{FLAGS} {} {flags}", self.options.server_flags);
+        let flags = format!("{FLAGS} {} {flags}", self.method.server_flags);
         self.filled(self.placement.start(&self.programs.ours, &flags)?, load)
     }
 
     fn start_both(&self, load: &Load) -> Result<[Server; 2]> {
-        let rival = match &self.options.other {
+        let rival = match &self.method.other {
             Some(other) => self.placement.start_other(other)?,
             None => self.placement.start(&self.programs.memcached, FLAGS)?,
         };
@@ -192,19 +215,39 @@ impl Bench<'_> {
             driver(load, server, WARM_UP, 0)?;
         }
         let mut series = std::array::from_fn(|_| Series::default());
-        for round in 1..=self.options.repeats.get() {
+        for round in 1..=self.method.repeats.get() {
             for turn in 0..N {
                 // Nobody always goes first.
                 let at = (turn + round) % N;
                 let (server, load) = &contenders[at];
-                series[at].0.push(driver(load, server, self.options.length, round as u64)?);
+                series[at].0.push(driver(load, server, self.method.length, round as u64)?);
             }
         }
         Ok(series)
     }
 
-    fn head_to_head(&self, table: &mut Table) -> Result<()> {
-        let selected: Vec<_> = HEAD_TO_HEAD.iter().filter(|it| self.selects(it.row)).collect();
+    /// Adds a row to a table with the columns `COMPARED`, and returns the rival's series and ours.
+    fn compare(
+        &self,
+        driver: Driver,
+        servers: &[Server; 2],
+        (name, load): (&str, Load),
+        table: &mut Table,
+    ) -> Result<[Series; 2]> {
+        let [theirs, ours] = self.alternate(driver, servers.each_ref().map(|server| (server, load)))?;
+        table.row([
+            name.into(),
+            self.shards(),
+            theirs.cpu_over(&ours),
+            theirs.beside(&ours, cpu),
+            theirs.beside(&ours, thousand_keys),
+            theirs.beside(&ours, |sample| sample.p99_us),
+        ]);
+        Ok([theirs, ours])
+    }
+
+    fn head_to_head(&self, selects: Selects, table: &mut Table) -> Result<()> {
+        let selected: Vec<_> = HEAD_TO_HEAD.iter().filter(|it| selects(it.row)).collect();
         if selected.is_empty() {
             return Ok(());
         }
@@ -214,26 +257,17 @@ impl Bench<'_> {
                 servers.iter().try_for_each(|server| workload.load.fill(server))?;
             }
             let driver = if workload.row == Row::Connect { Load::run_reconnecting } else { Load::run };
-            let contenders = servers.each_ref().map(|server| (server, workload.load));
-            let [theirs, ours] = self.alternate(driver, contenders)?;
-            table.row([
-                workload.description.into(),
-                self.shards(),
-                theirs.cpu_over(&ours),
-                theirs.beside(&ours, cpu),
-                theirs.beside(&ours, |sample| sample.keys_per_second / 1e3),
-                theirs.beside(&ours, |sample| sample.p99_us),
-            ]);
+            self.compare(driver, &servers, (workload.description, workload.load), table)?;
         }
         Ok(())
     }
 
-    fn paced(&self, table: &mut Table) -> Result<()> {
-        if !self.selects(Row::Paced) {
+    fn paced(&self, selects: Selects, table: &mut Table) -> Result<()> {
+        if !selects(Row::Paced) {
             return Ok(());
         }
         let servers = self.start_both(&SINGLE.load)?;
-        let peak_runs = (0..3).map(|seed| SINGLE.load.run(&servers[0], self.options.length, seed));
+        let peak_runs = (0..3).map(|seed| SINGLE.load.run(&servers[0], self.method.length, seed));
         let peak = median(peak_runs.collect::<Result<Vec<_>>>()?.iter().map(|run| run.keys_per_second));
         for (name, share) in [("A tenth", 0.1), ("Half", 0.5)] {
             let load = Load { batches_per_second: Some(peak * share), ..SINGLE.load };
@@ -253,9 +287,9 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn protocols(&self, table: &mut Table) -> Result<()> {
+    fn protocols(&self, selects: Selects, table: &mut Table) -> Result<()> {
         let protocols = [(Row::Meta, "Meta", Protocol::Meta), (Row::Binary, "Binary", Protocol::Binary)];
-        for (_, name, protocol) in protocols.into_iter().filter(|it| self.selects(it.0)) {
+        for (_, name, protocol) in protocols.into_iter().filter(|it| selects(it.0)) {
             let text = PIPELINE.load;
             let server = self.start_ours("", &text)?;
             let label = format!("{name} against classic text, {}", PIPELINE.description);
@@ -264,8 +298,8 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn drivers(&self, table: &mut Table) -> Result<()> {
-        if !self.selects(Row::Epoll) {
+    fn drivers(&self, selects: Selects, table: &mut Table) -> Result<()> {
+        if !selects(Row::Epoll) {
             return Ok(());
         }
         let uring = self.start_ours("--io uring", &Load::STANDARD)?;
@@ -283,14 +317,14 @@ impl Bench<'_> {
         Ok([label, self.shards(), baseline.median(cpu), variant.median(cpu), ratio])
     }
 
-    fn growth(&self, table: &mut Table) -> Result<()> {
+    fn growth(&self, selects: Selects, table: &mut Table) -> Result<()> {
         let more_keys = Load { keys: 10 * PIPELINE.load.keys, ..PIPELINE.load };
         let more_connections = Load { connections: 5_000, ..SINGLE.load };
         let changes = [
             (Row::Keys, "10 times the keys", PIPELINE, more_keys),
             (Row::Connections, "5,000 connections", SINGLE, more_connections),
         ];
-        for (_, change, base, grown) in changes.into_iter().filter(|it| self.selects(it.0)) {
+        for (_, change, base, grown) in changes.into_iter().filter(|it| selects(it.0)) {
             let [theirs, ours] = self.start_both(&base.load)?;
             let [theirs_grown, ours_grown] = self.start_both(&grown)?;
             let [theirs, ours, theirs_grown, ours_grown] = self.alternate(
@@ -309,15 +343,15 @@ impl Bench<'_> {
         Ok(())
     }
 
-    fn idle(&self, table: &mut Table) -> Result<()> {
-        if !self.selects(Row::Idle) {
+    fn idle(&self, selects: Selects, table: &mut Table) -> Result<()> {
+        if !selects(Row::Idle) {
             return Ok(());
         }
         let [theirs, ours] = self.start_both(&Load::STANDARD)?;
         // Let work left over from filling end.
         sleep(Duration::from_secs(2));
         let (started, before) = (Instant::now(), [theirs.cpu_time()?, ours.cpu_time()?]);
-        sleep(self.options.length.mul_f64(self.options.repeats.get() as f64));
+        sleep(self.method.length.mul_f64(self.method.repeats.get() as f64));
         let share = |cpu: Duration| format!("{:.3}%", 100.0 * cpu.div_duration_f64(started.elapsed()));
         table.row([
             "1M items".into(),
