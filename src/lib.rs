@@ -8,7 +8,7 @@
 //! shard      connections, and the route of their requests to the partitions
 //! observe    stats and metrics
 //! protocol   bytes <-> requests and replies
-//! formats    items and connections <-> bytes, for a file, a successor or a peer
+//! transfer   a cache on its way to a file, a successor or a follower, and back
 //! store      one partition, and the pool that all share
 //! config     the command line
 //! access     accounts
@@ -24,8 +24,6 @@ pub mod base;
 #[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
-pub mod formats;
-#[doc(hidden)]
 pub mod observe;
 #[doc(hidden)]
 pub mod protocol;
@@ -37,6 +35,8 @@ pub mod shard;
 pub mod store;
 #[doc(hidden)]
 pub mod sys;
+#[doc(hidden)]
+pub mod transfer;
 
 /// The lock-free modules take their atomics from here, so that the loom tests can supply others.
 mod sync {

@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// From the bottom up. The first two import nothing.
 const LAYERS: [&str; 10] =
-    ["base", "sys", "access", "config", "store", "formats", "protocol", "observe", "shard", "runtime"];
+    ["base", "sys", "access", "config", "store", "transfer", "protocol", "observe", "shard", "runtime"];
 
 type Module = Vec<String>;
 

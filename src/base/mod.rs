@@ -7,6 +7,7 @@ pub mod curve;
 pub mod flash;
 pub mod holdings;
 pub mod keys;
+pub mod opening;
 pub mod operation;
 pub mod prefix_set;
 pub mod removals;

@@ -9,17 +9,18 @@ use std::sync::Arc;
 pub struct PrefixSet(BTreeSet<Arc<[u8]>>);
 
 impl PrefixSet {
-    pub fn everything() -> Self {
-        Self([Arc::default()].into())
-    }
-
     pub fn count(&self) -> usize {
         self.0.len()
     }
 
     pub fn add(&mut self, prefix: Arc<[u8]>) {
         if !self.covers(&prefix) {
-            self.0.retain(|longer| !longer.starts_with(&prefix));
+            let from_prefix = (Bound::Included(&*prefix), Bound::Unbounded);
+            while let Some(longer) =
+                self.0.range::<[u8], _>(from_prefix).next().filter(|it| it.starts_with(&prefix))
+            {
+                self.0.remove(&Arc::clone(longer));
+            }
             self.0.insert(prefix);
         }
     }
@@ -29,6 +30,14 @@ impl PrefixSet {
         let up_to_key = (Bound::Unbounded, Bound::Included(key));
         !self.0.is_empty()
             && self.0.range::<[u8], _>(up_to_key).next_back().is_some_and(|prefix| key.starts_with(prefix))
+    }
+}
+
+impl FromIterator<Arc<[u8]>> for PrefixSet {
+    fn from_iter<I: IntoIterator<Item = Arc<[u8]>>>(prefixes: I) -> Self {
+        let mut set = Self::default();
+        prefixes.into_iter().for_each(|prefix| set.add(prefix));
+        set
     }
 }
 

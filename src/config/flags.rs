@@ -102,18 +102,21 @@ struct Flags {
     #[arg(short = 'L', long, help_heading = MEMORY)]
     enable_largepages: bool,
 
-    /// Start empty if the cache that -e saved is older than this
+    /// Start empty if the cache that -e saved is older than this [default: 3600]
     #[arg(long, value_name = "SECONDS", help_heading = WARM)]
     max_saved_age: Option<String>,
     /// Take the clients and the cache over from the server at this Unix socket, and wait there for the next
     #[arg(long, value_name = "SOCKET", value_parser = path(), help_heading = WARM)]
     handover: Option<PathBuf>,
-    /// Copy the items of this shardcached or memcached while serving, and follow a shardcached's changes
+    /// Copy the items of this shardcached or memcached while serving, and follow its changes
     #[arg(long, value_name = "HOST:PORT", help_heading = WARM)]
     warm_from: Option<String>,
     /// Copy at most this much a second [default: 0, no limit]
     #[arg(long, value_name = "MEGABYTES", help_heading = WARM)]
     warm_rate: Option<String>,
+    /// Answer misses for the copies while they are further behind than this [default: 5]
+    #[arg(long, value_name = "SECONDS", help_heading = WARM)]
+    warm_max_lag: Option<String>,
     /// Log in there with the first user:password line of this file
     #[arg(long, value_name = "FILE", value_parser = path(), help_heading = WARM)]
     warm_login: Option<PathBuf>,
@@ -339,19 +342,21 @@ impl Flags {
 
     fn warm_from(&self, notes: &mut Vec<String>) -> Result<Option<WarmFrom>, Failure> {
         let rate = given(&self.warm_rate, |text| number("--warm-rate", text, 0..=1_000_000_u64))?;
+        let lag = given(&self.warm_max_lag, |text| number("--warm-max-lag", text, 1..=u32::MAX))?;
         let (login_file, tls_ca, tls_identity) =
             (self.warm_login.clone(), self.warm_tls_ca.clone(), self.warm_tls_cert.clone());
         if tls_identity.is_some() && tls_ca.is_none() {
             return Err(Failure::usage("--warm-tls-cert needs --warm-tls-ca"));
         }
         let Some((host, port)) = given(&self.warm_from, values::source_address)? else {
-            if rate.is_some() || login_file.is_some() || tls_ca.is_some() {
+            if rate.is_some() || lag.is_some() || login_file.is_some() || tls_ca.is_some() {
                 notes.push("the --warm-* flags have no effect without --warm-from".into());
             }
             return Ok(None);
         };
         let bytes_per_second = rate.filter(|&rate| rate > 0).map(|rate| rate * 1_000_000);
-        Ok(Some(WarmFrom { host, port, bytes_per_second, login_file, tls_ca, tls_identity }))
+        let lag_max = Duration::from_secs(lag.unwrap_or(5).into());
+        Ok(Some(WarmFrom { host, port, bytes_per_second, lag_max, login_file, tls_ca, tls_identity }))
     }
 
     fn notes(&self) -> Vec<String> {

@@ -31,7 +31,7 @@ pub struct Config {
     pub evictions: bool,
     pub cas: bool,
     pub memory_file: Option<PathBuf>,
-    /// A saved cache that is more seconds old than this is not loaded.
+    /// A saved cache that is more seconds old than this is not loaded. `None` if the flag is not given.
     pub saved_age_max: Option<u32>,
     pub handover: Option<PathBuf>,
     pub warm_from: Option<WarmFrom>,
@@ -147,6 +147,8 @@ pub struct WarmFrom {
     pub host: String,
     pub port: u16,
     pub bytes_per_second: Option<u64>,
+    /// While it is further behind than this, its copies count as missing.
+    pub lag_max: Duration,
     pub login_file: Option<PathBuf>,
     /// With this, the connection uses TLS.
     pub tls_ca: Option<PathBuf>,

@@ -108,6 +108,7 @@ const OPTIONAL: Table = &[
     ("flash_device_bytes_written", "shardcached_flash_device_written_bytes_total", "Writes, with padding."),
     ("flash_throttled_rounds", "shardcached_flash_throttled_total", "Times a writer waited for the disk."),
     ("warm_active", "shardcached_peer_fill_active", "1 while it copies from a peer or follows one."),
+    ("warm_hidden", "shardcached_peer_fill_hidden", "1 while it is too far behind to serve its copies."),
     ("warm_source_items", "shardcached_peer_fill_source_items", "Items that the peer holds."),
     ("warm_items", "shardcached_peer_fill_items_total", "Items stored from the peer."),
     ("warm_bytes", "shardcached_peer_fill_bytes_total", "Size of the items received from the peer."),

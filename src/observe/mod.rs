@@ -5,7 +5,6 @@ pub mod clients;
 pub mod detail;
 pub mod dump;
 mod escape;
-pub mod followers;
 pub mod hot_keys;
 pub mod latency;
 mod logging;
@@ -15,7 +14,6 @@ pub mod peer;
 pub mod report;
 pub mod stats;
 pub mod usage;
-pub mod warming;
 pub mod watch;
 
 pub use escape::escape;

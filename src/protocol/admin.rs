@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::watch::Watch;
 use crate::base::flash::Setting;
+use crate::base::opening::Opening;
 use crate::base::operation::Ttl;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,8 +23,10 @@ pub enum Admin<'a> {
     },
     Watch(Watch<'a>),
     CloseClient(ClientName),
-    /// `replicate start`
-    StartFeed,
+    /// `replicate start`, for a version that has a greeting.
+    GreetFollower,
+    /// `replicate open`, `rejoin` or `resume`, or `start` for version 1.
+    OpenFeed(Opening),
     /// `replicate next`
     Feed {
         scan_bytes: u32,

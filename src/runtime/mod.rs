@@ -9,7 +9,7 @@
 //! flash/      the flash files, and the threads that write and read them
 //! snapshot/   saving and loading the cache
 //! handover/   passing the sockets and the cache to the next process, over a `channel`
-//! peer_fill/  the thread behind --warm-from
+//! peer_fill   the thread behind --warm-from
 //! importer    the way of items from another server to the shards
 //! secrets     passwords and certificates, and reloading them
 //! notify      what systemd is told

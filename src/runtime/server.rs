@@ -12,17 +12,21 @@ use super::clock::Clock;
 use super::flash::SealRecipient;
 use super::handover::{self, Event, HandoverListener, ItemReceiver, Program};
 use super::host::System;
-use super::peer_fill::{Fill, Source};
+use super::peer_fill::Source;
 use super::secrets::Reloader;
 use super::snapshot::{Load, MemoryFile, Save};
 use super::startup::{PidFile, Predecessor, Prepared};
 use super::threads::{Restart, ShardThreads};
-use super::{monitor, notify, startup};
+use super::{importer, monitor, notify, startup};
 use crate::config::{Config, Failure};
 use crate::observe::log_level;
-use crate::shard::{SHARD_BYTES_MIN, Shared};
+use crate::shard::Shared;
 use crate::store::Pool;
+use crate::store::SHARD_BYTES_MIN;
 use crate::sys::heap;
+use crate::transfer::follow::Restored;
+use crate::transfer::formats::feed::Origin;
+use crate::transfer::formats::handover::Following;
 
 const SIGNALS: [Signal; 6] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP, Signal::SIGUSR2, Signal::SIGCHLD];
@@ -85,7 +89,8 @@ impl Server {
             threads.context().read_flash_from(files)?;
             predecessor.as_ref().map_or_else(|| files.prepare(), |_| Ok(()))?;
         }
-        let fill = source.map(|source| Fill::spawn(source, threads.context(), clock)).transpose()?;
+        let login = source.as_ref().and_then(|source| source.login.clone());
+        let fill = source.map(Source::spawn).transpose()?;
 
         // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
         let mut restart = Restart {
@@ -94,26 +99,40 @@ impl Server {
         };
         let mut item_receiver = None;
         if let Some(predecessor) = predecessor {
-            let begun = memory_file
-                .as_deref()
-                .map_or(Ok(()), MemoryFile::discard_saved)
-                .and_then(|()| ItemReceiver::begin(predecessor, &listeners, threads.context(), clock));
+            let begun = ItemReceiver::begin(predecessor, &listeners, threads.context(), clock);
             (item_receiver, restart.takeover) =
                 begun.map_err(|error| Failure::system(format!("cannot take over: {error}")))?.unzip();
+            if let Some(Err(error)) = memory_file.as_deref().map(MemoryFile::discard_saved) {
+                log::error!("cannot remove the cache that an earlier server saved under -e: {error}");
+            }
         } else {
             restart.load = memory_file.as_ref().map(|file| Load::begin(file, &shared)).transpose()?.flatten();
             let seal = restart.load.as_ref().and_then(|load| load.flash_seal());
             threads.context().start_flash((seal, SealRecipient::SavedCache), clock)?;
         }
-        match fill {
-            // Copies could not be told from what clients have written before, and would bring deleted keys back.
-            Some(_) if restart.takeover.is_some() || restart.load.is_some() => {
-                log::warn!("--warm-from has no effect: the cache comes from a predecessor or from -e");
-            }
-            fill => fill.into_iter().for_each(Fill::begin),
-        }
+        let begin_transfers = |origin, restored| {
+            let (id, sink) =
+                (RandomState::new().hash_one("id").max(2), importer::sink(threads.context(), clock));
+            shared.begin_transfers(id, (origin, restored), login, sink)
+        };
         let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
-        threads.start(listeners, datagram_sockets, restart);
+        let follower = if let Some(load) = restart.load.clone() {
+            threads.start(listeners, datagram_sockets, restart);
+            load.finish(|| match load.is_intact() {
+                true => begin_transfers(Origin::Saved, Restored::Items(Following::Nobody)),
+                false => begin_transfers(Origin::Empty, Restored::Nothing),
+            })
+        } else {
+            let follower = match &item_receiver {
+                Some(receiver) => begin_transfers(Origin::Other, Restored::Items(receiver.following)),
+                None => begin_transfers(Origin::Empty, Restored::Nothing),
+            };
+            threads.start(listeners, datagram_sockets, restart);
+            follower
+        };
+        if let Some((fill, follower)) = fill.zip(follower) {
+            fill.send(follower).expect("it waits for this");
+        }
         shared.warming.is_loading.store(false, Relaxed);
         flash.filter(|_| item_receiver.is_none()).inspect(|files| files.flash().end_inheritance());
         let pid_file = pid_file.unwrap_or_else(|| status_files.write());
@@ -161,9 +180,6 @@ impl Server {
                 Event::Signal(_) => return self.stop(),
                 Event::Successor(successor) => {
                     self.handover = None;
-                    if self.threads.context().shared().warming.stop_fill() {
-                        log::warn!("the peer fill ends here: a successor does not go on with it");
-                    }
                     return handover::give(successor, self.threads.context(), self.clock);
                 }
             }

@@ -4,7 +4,6 @@
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
-use super::detached::InheritedState;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -14,6 +13,7 @@ use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
 use crate::observe::report::BeforeReset;
 use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
+use crate::transfer::handover::InheritedState;
 
 pub type ConnectionId = usize;
 

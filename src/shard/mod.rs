@@ -12,7 +12,6 @@
 mod client;
 mod context;
 mod control;
-mod detached;
 mod flash;
 mod message;
 mod output;
@@ -28,12 +27,10 @@ use std::sync::mpsc::Sender;
 
 pub use client::Endpoint;
 pub use context::{AcceptedSocket, ConnectionId, Notice};
-pub use detached::{Detached, DetachedBytes, InheritedState};
 pub use flash::Job;
-pub use message::{Entry, Import, Imported, Message, Requester, Task, TaskResult, WhenFull};
+pub use message::{Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
-pub use route::Wanted;
-pub use shared::{Host, SHARD_BYTES_MIN, Shared};
+pub use shared::{Host, Shared};
 
 use self::client::{Clients, Work};
 use self::context::Context;
@@ -47,6 +44,8 @@ use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::Report;
 use crate::protocol::{Group, Parser};
 use crate::store::Store;
+use crate::transfer::handover::{Detached, InheritedState, Wanted};
+use crate::transfer::intake::Delivery;
 
 /// How soon to look again while requests wait for memory to be freed.
 const STARVED_RETRY_MICROS: u64 = 100;
@@ -266,16 +265,14 @@ impl Shard {
         for letter in self.shared.inbox(self.number).collect() {
             match letter.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
-                Message::Task(requester, task) => self.tasks.add(requester, task),
-                Message::BeginFill { flushes } => self.tasks.begin_imports(flushes),
-                Message::Import(import) => self.tasks.imports().add(import),
-                Message::DropFilledItems(prefixes, done) => {
-                    self.tasks.imports().drop_filled_items(prefixes, done)
-                }
-                Message::Moved(rounds) => self.router.release_awaited(Some(rounds), &mut self.cx),
-                Message::EndOfImports => {
-                    self.tasks.imports().end();
-                    self.router.release_awaited(None, &mut self.cx);
+                Message::Task(requester, task) => self.tasks.add(requester, task, &self.shared),
+                Message::Delivery(delivery) => {
+                    match delivery {
+                        Delivery::Moved(rounds) => self.router.release_awaited(Some(rounds), &mut self.cx),
+                        Delivery::EndOfHandover => self.router.release_awaited(None, &mut self.cx),
+                        _ => {}
+                    }
+                    self.tasks.accept(delivery);
                 }
                 Message::Result(number, result) => {
                     let is_broken = |id| self.clients.is_broken(id);
@@ -422,9 +419,8 @@ impl Shard {
             .run_patiently(&mut self.router, &mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
     }
 
-    /// Call it before serving, if a predecessor has the items. `flushes` is their generation here.
-    pub fn take_over(&mut self, flushes: u32, predecessor: Sender<Wanted>) {
-        self.tasks.begin_imports(flushes);
+    /// Call it before serving, if a predecessor has the items.
+    pub fn take_over(&mut self, predecessor: Sender<Wanted>) {
         self.router.await_items(predecessor);
     }
 
@@ -435,6 +431,10 @@ impl Shard {
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         self.clients.ids()
+    }
+
+    pub fn followers(&self) -> Vec<ConnectionId> {
+        self.broadcasts.followers()
     }
 
     /// Makes a connection close once it has been answered, unless it is in the middle of a request.

@@ -1,7 +1,7 @@
 //! What all shards of a server share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
 
 use crossbeam_utils::CachePadded;
 
@@ -13,13 +13,16 @@ use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Config;
 use crate::observe::audit::Audit;
-use crate::observe::followers::Followers;
 use crate::observe::stats::{Process, Server};
-use crate::observe::warming::Warming;
 use crate::observe::watch::Watchers;
 use crate::store::{Pool, Rules, Store};
 use crate::sys::inbox::{Inbox, Letter};
 use crate::sys::latch::Guard;
+use crate::transfer::feed::Followers;
+use crate::transfer::follow::{Follower, Restored};
+use crate::transfer::formats::feed::Origin;
+use crate::transfer::sink::Sink;
+use crate::transfer::warming::Warming;
 
 /// What a shard asks of the system, for rare commands only.
 pub trait Host: Send + Sync {
@@ -51,18 +54,14 @@ pub struct Shared {
     pub records_detail: AtomicBool,
     pub watchers: Arc<Watchers>,
     pub audit: Audit,
-    pub restored_items: AtomicU64,
-    pub warming: Warming,
-    pub followers: Followers,
+    pub warming: Arc<Warming>,
+    pub followers: Arc<Followers>,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
     /// Stream connections by shard, side by side because only accepting reads them all.
     loads: Box<[AtomicU32]>,
     inboxes: Box<[CachePadded<Inbox<Message>>]>,
 }
-
-/// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
-pub const SHARD_BYTES_MIN: usize = 256 << 10;
 
 fn rules(config: &Config) -> Rules {
     let Config { item_bytes_max, cas, evictions, track_sizes, .. } = *config;
@@ -87,9 +86,8 @@ impl Shared {
             records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
-            restored_items: AtomicU64::new(0),
-            warming: Warming::default(),
-            followers: Followers::default(),
+            warming: Arc::default(),
+            followers: Arc::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
             loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
@@ -105,9 +103,34 @@ impl Shared {
         self.inboxes.len()
     }
 
-    /// A partition, while no shard runs.
-    pub fn idle_store(&self, partition: usize) -> Guard<'_, Store> {
-        self.partitions.latch(partition).try_enter_first(false).expect("no shard runs")
+    /// The partitions, while no shard runs.
+    pub fn idle_stores(&self) -> Vec<Guard<'_, Store>> {
+        let enter =
+            |partition| self.partitions.latch(partition).try_enter_first(false).expect("no shard runs");
+        (0..self.shards()).map(enter).collect()
+    }
+
+    /// Call it before the shards start, so that no write of a client goes unnoted. `id` is random, and above 1.
+    ///
+    /// Returns the machine that follows `--warm-from`, for the caller to drive.
+    pub fn begin_transfers(
+        &self,
+        id: u64,
+        (origin, restored): (Origin, Restored),
+        login: Option<Vec<u8>>,
+        mut sink: Sink,
+    ) -> Option<Follower> {
+        let generation = self.pool.flushes.read(sink.now().seconds).generation();
+        let source = self.config.warm_from.as_ref();
+        let follower = source.and_then(|source| {
+            Follower::begin(source, login, restored, sink, (&self.warming, &self.followers))
+        });
+        self.followers.begin(id, if follower.is_some() { Origin::Other } else { origin }, generation);
+        for mut store in self.idle_stores() {
+            store.list_first_changes();
+            store.track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));
+        }
+        follower
     }
 
     pub fn inbox(&self, shard: usize) -> &Inbox<Message> {
@@ -161,7 +184,7 @@ impl Shared {
             connections: self.connections(),
             is_accepting: self.is_accepting.load(Relaxed),
             watchers: self.watchers.count(),
-            restored_items: self.restored_items.load(Relaxed),
+            restored_items: self.warming.restored_items.load(Relaxed),
             warming: &self.warming,
             followers: self.followers.count(),
             records_detail: self.records_detail.load(Relaxed),

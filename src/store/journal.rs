@@ -6,6 +6,7 @@
 use std::mem;
 use std::ops::RangeInclusive;
 use std::sync::Weak;
+use std::sync::atomic::AtomicU64;
 
 use hashbrown::HashTable;
 
@@ -18,90 +19,103 @@ const ENTRY_OVERHEAD_BYTES: usize = 12;
 /// A follower's journals may together take one part in this many of the limit, within these bounds.
 const LIMIT_SHARE: usize = 64;
 const ALL_BYTES: RangeInclusive<usize> = 4 << 20..=64 << 20;
+/// Every server lists its first changes, for a follower of the one that was at its address before.
+const FIRST_BYTES: usize = 1 << 20;
+const FIRST_CHANGES: usize = 64 << 10;
+/// A journal whose follower leaves a change for this long is given up.
+const AGE_MICROS_MAX: u64 = 60_000_000;
 /// What an empty list may keep allocated.
 const SPARE_BYTES_MAX: usize = 16 << 10;
 
-/// The journal is dropped once this is gone.
-pub type Lease = Weak<()>;
+/// The id of a follower. Its journal is dropped once this is gone.
+pub type Lease = Weak<AtomicU64>;
 
+#[derive(Clone)]
 pub struct Journal {
-    pub(super) lease: Lease,
+    /// `None` for that of the first changes.
+    pub(super) lease: Option<Lease>,
     hasher: KeyHasher,
     bytes_max: usize,
+    changes_left: usize,
     /// Each key follows a byte with its length.
     incoming: Vec<u8>,
     places: HashTable<u32>,
-    /// What `incoming` held at `outgoing_micros`, of which `taken` bytes are done with.
+    /// An earlier `incoming`, of which `taken` bytes are done with.
     outgoing: Vec<u8>,
     taken: usize,
+    /// When each list got its first key, or `MAX`.
+    incoming_micros: u64,
     outgoing_micros: u64,
-    current_micros: u64,
-    is_lost: bool,
 }
 
 fn key_at(list: &[u8], place: usize) -> &[u8] {
     &list[place + 1..][..usize::from(list[place])]
 }
 
+fn bytes_max(pool: &Pool) -> usize {
+    (pool.budget.limit() / LIMIT_SHARE).clamp(*ALL_BYTES.start(), *ALL_BYTES.end()) / pool.budget.shards()
+}
+
 impl Journal {
-    pub(super) fn new(lease: Lease, pool: &Pool, now_micros: u64) -> Self {
-        let all_bytes = (pool.budget.limit() / LIMIT_SHARE).clamp(*ALL_BYTES.start(), *ALL_BYTES.end());
-        let (hasher, bytes_max) = (pool.hasher(), all_bytes / pool.budget.shards());
-        let (incoming, places, outgoing) = Default::default();
-        let (outgoing_micros, current_micros) = (now_micros, now_micros);
+    /// That of the first changes.
+    pub(super) fn new(pool: &Pool) -> Self {
         Self {
-            lease,
-            hasher,
-            bytes_max,
-            incoming,
-            places,
-            outgoing,
+            lease: None,
+            hasher: pool.hasher(),
+            bytes_max: FIRST_BYTES / pool.budget.shards(),
+            changes_left: FIRST_CHANGES / pool.budget.shards(),
+            incoming: Vec::new(),
+            places: HashTable::new(),
+            outgoing: Vec::new(),
             taken: 0,
-            outgoing_micros,
-            current_micros,
-            is_lost: false,
+            incoming_micros: u64::MAX,
+            outgoing_micros: u64::MAX,
         }
     }
 
-    pub(super) fn add(&mut self, key: Key) {
+    pub(super) fn leased(self, lease: Lease, pool: &Pool) -> Self {
+        Self { lease: Some(lease), bytes_max: bytes_max(pool), changes_left: usize::MAX, ..self }
+    }
+
+    /// False if it must be dropped.
+    pub(super) fn add(&mut self, key: Key, now_micros: u64) -> bool {
         let Self { incoming, places, hasher, .. } = self;
-        if self.is_lost || places.find(key.hash, |&at| key_at(incoming, at as usize) == key.bytes).is_some() {
-            return;
+        if places.find(key.hash, |&at| key_at(incoming, at as usize) == key.bytes).is_none() {
+            places.insert_unique(key.hash, incoming.len() as u32, |&at| {
+                hasher.hash(key_at(incoming, at as usize))
+            });
+            incoming.push(key.bytes.len() as u8);
+            incoming.extend_from_slice(key.bytes);
         }
-        places
-            .insert_unique(key.hash, incoming.len() as u32, |&at| hasher.hash(key_at(incoming, at as usize)));
-        incoming.push(key.bytes.len() as u8);
-        incoming.extend_from_slice(key.bytes);
-        if incoming.len() + places.len() * ENTRY_OVERHEAD_BYTES + self.outgoing.len() > self.bytes_max {
-            self.lose();
-        }
+        self.incoming_micros = self.incoming_micros.min(now_micros);
+        self.changes_left -= 1;
+        incoming.len() + places.len() * ENTRY_OVERHEAD_BYTES + self.outgoing.len() <= self.bytes_max
+            && self.changes_left > 0
+            && now_micros <= self.incoming_micros.min(self.outgoing_micros) + AGE_MICROS_MAX
+            && self.lease.as_ref().is_none_or(|lease| lease.strong_count() > 0)
     }
 
-    pub(super) fn lose(&mut self) {
-        (self.incoming, self.places, self.outgoing, self.taken) = Default::default();
-        self.is_lost = true;
-    }
-
-    /// Hands over keys, oldest first, for as long as `take` wants more. Returns the time before which
-    /// every change has been taken, or `None` if some have gone unlisted.
-    pub(super) fn take(&mut self, now_micros: u64, mut take: impl FnMut(Key) -> bool) -> Option<u64> {
-        if self.outgoing.is_empty() {
-            mem::swap(&mut self.incoming, &mut self.outgoing);
-            self.places.clear();
-            self.places.shrink_to(SPARE_BYTES_MAX / ENTRY_OVERHEAD_BYTES, |_| unreachable!("it is empty"));
-            self.outgoing_micros = now_micros;
-        }
+    /// Hands over keys, oldest first, for as long as `take` wants more. Returns when the oldest change
+    /// that is left was made, or `MAX`.
+    pub(super) fn take(&mut self, mut take: impl FnMut(Key) -> bool) -> u64 {
         let mut wants_more = true;
-        while wants_more && self.taken < self.outgoing.len() {
+        while wants_more && !(self.outgoing.is_empty() && self.incoming.is_empty()) {
+            if self.outgoing.is_empty() {
+                mem::swap(&mut self.incoming, &mut self.outgoing);
+                self.places.clear();
+                self.places
+                    .shrink_to(SPARE_BYTES_MAX / ENTRY_OVERHEAD_BYTES, |_| unreachable!("it is empty"));
+                self.outgoing_micros = mem::replace(&mut self.incoming_micros, u64::MAX);
+            }
             let bytes = key_at(&self.outgoing, self.taken);
             self.taken += 1 + bytes.len();
             wants_more = take(Key { bytes, hash: self.hasher.hash(bytes) });
+            if self.taken == self.outgoing.len() {
+                self.outgoing.clear();
+                self.outgoing.shrink_to(SPARE_BYTES_MAX);
+                (self.taken, self.outgoing_micros) = (0, u64::MAX);
+            }
         }
-        if self.taken == self.outgoing.len() {
-            self.outgoing.clear();
-            self.outgoing.shrink_to(SPARE_BYTES_MAX);
-            (self.taken, self.current_micros) = (0, self.outgoing_micros);
-        }
-        (!self.is_lost).then_some(self.current_micros)
+        self.incoming_micros.min(self.outgoing_micros)
     }
 }

@@ -27,6 +27,7 @@ use std::sync::Arc;
 pub use commands::Applied;
 pub use housekeeping::WorkLeft;
 pub use index::IndexHint;
+pub use journal::Lease;
 pub use log::record::HEADER_BYTES;
 pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
@@ -35,6 +36,7 @@ pub use memory::transit::{Pass, Transit};
 pub use portable::Portable;
 pub use scan::Verdict;
 pub use survey::Survey;
+pub use tracking::CopyState;
 
 use self::access::StoreAccess;
 use self::cas::CasSequence;
@@ -42,8 +44,7 @@ use self::commands::Transaction;
 use self::flash::Victim;
 use self::flash_read::Read;
 use self::housekeeping::Housekeeper;
-use self::items::{Found, Items};
-use self::journal::{Journal, Lease};
+use self::items::Items;
 use self::memory::flushes::FlushState;
 use self::mrc::Access;
 use self::sampler::Sampler;
@@ -51,8 +52,10 @@ use self::tracking::{Tracking, Written};
 use crate::base::counters::Counters;
 use crate::base::flash::Setting;
 use crate::base::holdings::Holdings;
-use crate::base::operation::{Item, Key, Now, Op, SizeLimit};
-use crate::base::prefix_set::PrefixSet;
+use crate::base::operation::{Item, Key, Now, Op, Outcome, SizeLimit};
+
+/// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
+pub const SHARD_BYTES_MIN: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Rules {
@@ -77,8 +80,7 @@ struct Parts {
     items: Items,
     housekeeper: Housekeeper,
     sampler: Sampler,
-    /// While it has followers, or is filled from a peer.
-    tracking: Option<Box<Tracking>>,
+    tracking: Tracking,
 }
 
 impl Store {
@@ -96,7 +98,7 @@ impl Store {
                 items,
                 housekeeper,
                 sampler: Sampler::new(number, flushes.generation()),
-                tracking: None,
+                tracking: Tracking::default(),
             }),
         }
     }
@@ -111,6 +113,11 @@ impl Store {
             &mut self.cas,
             &self.size_limit,
         )
+    }
+
+    #[inline]
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
     }
 
     #[inline]
@@ -175,26 +182,43 @@ impl Store {
         inline: &[u8],
         body: Option<Body>,
     ) -> Applied<'a> {
-        if op.may_change() && self.parts.tracking.is_some() {
-            self.track(op, key);
+        let mut key = key;
+        if op.may_change() && self.parts.tracking.is_on() {
+            return self.apply_tracked(counters, op, key, inline, body);
+        } else if self.parts.tracking.hides(key.hash, self.now) {
+            // No item has an empty key.
+            key.bytes = &[];
         }
         commands::apply(self.begin(counters), op, key, inline, body)
     }
 
     #[cold]
     #[inline(never)]
-    fn track(&mut self, op: &Op, key: Key) {
-        let (Parts { items, tracking, .. }, now) = (&mut *self.parts, self.now);
-        let old = || {
-            items
-                .find(key)
-                .map(|found| items.view(&found).0.without_value())
-                .filter(|old| old.expiry > now.seconds)
-        };
-        tracking.take_if(|tracking| {
-            tracking.note_request(op, key, old, now);
-            tracking.is_idle()
-        });
+    fn apply_tracked<'a>(
+        &'a mut self,
+        counters: &'a mut Counters,
+        op: &Op,
+        mut key: Key,
+        inline: &[u8],
+        body: Option<Body>,
+    ) -> Applied<'a> {
+        let (Parts { items, housekeeper, sampler, tracking, .. }, now) = (&mut *self.parts, self.now);
+        tracking.note_change(key, now);
+        if tracking.hides(key.hash, now) {
+            match tracking::outdates_copies(op, &Outcome::Missing, now) {
+                true => _ = items.find(key).inspect(|found| items.remove(found)),
+                false => key.bytes = &[],
+            }
+        }
+        let access = StoreAccess { items, counters, now };
+        let transaction = Transaction::new(access, housekeeper, sampler, &mut self.cas, &self.size_limit);
+        let applied = commands::apply(transaction, op, key, inline, body);
+        if let Some(written) =
+            tracking.written.as_mut().filter(|_| tracking::outdates_copies(op, &applied.0, now))
+        {
+            written.add(key.hash);
+        }
+        applied
     }
 
     /// What a key holds, even if that has expired. It changes and counts nothing.
@@ -281,7 +305,8 @@ impl Store {
 
     /// Lends a plain item for the rest of this second and generation, under the stamp value returned.
     pub fn lend(&mut self, key: Key, value_len_max: usize) -> Option<(Item<'_>, u64)> {
-        self.parts.items.lend(key, value_len_max, self.now.seconds)
+        let Parts { items, tracking, .. } = &mut *self.parts;
+        tracking.written.is_none().then(|| items.lend(key, value_len_max, self.now.seconds))?
     }
 
     pub fn items(&self) -> usize {
@@ -340,58 +365,44 @@ impl Store {
         scan::walk(&mut self.parts.items, self.now, cursor, visit, |_| unreachable!("it only looks"))
     }
 
-    /// Lists the keys that change from now on, in a part of the limit, for as long as `lease` holds.
-    pub fn open_journal(&mut self, lease: Lease) {
-        let journal = Journal::new(lease, &self.pool, self.now.micros);
-        self.parts.tracking.get_or_insert_default().journals.push(journal);
+    /// Lists the first keys that change, for a journal that is opened `from_start`.
+    pub fn list_first_changes(&mut self) {
+        self.parts.tracking.list_first_changes(&self.pool);
     }
 
-    /// Shows `take` changed keys, with what they hold, for as long as it wants more. Returns the time up
-    /// to which the follower has then been shown all, or `None` if some changes have gone unlisted.
+    /// Lists the keys that change, in a part of the limit, for as long as `lease` holds.
+    pub fn open_journal(&mut self, lease: Lease, from_start: bool) {
+        self.parts.tracking.open_journal(lease, from_start, &self.pool);
+    }
+
+    /// Shows `take` changed keys, with what they hold, for as long as it wants more. Returns when the oldest
+    /// change that is left was made, or `MAX`. `None` if some changes have gone unlisted.
     pub fn take_changes(
         &mut self,
         lease: &Lease,
         mut take: impl FnMut(&[u8], Option<(Portable, Option<&Body>)>) -> bool,
     ) -> Option<u64> {
         let Parts { items, tracking, .. } = &mut *self.parts;
-        let journal = tracking.as_mut()?.journals.iter_mut().find(|journal| journal.lease.ptr_eq(lease))?;
-        journal.take(self.now.micros, |key| {
-            take(key.bytes, items.find(key).map(|found| portable::view(items, &found)))
-        })
+        let take = |key: Key| take(key.bytes, items.find(key).map(|found| portable::view(items, &found)));
+        tracking.journal(lease).map(|journal| journal.take(take))
     }
 
-    /// While it is on, the keys that clients write are kept apart from those of copies from a peer.
-    pub fn track_writes(&mut self, is_on: bool) {
-        self.parts.tracking.get_or_insert_default().written = is_on.then(|| Written::new(&self.pool));
-        self.parts.tracking.take_if(|tracking| tracking.is_idle());
+    /// With a `state`, the keys that clients write are kept apart from those of copies from a source.
+    pub fn track_copies(&mut self, state: Option<Arc<CopyState>>) {
+        self.parts.tracking.written = state.map(|state| Box::new(Written::new(&self.pool, state)));
     }
 
-    /// Whether clients have written more keys than `track_writes` can remember.
-    pub fn has_lost_track(&self) -> bool {
-        self.parts.tracking.as_ref().is_some_and(|tracking| tracking.has_lost_track())
-    }
-
-    /// Removes the copy that a key has. False if a client has written the key, which no copy may then have.
     #[inline]
-    pub fn clear_for_fill(&mut self, key: Key) -> bool {
-        let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return true };
-        let is_free = !tracking.has_lost_track() && !tracking.is_written(key.hash);
-        if is_free {
-            tracking.note_change(key);
-            items.find(key).inspect(|found| items.remove(found));
-        }
-        is_free
+    pub fn may_be_written(&self, hash: u64) -> bool {
+        self.parts.tracking.written.as_ref().is_some_and(|written| written.may_have(hash))
     }
 
-    /// A slice of a walk that removes the items under `prefixes`, but for those known to be written by clients.
-    pub fn drop_filled_items(&mut self, cursor: u64, prefixes: &PrefixSet) -> Option<u64> {
-        let Parts { items, tracking: Some(tracking), .. } = &mut *self.parts else { return None };
-        tracking.journals.iter_mut().for_each(Journal::lose);
-        let visit = |items: &Items, found: &Found| {
-            let is_dropped = prefixes.covers(items.key(found)) && !tracking.is_written(found.hash);
-            if is_dropped { Verdict::Remove } else { Verdict::Keep }
-        };
-        scan::walk(items, self.now, cursor, visit, |_| {})
+    /// Removes what a key holds, on behalf of the server with the id `source`.
+    #[inline]
+    pub fn remove_for(&mut self, source: u64, key: Key) {
+        let Parts { items, tracking, .. } = &mut *self.parts;
+        tracking.note_copy(source, key, self.now);
+        items.find(key).inspect(|found| items.remove(found));
     }
 
     pub fn start_survey(&self) -> Survey {
@@ -413,19 +424,9 @@ impl Store {
         portable::allocate(self.begin(counters), value_len)
     }
 
-    /// Stores an exported item, whose value is `body` and then `item.inline`. False if it found no room.
+    /// Stores an exported item, whose value is `body` and then `item.inline`. False if it found no room,
+    /// which it does not need if it `overdraws`.
     pub fn import(
-        &mut self,
-        counters: &mut Counters,
-        hash: u64,
-        portable: Portable,
-        body: Option<Body>,
-    ) -> bool {
-        portable::import(self.begin(counters), hash, portable, body, false)
-    }
-
-    /// The same while serving. With `overdraws` it is stored even if there is no room.
-    pub fn import_while_serving(
         &mut self,
         counters: &mut Counters,
         hash: u64,

@@ -6,7 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 use nix::unistd::geteuid;
-use shardcached::formats::handover::{CONNECTION, END, FROZEN, HELLO, ITEMS, MOVED, OFFER, TAKE, WANTED};
+use shardcached::transfer::formats::handover::{
+    CONNECTION, END, FROZEN, HELLO, ITEMS, MOVED, OFFER, TAKE, WANTED,
+};
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::{Client, PATIENCE, Server, Signal, eventually};
@@ -42,6 +44,17 @@ fn a_successor_that_fails_to_start_leaves_the_server_as_it_was() {
     }
     let _new = site.replace(old, "-e cache");
     assert_eq!(client.get("k").unwrap(), b"v");
+}
+
+#[test]
+fn a_server_on_other_addresses_does_not_take_over() {
+    let site = Site::new();
+    let (old, mut client) = (site.start(""), site.client());
+    client.set("k", "v");
+    let mut other = Server::spawn(&["--handover", site.path("handover").to_str().unwrap()]);
+    assert_eq!(other.wait().code(), Some(71));
+    assert!(other.log().contains("listens on none of this server's addresses"));
+    assert_eq!((client.get("k"), site.client().stat("pid")), (Some("v".into()), old.pid().into()));
 }
 
 #[test]
@@ -89,17 +102,20 @@ fn only_the_same_user_takes_over() {
 #[test]
 fn a_server_that_is_stopping_refuses_and_saves() {
     let site = Site::new();
-    let mut old = site.start("-e cache");
-    site.client().set("k", "v");
-    let relay = Relay::holding(&site, OFFER, 0);
-    let mut new = site.spawn(&format!("-e cache {THROUGH_RELAY}"));
-    relay.await_hold();
-    assert_eq!(old.stop(Signal::SIGTERM).code(), Some(0));
-    relay.hurry();
-    assert_eq!(new.wait().code(), Some(71));
-    assert!(new.log().contains("it is stopping"));
+    fs::write(site.path("other"), "an older cache").unwrap();
+    for file in ["cache", "other"] {
+        let mut old = site.start("-e cache");
+        site.client().set(file, "v");
+        let relay = Relay::holding(&site, OFFER, 0);
+        let mut new = site.spawn(&format!("-e {file} {THROUGH_RELAY}"));
+        relay.await_hold();
+        assert_eq!(old.stop(Signal::SIGTERM).code(), Some(0));
+        relay.hurry();
+        assert_eq!(new.wait().code(), Some(71));
+        assert!(new.log().contains("it is stopping"));
+    }
     let _third = site.start("-e cache");
-    assert_eq!(site.client().get("k").unwrap(), b"v");
+    assert!(site.client().stat("curr_items") == 2 && site.path("other").exists());
 }
 
 /// Starts a handover, and holds it. From the successor's start on, a client is changing the last two keys.

@@ -1,6 +1,6 @@
 //! What becomes of the items, and of commands that come before they have moved.
 
-use shardcached::formats::handover::ITEMS;
+use shardcached::transfer::formats::handover::ITEMS;
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::{PATIENCE, Signal, eventually};
@@ -98,6 +98,35 @@ fn a_prefix_that_is_being_deleted_does_not_come_back() {
     let _new = site.replace(old, "");
     prefixes.for_each(|_| assert_eq!(client.read_line(), "OK"));
     assert_eq!(count_held(&mut client, 0..100_000, 10), 100_000 - 300 * 111);
+}
+
+#[test]
+fn more_deleted_prefixes_than_it_can_remember_lose_no_other_item() {
+    const PREFIXES: usize = 4200;
+    let site = Site::new();
+    let (mut old, mut client) = (site.start("-m 8"), site.client());
+    fill(&mut client, 0..20_000, 100);
+    let relay = Relay::slow(&site);
+    let new = site.start(&format!("-m 8 {THROUGH_RELAY}"));
+    let others = (1..PREFIXES).map(|number| format!("delete_prefix other:{number}:\r\n"));
+    client.send(others.collect::<String>() + "delete_prefix key:1999\r\n");
+    (0..4096).for_each(|_| assert_eq!(client.read_line(), "OK"));
+    relay.hurry();
+    (4096..PREFIXES).for_each(|_| assert_eq!(client.read_line(), "OK"));
+    await_log(&new, "took over");
+    assert_eq!((old.wait().code(), count_held(&mut client, 0..20_000, 100)), (Some(0), 20_000 - 11));
+}
+
+#[test]
+fn a_limit_that_a_command_has_set_stays_until_the_flag_changes() {
+    let site = Site::new();
+    let (old, mut client) = (site.start("-m 8"), site.client());
+    assert_eq!(client.line("cache_memlimit 32"), "OK");
+    fill(&mut client, 0..20_000, 1000);
+    let second = site.replace(old, "-m 8");
+    assert_eq!((count_held(&mut client, 0..20_000, 1000), client.stat("limit_maxbytes")), (20_000, 32 << 20));
+    let _third = site.replace(second, "-m 16");
+    assert_eq!(client.stat("limit_maxbytes"), 16 << 20);
 }
 
 #[test]

@@ -9,9 +9,9 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use shardcached::formats::frame;
-use shardcached::formats::handover::{ITEMS, LARGE_ITEM, MOVED, WANTED};
 use shardcached::sys::descriptors;
+use shardcached::transfer::formats::frame;
+use shardcached::transfer::formats::handover::{ITEMS, LARGE_ITEM, MOVED, WANTED};
 
 use crate::Site;
 use crate::support::PATIENCE;

@@ -5,8 +5,8 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
-use shardcached::formats::frame;
 use shardcached::sys::descriptors;
+use shardcached::transfer::formats::frame;
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::Client;
@@ -83,7 +83,7 @@ fn a_later_successor_is_spoken_to_in_this_version() {
     socket.write_all(&[&frame::head(1, hello.len())[..], &hello].concat()).unwrap();
     let (kind, offer) = read_frame(&mut socket);
     let version: u32 = frame::Fields::decode(&offer).unwrap().number(1).unwrap();
-    assert_eq!((kind, version), (2, shardcached::formats::handover::VERSION));
+    assert_eq!((kind, version), (2, shardcached::transfer::formats::handover::VERSION));
 }
 
 #[test]
@@ -102,6 +102,6 @@ fn record() {
     let new = site.start(&format!("-Y users {THROUGH_RELAY}"));
     await_log(&new, "took over");
     old.wait();
-    let name = format!("tests/handover/version-{}.stream", shardcached::formats::handover::VERSION);
+    let name = format!("tests/handover/version-{}.stream", shardcached::transfer::formats::handover::VERSION);
     std::fs::write(name, relay.sent_to_successor()).unwrap();
 }

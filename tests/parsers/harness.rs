@@ -15,7 +15,7 @@ use std::sync::Arc;
 use shardcached::access::{Accounts, password_file};
 use shardcached::config::{Config, Protocol};
 use shardcached::protocol::udp;
-use shardcached::shard::SHARD_BYTES_MIN;
+use shardcached::store::SHARD_BYTES_MIN;
 
 use self::cluster::{Client, Cluster, SECOND_MICROS};
 

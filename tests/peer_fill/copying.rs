@@ -6,7 +6,7 @@ use std::time::Instant;
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::proxy::Proxy;
-use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually};
+use crate::support::{Client, PATIENCE, Port, Server, eventually};
 use crate::{await_current, await_state, count_held, fill, key, readiness, start, start_from, value};
 
 /// Runs `test` with a source, a proxy before it, and the state that follows the copy.
@@ -50,13 +50,9 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
             client.line(&format!("mg {key} f t")).strip_prefix("HD f4294967295 t").unwrap().parse().unwrap();
         assert!((4900..=5000).contains(&ttl), "{ttl}");
     }
-    let stats = client.stats();
-    assert_eq!(
-        ["curr_items", "warm_items", "warm_source_items"].map(|name| stats.number(name)),
-        [20_015, 20_015, 20_016]
-    );
+    assert_eq!(["curr_items", "warm_source_items"].map(|name| client.stat(name)), [20_015, 20_016]);
     assert!(node.log().contains("peer fill: copied 20015 items"));
-    assert_eq!(client.line("mg lease"), "EN");
+    assert_eq!([client.line("mg lease"), client.line("warm_stop")], ["EN", "OK"]);
     for server in [&mut client, &mut *source] {
         assert!(server.line("mg stale").contains('W'), "a client can still win the right to refill it");
     }
@@ -179,17 +175,39 @@ fn the_rate_limit_holds() {
 }
 
 #[test]
-fn a_node_that_restarts_with_its_saved_cache_does_not_copy_again() {
-    let (source, directory) = (start(""), tempfile::tempdir().unwrap());
-    fill(&mut source.client(), 0..10, 10);
-    let flags = format!("-e {}/cache", directory.path().display());
-    let mut node = start_from(source.address(), &flags);
-    await_state(&mut node.client(), "following");
-    assert_eq!(node.client().line("delete key:0"), "DELETED");
-    assert!(node.stop(Signal::SIGTERM).success());
-    let node = start_from(source.address(), &flags);
-    assert_eq!(node.client().stats().text("warm_state"), "off");
-    assert_eq!(count_held(&mut node.client(), 0..10, 10), 9);
+fn later_changes_on_the_source_are_followed() {
+    from_each_kind(|source, proxy, _| {
+        proxy.hold(false);
+        check_changes_are_followed(&mut source.client(), proxy.address);
+    });
+}
+
+pub fn check_changes_are_followed(source: &mut Client, address: SocketAddr) {
+    fill(source, 0..1000, 10);
+    source.set_all(["n", "both", "deleted-there"].map(|key| (key.into(), "7")));
+    source.set("text", "text");
+    let node = start_from(address, "");
+    let mut client = node.client();
+    await_current(&mut client);
+    client.set_all(["both", "deleted-there", "own"].map(|key| (key.into(), "mine")));
+    assert!(client.line("incr text 1").starts_with("CLIENT_ERROR"));
+
+    source.set_all(["key:0", "new", "text", "both"].map(|key| (key.into(), "theirs")));
+    let replies =
+        ["delete key:1", "delete deleted-there", "incr n 1", "touch key:2 900"].map(|it| source.line(it));
+    assert_eq!(replies, ["DELETED", "DELETED", "8", "TOUCHED"]);
+    await_current(&mut client);
+    let found = client
+        .get_many(&["key:0", "key:1", "new", "text", "both", "deleted-there", "n", "own"].map(String::from));
+    let expected = [("key:0", "theirs"), ("new", "theirs"), ("text", "theirs"), ("n", "8"), ("own", "mine")];
+    assert_eq!(found, expected.map(|(key, value)| (key.into(), value.into())));
+    assert_ne!(client.line("mg key:2 t"), "HD t-1");
+
+    assert_eq!(source.line("delete key:3"), "DELETED");
+    source.set("key:4", "last");
+    assert_eq!(client.line("warm_stop"), "OK");
+    assert_eq!((client.get("key:3"), client.get("key:4")), (None, Some("last".into())));
+    assert_eq!(count_held(&mut client, 5..1000, 10), 995);
 }
 
 #[test]

@@ -51,7 +51,7 @@ fn after_random_changes_during_the_copy_both_hold_the_same() {
 }
 
 #[test]
-fn flushes_and_deleted_prefixes_are_followed_and_spare_what_clients_wrote() {
+fn flushes_and_deleted_prefixes_are_followed_also_for_what_clients_wrote() {
     let source = start("");
     let mut writer = source.client();
     fill(&mut writer, 0..1000, 10);
@@ -61,21 +61,20 @@ fn flushes_and_deleted_prefixes_are_followed_and_spare_what_clients_wrote() {
     client.set("key:10", "mine");
     assert_eq!(client.line("delete key:20"), "DELETED");
     assert_eq!(client.line("ms key:40 1 MA C0\r\n!"), "HD");
-    assert_eq!(writer.line("touch key:40 0"), "TOUCHED");
     assert_eq!(client.store("add", "key:30", 0, "refused"), "NOT_STORED");
 
     writer.set_all(["key:10", "key:20", "key:30"].map(|key| (key.into(), "theirs")));
     assert_eq!(writer.line("delete_prefix key:1"), "OK");
     await_current(&mut client);
     let found = ["key:10", "key:20", "key:30"].map(|key| client.get(key));
-    assert_eq!(found, [Some("mine".into()), None, Some("theirs".into())]);
+    assert_eq!(found, [None, None, Some("theirs".into())]);
+    assert!(client.get("key:40").unwrap().ends_with(b"!"));
     assert_eq!(count_held(&mut client, 100..1000, 10), 800);
 
     assert_eq!(writer.line("flush_all"), "OK");
     writer.set("after", "v");
     await_current(&mut client);
-    assert_eq!((client.get("after"), client.get("key:10")), (Some("v".into()), Some("mine".into())));
-    assert!(client.stat("curr_items") == 3 && client.get("key:40").unwrap().ends_with(b"!"));
+    assert_eq!((client.get("after"), client.stat("curr_items")), (Some("v".into()), 1));
 }
 
 #[test]
@@ -100,7 +99,6 @@ fn a_follower_that_falls_behind_costs_little_and_starts_over() {
     let node = start_from(proxy.address, "");
     let mut client = node.client();
     await_current(&mut client);
-    client.set("own", "v");
 
     proxy.hold(true);
     let before = source.resident_bytes();
@@ -112,7 +110,7 @@ fn a_follower_that_falls_behind_costs_little_and_starts_over() {
     proxy.hold(false);
     await_current(&mut client);
     assert_eq!((count_held(&mut client, 0..500, 10), count_held(&mut client, 500..1000, 10)), (0, 500));
-    assert_eq!((client.get("own"), client.stat("warm_restarts")), (Some("v".into()), 1));
+    assert_eq!(client.stat("warm_restarts"), 1);
     assert!(node.log().contains("fallen too far behind"));
 }
 
@@ -157,17 +155,18 @@ fn a_follower_goes_on_with_the_successor_of_its_source() {
 fn a_source_takes_four_followers() {
     let source = start("");
     let mut followers = [(); 5].map(|()| source.client());
-    let answers = followers.each_mut().map(|follower| follower.line("replicate start 900"));
+    let answers = followers.each_mut().map(|follower| follower.line("replicate start 1"));
     assert_eq!(answers, ["OK 1", "OK 1", "OK 1", "OK 1", "SERVER_ERROR too many followers"]);
     assert_eq!(followers[4].line("replicate next 0"), "RESET the source knows no such follower");
+    assert!(followers[4].line("replicate start 900").starts_with("OK 2 "));
     assert_eq!(followers[4].line("replicate next"), "CLIENT_ERROR bad command line format");
 }
 
 #[test]
 fn a_flush_or_too_many_writes_end_the_fill_while_the_source_is_idle() {
-    let source = start("");
     let deletes = (0..40_000).map(|number| format!("delete {} noreply\r\n", key(number))).collect();
     for requests in ["flush_all noreply\r\n".to_owned(), deletes] {
+        let source = start("");
         let node = start_from(source.address(), "-m 2");
         let mut client = node.client();
         await_current(&mut client);
@@ -175,4 +174,31 @@ fn a_flush_or_too_many_writes_end_the_fill_while_the_source_is_idle() {
         await_state(&mut client, "stopped");
         eventually(PATIENCE, || source.client().stat("followers") == 0);
     }
+}
+
+#[test]
+fn many_deleted_prefixes_here_leave_the_rest_followed() {
+    let source = start("");
+    let node = start_from(source.address(), "");
+    let mut client = node.client();
+    await_current(&mut client);
+    client.send((0..5000).map(|number| format!("delete_prefix {number}:\r\n")).collect::<String>());
+    (0..5000).for_each(|_| assert_eq!(client.read_line(), "OK"));
+    source.client().set_all(["k", "4999:k"].map(|key| (key.into(), "v")));
+    await_current(&mut client);
+    assert_eq!((client.get("k"), client.get("4999:k")), (Some("v".into()), None));
+}
+
+#[test]
+fn a_key_that_is_set_after_its_prefix_was_deleted_arrives() {
+    let source = start("");
+    let node = start_from(source.address(), "");
+    let (mut client, mut writer) = (node.client(), source.client());
+    await_current(&mut client);
+    for number in 0..1000 {
+        assert_eq!(writer.line(&format!("delete_prefix {number}:")), "OK");
+        writer.set(&format!("{number}:k"), "v");
+    }
+    await_current(&mut client);
+    assert_eq!(client.stat("curr_items"), 1000);
 }

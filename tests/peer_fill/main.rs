@@ -1,17 +1,20 @@
 //! `--warm-from`, between real processes.
 
 mod copying;
+mod cut_over;
 mod following;
 mod memcached;
 mod proxy;
 mod sources;
+mod standby;
 #[path = "../support/mod.rs"]
 mod support;
 
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::process::Command;
 
-use support::{Client, PATIENCE, Port, Server, eventually};
+use support::{Client, PATIENCE, Port, Server, eventually, program};
 
 fn start(flags: &str) -> Server {
     Server::start(&format!("-t 2 {flags}").split_whitespace().collect::<Vec<_>>())
@@ -19,6 +22,34 @@ fn start(flags: &str) -> Server {
 
 fn start_from(source: SocketAddr, flags: &str) -> Server {
     start(&format!("--warm-from {source} {flags}"))
+}
+
+/// An address that one server after the other has. Relative paths in their flags lie in its directory.
+struct Site {
+    port: Port,
+    directory: tempfile::TempDir,
+}
+
+impl Site {
+    fn new() -> Self {
+        Self { port: Port::reserve(), directory: tempfile::tempdir().unwrap() }
+    }
+
+    fn start(&self, flags: &str) -> Server {
+        let mut command = Command::new(program());
+        command.current_dir(&self.directory).args(["-t", "2", "-l", &self.address().to_string()]);
+        let server = Server::spawn_exactly(command.args(flags.split_whitespace()), Port::reserve());
+        eventually(PATIENCE, || server.log().contains("listening on"));
+        server
+    }
+
+    fn address(&self) -> SocketAddr {
+        self.port.address()
+    }
+
+    fn client(&self) -> Client {
+        Client::connect(self.address())
+    }
 }
 
 #[track_caller]
@@ -32,7 +63,8 @@ fn await_current(client: &mut Client) {
     let since = std::time::Instant::now();
     eventually(PATIENCE, || {
         let (elapsed, stats) = (since.elapsed().as_secs_f64(), client.stats());
-        stats.text("warm_state") == "following" && stats.text("warm_lag").parse::<f64>().unwrap() < elapsed
+        let lag = stats.0.get("warm_lag").map_or(f64::MAX, |lag| lag.parse().unwrap());
+        ["following", "done"].contains(&stats.text("warm_state")) && lag < elapsed
     });
 }
 

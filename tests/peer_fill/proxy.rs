@@ -9,6 +9,7 @@ use std::thread;
 pub struct Proxy {
     pub address: SocketAddr,
     is_holding: Arc<(Mutex<bool>, Condvar)>,
+    followers: Arc<Mutex<Vec<TcpStream>>>,
 }
 
 impl Proxy {
@@ -18,11 +19,13 @@ impl Proxy {
         let proxy = Self {
             address: listener.local_addr().unwrap(),
             is_holding: Arc::new((Mutex::new(true), Condvar::new())),
+            followers: Arc::default(),
         };
         let own = proxy.clone();
         thread::spawn(move || {
             for follower in listener.incoming() {
                 let (own, follower) = (own.clone(), follower.unwrap());
+                own.followers.lock().unwrap().push(follower.try_clone().unwrap());
                 thread::spawn(move || own.forward(&follower, &TcpStream::connect(source)?, can_follow));
             }
         });
@@ -32,6 +35,11 @@ impl Proxy {
     pub fn hold(&self, holds: bool) {
         *self.is_holding.0.lock().unwrap() = holds;
         self.is_holding.1.notify_all();
+    }
+
+    /// Breaks the connections, whatever is on its way.
+    pub fn cut(&self) {
+        self.followers.lock().unwrap().drain(..).for_each(|follower| _ = follower.shutdown(Shutdown::Both));
     }
 
     fn forward(&self, follower: &TcpStream, mut source: &TcpStream, can_follow: bool) -> io::Result<()> {

@@ -5,40 +5,42 @@ use std::net::{SocketAddr, TcpListener};
 use std::{fs, thread};
 
 use shardcached::base::operation::{Item, NEVER};
-use shardcached::formats::{feed, frame};
 use shardcached::store::Portable;
+use shardcached::transfer::formats::{feed, frame};
 
-use crate::support::{Port, Server};
+use crate::support::{PATIENCE, Port, Server, eventually};
 use crate::{await_state, readiness, start, start_from};
 
 #[track_caller]
-fn assert_cold_and_working(source: SocketAddr, flags: &str, cause: &str) {
+fn assert_working_and_not_ready(source: SocketAddr, flags: &str, cause: &str) {
     let metrics = Port::reserve();
     let node = start_from(source, &format!("--metrics 127.0.0.1:{metrics} {flags}"));
     let mut client = node.client();
+    eventually(PATIENCE, || node.log().contains(cause));
     await_state(&mut client, "failed");
     client.set("own", "v");
-    assert_eq!((client.stat("curr_items"), readiness(&metrics)), (1, "200".into()));
-    assert!(
-        node.log().contains(&format!("peer fill from {source} has failed")) && node.log().contains(cause)
-    );
+    assert_eq!((client.stat("curr_items"), readiness(&metrics)), (1, "503".into()));
+    assert_eq!((client.line("warm_stop"), readiness(&metrics)), ("OK".into(), "200".into()));
     assert!(!node.log().contains("secret"));
 }
 
-/// Gives each line that it reads the next answer, and then closes.
+/// It has no mark. It gives each further request the next answer, and then closes. It goes on listening.
 fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
-        let mut answers = answers.into_iter();
-        // A fill from memcached goes on with its second connection.
-        let mut connections = Vec::new();
-        while answers.len() > 0 {
-            let mut socket = BufReader::new(listener.accept().unwrap().0);
-            for answer in answers.by_ref().take_while(|answer| !answer.is_empty()) {
-                _ = socket.read_line(&mut String::new()).and_then(|_| socket.get_mut().write_all(&answer));
+        let mut answers = answers.into_iter().peekable();
+        for socket in listener.incoming().map(Result::unwrap) {
+            for request in BufReader::new(&socket).lines().map_while(Result::ok) {
+                let answer = match &request[..] {
+                    "stats" => b"END\r\n".into(),
+                    _ if request.starts_with("mg ") => b"EN\r\n".into(),
+                    _ => answers.next().unwrap_or_default(),
+                };
+                if (&socket).write_all(&answer).is_err() || answers.peek().is_none() {
+                    break;
+                }
             }
-            connections.push(socket);
         }
     });
     address
@@ -51,10 +53,13 @@ fn feed_of(frames: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn a_source_that_is_down_or_refuses_leaves_a_working_node() {
-    assert_cold_and_working(Port::reserve().address(), "", "Connection refused");
-    assert_cold_and_working(start("-X").address(), "", "it refuses: CLIENT_ERROR replicate not allowed");
-    assert_cold_and_working(
+fn only_an_empty_address_leaves_a_cold_node_ready() {
+    let (nobody, metrics) = (Port::reserve(), Port::reserve());
+    let node = start_from(nobody.address(), &format!("--metrics 127.0.0.1:{metrics}"));
+    await_state(&mut node.client(), "source_gone");
+    assert_eq!(readiness(&metrics), "200");
+    assert_working_and_not_ready(start("-X").address(), "", "it refuses: CLIENT_ERROR replicate not allowed");
+    assert_working_and_not_ready(
         mock(vec![b"OK 1\r\n".into(), b"FEED 100\r\nabc".into()]),
         "",
         "closed the connection",
@@ -69,7 +74,7 @@ fn a_source_that_makes_no_sense_leaves_a_cold_node() {
     let mut stub = good.clone();
     stub[frame::HEAD_BYTES + 1] |= 1 << 5;
     let after_an_item = |answer: Vec<u8>| vec![b"OK 1\r\n".into(), feed_of(&good), answer];
-    let listing = |line: &str| ["ERROR\r\n", "END\r\n", "", line].map(Vec::from).into();
+    let listing = |line: &str| ["ERROR\r\n", line].map(Vec::from).into();
     let cases = [
         vec![b"HTTP/1.1 400 Bad Request\r\n".into()],
         vec![vec![0xff; 5000]],
@@ -82,10 +87,10 @@ fn a_source_that_makes_no_sense_leaves_a_cold_node() {
         after_an_item(feed_of(&frame::head(99, 0))),
         after_an_item(feed_of(&stub)),
         listing("key=k\n"),
-        listing(&format!("key={} la=1 fetch=yes\n", "k".repeat(251))),
+        listing(&format!("key={} exp=-1 cas=1 fetch=yes size=1\n", "k".repeat(251))),
     ];
     for answers in cases {
-        assert_cold_and_working(mock(answers), "", "any copies are dropped");
+        assert_working_and_not_ready(mock(answers), "", "cannot follow");
     }
 }
 
@@ -100,9 +105,9 @@ fn the_login_comes_from_a_file_and_goes_only_to_a_source_that_wants_one() {
     let mut writer = source.client();
     writer.set("login", "bob other");
     writer.set("k", "v");
-    assert_cold_and_working(source.address(), "", "it refuses: CLIENT_ERROR unauthenticated");
+    assert_working_and_not_ready(source.address(), "", "it refuses: CLIENT_ERROR unauthenticated");
     let wrong = format!("--warm-login {}", file("wrong", "ann:secret"));
-    assert_cold_and_working(source.address(), &wrong, "it refuses: CLIENT_ERROR authentication failure");
+    assert_working_and_not_ready(source.address(), &wrong, "it refuses: CLIENT_ERROR authentication failure");
 
     let (login, open_source) =
         (format!("--warm-login {}", file("login", "\r\nann:secret word\r\n")), start(""));
@@ -128,9 +133,11 @@ fn the_login_comes_from_a_file_and_goes_only_to_a_source_that_wants_one() {
 fn tls_checks_the_source_and_shows_a_certificate() {
     let directory = tempfile::tempdir().unwrap();
     let [server, client, stranger] = ["server", "client", "stranger"].map(|name| {
-        let (made, path) =
-            (rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap(), directory.path().join(name));
-        fs::write(&path, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        // An authority's own certificate, as `openssl req -x509` makes one.
+        let mut parameters = rcgen::CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        parameters.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+        let (key, path) = (rcgen::KeyPair::generate().unwrap(), directory.path().join(name));
+        fs::write(&path, parameters.self_signed(&key).unwrap().pem() + &key.serialize_pem()).unwrap();
         path.display().to_string()
     });
     let plain = Port::reserve();
@@ -142,13 +149,13 @@ fn tls_checks_the_source_and_shows_a_certificate() {
     let node = start_from(source.address(), &format!("--warm-tls-ca {server} --warm-tls-cert {client}"));
     await_state(&mut node.client(), "following");
     assert_eq!(node.client().get("k"), Some(vec![7; 100_000]));
-    assert_cold_and_working(
+    assert_working_and_not_ready(
         source.address(),
         &format!("--warm-tls-ca {stranger} --warm-tls-cert {client}"),
         "certificate",
     );
-    assert_cold_and_working(source.address(), &format!("--warm-tls-ca {server}"), "");
-    assert_cold_and_working(source.address(), "", "");
+    assert_working_and_not_ready(source.address(), &format!("--warm-tls-ca {server}"), "");
+    assert_working_and_not_ready(source.address(), "", "");
 }
 
 #[test]
@@ -157,10 +164,9 @@ fn a_memcached_that_is_busy_is_asked_again() {
         "BUSY currently processing crawler request\r\n",
         "OK\r\nERROR locked try again later\r\n",
         "OK\r\nEND\r\n",
-        "END\r\n",
     ];
-    let answers = ["ERROR\r\n", "END\r\n", ""].into_iter().chain(lists).map(Vec::from);
+    let answers = lists.into_iter().flat_map(|list| ["ERROR\r\n", list]).map(Vec::from);
     let node = start_from(mock(answers.collect()), "");
-    await_state(&mut node.client(), "done");
-    assert!(node.log().contains("waiting for the source, which says: BUSY"));
+    eventually(PATIENCE, || node.log().contains("copied 0 items"));
+    assert!(node.log().contains("it says: BUSY"));
 }

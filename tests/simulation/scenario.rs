@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use shardcached::base::flash::Settings;
 use shardcached::config::Config;
-use shardcached::shard::SHARD_BYTES_MIN;
+use shardcached::store::SHARD_BYTES_MIN;
 
 use crate::disk::DiskPlan;
 

@@ -6,7 +6,7 @@ use crate::base::curve::Curve;
 use crate::base::flash::Status;
 use crate::base::operation::Now;
 use crate::config::Config;
-use crate::observe::warming::Warming;
+use crate::transfer::warming::Warming;
 
 /// What only the system can tell.
 #[derive(Clone, Default)]

@@ -15,6 +15,7 @@ pub fn warming(stats: &mut Stats, server: &Server) {
     }
     stats.add("warm_state", warming.fill_state().name());
     stats.add("warm_active", u8::from(warming.fill_state().is_active()));
+    stats.add("warm_hidden", u8::from(warming.copies.are_hidden(server.now.micros)));
     stats.add("warm_source_items", warming.source_items.load(Relaxed));
     stats.add("warm_items", warming.fill_items.load(Relaxed));
     stats.add("warm_bytes", warming.fill_bytes.load(Relaxed));

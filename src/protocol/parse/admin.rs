@@ -3,6 +3,7 @@
 use super::watch;
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use crate::base::flash::Setting;
+use crate::base::opening::{Opening, Start};
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 use crate::protocol::admin::{Admin, ClientName, DumpFormat, Group};
 use crate::protocol::answer::Answer;
@@ -33,14 +34,9 @@ pub fn parse<'a>(name: &[u8], words: Words<'a>) -> Command<'a> {
         (b"delete_prefix", _) => Err(BAD_FORMAT),
         (b"close_client", [name]) => client_name(name).map(Admin::CloseClient).ok_or(BAD_FORMAT),
         (b"close_client", _) => Err(BAD_FORMAT),
-        (b"replicate", [b"start", version]) => {
-            number::<u32>(version).filter(|&version| version > 0).map(|_| Admin::StartFeed).ok_or(BAD_FORMAT)
-        }
-        (b"replicate", [b"next", bytes]) => {
-            number(bytes).map(|scan_bytes| Admin::Feed { scan_bytes }).ok_or(BAD_FORMAT)
-        }
+        (b"replicate", arguments) => replicate(arguments).ok_or(BAD_FORMAT),
         (b"warm_stop", []) => Ok(Admin::StopFill),
-        (b"replicate" | b"warm_stop", _) => Err(BAD_FORMAT),
+        (b"warm_stop", _) => Err(BAD_FORMAT),
         (b"verbosity", arguments) => first_number(arguments).map(Admin::Verbosity).ok_or(BAD_FORMAT),
         (b"cache_memlimit", arguments) => match first_number(arguments) {
             None => Err("ERROR"),
@@ -123,6 +119,24 @@ fn classes(list: &[u8]) -> Result<u64, &'static str> {
         Some(classes | 1 << number(word).filter(|class| (1..=CLASS_MAX).contains(class))?)
     };
     list.split(|&byte| byte == b',').try_fold(0, add).ok_or("BADCLASS invalid class id")
+}
+
+fn replicate(arguments: &[&[u8]]) -> Option<Admin<'static>> {
+    let (server, from) = match *arguments {
+        [b"next", bytes] => return number(bytes).map(|scan_bytes| Admin::Feed { scan_bytes }),
+        [b"start", version] => {
+            let first = Admin::OpenFeed(Opening { server: 0, from: Start::Now });
+            let version = number::<u32>(version).filter(|&version| version > 0);
+            return version.map(|version| if version == 1 { first } else { Admin::GreetFollower });
+        }
+        [b"open", server] => (server, Start::Now),
+        [b"rejoin", server] => (server, Start::Launch),
+        [b"resume", server, ticket, replies] => {
+            (server, Start::Place { ticket: number(ticket)?, replies: number(replies)? })
+        }
+        _ => return None,
+    };
+    Some(Admin::OpenFeed(Opening { server: number(server).filter(|&id| id > 1)?, from }))
 }
 
 fn crawler(arguments: &[&[u8]]) -> AdminOrReply<'static> {

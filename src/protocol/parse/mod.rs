@@ -15,7 +15,7 @@ use super::command::{Command, Parsed};
 use super::packet::REQUEST_MAGIC;
 use crate::base::operation::SizeLimit;
 use crate::config::Protocol;
-use crate::formats::handover::Skip;
+use crate::transfer::formats::handover::Skip;
 
 /// The protocol state of one connection.
 #[derive(Clone, Copy)]

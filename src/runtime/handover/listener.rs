@@ -12,11 +12,12 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 
-use crate::formats::frame::malformed;
-use crate::formats::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
-use crate::runtime::channel::{self, Reader, Writer};
+use crate::runtime::channel;
 use crate::runtime::clock::Clock;
 use crate::runtime::worker::WorkerGroup;
+use crate::transfer::formats::frame::malformed;
+use crate::transfer::formats::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
+use crate::transfer::link::{Link, block_on};
 
 /// For the rest of a message that has begun.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -27,8 +28,8 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Successor {
     pub pid: u32,
-    pub reader: Reader,
-    pub writer: Writer,
+    pub socket: UnixStream,
+    pub link: Link,
 }
 
 pub enum Event {
@@ -39,8 +40,8 @@ pub enum Event {
 
 /// It has the offer, and is starting.
 struct Caller {
-    reader: Reader,
-    writer: Writer,
+    socket: UnixStream,
+    link: Link,
     deadline: Instant,
 }
 
@@ -87,7 +88,7 @@ impl HandoverListener {
     }
 
     fn sleep(&self, is_busy: bool) {
-        let caller = self.caller.as_ref().map(|caller| caller.reader.socket().as_fd());
+        let caller = self.caller.as_ref().map(|caller| caller.socket.as_fd());
         let watched = [Some(self.signals.as_fd()), caller.or((!is_busy).then(|| self.socket.as_fd()))];
         let mut watched: Vec<_> =
             watched.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -105,38 +106,38 @@ impl HandoverListener {
             }
             return Ok(None);
         };
-        if !caller.reader.becomes_readable(Duration::ZERO) {
+        if !block_on(caller.link.has_input()) {
             let is_late = Instant::now() > caller.deadline;
             return if is_late { Err(io::Error::other("it took too long to start")) } else { Ok(None) };
         }
-        let (TAKE, payload) = caller.reader.frame()? else { return Err(malformed("request")) };
+        let (TAKE, payload) = block_on(caller.link.frame())? else { return Err(malformed("request")) };
         let Take { pid } = Take::decode(&payload)?;
         context.prepare_to_freeze();
         // It has nothing to say before it hears from us.
-        if caller.reader.becomes_readable(Duration::ZERO) {
+        if block_on(caller.link.has_input()) {
             context.go_on_serving();
             return Err(io::Error::other("it has gone"));
         }
-        Ok(self.caller.take().map(|Caller { reader, writer, .. }| Successor { pid, reader, writer }))
+        Ok(self.caller.take().map(|Caller { socket, link, .. }| Successor { pid, socket, link }))
     }
 
     fn make_offer(&mut self, socket: UnixStream) -> io::Result<()> {
         let user = getsockopt(&socket, PeerCredentials)?.uid();
-        socket.set_read_timeout(Some(MESSAGE_TIMEOUT))?;
         socket.set_write_timeout(Some(MESSAGE_TIMEOUT))?;
-        let (reader, writer) = channel::split(socket)?;
-        let caller = self.caller.insert(Caller { reader, writer, deadline: Instant::now() + START_TIMEOUT });
+        let mut link = channel::link(&socket)?;
+        link.limit_silence(|| MESSAGE_TIMEOUT.as_micros() as u64);
+        let caller = self.caller.insert(Caller { socket, link, deadline: Instant::now() + START_TIMEOUT });
         if user != geteuid().as_raw() {
             return Err(io::Error::other(format!("only user {} may take over, not {user}", geteuid())));
         }
-        let (HELLO, payload) = caller.reader.frame()? else { return Err(malformed("greeting")) };
+        let (HELLO, payload) = block_on(caller.link.frame())? else { return Err(malformed("greeting")) };
         let hello = Hello::decode(&payload)?;
         if hello.version == 0 {
             return Err(malformed("greeting"));
         }
         log::info!("offering the sockets to shardcached {}", hello.release.escape_debug());
         for (_, descriptor) in &self.offered {
-            caller.writer.attach(descriptor.try_clone()?);
+            caller.link.attach(descriptor.try_clone()?);
         }
         let offer = Offer {
             version: hello.version.min(VERSION),
@@ -145,13 +146,13 @@ impl HandoverListener {
             clock: self.clock.reading(),
             descriptors: self.offered.iter().map(|(name, _)| name.clone()).collect(),
         };
-        caller.writer.send(OFFER, &offer.encode())
+        caller.link.send_frame(OFFER, &offer.encode())
     }
 
     /// A caller takes silence for this server's death, and would start serving beside it.
     fn refuse(&mut self, reason: &str) {
         if let Some(mut caller) = self.caller.take() {
-            _ = caller.writer.send(REFUSAL, reason.as_bytes());
+            _ = caller.link.send_frame(REFUSAL, reason.as_bytes());
         }
     }
 }

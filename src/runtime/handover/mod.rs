@@ -1,4 +1,4 @@
-//! `--handover`: one server passes its sockets and its items to the next. `docs/handover.md` describes it.
+//! `--handover`: the sockets, the processes and the threads that drive `transfer::handover`.
 
 mod giving;
 mod listener;

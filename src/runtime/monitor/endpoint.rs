@@ -65,7 +65,11 @@ struct Endpoint {
 impl Endpoint {
     fn respond(&mut self, path: &str, deadline: Instant) -> Response {
         let response = match path {
-            "/readyz" if let Some(cause) = self.context.shared().warming.unreadiness() => Err(cause.into()),
+            "/readyz"
+                if let Some(cause) = self.context.shared().warming.unreadiness(self.clock.now().micros) =>
+            {
+                Err(cause.into())
+            }
             "/healthz" | "/readyz" => self.ask(Task::Ping, deadline).map(|_| Response::text("200 OK", "ok")),
             "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
                 status: "200 OK",

@@ -8,8 +8,8 @@ use nix::fcntl::{FallocateFlags, fallocate};
 
 use super::format::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header};
 use crate::base::operation::{KEY_BYTES_MAX, PAGE_BYTES};
-use crate::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::store::{Body, KeyHasher};
+use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
 
 const VALUE_PIECE_BYTES: usize = 128 * PAGE_BYTES;
 

@@ -19,11 +19,11 @@ use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
-use crate::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::runtime::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::store::{Portable, Store};
 use crate::sys::mapping::prefetch;
+use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
 
 /// How many records have their place in the index loaded at once.
 const BATCH_RECORDS: usize = 16;
@@ -171,12 +171,18 @@ impl Load {
         if self.step_done.wait().is_leader() {
             self.conclude();
         }
-        self.all_done.wait();
     }
 
-    /// Returns once every shard is ready to serve.
-    pub fn wait(self: Arc<Self>) {
+    /// Every shard calls this after `fill_shard`, and so does the main thread, whose `work` runs before any serves.
+    pub fn finish<T>(&self, work: impl FnOnce() -> T) -> T {
         self.all_done.wait();
+        let result = work();
+        self.all_done.wait();
+        result
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.damage.get().is_none()
     }
 
     pub fn flash_seal(&self) -> Option<u64> {
@@ -218,7 +224,7 @@ impl Load {
             Some(damage) => self.files.set_aside(loading, damage),
             None => {
                 let (held, expired) = (self.held_items.load(Relaxed), self.expired_items.load(Relaxed));
-                self.shared.restored_items.store(held, Relaxed);
+                self.shared.warming.restored_items.store(held, Relaxed);
                 log::info!(
                     "loaded {held} items from {path:?} ({}); {expired} had expired, \
                      {} were flushed or did not fit",
@@ -256,7 +262,7 @@ impl ShardLoader<'_> {
             for &(hash, start) in batch {
                 let mut record = item::decode_record(&records[start..]).expect("a listed record");
                 if self.select(&mut record, block) {
-                    self.store.import(&mut self.counters, hash, record, None);
+                    self.store.import(&mut self.counters, hash, record, None, false);
                 }
             }
             self.make_room();
@@ -275,7 +281,7 @@ impl ShardLoader<'_> {
         let rest = reader.read_value(block, body.as_mut())?;
         if body.is_some() {
             record.item.inline = &rest;
-            self.store.import(&mut self.counters, hash, record, body);
+            self.store.import(&mut self.counters, hash, record, body, false);
         }
         Ok(())
     }

@@ -13,11 +13,11 @@ use super::progress::ProgressLog;
 use super::recency;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Failure;
-use crate::formats::item;
 use crate::runtime::clock::Clock;
 use crate::runtime::flash::{FlashFiles, SealRecipient};
 use crate::shard::Shard;
 use crate::store::{Body, Portable, Store};
+use crate::transfer::formats::item;
 
 pub struct Save {
     files: Arc<MemoryFile>,
@@ -163,14 +163,11 @@ impl<'a> BlockWriter<'a> {
             self.end_block()?;
         }
         self.buffered_items += 1;
-        self.buffer.extend_from_slice(&item::encode_record_head(record));
-        self.buffer.extend_from_slice(record.key);
-        let pages = body.into_iter().flat_map(|body| body.chunks(0));
+        let encoded = item::Encoded::new(record, body);
         if len > BLOCK_BYTES {
-            return self.write_block(len, pages.chain([record.item.inline]));
+            return self.write_block(len, encoded.parts());
         }
-        pages.for_each(|page| self.buffer.extend_from_slice(page));
-        self.buffer.extend_from_slice(record.item.inline);
+        encoded.put(&mut self.buffer);
         Ok(())
     }
 

@@ -10,12 +10,16 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::geteuid;
+use nix::unistd::{geteuid, getppid};
 
-use crate::formats::frame::malformed;
-use crate::formats::handover::{FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
-use crate::runtime::channel::{self, Reader, Writer};
+use crate::config::Config;
+use crate::runtime::channel;
 use crate::runtime::clock::Clock;
+use crate::transfer::formats::frame::malformed;
+use crate::transfer::formats::handover::{
+    FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION,
+};
+use crate::transfer::link::{Link, block_on};
 
 /// The names of the descriptors that are not sockets for clients.
 pub const HANDOVER_SOCKET: &str = "handover";
@@ -38,8 +42,10 @@ pub struct Predecessor {
     pub offer: Offer,
     /// When the offer's clock was current.
     offered_at: Instant,
-    pub reader: Reader,
-    pub writer: Writer,
+    /// It has started this process, and so has the same flags.
+    is_parent: bool,
+    pub socket: UnixStream,
+    pub link: Link,
 }
 
 impl Predecessor {
@@ -62,19 +68,22 @@ impl Predecessor {
         if theirs != ours.as_raw() {
             return Err(io::Error::other(format!("it runs as user {theirs}, and this one as {ours}")));
         }
-        let (mut reader, mut writer) = channel::split(socket)?;
-        writer
-            .send(HELLO, &Hello { version: VERSION, release: env!("CARGO_PKG_VERSION").into() }.encode())?;
-        if !reader.becomes_readable(QUIET_WAIT) {
+        let mut link = channel::link(&socket)?;
+        link.send_frame(
+            HELLO,
+            &Hello { version: VERSION, release: env!("CARGO_PKG_VERSION").into() }.encode(),
+        )?;
+        if !channel::becomes_readable(&socket, QUIET_WAIT) {
             log::info!("waiting for the server at {path:?}, which may be loading or taking over itself");
         }
-        let offer = Offer::decode(&expect(&mut reader, OFFER)?)?;
+        let offer = Offer::decode(&expect(&mut link, OFFER)?)?;
         if !(1..=VERSION).contains(&offer.version) {
             return Err(io::Error::other(format!("it speaks version {} of the protocol", offer.version)));
         }
-        let named = offer.descriptors.iter().map(|name| Ok((name.clone(), reader.descriptor()?)));
+        let named = offer.descriptors.iter().map(|name| Ok((name.clone(), link.descriptor()?)));
         let inheritance = Inheritance(named.collect::<io::Result<_>>()?);
-        Ok((Self { offer, offered_at: Instant::now(), reader, writer }, inheritance))
+        let is_parent = getppid().as_raw().cast_unsigned() == offer.pid;
+        Ok((Self { offer, offered_at: Instant::now(), is_parent, socket, link }, inheritance))
     }
 
     /// Goes on from its own, so that expiries keep their meaning.
@@ -83,18 +92,27 @@ impl Predecessor {
     }
 
     /// Tells it to stop serving, and returns once it has. `None` if it has died instead.
-    pub fn take(&mut self) -> io::Result<Option<Frozen>> {
+    pub fn take(&mut self, config: &Config) -> io::Result<Option<Frozen>> {
         // One that is stopping has left a refusal to read.
-        _ = self.writer.send(TAKE, &Take { pid: process::id() }.encode());
-        match expect(&mut self.reader, FROZEN) {
+        _ = self.link.send_frame(TAKE, &Take { pid: process::id() }.encode());
+        match expect(&mut self.link, FROZEN) {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
-            frozen => Frozen::decode(&frozen?).map(Some),
+            frozen => {
+                // 0.2.0 does not say what its `-m` was.
+                let frozen = Frozen::decode(&frozen?)?;
+                let flag_bytes = if self.is_parent && frozen.flag_bytes == 0 {
+                    config.memory_bytes
+                } else {
+                    frozen.flag_bytes
+                };
+                Ok(Some(Frozen { flag_bytes, ..frozen }))
+            }
         }
     }
 }
 
-fn expect(reader: &mut Reader, wanted: u8) -> io::Result<Vec<u8>> {
-    match reader.frame()? {
+fn expect(link: &mut Link, wanted: u8) -> io::Result<Vec<u8>> {
+    match block_on(link.frame())? {
         (kind, payload) if kind == wanted => Ok(payload),
         (REFUSAL, reason) => Err(io::Error::other(format!("it refuses: {}", reason.escape_ascii()))),
         _ => Err(malformed("answer")),

@@ -88,6 +88,18 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     if let Some(path) = &config.unix_socket {
         listeners.push(sockets::bind_unix(path, config, inheritance)?);
     }
+    if let Some(Predecessor { offer, .. }) = &predecessor {
+        let datagram_names =
+            datagram_sockets.iter().filter_map(|it| Some(sockets::name("udp", it.local_addr().ok()?)));
+        let mut names = listeners.iter().map(|listener| listener.identity().into()).chain(datagram_names);
+        if !names.any(|name| offer.descriptors.contains(&name)) {
+            return Err(Failure::system(format!(
+                "--handover: process {} waits at that path, and listens on none of this server's addresses. \
+                 Give each server a path of its own",
+                offer.pid
+            )));
+        }
+    }
     let status_files = StatusFiles::new(config, &listeners, &datagram_sockets);
     if config.lock_memory {
         limits::lock_memory();

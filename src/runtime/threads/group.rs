@@ -67,8 +67,6 @@ impl ShardThreads {
     }
 
     /// The first shard accepts connections for all. Datagram sockets are shared out.
-    ///
-    /// Returns once the saved cache, if there is one, has been loaded.
     pub fn start(&self, mut listeners: Vec<Listener>, datagram_sockets: Vec<UdpSocket>, restart: Restart) {
         // The limit is the user's, so registered buffers leave half of it for other programs' rings.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
@@ -82,9 +80,6 @@ impl ShardThreads {
         for (thread, datagram_sockets) in self.threads.iter().zip(by_shard) {
             let (context, listeners) = (Arc::clone(&self.context), mem::take(&mut listeners));
             thread.start(Assignment { context, listeners, datagram_sockets }, restart.clone());
-        }
-        if let Some(load) = restart.load {
-            load.wait();
         }
     }
 

@@ -52,9 +52,10 @@ impl ShardThread {
                 let mut shard = Shard::new(number, &shared, clock.now());
                 if let Some(load) = load {
                     shard.with_store(|store| load.fill_shard(number, store, &mut clock));
+                    load.finish(|| ());
                 }
                 if let Some(takeover) = takeover {
-                    takeover.prepare_shard(&mut shard);
+                    shard.take_over(takeover);
                 }
                 let shard = Worker::new(number, shard, driver, clock, assignment).serve();
                 if let Some((save, shard)) = save.zip(shard) {

@@ -13,7 +13,7 @@ use super::acceptor::Acceptor;
 use super::datagrams::Datagrams;
 use super::driver::Driver;
 use super::flash_reads::FlashReads;
-use super::group::{DetachedSocket, Phase, WorkerGroup};
+use super::group::{Phase, WorkerGroup};
 use super::inputs::Inputs;
 use super::polled_streams::PolledStreams;
 use super::poller::{Poller, Source};
@@ -28,9 +28,12 @@ use crate::runtime::startup::Listener;
 use crate::runtime::tls::AuthorityRemovals;
 use crate::shard::{AcceptedSocket, ConnectionId, Endpoint, Message, Notice, Shard};
 use crate::sys::ring::CHUNKS_MAX;
+use crate::transfer::handover::DetachedSocket;
 
 /// How long a stopping shard goes on with the requests that have been received.
 const DRAIN_MICROS: u64 = 1_000_000;
+/// How long it then lets followers take the last changes.
+const FOLLOWERS_MICROS: u64 = 5_000_000;
 
 /// A turn with few, small replies sends them and sleeps in one system call. A socket that refuses a part of
 /// one does not end that sleep, so it lasts no longer than this.
@@ -57,8 +60,8 @@ pub struct Worker {
     last_pause_micros: u64,
     /// The server is stopping, so no more input is taken.
     is_draining: bool,
-    /// What the ring had received by then is kept all the same, for a successor.
-    keeps_input: bool,
+    /// Once the server stops, the connections whose input still counts: those of followers.
+    kept: Option<Vec<ConnectionId>>,
 
     ring_streams: Option<RingStreams>,
     polled_streams: PolledStreams,
@@ -98,7 +101,7 @@ impl Worker {
             last_active_micros: 0,
             last_pause_micros: u64::MAX,
             is_draining: false,
-            keeps_input: true,
+            kept: None,
             ring_streams,
             polled_streams: PolledStreams::default(),
             datagrams: Datagrams::new(datagram_sockets, &context.shared().config, &poller),
@@ -144,13 +147,36 @@ impl Worker {
 
     fn drain(mut self) -> Shard {
         let deadline = self.stop_reading();
-        self.keeps_input = false;
+        self.kept = Some(self.shard.followers());
         self.turn_until(deadline, |worker| worker.shard.is_drained());
         // Other shards may still have requests for this one.
         self.context.note_step_done();
         self.turn_until(deadline, |worker| worker.context.have_all_done(1));
+        if self.context.shared().followers.count() > 0 {
+            self.complete_followers();
+        }
         self.send_and_wait();
         self.shard
+    }
+
+    /// Ends the service of clients on every shard, and then answers followers until they have all.
+    #[cold]
+    fn complete_followers(&mut self) {
+        let (followers, deadline) = (self.shard.followers(), self.now.micros + FOLLOWERS_MICROS);
+        let clients: Vec<_> = self.shard.connections().filter(|id| !followers.contains(id)).collect();
+        clients.into_iter().for_each(|id| self.shard.close(id, CloseReason::Normal));
+        self.turn_until(self.now.micros + DRAIN_MICROS, |worker| worker.shard.is_drained());
+        self.context.note_step_done();
+        self.turn_until(deadline, |worker| {
+            let followers = &worker.context.shared().followers;
+            if worker.is_draining && worker.context.have_all_done(2) {
+                followers.close();
+                worker.is_draining = false;
+            }
+            worker.kept = Some(worker.shard.followers());
+            followers.have_all()
+        });
+        self.is_draining = true;
     }
 
     /// `None` for a datagram, and for a connection that has closed.
@@ -250,7 +276,7 @@ impl Worker {
             reads.collect(&mut self.shard, self.ring_streams.as_mut().map(RingStreams::ring_mut));
         }
         let inputs = self.inputs.iter(self.ring_streams.as_ref().map(RingStreams::ring));
-        self.shard.turn(inputs.filter(|_| self.keeps_input));
+        self.shard.turn(inputs.filter(|(id, _)| self.kept.as_ref().is_none_or(|kept| kept.contains(id))));
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
             self.last_pause_micros =
                 self.now.micros - mem::replace(&mut self.last_active_micros, self.now.micros);
@@ -369,7 +395,8 @@ impl Worker {
         if has_input && !self.is_draining || is_spinning || until_accept == 0 {
             return None;
         }
-        let until_tick = if self.is_draining { 1_000 } else { self.clock.micros_to_next_second(self.now) };
+        let is_ending = self.is_draining || self.kept.is_some();
+        let until_tick = if is_ending { 1_000 } else { self.clock.micros_to_next_second(self.now) };
         Some(self.shard.sleep()?.min(until_accept).min(until_tick))
     }
 

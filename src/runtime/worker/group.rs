@@ -1,6 +1,5 @@
 //! What the workers of a server have in common, beside what their shards do.
 
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
@@ -14,7 +13,8 @@ use crate::runtime::clock::Clock;
 use crate::runtime::flash::{FlashFiles, Readers, SealRecipient};
 use crate::runtime::host::System;
 use crate::runtime::startup::Listener;
-use crate::shard::{Detached, Message, Shared};
+use crate::shard::{Message, Shared};
+use crate::transfer::handover::DetachedSocket;
 
 /// How long a handover waits for long replies to end, and for TLS clients to be between requests.
 const PREPARE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,11 +30,6 @@ pub enum Phase {
 }
 
 const PHASES: [Phase; 4] = [Phase::Serving, Phase::PreparingToFreeze, Phase::Freezing, Phase::Stopping];
-
-pub struct DetachedSocket {
-    pub socket: OwnedFd,
-    pub connection: Detached,
-}
 
 /// What the workers that have frozen leave behind.
 #[derive(Default)]

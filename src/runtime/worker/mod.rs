@@ -23,4 +23,4 @@ mod unsent;
 
 pub use driver::{Driver, Waker};
 pub use event_loop::{Assignment, Worker};
-pub use group::{DetachedSocket, Phase, WorkerGroup};
+pub use group::{Phase, WorkerGroup};

@@ -26,12 +26,12 @@ use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
-use crate::shard::detached::{Detached, InheritedState};
 use crate::shard::output::{Output, Transmit};
 use crate::shard::piece::Piece;
 use crate::shard::replies::Replies;
 use crate::shard::route::Router;
 use crate::store::Pool;
+use crate::transfer::handover::{Detached, InheritedState};
 
 /// The replies that a round aims for: at most this is left behind by a client that stops reading.
 const ROUND_BYTES: usize = 64 << 10;

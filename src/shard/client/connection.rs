@@ -27,7 +27,6 @@ use super::reader::{Limits, Reader, Stop, Work};
 use super::traffic::Traffic;
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
-use crate::formats::handover::Session;
 use crate::observe::clients::ClientRow;
 use crate::observe::latency::Kind;
 use crate::observe::peer::{CloseReason, Peer};
@@ -35,11 +34,12 @@ use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
 use crate::protocol::Parser;
 use crate::shard::context::Context;
-use crate::shard::detached::{Detached, DetachedBytes, InheritedState};
 use crate::shard::output::Output;
 use crate::shard::piece::Piece;
 use crate::shard::route::Router;
 use crate::store::Pass;
+use crate::transfer::formats::handover::Session;
+use crate::transfer::handover::{Detached, DetachedBytes, InheritedState};
 
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
 const READ_BYTES: usize = 16 << 10;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::hold::{Allowance, Hold, Kind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
-use crate::shard::detached::DetachedBytes;
 use crate::store::Body;
+use crate::transfer::handover::DetachedBytes;
 
 /// Less than this is cheaper to copy than to read with a system call of its own.
 const FILL_BYTES_MIN: usize = 16 << 10;

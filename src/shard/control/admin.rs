@@ -15,7 +15,8 @@ use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, Watch, 
 use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::Task;
-use crate::shard::shared::{SHARD_BYTES_MIN, Shared};
+use crate::shard::shared::Shared;
+use crate::store::SHARD_BYTES_MIN;
 
 fn refusal(line: &'static str, status: Status) -> Answer {
     Answer::line(line).with_status(status)
@@ -91,13 +92,19 @@ pub fn administer(
             DumpFormat::Metadump => "ERROR metadump not allowed",
             DumpFormat::Mgdump => "ERROR key dump not allowed",
         }),
-        Admin::StartFeed | Admin::Feed { .. } if !config.dump_enabled || cx.peers[id].listener.is_none() => {
+        Admin::GreetFollower | Admin::OpenFeed(_) | Admin::Feed { .. }
+            if !config.dump_enabled || cx.peers[id].listener.is_none() =>
+        {
             Answer::line("CLIENT_ERROR replicate not allowed")
         }
-        Admin::StartFeed if shared.warming.is_taking_over.load(Relaxed) => {
+        Admin::GreetFollower | Admin::OpenFeed(_) if shared.warming.is_taking_over.load(Relaxed) => {
             Answer::line("BUSY the items of a predecessor are still arriving")
         }
-        Admin::StartFeed => match broadcasts.open_feed(id, shared, cx) {
+        Admin::GreetFollower | Admin::OpenFeed(_) if shared.warming.is_undecided.load(Relaxed) => {
+            Answer::line("BUSY it is looking for its own source")
+        }
+        Admin::GreetFollower => return Reply::Whole(shared.followers.greet(cx.now.seconds).into()),
+        Admin::OpenFeed(opening) => match broadcasts.open_feed(id, opening, shared, cx) {
             Ok(reply) => {
                 shared.audit.log(
                     Action::Replicate,
@@ -108,13 +115,10 @@ pub fn administer(
             }
             Err(line) => Answer::line(line),
         },
-        Admin::Feed { scan_bytes } => match broadcasts.feed(id, scan_bytes as usize, shared, cx) {
-            Ok(reply) => return reply,
-            Err(line) => Answer::line(line),
-        },
+        Admin::Feed { scan_bytes } => return broadcasts.feed(id, scan_bytes as usize, shared, cx),
         Admin::StopFill if shared.warming.stop_fill() => {
-            shared.audit.log(Action::StopFill, &cx.peers[id], "nothing more is copied");
-            Answer::OK
+            shared.audit.log(Action::StopFill, &cx.peers[id], "the fill takes the last changes, and ends");
+            return broadcast(Task::AwaitEndOfFill, Answer::OK, cx);
         }
         Admin::StopFill => Answer::line("NOT_FOUND"),
         Admin::Verbosity(level) => {

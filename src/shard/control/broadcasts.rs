@@ -5,10 +5,8 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::feeds::FeedReply;
-use crate::formats::feed;
+use crate::base::opening::Opening;
 use crate::observe::audit::Action;
-use crate::observe::followers::Follower;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
 use crate::observe::{escape, stats};
@@ -17,6 +15,7 @@ use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::{Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
+use crate::transfer::feed::{FeedSlice, Subscription};
 
 /// A `stats` has a report on its way from every shard, so a shard runs only a few at once.
 const REPORTS_MAX: usize = 4;
@@ -34,7 +33,7 @@ struct Broadcast {
     awaited: usize,
     removed: u64,
     report: Option<Box<Report>>,
-    feed: Option<FeedReply>,
+    slices: Vec<FeedSlice>,
 }
 
 /// Bounds the broadcasts of one kind that are under way.
@@ -47,8 +46,8 @@ pub struct Broadcasts {
     shard: usize,
     all: Slab<Broadcast>,
     by_connection: BTreeMap<ConnectionId, usize>,
-    /// The connections that have sent `replicate start`.
-    followers: BTreeMap<ConnectionId, Arc<Follower>>,
+    /// The connections that have opened a feed.
+    followers: BTreeMap<ConnectionId, Arc<Subscription>>,
     reports: Limit,
     purges: Limit,
 }
@@ -108,7 +107,7 @@ impl Broadcasts {
             awaited: 0,
             removed: 0,
             report: None,
-            feed: None,
+            slices: Vec::new(),
         });
         self.by_connection.insert(connection, number);
         match self.limit_of(&task) {
@@ -125,23 +124,22 @@ impl Broadcasts {
         if is_silent_purge { Reply::Never } else { Reply::Later }
     }
 
-    /// Makes a connection a follower, from the beginning.
+    pub fn followers(&self) -> Vec<ConnectionId> {
+        self.followers.keys().copied().collect()
+    }
+
+    /// Makes a connection a follower. An `Err` is the reply that refuses.
     pub(super) fn open_feed(
         &mut self,
         id: ConnectionId,
+        opening: Opening,
         shared: &Shared,
         cx: &mut Context,
     ) -> Result<Reply, &'static str> {
         self.followers.remove(&id);
-        let follower = shared.followers.open(cx.now.seconds).ok_or("SERVER_ERROR too many followers")?;
-        self.followers.insert(id, Arc::clone(&follower));
-        Ok(self.start(
-            id,
-            Task::OpenFeed(follower),
-            (Answer::line(feed::ACCEPTED), Dialect::TEXT),
-            shared,
-            cx,
-        ))
+        let subscription = shared.followers.subscribe(opening, &shared.pool, cx.now.seconds)?;
+        self.followers.insert(id, Arc::clone(&subscription));
+        Ok(self.start(id, Task::OpenFeed(subscription), (Answer::OK, Dialect::TEXT), shared, cx))
     }
 
     pub(super) fn feed(
@@ -150,12 +148,11 @@ impl Broadcasts {
         scan_bytes: usize,
         shared: &Shared,
         cx: &mut Context,
-    ) -> Result<Reply, &'static str> {
-        let follower = self.followers.get(&id).cloned().ok_or("RESET the source knows no such follower")?;
-        let prefixes = follower.take_prefixes(cx.now.seconds).ok_or(FeedReply::TOO_FAR_BEHIND)?;
-        let reply = self.start(id, Task::Feed(follower, scan_bytes), (Answer::OK, Dialect::TEXT), shared, cx);
-        self.all[self.by_connection[&id]].feed = Some(FeedReply::new(prefixes, cx.now));
-        Ok(reply)
+    ) -> Reply {
+        match shared.followers.request(self.followers.get(&id), scan_bytes, &shared.warming, cx.now) {
+            Ok(request) => self.start(id, Task::Feed(request), (Answer::OK, Dialect::TEXT), shared, cx),
+            Err(reply) => Reply::Pieces(reply),
+        }
     }
 
     /// Asks for the next slice of a connection's listing.
@@ -203,9 +200,7 @@ impl Broadcasts {
             (TaskResult::Removed(count), _) => broadcast.removed += count,
             (TaskResult::Report(report), Some(sum)) => sum.merge(*report),
             (TaskResult::Report(report), sum) => *sum = Some(report),
-            (TaskResult::FeedSlice(slice), _) => {
-                broadcast.feed.as_mut().expect("it has asked for one").add(slice)
-            }
+            (TaskResult::FeedSlice(slice), _) => broadcast.slices.push(slice),
             (TaskResult::Listed(listing, mut lines), _) => {
                 let connection =
                     broadcast.connection.expect("a connection stays open while it awaits a slice");
@@ -220,7 +215,7 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let Broadcast { connection, peer, task, answer, dialect, report, removed, feed, .. } =
+        let Broadcast { connection, peer, task, answer, dialect, report, removed, slices, .. } =
             self.all.remove(number);
         if let Some(limit) = self.limit_of(&task) {
             match limit.postponed.pop_front() {
@@ -230,12 +225,18 @@ impl Broadcasts {
         }
         log_removal(&task, removed, &peer, shared);
         if let Task::DeletePrefix(prefix) = &task {
-            shared.followers.note_deleted(prefix);
+            shared.followers.note_deleted(prefix, 0);
         }
+        // Also if the connection has closed, since the follower may resume.
+        let feed = match &task {
+            Task::Feed(request) => {
+                Some(shared.followers.answer(request, slices, &shared.warming, &shared.pool))
+            }
+            _ => None,
+        };
         self.by_connection.remove(&connection?);
         if let Some(feed) = feed {
-            let reset = |line| Reply::Whole(reply::answer_bytes(&Answer::line(line), &dialect));
-            return Some((connection?, feed.finish().map_or_else(reset, Reply::Pieces)));
+            return Some((connection?, Reply::Pieces(feed)));
         }
         if let Task::Watch(watcher) = task {
             return Some((connection?, Reply::Watch(watcher)));
@@ -247,6 +248,7 @@ impl Broadcasts {
             (Task::Report(group), Some(report)) => {
                 reply::stats(&dialect, stats::view(group, &report, &shared.describe(cx.now)).pairs())
             }
+            (Task::OpenFeed(subscription), _) => subscription.acceptance.clone().into(),
             (Task::CloseClient(_), _) if removed == 0 => {
                 reply::answer_bytes(&Answer::line("NOT_FOUND"), &dialect)
             }

@@ -2,7 +2,6 @@
 
 mod admin;
 mod broadcasts;
-mod feeds;
 mod imports;
 mod purges;
 mod report;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::feeds::Feeds;
 use super::imports::Imports;
 use super::purges::Purges;
 use super::report::report;
@@ -16,15 +15,16 @@ use crate::shard::context::Context;
 use crate::shard::message::{Message, Requester, Task, TaskResult};
 use crate::shard::shared::Shared;
 use crate::store::{Store, Verdict};
+use crate::transfer::feed::Feeds;
+use crate::transfer::intake::Delivery;
 
 pub struct Tasks {
     shard: usize,
     waiting: Vec<(Requester, Task)>,
     purges: Purges,
     surveys: Surveys,
-    feeds: Feeds,
-    /// While another server sends items.
-    imports: Option<Imports>,
+    feeds: Feeds<Requester>,
+    imports: Imports,
 }
 
 impl Tasks {
@@ -35,42 +35,45 @@ impl Tasks {
             purges: Purges::default(),
             surveys: Surveys::default(),
             feeds: Feeds::default(),
-            imports: None,
+            imports: Imports::default(),
         }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
-            && self.purges.is_empty()
+            && !self.can_purge()
             && self.surveys.is_empty()
-            && self.imports.as_ref().is_none_or(Imports::is_empty)
+            && self.feeds.is_idle()
+            && self.imports.is_idle()
     }
 
-    pub fn add(&mut self, requester: Requester, task: Task) {
+    #[inline]
+    fn can_purge(&self) -> bool {
+        !self.purges.is_empty() && !self.imports.holds_purges()
+    }
+
+    pub fn add(&mut self, requester: Requester, task: Task, shared: &Shared) {
         match task {
             Task::DeletePrefix(prefix) => {
-                if let Some(imports) = &mut self.imports {
-                    imports.note_deleted(&prefix);
-                }
+                self.imports.note_deleted(&prefix, shared);
                 self.purges.add(prefix, requester);
             }
+            Task::Feed(request) => self.feeds.add(requester, request),
+            Task::AwaitEndOfFill => self.imports.await_end_of_fill(requester),
             task => self.waiting.push((requester, task)),
         }
     }
 
-    /// `generation` is that of the flushes.
-    pub fn begin_imports(&mut self, generation: u32) {
-        self.imports = Some(Imports::new(generation));
-    }
-
-    pub fn imports(&mut self) -> &mut Imports {
-        self.imports.as_mut().expect("items come only to a shard that expects them")
+    pub fn accept(&mut self, delivery: Delivery) {
+        self.imports.accept(delivery);
     }
 
     /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
     pub fn run(&mut self, store: &mut Store, clients: &mut Clients, shared: &Shared, cx: &mut Context) {
-        self.imports.take_if(|imports| !imports.run(store, shared, &mut cx.counters));
+        for requester in self.imports.run_slice(store, &mut cx.counters, shared) {
+            deliver(requester, TaskResult::Done, shared, cx);
+        }
         for (requester, task) in self.waiting.drain(..) {
             let result = match task {
                 Task::Ping => TaskResult::Done,
@@ -106,14 +109,13 @@ impl Tasks {
                     listing.advance(next);
                     TaskResult::Listed(listing, lines)
                 }
-                Task::OpenFeed(follower) => {
-                    self.feeds.open(&follower, store);
+                Task::OpenFeed(subscription) => {
+                    self.feeds.open(&subscription, store);
                     TaskResult::Done
                 }
-                Task::Feed(follower, scan_bytes) => {
-                    TaskResult::FeedSlice(self.feeds.next(&follower, scan_bytes, shared.shards(), store))
+                Task::DeletePrefix(_) | Task::Feed(_) | Task::AwaitEndOfFill => {
+                    unreachable!("`add` keeps these apart")
                 }
-                Task::DeletePrefix(_) => unreachable!("`add` keeps these apart"),
             };
             deliver(requester, result, shared, cx);
         }
@@ -125,7 +127,10 @@ impl Tasks {
                 cx,
             );
         }
-        if !self.purges.is_empty() {
+        if let Some((requester, slice)) = self.feeds.step(store) {
+            deliver(requester, TaskResult::FeedSlice(slice), shared, cx);
+        }
+        if self.can_purge() {
             for (requester, removed) in self.purges.run_slice(store, &mut cx.counters) {
                 deliver(requester, TaskResult::Removed(removed), shared, cx);
             }

@@ -15,15 +15,9 @@ use super::round::Round;
 use super::steps::Steps;
 use super::visitor::{Attempt, Visitor};
 use crate::base::operation::Key;
-use crate::formats::handover::put_key;
 use crate::shard::context::Context;
-
-/// Keys to ask the predecessor for. Once their items are in, the shard's oldest `rounds` may run.
-pub struct Wanted {
-    pub shard: usize,
-    pub rounds: usize,
-    pub keys: Vec<u8>,
-}
+use crate::transfer::formats::handover::put_key;
+use crate::transfer::handover::Wanted;
 
 pub struct Awaited {
     predecessor: Sender<Wanted>,

@@ -11,7 +11,6 @@ mod router;
 mod steps;
 mod visitor;
 
-pub use awaited::Wanted;
 pub use housekeeping::Housekeeping;
 pub use partitions::Partitions;
 pub use round::Round;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use super::awaited::{Awaited, Wanted};
+use super::awaited::Awaited;
 use super::copies::{Copies, Loan, Lookup};
 use super::execute::{self, Executed, Origin};
 use super::parked::Parked;
@@ -29,6 +29,7 @@ use crate::store::flash_read::Read;
 use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
+use crate::transfer::handover::Wanted;
 
 /// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
 const STAGED_MAX: usize = 64;

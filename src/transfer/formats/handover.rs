@@ -1,4 +1,4 @@
-//! The messages between a server and its successor. `docs/handover.md` specifies them.
+//! The messages between a server and its successor. `docs/formats.md` specifies them.
 //!
 //! ```text
 //! successor                      predecessor
@@ -140,6 +140,28 @@ pub struct Frozen {
     pub held_bytes: usize,
     /// What the flash files have been sealed with, if there are any.
     pub flash_seal: Option<u64>,
+    /// What `-m` said, or zero. `cache_memlimit` may have made the limit another.
+    pub flag_bytes: usize,
+    pub following: Following,
+}
+
+/// How far a server has followed its source.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Following {
+    /// It has no complete copy of any.
+    #[default]
+    Nobody,
+    /// Clients have moved to it, so it has items that the source lacks.
+    Ended,
+    At {
+        source: u64,
+        ticket: u64,
+        replies: u64,
+        /// For how much longer its copies may be served: `MAX` if the source has gone.
+        visible_micros: u64,
+        /// It has left its mark on the source.
+        has_marked: bool,
+    },
 }
 
 impl Frozen {
@@ -151,6 +173,15 @@ impl Frozen {
         put_number(&mut bytes, 4, self.limit_bytes as u64);
         put_number(&mut bytes, 5, self.held_bytes as u64);
         self.flash_seal.inspect(|&seal| put_number(&mut bytes, 6, seal));
+        put_number(&mut bytes, 7, self.flag_bytes as u64);
+        match self.following {
+            Following::Nobody => {}
+            Following::Ended => put(&mut bytes, 8, &[]),
+            Following::At { source, ticket, replies, visible_micros, has_marked } => {
+                let numbers = [source, ticket, replies, visible_micros, has_marked.into()];
+                (9..).zip(numbers).for_each(|(tag, number)| put_number(&mut bytes, tag, number));
+            }
+        }
         bytes
     }
 
@@ -162,7 +193,19 @@ impl Frozen {
             flush_at: fields.number(3)?,
             limit_bytes: fields.number(4)?,
             held_bytes: fields.number(5)?,
-            flash_seal: fields.number(6).ok(),
+            flash_seal: fields.bytes(6).map(|_| fields.number(6)).transpose()?,
+            flag_bytes: fields.number(7)?,
+            following: match (fields.bytes(8), fields.number(9)?) {
+                (Some(_), _) => Following::Ended,
+                (None, 0) => Following::Nobody,
+                (None, source) => Following::At {
+                    source,
+                    ticket: fields.number(10)?,
+                    replies: fields.number(11)?,
+                    visible_micros: fields.number(12)?,
+                    has_marked: fields.number::<u64>(13)? != 0,
+                },
+            },
         })
     }
 }
@@ -234,4 +277,19 @@ pub fn keys(mut list: &[u8]) -> impl Iterator<Item = &[u8]> {
         let len = usize::from(*list.split_off_first()?);
         list.split_off(..len)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_frozen_cache_lacks_is_read_back_as_absent() {
+        let at = Following::At { source: 2, ticket: 3, replies: 4, visible_micros: 5, has_marked: true };
+        for (flash_seal, following) in [(None, Following::Nobody), (Some(0), Following::Ended), (Some(7), at)]
+        {
+            let frozen = Frozen { flash_seal, following, ..Frozen::default() };
+            assert_eq!(Frozen::decode(&frozen.encode()).unwrap(), frozen);
+        }
+    }
 }

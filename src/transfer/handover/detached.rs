@@ -1,12 +1,13 @@
 //! A connection on its way from a server to its successor.
 
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use crate::formats::handover::Session;
 use crate::store::Body;
+use crate::transfer::formats::handover::Session;
 
 /// Large values stay where they are until they are sent, so that detaching copies little.
 pub enum DetachedBytes {
@@ -49,6 +50,11 @@ impl Detached {
     pub fn bytes(&self) -> usize {
         self.input.iter().chain(&self.unsent).map(DetachedBytes::len).sum()
     }
+}
+
+pub struct DetachedSocket {
+    pub socket: OwnedFd,
+    pub connection: Detached,
 }
 
 /// What a connection brings from the server's predecessor.

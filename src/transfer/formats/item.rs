@@ -1,9 +1,9 @@
-//! One item as bytes: a record of a saved cache, a handover or a peer fill. `docs/restart.md` specifies it.
+//! One item as bytes: a record of a saved cache, a handover or a peer fill. `docs/formats.md` specifies it.
 
 use bytes::{Buf, BufMut};
 
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
-use crate::store::Portable;
+use crate::store::{Body, Portable};
 
 pub const RECORD_HEAD_BYTES: usize = 26;
 
@@ -19,8 +19,33 @@ pub fn record_bytes(record: &Portable) -> usize {
     RECORD_HEAD_BYTES + record.key.len() + record.item.value_len as usize
 }
 
+/// A record on its way out. Its value stays where it is, so a large one can be written a page at a time.
+pub struct Encoded<'a> {
+    head: [u8; RECORD_HEAD_BYTES],
+    key: &'a [u8],
+    body: Option<&'a Body>,
+    inline: &'a [u8],
+}
+
+impl<'a> Encoded<'a> {
+    #[inline]
+    pub fn new(record: &Portable<'a>, body: Option<&'a Body>) -> Self {
+        Self { head: encode_head(record), key: record.key, body, inline: record.item.inline }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
+        let pages = self.body.into_iter().flat_map(|body| body.chunks(0));
+        [&self.head[..], self.key].into_iter().chain(pages).chain([self.inline])
+    }
+
+    #[inline]
+    pub fn put(&self, bytes: &mut Vec<u8>) {
+        self.parts().for_each(|part| bytes.extend_from_slice(part));
+    }
+}
+
 #[inline]
-pub fn encode_record_head(Portable { key, item, used, protected }: &Portable) -> [u8; RECORD_HEAD_BYTES] {
+fn encode_head(Portable { key, item, used, protected }: &Portable) -> [u8; RECORD_HEAD_BYTES] {
     let states = [
         (item.fetched, FETCHED),
         (item.stale, STALE),
@@ -91,7 +116,7 @@ mod tests {
             Item { inline: b"value", value_len: 5, flags: 7, cas: 9, expiry: NEVER, ..Item::default() };
         let item = Item { stale: true, last_access: 3, ..item };
         let record = Portable { key: b"key", item, used: true, protected: false };
-        let mut bytes = [&encode_record_head(&record)[..], b"keyvalue"].concat();
+        let mut bytes = [&encode_head(&record)[..], b"keyvalue"].concat();
         let read = decode_record(&bytes).unwrap();
         assert_eq!((read.key, read.item, read.used, read.protected), (record.key, item, true, false));
         assert_eq!(record_bytes(&read), bytes.len());

@@ -1,0 +1,7 @@
+//! The source's end of following: `replicate`.
+
+mod followers;
+mod slices;
+
+pub use followers::{FeedRequest, FeedSlice, Followers, Subscription};
+pub use slices::Feeds;

@@ -1,0 +1,148 @@
+//! `replicate next` in one partition: the changes that a follower has not had, and a slice of a scan.
+//!
+//! A follower asks for each slice, so nothing piles up for a slow one but the keys in its journals.
+
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use super::followers::{FeedRequest, FeedSlice, Subscription};
+use crate::base::opening::Start;
+use crate::store::{Lease, Portable, Store, Verdict};
+use crate::transfer::formats::{feed, frame};
+
+/// What one request takes from all partitions together, and from each.
+const SLICES_BYTES: usize = 1 << 20;
+const SLICE_BYTES: RangeInclusive<usize> = 16 << 10..=512 << 10;
+/// One stay in the partition takes this many changes, or bytes of them, or one table of the index.
+const STEP_CHANGES: usize = 256;
+const STEP_BYTES: usize = 64 << 10;
+/// A slice has no more tables than this, however few of their items the scan wants.
+const SLICE_TABLES: usize = 2;
+
+/// The scan goes over the partition twice, so that a follower with less room gets the items that matter.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ScanPhase {
+    InUse,
+    Others,
+    Over,
+}
+
+struct Scan {
+    lease: Lease,
+    started: u32,
+    phase: ScanPhase,
+    cursor: u64,
+}
+
+struct Job<R> {
+    requester: R,
+    request: Arc<FeedRequest>,
+    slice: FeedSlice,
+    /// What the frames will cost the follower.
+    bytes: usize,
+    /// Once the changes are in, the bytes and the tables that are left for the scan.
+    scan_room: Option<(usize, usize)>,
+}
+
+/// `R` says who gets a slice.
+pub struct Feeds<R> {
+    scans: Vec<Scan>,
+    jobs: VecDeque<Job<R>>,
+}
+
+impl<R> Default for Feeds<R> {
+    fn default() -> Self {
+        Self { scans: Vec::new(), jobs: VecDeque::new() }
+    }
+}
+
+impl<R> Feeds<R> {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub fn open(&mut self, Subscription { lease, opening, .. }: &Subscription, store: &mut Store) {
+        self.scans.retain(|scan| scan.lease.strong_count() > 0);
+        if !matches!(opening.from, Start::Place { .. }) {
+            store.open_journal(lease.clone(), opening.from == Start::Launch);
+            let started = store.now().seconds;
+            self.scans.push(Scan { lease: lease.clone(), started, phase: ScanPhase::InUse, cursor: 0 });
+        }
+    }
+
+    pub fn add(&mut self, requester: R, request: Arc<FeedRequest>) {
+        self.jobs.push_back(Job {
+            requester,
+            request,
+            slice: FeedSlice::default(),
+            bytes: 0,
+            scan_room: None,
+        });
+    }
+
+    /// Returns a slice, if this step completes one.
+    pub fn step(&mut self, store: &mut Store) -> Option<(R, FeedSlice)> {
+        let Job { request, slice, bytes, scan_room, .. } = self.jobs.front_mut()?;
+        let (lease, shards) = (&request.subscription.lease, store.pool().budget.shards());
+        let bytes_max = (SLICES_BYTES / shards).clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end());
+        let scan =
+            self.scans.iter_mut().find(|scan| scan.lease.ptr_eq(lease) && scan.phase != ScanPhase::Over);
+        slice.is_copying = scan.is_some();
+        if let Some((room_bytes, tables)) = scan_room {
+            *room_bytes -=
+                scan.map_or(0, |scan| scan.step(store, *room_bytes, &mut slice.frames)).min(*room_bytes);
+            *tables -= 1;
+        } else {
+            let (mut changes, step_end) = (0, bytes_max.min(*bytes + STEP_BYTES));
+            slice.oldest_micros = store.take_changes(lease, |key, item| {
+                *bytes += match item {
+                    Some((record, body)) => feed::put_item(&mut slice.frames, true, &record, body),
+                    None => {
+                        frame::put(&mut slice.frames, feed::REMOVAL, key);
+                        frame::HEAD_BYTES + key.len()
+                    }
+                };
+                changes += 1;
+                *bytes < step_end && changes < STEP_CHANGES
+            });
+            if *bytes >= bytes_max || slice.oldest_micros.is_none_or(|oldest| oldest == u64::MAX) {
+                // Changes go first, but cannot starve the scan.
+                let room_bytes = bytes_max.saturating_sub(*bytes).max(bytes_max / 4);
+                *scan_room = Some((room_bytes.min(request.scan_bytes.div_ceil(shards)), SLICE_TABLES));
+            }
+        }
+        slice.items = store.items() as u64;
+        let is_whole =
+            scan_room.is_some_and(|(bytes, tables)| bytes == 0 || tables == 0 || !slice.is_copying);
+        self.jobs.pop_front_if(|_| is_whole).map(|job| (job.requester, job.slice))
+    }
+}
+
+impl Scan {
+    fn wants(&self, record: &Portable) -> bool {
+        let is_in_use = record.item.fetched && (record.used || record.protected);
+        match self.phase {
+            ScanPhase::InUse => is_in_use,
+            // One that has been read since the start may have come into use behind the first pass.
+            _ => !is_in_use || record.item.last_access >= self.started,
+        }
+    }
+
+    /// Returns the bytes that it has taken.
+    fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
+        let mut bytes = 0;
+        let next = store.walk_whole(self.cursor, |record, body| {
+            if self.wants(&record) {
+                bytes += feed::put_item(frames, false, &record, body);
+            }
+            if bytes < bytes_max { Verdict::Keep } else { Verdict::Enough }
+        });
+        self.cursor = next.unwrap_or(0);
+        if next.is_none() {
+            self.phase = if self.phase == ScanPhase::InUse { ScanPhase::Others } else { ScanPhase::Over };
+        }
+        bytes
+    }
+}

@@ -1,0 +1,328 @@
+//! Stores what a source sends: it keeps to the rate limit, counts, and says until when copies may be served.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::service::{MARK, Service};
+use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
+use crate::store::Portable;
+use crate::transfer::feed::Followers;
+use crate::transfer::formats::handover::Following;
+use crate::transfer::formats::item::record_bytes;
+use crate::transfer::intake::Rule;
+use crate::transfer::link::{Link, SECOND_MICROS, is_error, number, unexpected, words};
+use crate::transfer::sink::Sink;
+use crate::transfer::warming::{FillState, Warming};
+
+/// The rate limit allows the bytes of this long at once.
+const BURST_MICROS: f64 = 100_000.0;
+const LOG_INTERVAL_MICROS: u64 = 5 * SECOND_MICROS;
+/// How long to wait when the flash tier is behind.
+const FLASH_PAUSE_MICROS: u64 = 500;
+
+pub struct Copier {
+    pub sink: Sink,
+    pub warming: Arc<Warming>,
+    pub followers: Arc<Followers>,
+    pub service: Service,
+    /// The cache may hold items that the source has changed.
+    pub has_copies: bool,
+    bytes_per_micro: Option<f64>,
+    /// When the bytes copied so far are paid for.
+    paid_at: f64,
+    started_at: u64,
+    logged_at: u64,
+    stop_at: Option<u64>,
+    has_changes: bool,
+}
+
+/// A reason of this server's own to end the fill.
+pub fn ending(reason: &str) -> io::Error {
+    io::Error::new(ErrorKind::Interrupted, reason)
+}
+
+impl Copier {
+    pub fn new(
+        sink: Sink,
+        warming: Arc<Warming>,
+        followers: Arc<Followers>,
+        bytes_per_second: Option<u64>,
+    ) -> Self {
+        Self {
+            sink,
+            warming,
+            followers,
+            service: Service::default(),
+            has_copies: false,
+            bytes_per_micro: bytes_per_second.map(|rate| rate as f64 / 1e6),
+            paid_at: 0.0,
+            started_at: 0,
+            logged_at: 0,
+            stop_at: None,
+            has_changes: false,
+        }
+    }
+
+    pub fn micros(&mut self) -> u64 {
+        self.sink.now().micros
+    }
+
+    /// When it first noticed `warm_stop`. The changes before that are still to be taken.
+    pub fn stop_at(&mut self) -> Option<u64> {
+        if self.stop_at.is_none() && self.warming.is_told_to_stop.load(Relaxed) {
+            self.stop_at = Some(self.micros());
+        }
+        self.stop_at
+    }
+
+    /// A copy has found no room, so there is no use in more.
+    pub fn is_full(&self) -> bool {
+        self.sink.total.was_full
+    }
+
+    /// How many bytes of copies the rate limit allows now.
+    pub fn allowance(&mut self) -> usize {
+        let Some(rate) = self.bytes_per_micro else { return usize::MAX };
+        let now = self.micros() as f64;
+        self.paid_at = self.paid_at.max(now - BURST_MICROS);
+        ((now - self.paid_at) * rate) as usize
+    }
+
+    /// Lets the copies be served until the limit on the lag has passed since `micros`.
+    pub fn serve_from(&mut self, micros: u64) {
+        let until = micros.saturating_add(self.warming.lag_micros_max.load(Relaxed));
+        self.warming.copies.set_visible_until(if self.service.has_taken_over() { u64::MAX } else { until });
+    }
+
+    /// Every change that the source made before `micros` is in the cache.
+    pub fn note_current_at(&mut self, micros: u64) {
+        self.warming.current_micros.store(micros + 1, Relaxed);
+    }
+
+    pub fn set_following(&self, following: Following) {
+        if let Ok(mut own) = self.warming.following.lock() {
+            *own = if self.service.has_taken_over() { Following::Ended } else { following };
+        }
+    }
+
+    /// Fails if this server has taken over, since its items are then the better ones.
+    pub fn may_start_over(&mut self) -> io::Result<()> {
+        self.check()?;
+        match self.has_copies && self.service.has_taken_over() {
+            true => Err(ending("clients have moved here, and the source cannot say what it has changed")),
+            false => Ok(()),
+        }
+    }
+
+    /// What clients have written here goes too, since the source may have changed those keys as well.
+    pub fn drop_copies(&mut self, why: &str) {
+        self.set_following(Following::Nobody);
+        if std::mem::take(&mut self.has_copies) {
+            log::warn!("peer fill: dropping the copies, because {why}");
+            self.followers.spare(self.warming.source.load(Relaxed), || self.sink.flush_cache());
+            self.warming.fill_restarts.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn begin_copy(&mut self) {
+        let now = self.micros();
+        (self.has_copies, self.started_at, self.logged_at) = (true, now, now);
+        self.warming.set_fill_state(FillState::Copying);
+        self.serve_from(now);
+        self.note_current_at(now);
+    }
+
+    pub fn end_copy(&mut self, state: FillState) {
+        let (items, megabytes) = (self.sink.total.stored, self.warming.fill_bytes.load(Relaxed) as f64 / 1e6);
+        let seconds = (self.micros() - self.started_at) as f64 / 1e6;
+        let extent = if self.is_full() { "until the cache was full" } else { "in all" };
+        log::info!(
+            "peer fill: copied {items} items ({megabytes:.1} MB) in {seconds:.2} s {extent}; following the source"
+        );
+        self.warming.is_incomplete.store(false, Relaxed);
+        self.warming.set_fill_state(state);
+    }
+
+    /// Its times must be in this server's clock. It gets a CAS value of this server's.
+    #[inline]
+    pub async fn add(&mut self, record: Portable<'_>, rule: Rule) {
+        let record = as_copy(record);
+        self.sink.add(&record, None, rule);
+        self.count(&record, rule).await;
+    }
+
+    pub async fn remove(&mut self, key: &[u8]) {
+        self.add(Portable { key, item: Item::default(), used: false, protected: false }, Rule::Change).await;
+    }
+
+    #[inline]
+    async fn count(&mut self, record: &Portable<'_>, rule: Rule) {
+        let bytes = record_bytes(record);
+        self.warming.fill_bytes.fetch_add(bytes as u64, Relaxed);
+        if rule == Rule::Change && record.key != MARK.as_bytes() {
+            self.note_changes(1);
+        } else if let Some(rate) = self.bytes_per_micro {
+            self.paid_at += bytes as f64 / rate;
+        }
+        if self.sink.has_full_batch() {
+            self.await_flash().await;
+            self.sink.send().await;
+        }
+    }
+
+    pub fn note_changes(&mut self, count: usize) {
+        self.has_changes = true;
+        self.warming.fill_changes.fetch_add(count as u64, Relaxed);
+    }
+
+    /// Like any writer, it slows to the pace of the flash tier.
+    async fn await_flash(&mut self) {
+        while let Some(flash) = self.sink.pool.flash().cloned()
+            && flash.is_behind(self.micros())
+        {
+            self.sink.sleep(FLASH_PAUSE_MICROS).await;
+        }
+    }
+
+    /// Returns once every change that has been added is in the cache, and with `all` every copy too.
+    pub async fn store(&mut self, all: bool) {
+        if all || self.has_changes {
+            self.await_flash().await;
+            self.sink.store_all().await;
+        }
+        let (now, warming) = (self.micros(), &self.warming);
+        if std::mem::take(&mut self.has_changes) {
+            self.service.note_change(now);
+        }
+        let stored = self.sink.total.stored;
+        warming.fill_items.store(stored, Relaxed);
+        if warming.fill_state() == FillState::Copying && now >= self.logged_at + LOG_INTERVAL_MICROS {
+            self.logged_at = now;
+            log::info!("peer fill: {stored} of about {} items", warming.source_items.load(Relaxed));
+        }
+    }
+
+    /// Takes note of what clients have done here, and fails if that ends the fill.
+    pub fn check(&mut self) -> io::Result<()> {
+        if self.warming.copies.take_writes() {
+            let now = self.micros();
+            self.service.note_write(now);
+        }
+        self.service.is_mutual |= self.followers.includes(self.warming.source.load(Relaxed));
+        if self.has_copies && self.service.has_taken_over() {
+            self.serve_from(u64::MAX);
+            self.set_following(Following::Ended);
+        }
+        if self.warming.is_handed_over.load(Relaxed) {
+            Err(ending("it is the successor's now"))
+        } else if self.sink.was_flushed() {
+            Err(ending("a client has flushed this server"))
+        } else if self.warming.copies.has_lost_track() {
+            Err(ending("clients have written more keys here than it can keep apart from the copies"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Leaves the mark on the source, or takes it back. No reply may be awaited.
+    pub async fn update_mark(&mut self, link: &mut Link, is_ending: bool) -> io::Result<()> {
+        let wants_mark = self.service.wants_mark(is_ending);
+        if wants_mark != self.service.has_marked && !self.warming.is_handed_over.load(Relaxed) {
+            let request =
+                if wants_mark { format!("set {MARK} 0 0 1\r\n1\r\n") } else { format!("delete {MARK}\r\n") };
+            let line = link.ask(request).await?;
+            if is_error(line) {
+                log::warn!("peer fill: cannot change the key {MARK} on the source: {}", unexpected(line));
+            }
+            self.service.has_marked = wants_mark;
+        }
+        Ok(())
+    }
+
+    /// Copies items with one pipeline of `mg`, whose requests must fit in the sockets' buffers.
+    ///
+    /// Returns the length of each value that has come.
+    pub async fn fetch(&mut self, link: &mut Link, keys: &[(&[u8], Rule)]) -> io::Result<Vec<Option<u32>>> {
+        let are_spelt: Vec<_> =
+            keys.iter().map(|(key, _)| put_command(&mut link.output, "mg", key, "v f t c u")).collect();
+        let (second, mut lengths, mut returns, mut wins) =
+            (self.sink.now().seconds, Vec::new(), Vec::new(), 0);
+        link.flush()?;
+        for (&(key, rule), is_spelt) in keys.iter().zip(are_spelt) {
+            let item = match if is_spelt { link.line().await? } else { b"EN" } {
+                // An old memcached refuses a key in base64, and one with extstore may be short of memory.
+                line if line == b"EN" || is_error(line) => None,
+                line => Some(parse_value_line(line, second).ok_or_else(|| unexpected(line))?),
+            };
+            lengths.push(item.map(|item| item.value_len));
+            if let Some(item) = item {
+                // Without its return, the source's clients would wait for this server to refill a stale item.
+                wins += usize::from(
+                    item.won && put_command(&mut returns, "md", key, &format!("I C{}", item.cas)),
+                );
+                let record = as_copy(Portable { key, item, used: false, protected: false });
+                self.sink.add_from(link, record, rule).await?;
+                link.end_block().await?;
+                self.count(&record, rule).await;
+            } else if rule == Rule::Change {
+                self.remove(key).await;
+            }
+        }
+        link.send(returns)?;
+        for _ in 0..wins {
+            link.line().await?;
+        }
+        Ok(lengths)
+    }
+}
+
+#[inline]
+fn as_copy(mut record: Portable) -> Portable {
+    // What `mg` with `N` leaves until its winner stores the value would pass for an empty value here.
+    if record.item.claimed && record.item.value_len == 0 || record.key == MARK.as_bytes() {
+        record.item.expiry = 0;
+    }
+    (record.item.cas, record.item.claimed) = (0, false);
+    record
+}
+
+/// False if the key can be spelt neither as it is nor in base64.
+fn put_command(requests: &mut Vec<u8>, name: &str, key: &[u8], flags: &str) -> bool {
+    let is_one_word = key.iter().all(|&byte| byte > b' ');
+    let encoded = (!is_one_word).then(|| BASE64_STANDARD.encode(key));
+    if encoded.as_ref().is_some_and(|encoded| encoded.len() > KEY_BYTES_MAX) {
+        return false;
+    }
+    let (key, gap) = encoded.as_ref().map_or((key, " "), |encoded| (encoded.as_bytes(), " b "));
+    let parts = [name.as_bytes(), b" ", key, gap.as_bytes(), flags.as_bytes(), b"\r\n"];
+    parts.iter().for_each(|part| requests.extend_from_slice(part));
+    true
+}
+
+/// `VA LENGTH fFLAGS tTTL cCAS`, and perhaps the marks of a stale item.
+fn parse_value_line(line: &[u8], second: u32) -> Option<Item<'static>> {
+    let mut words = words(line.strip_prefix(b"VA ")?);
+    let value_len = number(words.next()?).filter(|&len| len <= 1 << 30)?;
+    let (mut flags, mut ttl, mut item) =
+        (None, None, Item { value_len, last_access: second, ..Item::default() });
+    for word in words {
+        match word {
+            [b'f', digits @ ..] => flags = number(digits),
+            [b't', digits @ ..] => ttl = number::<i64>(digits),
+            [b'c', digits @ ..] => item.cas = number(digits)?,
+            b"X" => item.stale = true,
+            b"W" => item.won = true,
+            b"Z" => item.claimed = true,
+            _ => {}
+        }
+    }
+    let expiry = match ttl? {
+        -1 => NEVER,
+        ttl => ttl.saturating_add(second.into()).clamp(0, (NEVER - 1).into()) as u32,
+    };
+    Some(Item { flags: flags?, expiry, ..item })
+}

@@ -1,0 +1,262 @@
+//! Copies from a shardcached, and follows it: each `replicate next` brings changes and a slice of a scan.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::copier::{Copier, ending};
+use crate::base::operation::{KEY_BYTES_MAX, Now};
+use crate::base::prefix_set::PrefixSet;
+use crate::transfer::formats::feed::{self, Greeting, Origin, Status};
+use crate::transfer::formats::frame::{self, malformed};
+use crate::transfer::formats::handover::Following;
+use crate::transfer::formats::item;
+use crate::transfer::intake::{Rule, Sweep};
+use crate::transfer::link::{Link, number, unexpected, words};
+use crate::transfer::warming::FillState;
+
+/// Between two requests, unless the last left something to ask for.
+const INTERVAL_MICROS: u64 = 10_000;
+/// A reply that takes longer says little about the source's clock.
+const PROMPT_MICROS: u64 = 500_000;
+/// Far above what a source with the most shards sends.
+const FRAMES_BYTES_MAX: usize = 128 << 20;
+const SCAN_BYTES_MAX: usize = 2 << 20;
+const FETCH_KEYS_MAX: usize = 100;
+
+/// How far a source has been followed. It outlives the connection.
+#[derive(Default)]
+pub struct Feed {
+    /// Zero for none, and for one of version 1.
+    source: u64,
+    /// `None` unless the source may still know this follower.
+    ticket: Option<u64>,
+    /// Those that have been stored.
+    replies: u64,
+    is_copying: bool,
+    /// The source has stopped, and sent all its changes first.
+    has_all: bool,
+    /// How far this server's clock is ahead of the source's.
+    lead_seconds: Option<i64>,
+    /// The next reply was made for an earlier request.
+    is_repeated: bool,
+    frames: Vec<u8>,
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    asked: Now,
+    scan_bytes: usize,
+    /// When `warm_stop` was first noticed, if that was before it.
+    stop_at: Option<u64>,
+}
+
+impl Feed {
+    pub fn inherited(source: u64, ticket: u64, replies: u64) -> Self {
+        Self { source, ticket: Some(ticket), replies, ..Self::default() }
+    }
+
+    /// Goes on with the copies at hand if the source can list all that it has changed since. A source of
+    /// version 1 has no `greeting`, and has opened its feed already.
+    pub async fn open(
+        &mut self,
+        link: &mut Link,
+        greeting: Option<Greeting>,
+        copier: &mut Copier,
+    ) -> io::Result<()> {
+        let (own, second) = (copier.followers.id(), copier.sink.now().seconds);
+        self.lead_seconds = greeting.map(|greeting| i64::from(second) - i64::from(greeting.second));
+        let Some(Greeting { id, origin, .. }) = greeting else {
+            copier.may_start_over()?;
+            copier.drop_copies("the source cannot say what it has changed");
+            self.begin(0, None, copier);
+            return Ok(());
+        };
+        if let Some(ticket) = self.ticket.filter(|_| id == self.source)
+            && let Some((_, sent)) =
+                subscribe(link, format!("resume {own} {ticket} {}", self.replies)).await?
+        {
+            self.is_repeated = sent > self.replies;
+            copier.warming.set_fill_state(if self.is_copying {
+                FillState::Copying
+            } else {
+                FillState::Following
+            });
+            return Ok(());
+        }
+        // A new process at the address has started with no items, or with these.
+        let had_all = origin == Origin::Empty || origin == Origin::Saved && self.has_all;
+        let may_rejoin = id != self.source && (self.source != 0 && had_all || copier.followers.includes(id));
+        let rejoined = match may_rejoin && copier.has_copies {
+            true => subscribe(link, format!("rejoin {own}")).await?,
+            false => None,
+        };
+        let (ticket, _) = match rejoined {
+            Some(accepted) => accepted,
+            None => {
+                copier.may_start_over()?;
+                let opened =
+                    subscribe(link, format!("open {own}")).await?.ok_or_else(|| malformed("answer"))?;
+                copier.drop_copies("the source cannot say what it has changed");
+                opened
+            }
+        };
+        self.begin(id, Some(ticket), copier);
+        Ok(())
+    }
+
+    fn begin(&mut self, source: u64, ticket: Option<u64>, copier: &mut Copier) {
+        *self = Self { source, ticket, is_copying: true, lead_seconds: self.lead_seconds, ..Self::default() };
+        copier.set_following(Following::Nobody);
+        copier.begin_copy();
+    }
+
+    /// Returns once the source has stopped and sent all. A `ResourceBusy` says to open the feed again.
+    pub async fn follow(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
+        let mut ahead = None;
+        // The items of a predecessor would be stored over what the source has changed.
+        while copier.warming.is_taking_over.load(Relaxed) {
+            copier.sink.sleep(INTERVAL_MICROS).await;
+        }
+        loop {
+            let request = match ahead.take() {
+                Some(request) => request,
+                None => {
+                    copier.check()?;
+                    copier.update_mark(link, false).await?;
+                    self.ask(link, copier)?
+                }
+            };
+            self.receive(link, copier).await?;
+            // The source then makes the next slice meanwhile. Its reply would come before any other.
+            let service = &copier.service;
+            if service.has_marked == service.wants_mark(false)
+                && request.scan_bytes == SCAN_BYTES_MAX
+                && self.is_copying
+                && copier.check().is_ok()
+                && copier.allowance() >= 2 * SCAN_BYTES_MAX
+                && !has_keys_to_fetch(&self.frames)
+            {
+                ahead = Some(self.ask(link, copier)?);
+            }
+            let status = self.apply(link, request, copier).await?;
+            let is_copying = self.is_copying && status.is_copying && !copier.is_full();
+            copier.store(!is_copying || ahead.is_none()).await;
+            if std::mem::replace(&mut self.is_copying, is_copying) && !is_copying {
+                copier.end_copy(FillState::Following);
+            }
+            let is_fresh = self.note_stored(request, status, copier);
+            if ahead.is_some() || !is_fresh {
+                continue;
+            } else if request.stop_at.is_some_and(|at| at + status.lag_micros <= request.asked.micros) {
+                return Err(ending("it was told to stop"));
+            } else if status.is_last && !is_copying {
+                self.has_all = true;
+                return Ok(());
+            } else if status.lag_micros == 0 && request.scan_bytes < SCAN_BYTES_MAX {
+                copier.sink.sleep(INTERVAL_MICROS).await;
+            }
+        }
+    }
+
+    fn ask(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<Request> {
+        let stop_at = copier.stop_at();
+        let scan_bytes =
+            if self.is_copying && stop_at.is_none() { copier.allowance().min(SCAN_BYTES_MAX) } else { 0 };
+        let asked = copier.sink.now();
+        link.send(format!("replicate next {scan_bytes}\r\n"))?;
+        Ok(Request { asked, scan_bytes, stop_at })
+    }
+
+    async fn receive(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
+        let line = link.line().await?;
+        if let Some(reason) = line.strip_prefix(b"RESET ") {
+            self.ticket = None;
+            copier.set_following(Following::Nobody);
+            if line == feed::FLUSHED.as_bytes() {
+                copier.may_start_over()?;
+                copier.drop_copies("the source has been flushed");
+            }
+            return Err(io::Error::new(ErrorKind::ResourceBusy, reason.escape_ascii().to_string()));
+        }
+        let len = line.strip_prefix(b"FEED ").and_then(number).filter(|&len| len <= FRAMES_BYTES_MAX);
+        self.frames.resize(len.ok_or_else(|| unexpected(line))?, 0);
+        link.fill(&mut self.frames).await?;
+        link.end_block().await
+    }
+
+    async fn apply(
+        &mut self,
+        link: &mut Link,
+        Request { asked, .. }: Request,
+        copier: &mut Copier,
+    ) -> io::Result<Status> {
+        let mut frames = &self.frames[..];
+        let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
+        let (status, mut deleted) = (Status::decode(status)?, Vec::<Arc<[u8]>>::new());
+        while frames.first() == Some(&feed::DELETED_PREFIX) {
+            deleted.push(frame::take(&mut frames)?.1.into());
+        }
+        if !deleted.is_empty() {
+            copier.sink.sweep(Sweep::Prefixes(deleted.iter().cloned().collect::<PrefixSet>())).await;
+            deleted.iter().for_each(|prefix| copier.followers.note_deleted(prefix, self.source));
+            copier.note_changes(deleted.len());
+        }
+        let (now, measured) = (copier.sink.now(), i64::from(asked.seconds) - i64::from(status.second));
+        let is_prompt = !self.is_repeated && now.micros < asked.micros + PROMPT_MICROS;
+        let lead = *self.lead_seconds.insert(self.lead_seconds.filter(|_| !is_prompt).unwrap_or(measured));
+        let mut wanted = Vec::new();
+        while !frames.is_empty() {
+            let (kind, payload) = frame::take(&mut frames)?;
+            let rule = if matches!(kind, feed::COPY | feed::COPY_BY_KEY) { Rule::Copy } else { Rule::Change };
+            let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
+            match kind {
+                feed::COPY | feed::CHANGE => {
+                    let record = item::decode_record(payload).filter(|record| !record.item.on_flash);
+                    let mut record = record.ok_or_else(|| malformed("item"))?;
+                    item::shift_times(&mut record.item, lead, now.seconds);
+                    copier.add(record, rule).await;
+                }
+                feed::COPY_BY_KEY | feed::CHANGE_BY_KEY if is_key => wanted.push((payload, rule)),
+                feed::REMOVAL if is_key => copier.remove(payload).await,
+                _ => return Err(malformed("feed")),
+            }
+        }
+        for keys in wanted.chunks(FETCH_KEYS_MAX) {
+            copier.fetch(link, keys).await?;
+        }
+        Ok(status)
+    }
+
+    /// False if the reply was a repeated one, which says nothing about the lag.
+    fn note_stored(&mut self, request: Request, status: Status, copier: &mut Copier) -> bool {
+        self.replies += 1;
+        if let Some(ticket) = self.ticket.filter(|_| !self.is_copying) {
+            let (source, replies, has_marked) = (self.source, self.replies, copier.service.has_marked);
+            copier.set_following(Following::At { source, ticket, replies, visible_micros: 0, has_marked });
+        }
+        if std::mem::take(&mut self.is_repeated) {
+            return false;
+        }
+        let current_micros = request.asked.micros.saturating_sub(status.lag_micros + status.own_lag_micros);
+        copier.note_current_at(current_micros);
+        copier.serve_from(current_micros);
+        copier.warming.source_items.store(status.items, Relaxed);
+        true
+    }
+}
+
+/// The ticket and the number of replies that the source has sent. `None` if it says to start over.
+async fn subscribe(link: &mut Link, arguments: String) -> io::Result<Option<(u64, u64)>> {
+    let line = link.ask(format!("replicate {arguments}\r\n")).await?;
+    match words(line).collect::<Vec<_>>()[..] {
+        [b"RESET", ..] => Ok(None),
+        [b"OK", ticket, sent] => number(ticket).zip(number(sent)).map(Some).ok_or_else(|| unexpected(line)),
+        _ => Err(unexpected(line)),
+    }
+}
+
+fn has_keys_to_fetch(mut frames: &[u8]) -> bool {
+    std::iter::from_fn(|| frame::take(&mut frames).ok())
+        .any(|(kind, _)| matches!(kind, feed::COPY_BY_KEY | feed::CHANGE_BY_KEY))
+}

@@ -1,0 +1,344 @@
+//! Follows a memcached: it lists the keys again and again, and fetches what is new or has changed.
+//!
+//! A listing is always read to its end at full speed, since memcached may hold locks while it waits for
+//! its reader. The keys that the queues have no room for are left to the next pass.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::BuildHasher;
+use std::io;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::fast::{FixedState, RandomState};
+use percent_encoding::percent_decode;
+
+use super::copier::{Copier, ending};
+use super::service::MARK;
+use crate::base::operation::{KEY_BYTES_MAX, NEVER};
+use crate::store::Pool;
+use crate::transfer::intake::{Rule, Sweep};
+use crate::transfer::link::{Link, SECOND_MICROS, number, unexpected, words};
+use crate::transfer::warming::FillState;
+
+/// Each queue of keys may take one part in this many of the limit, within these bounds.
+const QUEUE_SHARE: usize = 32;
+const QUEUE_BYTES: RangeInclusive<usize> = 4 << 20..=256 << 20;
+/// What `Listing::known` takes for each key, in a table that is between half full and full.
+const KNOWN_BYTES: usize = 24;
+/// The values of one pipeline. With extstore, memcached makes room for all of them at once, by evicting.
+const FETCH_BYTES: usize = 512 << 10;
+/// What a value on flash counts for at least, since its size is not listed.
+const FLASH_VALUE_BYTES: usize = FETCH_BYTES / 8;
+/// An item that is listed as little more than its key may be such a value.
+const FLASH_ITEM_BYTES: usize = 96;
+/// The pause after a pass is twice as long as its listing, and at least this.
+const PAUSE_MICROS: u64 = 250_000;
+const SLEEP_MICROS: u64 = 10_000;
+/// Copying gives way to the next listing after ten times as long as the last took, or at least this.
+const COPY_MICROS: u64 = 2 * SECOND_MICROS;
+/// The first copy counts as complete when this many passes have found listed keys missing.
+const MISSING_PASSES_MAX: u32 = 3;
+
+/// The present listing has the key.
+const LISTED: u32 = 1;
+
+/// How an item was listed when it was copied.
+#[derive(Clone, Copy)]
+struct Known {
+    /// Of its CAS value and expiry. Beside it is the bit `LISTED`.
+    digest: u32,
+    /// In the source's clock.
+    expiry: u32,
+}
+
+#[derive(Default)]
+struct Queue {
+    keys: Vec<u8>,
+    /// The length of each key, and that of its item, or `None` if its value may be on flash.
+    items: Vec<(u8, Option<u32>, Known)>,
+    is_cut: bool,
+}
+
+/// What one listing asks for: the changes, the items that have been read, and the others.
+type Queues = [Queue; 3];
+
+#[derive(Clone, Copy, Default)]
+pub struct Process {
+    pid: u64,
+    uptime: u64,
+    time: u32,
+    items: u64,
+    has_flash: bool,
+}
+
+impl Process {
+    pub async fn ask(link: &mut Link) -> io::Result<Self> {
+        const LINES_MAX: usize = 1000;
+        let mut process = Self::default();
+        link.send("stats\r\n")?;
+        for _ in 0..LINES_MAX {
+            let line = link.line().await?;
+            match words(line).collect::<Vec<_>>()[..] {
+                [b"END"] => break,
+                [b"STAT", b"pid", value] => process.pid = number(value).unwrap_or(0),
+                [b"STAT", b"uptime", value] => process.uptime = number(value).unwrap_or(0),
+                [b"STAT", b"time", value] => process.time = number(value).unwrap_or(0),
+                [b"STAT", b"curr_items", value] => process.items = number(value).unwrap_or(0),
+                [b"STAT", name, ..] => process.has_flash |= name.starts_with(b"extstore_"),
+                _ => return Err(unexpected(line)),
+            }
+        }
+        Ok(process)
+    }
+}
+
+/// What has been copied from one memcached. It outlives the connection.
+pub struct Listing {
+    pool: Arc<Pool>,
+    process: Process,
+    /// By the hash of the key. Charged to `-m`.
+    known: HashMap<u64, Known, RandomState>,
+    /// The highest CAS value of the last listing. An item with a higher one has been written since.
+    last_cas: Option<u64>,
+    is_copying: bool,
+    missing_passes: u32,
+    flash_value_bytes: Option<usize>,
+}
+
+impl Listing {
+    pub fn new(process: Process, pool: &Arc<Pool>) -> Self {
+        Self {
+            pool: Arc::clone(pool),
+            process,
+            known: HashMap::default(),
+            last_cas: None,
+            is_copying: true,
+            missing_passes: 0,
+            flash_value_bytes: None,
+        }
+    }
+
+    pub fn is_of(&self, process: Process) -> bool {
+        process.pid == self.process.pid && process.uptime >= self.process.uptime
+    }
+
+    /// Returns only with the reason why it cannot go on.
+    pub async fn follow(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
+        copier.warming.set_fill_state(if self.is_copying { FillState::Copying } else { FillState::Done });
+        loop {
+            self.process = Process::ask(link).await?;
+            let (is_last, started) = (copier.stop_at().is_some(), copier.micros());
+            let began_hidden = copier.warming.copies.are_hidden(started);
+            copier.warming.source_items.store(self.process.items, Relaxed);
+            let [changes, read, others] = self.list(link, copier).await?;
+            let listing_micros = copier.micros() - started;
+            self.drop_unlisted(copier).await;
+            self.fetch(link, &changes, Rule::Change, u64::MAX, copier).await?;
+            copier.store(true).await;
+            copier.note_current_at(started);
+            // After a silence, a pass that began before it proves nothing.
+            let now = copier.micros();
+            let is_sound = began_hidden || !copier.warming.copies.are_hidden(now);
+            copier.serve_from(if is_sound { now } else { started });
+            if is_last {
+                return Err(ending("it was told to stop"));
+            }
+            let (deadline, mut left) =
+                (copier.micros() + COPY_MICROS.max(10 * listing_micros), Left::Nothing);
+            for queue in [&read, &others] {
+                if left != Left::Keys {
+                    left = left.max(self.fetch(link, queue, Rule::Copy, deadline, copier).await?);
+                }
+            }
+            copier.store(true).await;
+            self.missing_passes += u32::from(left == Left::Missing);
+            let is_whole =
+                left == Left::Nothing || left == Left::Missing && self.missing_passes >= MISSING_PASSES_MAX;
+            if self.is_copying && (is_whole || copier.is_full()) {
+                self.is_copying = false;
+                copier.end_copy(FillState::Done);
+            }
+            let until =
+                copier.micros() + if self.is_copying { 0 } else { PAUSE_MICROS.max(2 * listing_micros) };
+            while copier.micros() < until && copier.stop_at().is_none() {
+                tend(link, copier).await?;
+                copier.sink.sleep(SLEEP_MICROS).await;
+            }
+            tend(link, copier).await?;
+        }
+    }
+
+    async fn list(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<Queues> {
+        let bytes_max =
+            (self.pool.budget.limit() / QUEUE_SHARE).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
+        let (mut queues, mut key, mut last_cas) = (Queues::default(), Vec::new(), self.last_cas.unwrap_or(0));
+        self.known.values_mut().for_each(|known| known.digest &= !LISTED);
+        // A walk of the queues misses the items that move meanwhile, but older releases have no other.
+        link.send("lru_crawler metadump hash\r\n")?;
+        for count in 0_u64.. {
+            let line = link.line().await?;
+            match line {
+                b"END" => break,
+                // Only some releases say this first, even before a line that refuses.
+                b"OK" => continue,
+                _ if count == 0 && line.starts_with(b"BADCLASS") => {
+                    link.send("lru_crawler metadump all\r\n")?;
+                    continue;
+                }
+                _ => {}
+            }
+            let listed = Listed::parse(line, &mut key).ok_or_else(|| unexpected(line))?;
+            last_cas = last_cas.max(listed.cas);
+            let digest = FixedState::default().hash_one((listed.cas, listed.expiry)) as u32 | LISTED;
+            let known = self.known.get_mut(&copier.sink.hasher.hash(&key));
+            let queue = match &known {
+                _ if key == MARK.as_bytes() => continue,
+                // Without CAS values, any item may have changed.
+                Some(old) if old.digest | LISTED == digest && listed.cas != 0 => None,
+                Some(_) => Some(0),
+                None if self.last_cas.is_some_and(|last| listed.cas > last) => Some(0),
+                None if copier.is_full() => None,
+                None => Some(if listed.is_fetched { 1 } else { 2 }),
+            };
+            if let Some(Queue { keys, items, is_cut }) = queue.map(|queue| &mut queues[queue]) {
+                *is_cut |= keys.len() + size_of_val(&items[..]) > bytes_max;
+                if *is_cut {
+                    // As if it had not been listed, so that its copy goes.
+                    continue;
+                }
+                let is_on_flash =
+                    self.process.has_flash && listed.size as usize <= key.len() + FLASH_ITEM_BYTES;
+                keys.extend_from_slice(&key);
+                items.push((
+                    key.len() as u8,
+                    (!is_on_flash).then_some(listed.size),
+                    Known { digest, expiry: listed.expiry },
+                ));
+            }
+            known.into_iter().for_each(|known| known.digest |= LISTED);
+            if count % 4096 == 0 {
+                note_progress(copier);
+            }
+        }
+        self.last_cas = Some(last_cas);
+        Ok(queues)
+    }
+
+    async fn drop_unlisted(&mut self, copier: &mut Copier) {
+        let (len, second) = (self.known.len(), self.process.time);
+        let unlisted = self.known.extract_if(|_, known| known.digest & LISTED == 0);
+        // A copy expires by itself, and what a client has written here since is not outdated by that.
+        let gone: HashSet<_> =
+            unlisted.filter(|(_, known)| known.expiry > second).map(|(hash, _)| hash).collect();
+        self.pool.budget.refund((len - self.known.len()) * KNOWN_BYTES);
+        if !gone.is_empty() {
+            copier.note_changes(gone.len());
+            copier.sink.sweep(Sweep::Hashes(gone)).await;
+        }
+    }
+
+    async fn fetch(
+        &mut self,
+        link: &mut Link,
+        queue: &Queue,
+        rule: Rule,
+        deadline: u64,
+        copier: &mut Copier,
+    ) -> io::Result<Left> {
+        let (mut keys, mut items) = (&queue.keys[..], &queue.items[..]);
+        let mut left = if queue.is_cut { Left::Keys } else { Left::Nothing };
+        while !items.is_empty() {
+            tend(link, copier).await?;
+            if rule == Rule::Copy
+                && (copier.micros() > deadline || copier.stop_at().is_some() || copier.is_full())
+            {
+                return Ok(Left::Keys);
+            }
+            let mut room_bytes =
+                if rule == Rule::Copy { copier.allowance().min(FETCH_BYTES) } else { FETCH_BYTES };
+            let flash_bytes =
+                self.flash_value_bytes.map_or(FETCH_BYTES, |bytes| bytes.max(FLASH_VALUE_BYTES));
+            let mut batch = Vec::new();
+            while let Some(&(key_len, size, _)) = items.get(batch.len()).filter(|_| room_bytes > 0) {
+                // The second keeps the requests within what the sockets hold.
+                let bytes =
+                    size.map_or(flash_bytes, |size| size as usize).max(16 * (usize::from(key_len) + 20));
+                if bytes > room_bytes && !batch.is_empty() {
+                    break;
+                }
+                room_bytes = room_bytes.saturating_sub(bytes);
+                batch.push((keys.split_off(..key_len.into()).expect("each item has its key"), rule));
+            }
+            if batch.is_empty() {
+                copier.sink.sleep(SLEEP_MICROS).await;
+            }
+            for (len, (key, _)) in copier.fetch(link, &batch).await?.into_iter().zip(batch) {
+                let (&(_, size, known), hash) =
+                    (items.split_off_first().expect("it was asked for"), copier.sink.hasher.hash(key));
+                match len {
+                    Some(_) if self.known.insert(hash, known).is_none() => {
+                        self.pool.budget.charge(KNOWN_BYTES)
+                    }
+                    Some(_) => {}
+                    None => left = left.max(Left::Missing),
+                }
+                if size.is_none() {
+                    self.flash_value_bytes = self.flash_value_bytes.max(len.map(|len| len as usize));
+                }
+            }
+            copier.store(false).await;
+        }
+        Ok(left)
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        self.pool.budget.refund(self.known.len() * KNOWN_BYTES);
+    }
+}
+
+/// What a pass has not copied.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Left {
+    Nothing,
+    /// Listed keys had no item when they were fetched.
+    Missing,
+    Keys,
+}
+
+/// A pass takes as long as the source is large, so the limit on the lag applies to its silence.
+fn note_progress(copier: &mut Copier) {
+    let now = copier.micros();
+    // Hidden copies stay so until a pass has checked them.
+    if !copier.warming.copies.are_hidden(now) {
+        copier.serve_from(now);
+    }
+}
+
+async fn tend(link: &mut Link, copier: &mut Copier) -> io::Result<()> {
+    note_progress(copier);
+    copier.check()?;
+    copier.update_mark(link, false).await
+}
+
+struct Listed {
+    cas: u64,
+    expiry: u32,
+    size: u32,
+    is_fetched: bool,
+}
+
+impl Listed {
+    fn parse(line: &[u8], key: &mut Vec<u8>) -> Option<Self> {
+        let mut words = words(line);
+        let mut field = |name: &[u8]| words.find_map(|word| word.strip_prefix(name));
+        key.clear();
+        key.extend(percent_decode(field(b"key=")?));
+        let expiry = u32::try_from(number::<i64>(field(b"exp=")?)?).unwrap_or(NEVER);
+        let (cas, is_fetched) = (number(field(b"cas=")?)?, field(b"fetch=")? == b"yes");
+        let size = number(field(b"size=")?)?;
+        (1..=KEY_BYTES_MAX).contains(&key.len()).then_some(Self { cas, expiry, size, is_fetched })
+    }
+}

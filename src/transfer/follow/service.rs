@@ -1,0 +1,46 @@
+//! Tells from their writes whether the clients have left the source for this server.
+//!
+//! A source that they have left lacks their writes, so it gets a *mark*: a key that turns later fills away.
+
+use crate::transfer::link::SECOND_MICROS;
+
+pub const MARK: &str = "shardcached:superseded";
+/// A source that is still being changed this long after the last write here is the one in use.
+const STRAY_MICROS: u64 = 60 * SECOND_MICROS;
+
+#[derive(Default)]
+pub struct Service {
+    /// When a client last wrote here.
+    written_at: Option<u64>,
+    /// When the last change came from the source.
+    changed_at: u64,
+    /// The source has gone since then.
+    was_gone: bool,
+    /// The source follows this server too, and so has its writes.
+    pub is_mutual: bool,
+    pub has_marked: bool,
+}
+
+impl Service {
+    pub fn note_write(&mut self, now_micros: u64) {
+        self.written_at = Some(now_micros);
+    }
+
+    pub fn note_change(&mut self, now_micros: u64) {
+        (self.changed_at, self.was_gone) = (now_micros, false);
+    }
+
+    pub fn note_gone(&mut self) {
+        self.was_gone = true;
+    }
+
+    /// Whether this server is the one in use, so that nothing may hide or drop its items for the source's sake.
+    pub fn has_taken_over(&self) -> bool {
+        (self.was_gone || self.is_mutual) && self.written_at.is_some_and(|at| at > self.changed_at)
+    }
+
+    pub fn wants_mark(&self, is_ending: bool) -> bool {
+        !self.is_mutual
+            && (is_ending || self.written_at.is_some_and(|at| self.changed_at < at + STRAY_MICROS))
+    }
+}

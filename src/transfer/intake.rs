@@ -1,0 +1,214 @@
+//! Stores the items that another server sends, in one partition, by the rule that comes with each.
+//!
+//! A `flush_all` or a `delete_prefix` here also holds for what arrives after it.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
+
+use super::formats::item::{self, RECORD_HEAD_BYTES};
+use super::warming::Warming;
+use crate::base::counters::{Counters, Event};
+use crate::base::operation::Key;
+use crate::base::prefix_set::PrefixSet;
+use crate::config::Config;
+use crate::store::{Body, Pool, SHARD_BYTES_MIN, Store, Verdict};
+
+/// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
+const PREFIX_SHARE: usize = 32;
+const PREFIX_BYTES: usize = 64;
+const PREFIXES_MIN: usize = 4096;
+/// How many records have their place in the index loaded at once.
+const PREFETCH_RECORDS: usize = 16;
+/// What one stay in the partition stores.
+const SLICE_RECORDS: usize = 128;
+const SLICE_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// From a source's scan. It needs free room, and yields to what a client has done to its key here.
+    Copy,
+    /// A write or a delete on a source. If a client has changed its key here too, neither value stays.
+    Change,
+    /// From a predecessor, which has it no more. It is stored like any write, or even without room.
+    Move { overdraws: bool },
+}
+
+pub enum Delivery {
+    Batch(Batch),
+    Sweep(Arc<Sweep>, Sender<Receipt>),
+    /// The items that this many of the shard's waiting rounds have asked for are in.
+    Moved(usize),
+    /// No more will come from the predecessor.
+    EndOfHandover,
+    EndOfFill,
+}
+
+pub struct Batch {
+    pub entries: VecDeque<Entry>,
+    /// The record of each entry, without the part of its value that is in a body.
+    pub bytes: Vec<u8>,
+    /// That of the flushes. In any other the batch is void.
+    pub generation: u32,
+    pub done: Sender<Receipt>,
+}
+
+pub struct Entry {
+    pub hash: u64,
+    pub len: usize,
+    pub body: Option<Body>,
+    pub rule: Rule,
+}
+
+/// The items that a source no longer has.
+pub enum Sweep {
+    Prefixes(PrefixSet),
+    Hashes(HashSet<u64>),
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Receipt {
+    pub stored: u64,
+    /// A copy has found no room.
+    pub was_full: bool,
+}
+
+/// Takes over the limit of an earlier server whose `-m` was the same, since `cache_memlimit` may have set it.
+///
+/// Returns whether its items may overdraw: they pack a little differently each time, and under `-M` a full
+/// cache must keep them all.
+pub fn inherit_limit(pool: &Pool, config: &Config, flag_bytes: usize, limit_bytes: usize) -> bool {
+    if flag_bytes == config.memory_bytes && limit_bytes != flag_bytes {
+        pool.budget.set_limit(limit_bytes.max(pool.budget.shards() * SHARD_BYTES_MIN));
+    }
+    !config.evictions && limit_bytes <= pool.budget.limit()
+}
+
+#[derive(Default)]
+pub struct Intake {
+    deleted: PrefixSet,
+    /// With how many of its bytes are done, and to what effect.
+    batches: VecDeque<(Batch, usize, Receipt)>,
+    /// With its cursor.
+    sweep: Option<(Arc<Sweep>, u64, Sender<Receipt>)>,
+    has_ended: bool,
+    /// The evictions of this thread as of the last slice.
+    evictions: u64,
+}
+
+impl Intake {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.batches.is_empty() && self.sweep.is_none() && !self.has_ended
+    }
+
+    pub fn accept(&mut self, delivery: Delivery) {
+        match delivery {
+            Delivery::Batch(batch) => self.batches.push_back((batch, 0, Receipt::default())),
+            Delivery::Sweep(sweep, done) => {
+                assert!(self.sweep.replace((sweep, 0, done)).is_none(), "a sender awaits each sweep");
+            }
+            Delivery::Moved(_) => {}
+            Delivery::EndOfHandover | Delivery::EndOfFill => self.has_ended = true,
+        }
+    }
+
+    /// Call it as a client's `delete_prefix` begins. False if there are too many: a fill then ends, and
+    /// during a handover the command must not be answered before the last item has arrived.
+    pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, partition_bytes: usize) -> bool {
+        if !warming.is_taking_over.load(Relaxed) && !warming.fill_state().is_active() {
+            return true;
+        }
+        self.deleted.add(Arc::clone(prefix));
+        let has_room =
+            self.deleted.count() <= PREFIXES_MIN.max(partition_bytes / PREFIX_SHARE / PREFIX_BYTES);
+        warming.copies.note_write(has_room);
+        has_room
+    }
+
+    pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters, warming: &Warming) {
+        let source = warming.source.load(Relaxed);
+        if let Some((mut batch, mut done_bytes, mut receipt)) = self.batches.pop_front() {
+            if batch.generation != store.generation() {
+                batch.entries.clear();
+            }
+            // Beside flash, only an eviction shows that nothing more can move out of RAM.
+            let evictions = counters.total(Event::Evicted) + counters.total(Event::FlashEvicted);
+            receipt.was_full |= self.evictions < evictions && store.pool().flash().is_some();
+            self.evictions = evictions;
+            let end_bytes = done_bytes + SLICE_BYTES;
+            for count in 0..SLICE_RECORDS {
+                if count % PREFETCH_RECORDS == 0 {
+                    batch.entries.iter().take(PREFETCH_RECORDS).for_each(|it| store.prefetch_index(it.hash));
+                }
+                let Some(entry) = batch.entries.pop_front_if(|_| done_bytes < end_bytes) else { break };
+                let record = &batch.bytes[done_bytes..][..entry.len];
+                done_bytes += entry.len;
+                self.store((entry, record), source, store, counters, &mut receipt);
+            }
+            match batch.entries.is_empty() {
+                // A sender that has given up is no fault of ours.
+                true => _ = batch.done.send(receipt),
+                false => self.batches.push_front((batch, done_bytes, receipt)),
+            }
+        } else if let Some((sweep, cursor, done)) = self.sweep.take() {
+            match sweep.run_slice(cursor, source, store) {
+                Some(cursor) => self.sweep = Some((sweep, cursor, done)),
+                None => _ = done.send(Receipt::default()),
+            }
+        } else if std::mem::take(&mut self.has_ended) && !warming.fill_state().is_active() {
+            store.track_copies(None);
+            if !warming.is_taking_over.load(Relaxed) {
+                self.deleted = PrefixSet::default();
+            }
+        }
+    }
+
+    #[inline]
+    fn store(
+        &self,
+        (Entry { hash, body, rule, .. }, bytes): (Entry, &[u8]),
+        source: u64,
+        store: &mut Store,
+        counters: &mut Counters,
+        receipt: &mut Receipt,
+    ) {
+        let mut record = item::decode_record_start(bytes).expect("the sender has read it");
+        record.item.inline = &bytes[RECORD_HEAD_BYTES + record.key.len()..];
+        let key = Key { bytes: record.key, hash };
+        let is_deleted = self.deleted.covers(key.bytes);
+        let is_free = match rule {
+            Rule::Move { .. } => true,
+            Rule::Copy if !store.pool().has_free_room(bytes.len()) => return receipt.was_full = true,
+            Rule::Copy | Rule::Change => {
+                let is_free = !is_deleted && !store.may_be_written(hash);
+                if is_free || rule == Rule::Change {
+                    store.remove_for(source, key);
+                }
+                is_free
+            }
+        };
+        if is_free && !is_deleted && record.item.expiry > store.now().seconds {
+            let overdraws = rule == Rule::Move { overdraws: true };
+            receipt.stored += u64::from(store.import(counters, hash, record, body, overdraws));
+        }
+    }
+}
+
+impl Sweep {
+    /// Followers of this server hear of prefixes from the sender, and of single keys from their journals.
+    fn run_slice(&self, cursor: u64, source: u64, store: &mut Store) -> Option<u64> {
+        let (hasher, mut gone) = (store.pool().hasher(), Vec::new());
+        let next = store.walk(cursor, |key, _| {
+            match self {
+                Self::Prefixes(prefixes) if prefixes.covers(key) => return Verdict::Remove,
+                Self::Hashes(hashes) if hashes.contains(&hasher.hash(key)) => gone.push(key.to_vec()),
+                _ => {}
+            }
+            Verdict::Keep
+        });
+        gone.iter().for_each(|bytes| store.remove_for(source, Key { bytes, hash: hasher.hash(bytes) }));
+        next
+    }
+}

@@ -1,0 +1,24 @@
+//! How a cache leaves one process and enters another: as a file, to a successor, or to a follower.
+//!
+//! ```text
+//! formats/    the bytes. `item::Encoded` writes every record.
+//! handover/   both ends of a handover
+//! feed/       the source's end of following
+//! follow/     the follower's end
+//! sink        gathers the items that arrive, for the `intake` of each partition
+//! warming     where it all stands, for the shards and the stats
+//! link        what a driver supplies
+//! ```
+//!
+//! Nothing here touches a socket, a file or a clock. Each end that waits is an `async fn`, and so a state
+//! machine, which gets its bytes and the time from the traits in [`link`]. A thread of the server answers
+//! those by blocking, and the simulation by leaving the machine pending.
+
+pub mod feed;
+pub mod follow;
+pub mod formats;
+pub mod handover;
+pub mod intake;
+pub mod link;
+pub mod sink;
+pub mod warming;

@@ -1,0 +1,174 @@
+//! Gathers the items that arrive into a batch for each partition's intake.
+//!
+//! One set of batches is away at a time, which is the back-pressure on the sender.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::{Arc, mpsc};
+use std::{io, mem};
+
+use super::formats::item::{Encoded, record_bytes};
+use super::intake::{Batch, Delivery, Entry, Receipt, Rule, Sweep};
+use super::link::{Link, Local};
+use crate::base::operation::{Item, Now, PAGE_BYTES};
+use crate::store::{Body, KeyHasher, Pool, Portable};
+
+const BATCH_BYTES: usize = 128 << 10;
+const VALUE_PIECE_BYTES: usize = 32 * PAGE_BYTES;
+
+pub struct Sink {
+    local: Box<dyn Local>,
+    pub pool: Arc<Pool>,
+    pub hasher: KeyHasher,
+    item_bytes_max: usize,
+    /// That of the flushes which the items belong to.
+    generation: u32,
+    /// By shard.
+    batches: Vec<(VecDeque<Entry>, Vec<u8>)>,
+    unsent_bytes: usize,
+    piece: Vec<u8>,
+    done: mpsc::Sender<Receipt>,
+    receipts: mpsc::Receiver<Receipt>,
+    away: usize,
+    /// What has come of the batches that have been waited for.
+    pub total: Receipt,
+}
+
+impl Sink {
+    /// Make it before any client can flush the cache.
+    pub fn new(mut local: impl Local + 'static, pool: &Arc<Pool>, item_bytes_max: usize) -> Self {
+        let (done, receipts) = mpsc::channel();
+        Self {
+            generation: pool.flushes.read(local.now().seconds).generation(),
+            local: Box::new(local),
+            pool: Arc::clone(pool),
+            hasher: pool.hasher(),
+            item_bytes_max,
+            batches: (0..pool.budget.shards()).map(|_| Default::default()).collect(),
+            unsent_bytes: 0,
+            piece: Vec::new(),
+            done,
+            receipts,
+            away: 0,
+            total: Receipt::default(),
+        }
+    }
+
+    pub fn now(&mut self) -> Now {
+        self.local.now()
+    }
+
+    pub async fn sleep(&mut self, micros: u64) {
+        let until = self.now().micros + micros;
+        poll_fn(|_| self.local.sleep_until(until)).await;
+    }
+
+    /// Whether somebody else has flushed the cache, which holds for all that is still to come.
+    pub fn was_flushed(&mut self) -> bool {
+        self.pool.flushes.read(self.local.now().seconds).generation() != self.generation
+    }
+
+    /// Drops every item of this server, and those that are on their way. A delayed flush stays due.
+    pub fn flush_cache(&mut self) {
+        let (second, flushes) = (self.local.now().seconds, &self.pool.flushes);
+        let pending = flushes.read(second).pending();
+        flushes.request(0, second);
+        pending.inspect(|&at| flushes.request(at, second));
+        self.generation = self.generation.wrapping_add(1);
+        self.batches.fill_with(Default::default);
+        (self.unsent_bytes, self.total.was_full) = (0, false);
+    }
+
+    /// Its value is `body` and then `item.inline`. One that has expired removes an earlier copy.
+    #[inline]
+    pub fn add(&mut self, record: &Portable, body: Option<Body>, rule: Rule) {
+        let hash = self.hasher.hash(record.key);
+        let (entries, bytes) = &mut self.batches[self.hasher.shard(hash)];
+        let start = bytes.len();
+        Encoded::new(record, None).put(bytes);
+        entries.push_back(Entry { hash, len: bytes.len() - start, body, rule });
+        self.unsent_bytes += record_bytes(record);
+    }
+
+    /// The same for a value that `link` has next. It is read a piece at a time, and so never held twice.
+    pub async fn add_from(&mut self, link: &mut Link, record: Portable<'_>, rule: Rule) -> io::Result<()> {
+        let (pool, len) = (&self.pool, record.item.value_len as usize);
+        let fits = len <= self.item_bytes_max;
+        let has_room = rule != Rule::Copy || len < PAGE_BYTES || pool.has_free_room(len);
+        // One large item that does not fit says little about the room for small ones.
+        self.total.was_full |= fits && !has_room && len <= pool.budget.limit() / 16;
+        let body = (fits && has_room && len >= PAGE_BYTES).then(|| Body::new(pool, len));
+        let mut body = body.and_then(|mut body| body.grow(len / PAGE_BYTES).then_some(body));
+        let (mut piece, mut piece_len) = (mem::take(&mut self.piece), 0);
+        piece.resize(VALUE_PIECE_BYTES, 0);
+        for done in (0..len).step_by(VALUE_PIECE_BYTES) {
+            piece_len = VALUE_PIECE_BYTES.min(len - done);
+            link.fill(&mut piece[..piece_len]).await?;
+            if let Some(body) = &mut body {
+                body.fill(done, &piece[..piece_len]);
+            }
+        }
+        let item = match body.is_some() || len < PAGE_BYTES {
+            true => Item { inline: &piece[piece_len - len % PAGE_BYTES..piece_len], ..record.item },
+            false => Item::default(),
+        };
+        self.add(&Portable { item, ..record }, body, rule);
+        self.piece = piece;
+        Ok(())
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.unsent_bytes > 0
+    }
+
+    /// Whether it is time to `send`.
+    #[inline]
+    pub fn has_full_batch(&self) -> bool {
+        self.unsent_bytes >= BATCH_BYTES
+    }
+
+    /// Sends what has been added, once the shards have stored what came before.
+    pub async fn send(&mut self) {
+        self.wait().await;
+        for (shard, batch) in self.batches.iter_mut().enumerate().filter(|(_, batch)| !batch.0.is_empty()) {
+            let room =
+                (VecDeque::with_capacity(batch.0.len() * 5 / 4), Vec::with_capacity(batch.1.len() * 5 / 4));
+            let ((entries, bytes), done) = (mem::replace(batch, room), self.done.clone());
+            self.local
+                .deliver(shard, Delivery::Batch(Batch { entries, bytes, generation: self.generation, done }));
+            self.away += 1;
+        }
+        self.unsent_bytes = 0;
+    }
+
+    async fn wait(&mut self) {
+        for _ in 0..mem::take(&mut self.away) {
+            let Receipt { stored, was_full } = poll_fn(|_| self.local.receipt(&self.receipts)).await;
+            self.total.stored += stored;
+            self.total.was_full |= was_full;
+        }
+    }
+
+    /// Returns once all that has been added is in the cache.
+    pub async fn store_all(&mut self) {
+        self.send().await;
+        self.wait().await;
+    }
+
+    /// Returns once the items are gone.
+    pub async fn sweep(&mut self, sweep: Sweep) {
+        self.store_all().await;
+        let (sweep, done) = (Arc::new(sweep), self.done.clone());
+        self.tell_all(|| Delivery::Sweep(Arc::clone(&sweep), done.clone()));
+        self.away = self.batches.len();
+        self.wait().await;
+    }
+
+    pub fn tell(&mut self, shard: usize, delivery: Delivery) {
+        self.local.deliver(shard, delivery);
+    }
+
+    pub fn tell_all(&mut self, delivery: impl Fn() -> Delivery) {
+        (0..self.batches.len()).for_each(|shard| self.tell(shard, delivery()));
+    }
+}

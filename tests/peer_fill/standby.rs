@@ -1,0 +1,117 @@
+//! A follower that stays: stalls, lost connections, crashes and upgrades on either side.
+
+use crate::proxy::Proxy;
+use crate::support::{PATIENCE, Port, Signal, eventually};
+use crate::{Site, await_current, await_state, count_held, fill, key, readiness, start, start_from};
+
+#[test]
+fn copies_are_hidden_while_the_source_is_silent_and_served_once_it_is_dead() {
+    let (mut source, metrics) = (start(""), Port::reserve());
+    fill(&mut source.client(), 0..100, 10);
+    let node = start_from(source.address(), &format!("--warm-max-lag 1 --metrics 127.0.0.1:{metrics}"));
+    let mut client = node.client();
+    await_current(&mut client);
+    source.signal(Signal::SIGSTOP);
+    eventually(PATIENCE, || client.stat("warm_hidden") == 1);
+    assert_eq!((count_held(&mut client, 0..100, 10), readiness(&metrics)), (0, "503".into()));
+    assert_eq!(client.line("touch key:1 0"), "NOT_FOUND");
+    assert_eq!(client.store("append", &key(0), 0, "!"), "NOT_STORED");
+    client.set("own", "v");
+    assert_eq!(client.get("own").unwrap(), b"v");
+
+    source.stop(Signal::SIGKILL);
+    await_state(&mut client, "source_gone");
+    assert_eq!((count_held(&mut client, 0..100, 10), readiness(&metrics)), (99, "200".into()));
+}
+
+#[test]
+fn a_follower_that_loses_its_connection_resumes() {
+    let source = start("");
+    let (mut writer, proxy) = (source.client(), Proxy::start(source.address(), true));
+    fill(&mut writer, 0..1000, 10);
+    proxy.hold(false);
+    let node = start_from(proxy.address, "");
+    let mut client = node.client();
+    for number in 0..10 {
+        await_current(&mut client);
+        proxy.cut();
+        assert_eq!(writer.line(&format!("delete {}", key(number))), "DELETED");
+    }
+    await_current(&mut client);
+    assert_eq!(["curr_items", "warm_items", "warm_restarts"].map(|name| client.stat(name)), [990, 1000, 0]);
+}
+
+#[test]
+fn a_follower_that_is_upgraded_goes_on_with_its_copies() {
+    let (source, site) = (start(""), Site::new());
+    let mut writer = source.client();
+    fill(&mut writer, 0..1000, 10);
+    let flags = format!("--handover handover --warm-from {}", source.address());
+    let (mut old, mut client) = (site.start(&flags), site.client());
+    await_current(&mut client);
+    client.set("own", "v");
+    let _new = site.start(&flags);
+    assert!(old.wait().success());
+    assert_eq!(writer.line("delete key:0"), "DELETED");
+    await_current(&mut client);
+    assert_eq!((count_held(&mut client, 0..1000, 10), client.get("own")), (999, Some("v".into())));
+    assert_eq!(["warm_items", "warm_restarts"].map(|name| client.stat(name)), [0, 0]);
+}
+
+#[test]
+fn a_source_that_restarts_empty_does_not_wipe_its_standby_and_can_fill_from_it() {
+    let site = Site::new();
+    let mut source = site.start("");
+    fill(&mut site.client(), 0..1000, 10);
+    let node = start_from(site.address(), "");
+    let mut client = node.client();
+    for (deleted, flags) in [String::new(), format!("--warm-from {}", node.address())].iter().enumerate() {
+        await_current(&mut client);
+        source.stop(Signal::SIGKILL);
+        await_state(&mut client, "source_gone");
+        // It must also hear of what happens before it is back.
+        node.signal(Signal::SIGSTOP);
+        source = site.start(flags);
+        assert_eq!(site.client().line(&format!("delete {}", key(deleted))), "NOT_FOUND");
+        node.signal(Signal::SIGCONT);
+        await_current(&mut client);
+        assert_eq!(count_held(&mut client, 0..1000, 10), 999 - deleted);
+    }
+    let mut writer = site.client();
+    await_current(&mut writer);
+    writer.set("k", "v");
+    await_current(&mut client);
+    await_current(&mut writer);
+    assert_eq!(count_held(&mut writer, 0..1000, 10), 998);
+    assert!([writer.get("k"), client.get("k")].iter().all(Option::is_some), "a change does not come back");
+}
+
+#[test]
+fn a_standby_that_clients_have_moved_to_keeps_its_items_when_the_old_source_returns() {
+    let site = Site::new();
+    let mut source = site.start("-e cache");
+    fill(&mut site.client(), 0..100, 10);
+    let node = start_from(site.address(), "");
+    let mut client = node.client();
+    await_current(&mut client);
+    assert!(source.stop(Signal::SIGTERM).success());
+    await_state(&mut client, "source_gone");
+    client.set("own", "v");
+    let _source = site.start("-e cache");
+    assert_eq!(site.client().line("flush_all"), "OK");
+    await_state(&mut client, "stopped");
+    assert_eq!(client.stat("curr_items"), 101);
+}
+
+#[test]
+fn a_node_whose_source_dies_in_the_middle_of_the_copy_is_not_ready() {
+    let (mut source, metrics) = (start(""), Port::reserve());
+    fill(&mut source.client(), 0..10_000, 3000);
+    let node = start_from(source.address(), &format!("--warm-rate 1 --metrics 127.0.0.1:{metrics}"));
+    let mut client = node.client();
+    eventually(PATIENCE, || client.stat("curr_items") > 0);
+    source.stop(Signal::SIGKILL);
+    eventually(PATIENCE, || node.log().contains("nothing listens there"));
+    await_state(&mut client, "failed");
+    assert!(readiness(&metrics) == "503" && count_held(&mut client, 0..10_000, 3000) > 0);
+}
