@@ -9,7 +9,8 @@
 //! observe    stats and metrics
 //! protocol   bytes <-> requests and replies
 //! transfer   a cache on its way to a file, a successor or a follower, and back
-//! store      one partition, and the pool that all share
+//! partition  a store behind its latch, with its channel and its hot table
+//! store      the items of one partition, and the pool that all share
 //! config     the command line
 //! access     accounts
 //! sys, base  wrappers over the kernel and atomics, and the shared vocabulary
@@ -25,6 +26,8 @@ pub mod base;
 pub mod config;
 #[doc(hidden)]
 pub mod observe;
+#[doc(hidden)]
+pub mod partition;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

@@ -5,8 +5,19 @@ use std::fs;
 use std::path::Path;
 
 /// From the bottom up. The first two import nothing.
-const LAYERS: [&str; 10] =
-    ["base", "sys", "access", "config", "store", "transfer", "protocol", "observe", "shard", "runtime"];
+const LAYERS: [&str; 11] = [
+    "base",
+    "sys",
+    "access",
+    "config",
+    "store",
+    "partition",
+    "transfer",
+    "protocol",
+    "observe",
+    "shard",
+    "runtime",
+];
 
 type Module = Vec<String>;
 

@@ -12,8 +12,10 @@ mod flushes;
 mod inbox;
 #[path = "../src/sys/latch.rs"]
 mod latch;
-#[path = "../src/store/memory/stamps.rs"]
-mod stamps;
+#[path = "../src/sys/preemption.rs"]
+mod preemption;
+#[path = "../src/sys/slot.rs"]
+mod slot;
 #[path = "../src/store/memory/transit.rs"]
 mod transit;
 
@@ -28,7 +30,7 @@ use budget::{Budget, HAS_NOTHING, HAS_WASTE};
 use flushes::Flushes;
 use inbox::{Inbox, Letter};
 use latch::Latch;
-use stamps::Stamps;
+use slot::Slot;
 use transit::{Pass, Transit};
 
 /// Runs `work` on another thread while this one goes on.
@@ -228,7 +230,7 @@ fn waste_is_known_for_as_long_as_a_shard_has_some() {
         assert!(budget.has_waste());
         budget.publish(0, HAS_WASTE, 9);
         other.join().unwrap();
-        assert_eq!((budget.has_waste(), budget.first_to_give()), (false, (7, 1)));
+        assert_eq!((budget.has_waste(), budget.first_to_give(0)), (false, (7, 1)));
     });
 }
 
@@ -263,29 +265,71 @@ fn transfers_that_have_ended_leave_nothing_charged() {
     });
 }
 
-const HASH: u64 = 1;
+/// The memory of a slot whose content is two equal words.
+struct SlotMemory(AtomicU64, [AtomicU64; 2 * slot::BUFFERS]);
 
-/// loom applies sequential consistency only between accesses that have it, which creation lacks.
-fn stamps() -> Arc<Stamps> {
-    let stamps = Stamps::new(2);
-    stamps.revoke(HASH);
-    Arc::new(stamps)
+impl SlotMemory {
+    /// loom applies sequential consistency only between accesses that have it, which creation lacks.
+    fn holding(number: u8) -> Arc<Self> {
+        let memory = Self(AtomicU64::new(0), std::array::from_fn(|_| AtomicU64::new(0)));
+        memory.write(number);
+        Arc::new(memory)
+    }
+
+    fn slot(&self) -> Slot<'_> {
+        Slot::new(&self.0, &self.1, 2)
+    }
+
+    fn write(&self, number: u8) {
+        self.slot().write([&[number; 16][..]]);
+    }
+
+    /// Versions count from one, as the numbers do.
+    fn read(&self) -> Option<u8> {
+        let mut copy = [[0; 8]; 2];
+        let version = self.slot().read(&mut copy)? as u8;
+        assert_eq!(copy, [[version; 8]; 2], "a torn value, or that of another version");
+        Some(version)
+    }
+}
+
+#[test]
+fn a_slot_is_never_read_torn_though_the_writer_comes_round_to_its_buffer() {
+    model(|| {
+        let memory = SlotMemory::holding(1);
+        let reader = beside(&memory, SlotMemory::read);
+        (2..=1 + slot::BUFFERS as u8).for_each(|number| memory.write(number));
+        reader.join().unwrap();
+    });
+}
+
+#[test]
+fn one_write_keeps_no_reader_of_a_slot_from_its_answer() {
+    model(|| {
+        let memory = SlotMemory::holding(1);
+        let writer = beside(&memory, |memory| memory.write(2));
+        let (first, second) = (memory.read().unwrap(), memory.read().unwrap());
+        assert!(first <= second, "a reader went back in time");
+        writer.join().unwrap();
+    });
 }
 
 /// The acknowledgement travels by a relaxed flag: the network orders nothing in the memory model.
 #[test]
-fn no_copy_is_served_after_a_change_has_been_acknowledged() {
-    model(|| {
-        let (stamps, network) = (stamps(), Arc::new(AtomicBool::new(false)));
-        let (lent_under, acknowledgement) = (stamps.read(HASH), Arc::clone(&network));
-        let borrower = beside(&stamps, move |stamps| {
-            let is_acknowledged = acknowledgement.load(Relaxed);
-            assert!(!is_acknowledged || stamps.read(HASH) != lent_under, "a stale copy was served");
+fn no_old_value_is_read_from_a_slot_after_a_change_has_been_acknowledged() {
+    for after in [Some(2), None] {
+        model(move || {
+            let (memory, network) = (SlotMemory::holding(1), Arc::new(AtomicBool::new(false)));
+            let acknowledgement = Arc::clone(&network);
+            let reader = beside(&memory, move |memory| {
+                let is_acknowledged = acknowledgement.load(Relaxed);
+                assert!(memory.read() == after || !is_acknowledged, "an old value was read");
+            });
+            after.map_or_else(|| memory.slot().write([]), |number| memory.write(number));
+            network.store(true, Relaxed);
+            reader.join().unwrap();
         });
-        stamps.revoke(HASH);
-        network.store(true, Relaxed);
-        borrower.join().unwrap();
-    });
+    }
 }
 
 #[test]
@@ -299,26 +343,5 @@ fn a_flush_is_not_lost_when_a_later_clock_finds_the_pending_one_due() {
         let seen_ahead = ahead.join().unwrap();
         flushes.request(0, 10);
         assert_eq!(flushes.read(10).generation(), seen_ahead + 1);
-    });
-}
-
-#[test]
-fn a_loan_that_is_overtaken_by_a_change_is_dead_on_arrival() {
-    model(|| {
-        let (stamps, inbox) = (stamps(), Arc::new(Inbox::default()));
-        let acknowledged = Arc::new(AtomicU64::new(0));
-        let (mail, network) = (Arc::clone(&inbox), Arc::clone(&acknowledged));
-        let owner = beside(&stamps, move |stamps| {
-            for version in 0..2 {
-                _ = mail.post(Letter::new((version, stamps.read(HASH))));
-                stamps.revoke(HASH);
-                network.store(version + 1, Relaxed);
-            }
-        });
-        for loan in inbox.collect() {
-            let ((version, lent_under), newest) = (*loan, acknowledged.load(Relaxed));
-            assert!(version >= newest || stamps.read(HASH) != lent_under, "a stale copy was served");
-        }
-        owner.join().unwrap();
     });
 }

@@ -104,7 +104,8 @@ impl Load {
                 if self.cluster.is_due(shard) {
                     let held = (0..order.len())
                         .filter(|_| self.held_share > 0.0 && self.random.f64() < self.held_share);
-                    let _guards: Vec<_> = held.map(|number| partitions.latch(number).try_enter()).collect();
+                    let _guards: Vec<_> =
+                        held.map(|number| partitions.get(number).latch().try_enter()).collect();
                     turn(&mut self.cluster, shard);
                 }
             }

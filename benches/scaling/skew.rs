@@ -18,7 +18,7 @@ fn busiest_shares(shards: usize, hot_copies: bool, writes_per_thousand: &[u32], 
     let mut load = Load::new(shards, config, 0..ZIPF_KEYS);
     load.connect(shards * CONNECTIONS_PER_SHARD);
     let operations = |cluster: &mut Cluster| -> Vec<u64> {
-        let in_partition = |counters: &Counters| counters.operations() - counters.total(Event::CopyHit);
+        let in_partition = |counters: &Counters| counters.operations() - counters.total(Event::HotRead);
         (0..shards).map(|shard| in_partition(cluster.shard(shard).counters())).collect()
     };
     let share = |&writes: &u32| {

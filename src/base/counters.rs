@@ -17,7 +17,10 @@ pub enum Event {
     Forwarded,
     Visit,
     PartitionTaken,
-    CopyHit,
+    /// A read that a hot table answered.
+    HotRead,
+    /// A request that ran inside this shard's partition, on any thread.
+    PartitionRequest,
     BatchSent,
     WakeSent,
     GetExpired,
@@ -148,7 +151,7 @@ impl Counters {
         (totals.0 - reads, totals.1 - misses)
     }
 
-    /// The operations that this shard's store, or a copy on this shard, has answered.
+    /// The operations that this shard has run, in any partition or from a hot table.
     pub fn operations(&self) -> u64 {
         use Event::*;
         let outcomes = [

@@ -200,7 +200,7 @@ impl Op {
         }
     }
 
-    /// A read that changes nothing a client can see, so that a copy of the item may answer it.
+    /// A read that changes nothing a client can see, so that the hot table may answer it.
     #[inline]
     pub fn is_read_only(&self) -> bool {
         match self {

@@ -150,8 +150,9 @@ const SHARDS: Table = &[
     ("requests", "shardcached_shard_requests_total", "Requests from a shard's own connections."),
     ("forwarded", "shardcached_shard_forwarded_requests_total", "Requests for another shard's partition."),
     ("visits", "shardcached_shard_visits_total", "Forwarded requests that the shard ran there itself."),
-    ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a local copy."),
+    ("hot_copy_hits", "shardcached_shard_hot_copy_hits_total", "Reads answered from a hot table."),
     ("operations", "shardcached_shard_operations_total", "Operations that a shard ran, for any client."),
+    ("partition_requests", "shardcached_shard_partition_requests_total", "Requests that ran inside a shard's partition."),
 ];
 
 /// Each stat's name starts with that of a queue.

@@ -23,8 +23,10 @@ pub struct Activity {
     /// Those of them that ran in another shard's partition, and those of these that it ran there itself.
     pub forwarded: u64,
     pub visits: u64,
-    pub copy_hits: u64,
-    /// Run by its thread, in any partition or from its copies.
+    pub hot_reads: u64,
+    /// Run inside its partition, by any thread.
+    pub partition_requests: u64,
+    /// Run by its thread, in any partition or from a hot table.
     pub operations: u64,
 }
 
@@ -34,7 +36,8 @@ impl Activity {
             requests: counters.total(Event::Request),
             forwarded: counters.total(Event::Forwarded),
             visits: counters.total(Event::Visit),
-            copy_hits: counters.total(Event::CopyHit),
+            hot_reads: counters.total(Event::HotRead),
+            partition_requests: counters.total(Event::PartitionRequest),
             operations: counters.operations(),
         }
     }

@@ -35,6 +35,14 @@ impl Dialect {
         matches!(self, Self::Meta(wants) if wants.base64)
     }
 
+    /// Whether the reply tells if the item was read before, or when.
+    #[inline]
+    pub fn shows_use(&self) -> bool {
+        let Self::Meta(Wants { echoes, .. }) = *self else { return false };
+        let shown = std::iter::successors(Some(echoes), |rest| Some(rest >> 4)).take_while(|&rest| rest != 0);
+        shown.map(|rest| ECHOES[rest as usize & 15]).any(|flag| matches!(flag, b'h' | b'l'))
+    }
+
     /// What follows a value.
     pub fn terminator(&self) -> &'static [u8] {
         if self.is_binary() { b"" } else { b"\r\n" }

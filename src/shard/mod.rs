@@ -30,6 +30,7 @@ pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use message::{Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
+pub use route::Batch;
 pub use shared::{Host, Shared};
 
 use self::client::{Clients, Work};
@@ -290,7 +291,9 @@ impl Shard {
     fn keep_house(&mut self) {
         let Self { shared, cx, clients, router, housekeeping, tasks, .. } = self;
         if !tasks.is_empty() || housekeeping.is_due(cx.now.micros) {
-            housekeeping.run(router, cx, |store, cx| tasks.run(store, clients, shared, cx));
+            let mut partition = housekeeping.own_partition(router);
+            tasks.run(&mut partition, clients, shared, cx);
+            partition.keep_house(cx);
             cx.observer.take_removals(&mut cx.counters, cx.now);
         }
     }
@@ -304,7 +307,7 @@ impl Shard {
         self.cx.hot_keys.age(self.cx.now.micros);
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);
         self.clients.age(&mut self.cx);
-        self.router.shrink(self.cx.now.seconds);
+        self.router.shrink();
         self.output.shrink();
         self.housekeeping.make_due();
         if let Some(timeout) = self.shared.config.idle_timeout {
@@ -406,7 +409,10 @@ impl Shard {
 
     /// Lends the shard's partition, waiting for it if need be. For use while not serving.
     pub fn with_store<T>(&mut self, work: impl FnOnce(&mut Store) -> T) -> T {
-        let result = self.housekeeping.run_patiently(&mut self.router, &mut self.cx, |store, _| work(store));
+        let result = self
+            .housekeeping
+            .own_partition(&mut self.router)
+            .visit_patiently(&mut self.cx, |store, _| work(store));
         self.shared.send_nudges(&mut self.cx);
         result
     }
@@ -416,7 +422,8 @@ impl Shard {
         self.output.clear();
         self.read_mail();
         self.housekeeping
-            .run_patiently(&mut self.router, &mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
+            .own_partition(&mut self.router)
+            .visit_patiently(&mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
     }
 
     /// Call it before serving, if a predecessor has the items.
@@ -476,9 +483,8 @@ impl Shard {
 
     /// As `stats` would get it, waiting for the partition if need be. For use while not serving.
     pub fn report(&mut self, group: Group) -> Report {
-        let report = |store: &mut Store, cx: &mut Context| {
-            control::report(self.number, group, store, &self.clients, cx)
-        };
-        self.housekeeping.run_patiently(&mut self.router, &mut self.cx, report)
+        let holdings = self.with_store(|store| store.holdings(group == Group::Sizes));
+        self.cx.counters.add(Event::PartitionRequest, self.router.take_partition_requests() as usize);
+        control::report(self.number, group, holdings, &self.clients, &self.cx)
     }
 }

@@ -127,6 +127,17 @@ impl Output {
         self.len += len;
     }
 
+    /// `commit` for a value whose pages have been copied, and so go into the buffer too.
+    #[inline]
+    pub(super) fn commit_copied(&mut self, rendered: Rendered, pages: &[u8]) {
+        if let (Some(at), [_, ..]) = (rendered.body_at, pages) {
+            let reply = &mut self.buffer.bytes_mut()[self.len..];
+            reply.copy_within(at..rendered.len, at + pages.len());
+            reply[at..][..pages.len()].copy_from_slice(pages);
+        }
+        self.len += rendered.len + pages.len();
+    }
+
     /// `commit` for a value whose pages start at an offset.
     pub(super) fn commit_from(&mut self, rendered: Rendered, pages: Option<(Arc<Body>, usize)>) {
         if let Some((at, (body, offset))) = rendered.body_at.zip(pages) {

@@ -7,7 +7,7 @@ use crossbeam_utils::CachePadded;
 
 use super::context::{Context, Notice};
 use super::message::Message;
-use super::route::Partitions;
+use super::route::{Batch, Partitions};
 use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
@@ -15,9 +15,9 @@ use crate::config::Config;
 use crate::observe::audit::Audit;
 use crate::observe::stats::{Process, Server};
 use crate::observe::watch::Watchers;
-use crate::store::{Pool, Rules, Store};
+use crate::partition::Stay;
+use crate::store::{Pool, Rules};
 use crate::sys::inbox::{Inbox, Letter};
-use crate::sys::latch::Guard;
 use crate::transfer::feed::Followers;
 use crate::transfer::follow::{Follower, Restored};
 use crate::transfer::formats::feed::Origin;
@@ -82,7 +82,7 @@ impl Shared {
     ) -> Arc<Self> {
         let shards = pool.budget.shards();
         Arc::new(Self {
-            partitions: Arc::new(Partitions::new(&pool, rules(&config))),
+            partitions: Arc::new(Partitions::new(&pool, rules(&config), config.hot_copies)),
             records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
@@ -104,9 +104,8 @@ impl Shared {
     }
 
     /// The partitions, while no shard runs.
-    pub fn idle_stores(&self) -> Vec<Guard<'_, Store>> {
-        let enter =
-            |partition| self.partitions.latch(partition).try_enter_first(false).expect("no shard runs");
+    pub fn idle_stores(&self) -> Vec<Stay<'_, Batch>> {
+        let enter = |partition| self.partitions.get(partition).try_enter_first(false).expect("no shard runs");
         (0..self.shards()).map(enter).collect()
     }
 

@@ -25,6 +25,7 @@ impl StoreAccess<'_> {
     #[inline(always)]
     pub fn find(&mut self, key: Key) -> Option<Found> {
         let found = self.items.find(key)?;
+        let found = self.items.with_hot_reads(found);
         if found.header.expiry <= self.now.seconds {
             StoreAccess { items: self.items, counters: self.counters, now: self.now }
                 .expire_on_read(found.hash, found.address);
@@ -38,9 +39,12 @@ impl StoreAccess<'_> {
     fn expire_on_read(mut self, hash: u64, address: Address) {
         self.counters.count(Event::GetExpired);
         self.expire(&self.items.at(hash, address));
+        // A stay that only reads looks for no chores.
+        self.items.free_bodies();
     }
 
     pub fn expire(&mut self, found: &Found) {
+        let found = &self.items.with_hot_reads(*found);
         let size = self.items.size(found);
         self.counters.count_item(Event::Expired, size);
         if !found.header.is(FETCHED) {

@@ -8,20 +8,26 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use super::chores::Chores;
 use super::flash::{Flash, Locator, Pinned, Stubs};
 use super::flash_read::Read;
+use super::hot::{self, Admission, HotTable};
 use super::index::{Index, IndexHint};
 use super::log::calendar::Calendar;
-use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, LENT, ON_FLASH, STALE};
-use super::log::{Address, Log, Place, QueuedAt};
+use super::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, ON_FLASH, PUBLISHED, STALE};
+use super::log::{Address, Cursor, Log, Place, QueuedAt};
 use super::memory::arena::Arena;
 use super::memory::body::Body;
+use super::memory::flushed::FlushedMemory;
 use super::memory::pool::Pool;
 use super::policy::Position;
 use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, Key};
 use crate::sys::mapping::prefetch;
+
+/// Beyond this many, a stay frees them itself.
+const FREED_BODIES_MAX: usize = 32;
 
 /// A live item that was looked up. Good until the items change.
 #[derive(Clone, Copy)]
@@ -44,34 +50,84 @@ pub struct Items {
     bodies: Slab<StoredBody>,
     /// `None` without a flash tier.
     stubs: Option<Box<Stubs>>,
+    /// `None` unless other shards read hot items.
+    hot: Option<Admission>,
+    /// Those of items that have gone, for whoever next takes the chores.
+    freed_bodies: Vec<Arc<Body>>,
+    /// A slice of housekeeping has been done since then.
+    has_done_slice: bool,
     census: [Census; CLASSES],
     /// Items by size in steps of 32 bytes, if `track_sizes` is on.
     sizes: Option<BTreeMap<u32, u64>>,
     scratch: Vec<u8>,
     pool: Arc<Pool>,
-    shard: usize,
 }
 
 impl Items {
-    pub fn new(pool: &Arc<Pool>, shard: usize, track_sizes: bool, hint: Arc<IndexHint>) -> Self {
+    pub fn new(pool: &Arc<Pool>, track_sizes: bool, hint: Arc<IndexHint>) -> Self {
         Self {
             log: Log::new(pool),
             index: Index::new(pool, hint),
             calendar: Calendar::new(),
             bodies: Slab::new(),
             stubs: pool.flash().map(|flash| Box::new(Stubs::new(flash))),
+            hot: None,
+            freed_bodies: Vec::new(),
+            has_done_slice: false,
             census: [Census::default(); CLASSES],
             sizes: track_sizes.then(BTreeMap::new),
             scratch: Vec::new(),
             pool: Arc::clone(pool),
-            shard,
         }
     }
 
-    /// Leaves the partition empty. Copies of the items are not revoked.
+    /// Leaves the partition empty.
     pub fn take_all(&mut self) -> Self {
-        let empty = Self::new(&self.pool, self.shard, self.sizes.is_some(), self.index.hint());
+        (0..hot::SLOTS).for_each(|slot| self.withdraw_slot(slot));
+        let mut empty = Self::new(&self.pool, self.sizes.is_some(), self.index.hint());
+        empty.log.succeed(&self.log);
+        (empty.hot, empty.freed_bodies) = (self.hot.take(), mem::take(&mut self.freed_bodies));
         mem::replace(self, empty)
+    }
+
+    pub fn note_slice(&mut self) {
+        self.has_done_slice = true;
+    }
+
+    #[inline(always)]
+    pub fn has_done_slice(&self) -> bool {
+        self.has_done_slice
+    }
+
+    #[inline(always)]
+    pub fn has_chores(&mut self) -> bool {
+        self.has_done_slice
+            || !self.freed_bodies.is_empty()
+            || self.log.frames_mut().arena_mut().has_untouched()
+    }
+
+    pub fn take_chores(&mut self, chores: &mut Chores) {
+        chores.bodies.append(&mut self.freed_bodies);
+        chores.untouched.extend(self.log.frames_mut().arena_mut().take_untouched());
+        if self.has_done_slice {
+            self.has_done_slice = false;
+            chores.untouched.extend(self.index.arena_mut().take_untouched());
+        }
+    }
+
+    /// For work that needs their memory before the stay ends.
+    #[inline]
+    pub fn free_bodies(&mut self) {
+        if !self.freed_bodies.is_empty() {
+            self.freed_bodies.drain(..).for_each(Body::disown);
+        }
+    }
+
+    fn free_later(&mut self, body: Arc<Body>) {
+        if self.freed_bodies.len() == FREED_BODIES_MAX {
+            self.free_bodies();
+        }
+        self.freed_bodies.push(body);
     }
 
     pub fn len(&self) -> usize {
@@ -159,17 +215,101 @@ impl Items {
         true
     }
 
-    /// Expiries fall between seconds, so a copy that lasts for the rest of `second` never outlives one.
-    pub fn lend(&mut self, key: Key, value_len_max: usize, second: u32) -> Option<(Item<'_>, u64)> {
-        let is_lendable =
-            |found: &Found| found.header.expiry > second && !found.header.is(STALE | CLAIMED | ON_FLASH);
-        let mut found = self.find(key).filter(is_lendable)?;
-        if self.view(&found).0.value_len as usize > value_len_max {
-            return None;
+    pub fn share_hot_items(&mut self) -> Arc<HotTable> {
+        Arc::clone(self.hot.insert(Admission::new(self.pool.budget.shards())).table())
+    }
+
+    #[inline]
+    pub fn hot_table(&self) -> Option<&HotTable> {
+        self.hot.as_ref().map(|hot| &**hot.table())
+    }
+
+    /// The table, and the slot of an item that is `PUBLISHED`.
+    fn slot_of(&self, hash: u64) -> (&HotTable, usize) {
+        self.hot_table().and_then(|table| Some((table, table.locate(hash)?))).expect("the item is published")
+    }
+
+    /// The item in a slot of the hot table.
+    pub fn find_hot(&self, slot: usize) -> Option<Found> {
+        let find = |bytes: &[u8]| self.find(Key { bytes, hash: self.pool.hasher().hash(bytes) });
+        let table = self.hot_table().filter(|table| !table.is_free(slot))?;
+        Some(table.with_key(slot, find).expect("a published item is live"))
+    }
+
+    /// Offers an item that is read often to the hot table.
+    pub fn nominate(&mut self, key: Key, second: u32) {
+        let is_new = |found: &Found| found.header.expiry > second && !found.header.is(PUBLISHED);
+        let Some(found) = self.find(key).filter(is_new) else { return };
+        let item = self.view(&found).0.without_value();
+        if let Some(slot) = self.hot.as_mut().and_then(|hot| hot.choose_slot(key, &item, second)) {
+            self.withdraw_slot(slot);
+            self.hot_table().inspect(|table| table.claim(slot, key.hash, second));
+            self.write_slot(slot, found);
         }
-        found.header.set(LENT);
+    }
+
+    fn write_slot(&mut self, slot: usize, mut found: Found) {
+        let (item, body) = self.view(&found);
+        self.slot_of(found.hash).0.write(slot, self.key(&found), &item, body.map(|body| &**body));
+        found.header.set(PUBLISHED);
         self.mark(found.address, &found.header);
-        Some((self.view(&found).0, self.pool.stamps(self.shard).read(key.hash)))
+    }
+
+    /// Must follow every change to an item that a reader could notice. `address` is where it lies now.
+    #[inline(always)]
+    fn write_through(&mut self, old: &Found, address: Address) {
+        if old.header.is(PUBLISHED) {
+            self.republish(old.hash, address);
+        }
+    }
+
+    #[inline(never)]
+    fn republish(&mut self, hash: u64, address: Address) {
+        let (mut found, slot) = (self.at(hash, address), self.slot_of(hash).1);
+        let (item, bytes) = (self.view(&found).0.without_value(), record::key(self.log.record(address)));
+        if self.hot.as_mut().is_some_and(|hot| hot.keeps(slot, Key { bytes, hash }, &item)) {
+            return self.write_slot(slot, found);
+        }
+        self.slot_of(hash).0.clear(slot);
+        found.header.clear(PUBLISHED);
+        self.mark(address, &found.header);
+    }
+
+    /// Takes a `PUBLISHED` item out of the hot table, and returns it as it is then.
+    #[cold]
+    pub fn withdraw(&mut self, found: Found) -> Found {
+        let mut found = self.with_hot_reads(found);
+        let (table, slot) = self.slot_of(found.hash);
+        table.clear(slot);
+        found.header.clear(PUBLISHED);
+        self.mark(found.address, &found.header);
+        found
+    }
+
+    pub fn withdraw_slot(&mut self, slot: usize) {
+        if let Some(found) = self.find_hot(slot) {
+            self.withdraw(found);
+        }
+    }
+
+    /// Makes an item's header tell of the reads that the hot table has answered.
+    #[inline(always)]
+    pub fn with_hot_reads(&mut self, mut found: Found) -> Found {
+        if found.header.is(PUBLISHED) {
+            found.header = self.note_hot_reads(found.hash, found.address);
+        }
+        found
+    }
+
+    #[cold]
+    fn note_hot_reads(&mut self, hash: u64, address: Address) -> Header {
+        let ((table, slot), mut header) = (self.slot_of(hash), self.at(hash, address).header);
+        if let (second, true) = table.last_read(slot) {
+            header.set(FETCHED);
+            header.last_access = header.last_access.max(second);
+            self.mark(address, &header);
+        }
+        header
     }
 
     pub fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
@@ -291,25 +431,16 @@ impl Items {
         (item, body)
     }
 
-    /// Must precede every change to an item that a reader could notice.
-    #[inline]
-    fn revoke_copies(&self, found: &Found) {
-        if found.header.is(LENT) {
-            self.pool.stamps(self.shard).revoke(found.hash);
-        }
-    }
-
-    /// Writes a header that differs only in what a copy need not know: its mark and access time.
+    /// Writes a header that differs only in what the hot table need not know: its mark and access time.
     #[inline]
     pub fn mark(&mut self, address: Address, header: &Header) {
         header.write(self.log.record_mut(address));
     }
 
     /// Writes a header with another expiry, CAS or state.
-    pub fn amend(&mut self, found: &Found, mut header: Header) {
-        self.revoke_copies(found);
-        header.clear(LENT);
+    pub fn amend(&mut self, found: &Found, header: Header) {
         self.mark(found.address, &header);
+        self.write_through(found, found.address);
         self.calendar.note(found.address.segment(), header.expiry);
     }
 
@@ -335,7 +466,9 @@ impl Items {
         now_micros: u64,
     ) -> Address {
         let address = self.append(queue, draft, body, 0, now_micros);
-        self.index.insert(hash, address, &self.log);
+        if self.index.insert(hash, address, &self.log) {
+            self.note_slice();
+        }
         address
     }
 
@@ -347,7 +480,6 @@ impl Items {
         if !record::fits_over(len, old_len) || old.header.is(HAS_BODY | ON_FLASH) {
             return false;
         }
-        self.revoke_copies(old);
         let record = self.log.record_mut(old.address);
         draft.write(&header, None, record);
         if len != old_len {
@@ -357,17 +489,17 @@ impl Items {
             self.enrol(len, 1);
         }
         self.calendar.note(old.address.segment(), draft.expiry);
+        self.write_through(old, old.address);
         true
     }
 
     /// Stores an item in the stead of `old`, at the young end of its queue.
     #[inline]
     pub fn replace(&mut self, old: &Found, draft: Draft, body: Option<Body>, now_micros: u64) {
-        self.revoke_copies(old);
         self.replace_in(self.queue_of(old), old, &draft, body, now_micros);
     }
 
-    /// The same in any queue. Copies of `old` stay good.
+    /// The same in any queue.
     #[inline]
     pub fn replace_in(
         &mut self,
@@ -379,6 +511,7 @@ impl Items {
     ) -> Address {
         let address = self.append(queue, draft, body, self.size(old) as usize, now_micros);
         self.index.repoint(old.hash, old.address, address);
+        self.write_through(old, address);
         self.discard(old);
         address
     }
@@ -403,7 +536,7 @@ impl Items {
         let mut key = mem::take(&mut self.scratch);
         self.key(old).clone_into(&mut key);
         let Item { flags, expiry, last_access, cas, size, .. } = self.view(old).0;
-        let state = ON_FLASH | old.header.state(FETCHED | STALE | CLAIMED | LENT);
+        let state = ON_FLASH | old.header.state(FETCHED | STALE | CLAIMED);
         let draft = Draft { key: &key, inline: &locator.encode(), flags, state, expiry, last_access, cas };
         // To the queues' clock, the value has left the cache.
         self.log.note_eviction(size);
@@ -457,14 +590,17 @@ impl Items {
     #[inline]
     pub fn remove(&mut self, found: &Found) {
         if let Some(body) = self.take(found) {
-            body.disown();
+            self.free_later(body);
         }
     }
 
     /// Removes an item and hands its body over.
     #[inline]
     pub fn take(&mut self, found: &Found) -> Option<Arc<Body>> {
-        self.revoke_copies(found);
+        if found.header.is(PUBLISHED) {
+            let (table, slot) = self.slot_of(found.hash);
+            table.clear(slot);
+        }
         self.index.remove(found.hash, found.address);
         self.retire(found)
     }
@@ -472,7 +608,7 @@ impl Items {
     /// Removes an item from all but the index.
     pub fn discard(&mut self, found: &Found) {
         if let Some(body) = self.retire(found) {
-            body.disown();
+            self.free_later(body);
         }
     }
 
@@ -496,7 +632,7 @@ impl Items {
         self.log.discard(found.address, header.record_len(), body_len);
     }
 
-    /// Moves an item, with the header that `found` now has. Copies of it stay good.
+    /// Moves an item, with the header that `found` now has.
     pub fn relocate(&mut self, found: &Found, place: Place, now_micros: u64) {
         let (len, body_len) = (found.header.record_len(), self.body_len(found));
         let arrival = self.log.arrive(0, now_micros);
@@ -518,20 +654,24 @@ impl Items {
 
     /// The live items of a segment, oldest first.
     pub fn addresses_in(&self, number: u32) -> impl Iterator<Item = Address> {
-        let segment = self.log.segments()[number as usize];
-        let bytes =
-            if segment.end == 0 { &[] } else { &self.log.frames().bytes(number, 0)[..segment.end as usize] };
-        let mut offset = segment.start as usize;
-        std::iter::from_fn(move || {
-            while offset < bytes.len() {
-                let (len, is_live) = record::measure(&bytes[offset..]);
-                offset += len;
-                if is_live {
-                    return Some(Address::new(number, offset - len));
-                }
+        let mut cursor = self.log.cursor(number);
+        std::iter::from_fn(move || Some(self.log.live_from(&mut cursor).next()?.0))
+    }
+
+    /// Lists the live items for one slice of work on a segment, and starts loading their places in the index.
+    #[inline]
+    pub fn list_slice(&self, cursor: &mut Cursor, end: u32, listed: &mut Vec<Found>) {
+        const ITEMS_MAX: usize = 32;
+        const BYTES_MAX: usize = 16 << 10;
+        let mut bytes = 0;
+        for (address, _) in self.log.live_from(cursor).take_while(|(at, _)| at.offset() < end as usize) {
+            let found = self.rediscover(address);
+            bytes += found.header.record_len();
+            listed.push(found);
+            if listed.len() == ITEMS_MAX || bytes >= BYTES_MAX {
+                break;
             }
-            None
-        })
+        }
     }
 
     /// Hashes the key at `address`, and starts loading its place in the index.
@@ -543,28 +683,13 @@ impl Items {
     }
 
     /// `other` is more memory to give back with theirs.
-    pub fn into_remains(self, other: Arena) -> FlushedMemory {
+    pub fn into_flushed(self, other: Arena) -> FlushedMemory {
         let arenas = vec![self.log.into_arena(), self.index.into_arena(), other];
-        FlushedMemory { arenas, bodies: self.bodies.into_iter() }
+        FlushedMemory::new(arenas, self.bodies.into_iter().map(|(_, stored)| stored.body))
     }
 }
 
 #[cold]
 fn stub_value_len(inline: &[u8]) -> u32 {
     Locator::of_stub(inline).len
-}
-
-/// The memory of flushed items, which goes back a slice at a time.
-pub struct FlushedMemory {
-    arenas: Vec<Arena>,
-    bodies: slab::IntoIter<StoredBody>,
-}
-
-impl FlushedMemory {
-    /// False once nothing is left.
-    pub fn release_slice(&mut self) -> bool {
-        self.bodies.by_ref().take(256).for_each(|(_, stored)| stored.body.disown());
-        self.arenas.retain_mut(|arena| arena.shrink_toward(0) && arena.resident() > 0);
-        self.bodies.len() > 0 || !self.arenas.is_empty()
-    }
 }

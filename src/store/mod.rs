@@ -5,9 +5,11 @@
 
 mod access;
 mod cas;
+mod chores;
 mod commands;
 pub mod flash;
 pub mod flash_read;
+mod hot;
 mod housekeeping;
 mod index;
 mod items;
@@ -24,7 +26,9 @@ mod tracking;
 
 use std::sync::Arc;
 
+pub use chores::Chores;
 pub use commands::Applied;
+pub use hot::{HotCopy, HotTable};
 pub use housekeeping::WorkLeft;
 pub use index::IndexHint;
 pub use journal::Lease;
@@ -34,7 +38,7 @@ pub use memory::hasher::KeyHasher;
 pub use memory::pool::Pool;
 pub use memory::transit::{Pass, Transit};
 pub use portable::Portable;
-pub use scan::Verdict;
+pub use scan::{Verdict, Walk};
 pub use survey::Survey;
 pub use tracking::CopyState;
 
@@ -85,7 +89,7 @@ struct Parts {
 
 impl Store {
     pub fn new(pool: &Arc<Pool>, number: usize, rules: Rules, now: Now) -> Self {
-        let items = Items::new(pool, number, rules.track_sizes, Arc::default());
+        let items = Items::new(pool, rules.track_sizes, Arc::default());
         let (housekeeper, flushes) =
             (Housekeeper::new(pool, number, rules.evictions), pool.flushes.read(now.seconds));
         Self {
@@ -128,9 +132,10 @@ impl Store {
     /// Call it on taking the store over. Its time never goes back, and it catches up with any flush.
     #[inline]
     pub fn set_time(&mut self, now: Now) {
+        let is_new_second = now.seconds > self.now.seconds;
         self.now = self.now.later(now);
         let flushes = self.pool.flushes.read(self.now.seconds);
-        if flushes != self.flushes {
+        if is_new_second || flushes != self.flushes {
             self.catch_up(flushes);
         }
     }
@@ -145,6 +150,7 @@ impl Store {
                 housekeeper.discard_all(items, self.now);
             }
         }
+        items.hot_table().inspect(|table| table.set_epoch(flushes.generation(), self.now.seconds));
         self.flushes = flushes;
     }
 
@@ -303,10 +309,20 @@ impl Store {
         }
     }
 
-    /// Lends a plain item for the rest of this second and generation, under the stamp value returned.
-    pub fn lend(&mut self, key: Key, value_len_max: usize) -> Option<(Item<'_>, u64)> {
-        let Parts { items, tracking, .. } = &mut *self.parts;
-        tracking.written.is_none().then(|| items.lend(key, value_len_max, self.now.seconds))?
+    /// Starts a table of hot items, which it keeps current from now on. Call it before serving.
+    pub fn share_hot_items(&mut self) -> Arc<HotTable> {
+        let table = self.parts.items.share_hot_items();
+        table.set_epoch(self.generation(), self.now.seconds);
+        table
+    }
+
+    /// Offers the item of a key that is read often to that table.
+    #[cold]
+    pub fn nominate(&mut self, key: Key) {
+        // Copies from a source may have to be hidden at any moment, which only a visit can see.
+        if self.parts.tracking.written.is_none() {
+            self.parts.items.nominate(key, self.now.seconds);
+        }
     }
 
     pub fn items(&self) -> usize {
@@ -319,7 +335,7 @@ impl Store {
         holdings
     }
 
-    /// Does a bounded slice of whatever housekeeping is due.
+    /// Does a slice of whatever housekeeping is due, in some microseconds.
     #[inline]
     pub fn keep_house(&mut self, counters: &mut Counters) -> WorkLeft {
         let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
@@ -327,12 +343,23 @@ impl Store {
         housekeeper.run_slice(&mut StoreAccess { items, counters, now: self.now })
     }
 
-    /// Call it after writes. If they changed much, other threads learn what this partition can now free.
+    /// Whether the stay under way has done housekeeping, and so has lasted long enough.
+    #[inline(always)]
+    pub fn has_done_slice(&self) -> bool {
+        self.parts.items.has_done_slice()
+    }
+
+    /// Call it at the end of a stay that has written. If that changed much, other threads learn what this
+    /// partition can now free. True if it has added to `chores`.
     #[inline]
-    pub fn publish_changes(&mut self) {
+    pub fn end_writes(&mut self, chores: &mut Chores) -> bool {
         let Parts { items, housekeeper, sampler, .. } = &mut *self.parts;
         sampler.note_writes(items);
         housekeeper.publish_changes(items, self.now);
+        items.has_chores() && {
+            housekeeper.take_chores(items, chores);
+            true
+        }
     }
 
     /// Frees memory until there is room, in this partition alone. For use while not serving.
@@ -343,26 +370,20 @@ impl Store {
         housekeeper.make_room_alone(&mut StoreAccess { items, counters, now: self.now }, 0)
     }
 
-    /// Visits a slice of the items from `cursor` (zero at first), and returns where to go on.
-    ///
-    /// An item that exists throughout a walk is visited exactly once, whatever happens in between.
-    pub fn walk(&mut self, cursor: u64, mut visit: impl FnMut(&[u8], &Item) -> Verdict) -> Option<u64> {
+    /// Does a slice of a walk, which may visit no item.
+    pub fn walk(&mut self, walk: &mut Walk, mut visit: impl FnMut(&[u8], &Item) -> Verdict) {
         let Parts { items, sampler, .. } = &mut *self.parts;
         let visit = |items: &Items, found: &_| visit(items.key(found), &items.view(found).0);
-        scan::walk(items, self.now, cursor, visit, |hash| sampler.record(hash, Access::Delete, self.now))
+        walk.run_slice(items, self.now, visit, |hash| sampler.record(hash, Access::Delete, self.now));
     }
 
     /// The same with all that there is to an item, which `visit` may not remove.
-    pub fn walk_whole(
-        &mut self,
-        cursor: u64,
-        mut visit: impl FnMut(Portable, Option<&Body>) -> Verdict,
-    ) -> Option<u64> {
+    pub fn walk_whole(&mut self, walk: &mut Walk, mut visit: impl FnMut(Portable, Option<&Body>) -> Verdict) {
         let visit = |items: &Items, found: &_| {
             let (portable, body) = portable::view(items, found);
             visit(portable, body)
         };
-        scan::walk(&mut self.parts.items, self.now, cursor, visit, |_| unreachable!("it only looks"))
+        walk.run_slice(&mut self.parts.items, self.now, visit, |_| unreachable!("it only looks"));
     }
 
     /// Lists the first keys that change, for a journal that is opened `from_start`.

@@ -39,6 +39,7 @@ pub fn export_and_remove(
     found: &Found,
     take: &mut impl FnMut(Portable, Option<&Body>),
 ) {
+    let found = &items.with_hot_reads(*found);
     if found.header.expiry > now.seconds {
         let (portable, body) = view(items, found);
         take(portable, body);
@@ -64,6 +65,7 @@ pub fn export_and_remove_oldest(
         }
     }
     listed.iter().for_each(|found| export_and_remove(items, now, found, &mut take));
+    items.free_bodies();
     while items.pool().release_idle(1 << 20) {}
 }
 
@@ -84,6 +86,7 @@ pub fn export<E>(
                     take(portable, body)?;
                 }
                 items.discard(&found);
+                items.free_bodies();
                 while pool.release_idle(1 << 20) {}
             }
             if items.log().frames().spare_bytes() > 1 << 20 {

@@ -2,15 +2,14 @@
 
 use super::access::StoreAccess;
 use super::items::Items;
-use super::mrc::{Access, Sample, Update};
+use super::mrc::{Access, BATCH_SAMPLES, Sample, Update};
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 
-const BATCH_SAMPLES: usize = 32;
-/// Samples are lost if other threads keep the estimator until there are this many.
+/// Samples are lost if the estimator has no room for them until there are this many.
 const SAMPLES_MAX: usize = 8 * BATCH_SAMPLES;
-/// With few samples, the counts of reads are handed over after this many turns, and each second.
-const TURNS_MAX: u32 = 256;
+/// With few samples, the counts of reads are handed over after this many slices, and each second.
+const SLICES_MAX: u32 = 1024;
 
 pub struct Sampler {
     rank_limit: u64,
@@ -19,7 +18,7 @@ pub struct Sampler {
     generation: u32,
     /// The rate depends on the size of the items, so the first ones are reported early.
     was_empty: bool,
-    turns: u32,
+    slices: u32,
     second: u32,
 }
 
@@ -32,7 +31,7 @@ fn rank(hash: u64) -> u64 {
 impl Sampler {
     pub fn new(partition: usize, generation: u32) -> Self {
         let samples = Vec::with_capacity(SAMPLES_MAX);
-        Self { rank_limit: u64::MAX, samples, partition, generation, was_empty: true, turns: 0, second: 0 }
+        Self { rank_limit: u64::MAX, samples, partition, generation, was_empty: true, slices: 0, second: 0 }
     }
 
     #[inline(always)]
@@ -69,36 +68,37 @@ impl Sampler {
         }
     }
 
-    /// Call it once a turn.
+    /// Call it with each slice of housekeeping.
     #[inline]
     pub fn tick(&mut self, items: &Items, counters: &mut Counters, now: Now) {
-        self.turns += 1;
-        if self.turns >= TURNS_MAX || self.second != now.seconds || self.was_empty && items.len() > 0 {
+        self.slices += 1;
+        if !self.was_empty {
+            self.rank_limit = items.pool().estimator.rank_limit();
+        }
+        if self.slices >= SLICES_MAX || self.second != now.seconds || self.was_empty && items.len() > 0 {
             self.hand_over(items, counters, now);
         }
     }
 
     #[cold]
     fn hand_over(&mut self, items: &Items, counters: &mut Counters, now: Now) {
-        let pool = items.pool();
-        let update = || {
-            let (reads, misses) = counters.take_reads();
-            Update {
-                partition: self.partition,
-                items: items.len(),
-                item_bytes: items.log().live_bytes(),
-                generation: self.generation,
-                now_seconds: now.seconds,
-                samples: &self.samples,
-                reads,
-                misses,
-            }
-        };
-        let capacity = |limit, item_bytes| pool.capacity(limit, item_bytes);
-        if let Some(rank_limit) = pool.estimator.update(pool.budget.limit(), capacity, update) {
-            self.samples.clear();
-            self.was_empty = items.len() == 0;
-            (self.rank_limit, self.turns, self.second) = (rank_limit, 0, now.seconds);
+        let estimator = &items.pool().estimator;
+        if !estimator.has_room() {
+            return;
         }
+        let ((reads, misses), count) = (counters.take_reads(), self.samples.len().min(BATCH_SAMPLES));
+        let mut batch = self.samples.drain(..count);
+        estimator.post(Update {
+            partition: self.partition,
+            items: items.len(),
+            item_bytes: items.log().live_bytes(),
+            generation: self.generation,
+            now_seconds: now.seconds,
+            samples: std::array::from_fn(|_| batch.next()),
+            reads,
+            misses,
+        });
+        self.was_empty = items.len() == 0;
+        (self.rank_limit, self.slices, self.second) = (estimator.rank_limit(), 0, now.seconds);
     }
 }

@@ -11,8 +11,8 @@ use crate::base::operation::Now;
 const SEGMENTS: usize = 4096;
 const SEGMENTS_EACH: (usize, usize) = (256, 3072);
 const ITEMS_PER_SEGMENT: u64 = 12;
-/// What one slice reads and passes over, in a few tenths of a millisecond.
-const SLICE_SEGMENTS: (usize, usize) = (16, 16 << 10);
+/// What one slice reads and passes over, in some microseconds.
+const SLICE_SEGMENTS: (usize, usize) = (1, 1 << 10);
 
 /// Picks from a series of things, at one random point in every `step` of their bytes.
 struct Picker {

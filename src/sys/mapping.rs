@@ -3,8 +3,9 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{Layout, handle_alloc_error};
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
 use std::{fs, slice};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -60,6 +61,25 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `new` mapped, and no view of it outlives `self`.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Words for threads to share: zero at first, and resident only where they have been written.
+pub struct AtomicWords(Mapping);
+
+impl AtomicWords {
+    pub fn new(count: usize) -> Self {
+        Self(Mapping::new(count * size_of::<AtomicU64>()))
+    }
+}
+
+impl Deref for AtomicWords {
+    type Target = [AtomicU64];
+
+    #[inline(always)]
+    fn deref(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is aligned and initialised, and is never seen as anything else.
+        unsafe { slice::from_raw_parts(self.0.base.as_ptr().cast(), self.0.len / size_of::<AtomicU64>()) }
     }
 }
 

@@ -12,4 +12,5 @@ pub mod preemption;
 mod receive_buffers;
 pub mod region;
 pub mod ring;
+pub mod slot;
 pub mod socket;

@@ -6,8 +6,9 @@
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::{fs, slice};
 
 use super::mapping::{self, system_page_bytes};
@@ -31,6 +32,48 @@ static HUGE_PAGE_ADVICE: LazyLock<i32> = LazyLock::new(|| {
 pub struct Region {
     base: NonNull<u8>,
     len: usize,
+    reservation: Arc<Reservation>,
+}
+
+/// Keeps a region's address space mapped.
+struct Reservation(NonNull<u8>);
+
+// SAFETY: it gives no access to the memory but for `Untouched::touch`, which any thread may run.
+unsafe impl Send for Reservation {}
+// SAFETY: as above.
+unsafe impl Sync for Reservation {}
+
+/// A part of a region that is not resident yet. The region does not shrink while this lives.
+pub struct Untouched {
+    reservation: Arc<Reservation>,
+    range: Range<usize>,
+}
+
+impl Untouched {
+    /// Faults the pages in, and leaves their contents alone, though their owner may be writing to them.
+    ///
+    /// `MADV_POPULATE_WRITE` would hold the process's `mmap` lock meanwhile, and so stall every `grow`.
+    pub fn touch(self) {
+        for offset in self.range.step_by(system_page_bytes()) {
+            let byte = self.reservation.0.as_ptr().wrapping_add(offset);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the byte is writable, since its region cannot shrink. An atomic write of the value
+            // that it has is one that no thread can observe.
+            unsafe {
+                std::arch::asm!("lock or byte ptr [{}], 0", in(reg) byte, options(nostack));
+            }
+            #[cfg(target_arch = "aarch64")]
+            // SAFETY: as above. The store takes place only if nobody has written since the load.
+            unsafe {
+                std::arch::asm!(
+                    "2: ldxrb {value:w}, [{byte}]",
+                    "stxrb {failed:w}, {value:w}, [{byte}]",
+                    "cbnz {failed:w}, 2b",
+                    byte = in(reg) byte, value = out(reg) _, failed = out(reg) _, options(nostack),
+                );
+            }
+        }
+    }
 }
 
 // SAFETY: a region is plain bytes with one owner, like a `Box<[u8]>`.
@@ -50,7 +93,8 @@ impl Region {
             let base = start.add(skipped);
             libc::munmap(start.as_ptr().cast(), skipped);
             libc::munmap(base.add(len).as_ptr().cast(), HUGE_PAGE_BYTES - skipped);
-            Some((0..count).map(|number| Self { base: base.add(number * REGION_BYTES), len: 0 }).collect())
+            let region = |base| Self { base, len: 0, reservation: Arc::new(Reservation(base)) };
+            Some((0..count).map(|number| region(base.add(number * REGION_BYTES))).collect())
         }
     }
 
@@ -86,9 +130,18 @@ impl Region {
         is_granted
     }
 
-    /// Gives the memory above `len` back to the system.
-    pub fn shrink(&mut self, len: usize) {
+    /// Lets another thread fault in the usable bytes from `start` on.
+    pub fn untouched(&self, start: usize) -> Untouched {
+        Untouched { reservation: Arc::clone(&self.reservation), range: start..self.len }
+    }
+
+    /// Gives the memory above `len` back to the system. False while a part is [`Untouched`].
+    #[must_use]
+    pub fn shrink(&mut self, len: usize) -> bool {
         assert!(len <= self.len);
+        if Arc::get_mut(&mut self.reservation).is_none() {
+            return false;
+        }
         let [from, to] = [len, self.len].map(|len| len.next_multiple_of(system_page_bytes()));
         self.len = len;
         // SAFETY: the range lies inside the region, above all that is still in use.
@@ -97,12 +150,13 @@ impl Region {
             mapping::release(start, to - from);
             libc::mprotect(start.as_ptr().cast(), to - from, libc::PROT_NONE);
         }
+        true
     }
 }
 
-impl Drop for Region {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        // SAFETY: the range belongs to this region alone, and no view of it outlives `self`.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), REGION_BYTES) };
+        // SAFETY: the range belongs to one region alone, which has gone with all views of it.
+        unsafe { libc::munmap(self.0.as_ptr().cast(), REGION_BYTES) };
     }
 }

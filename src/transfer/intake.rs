@@ -13,7 +13,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
 use crate::config::Config;
-use crate::store::{Body, Pool, SHARD_BYTES_MIN, Store, Verdict};
+use crate::store::{Body, Pool, SHARD_BYTES_MIN, Store, Verdict, Walk};
 
 /// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
 const PREFIX_SHARE: usize = 32;
@@ -22,8 +22,8 @@ const PREFIXES_MIN: usize = 4096;
 /// How many records have their place in the index loaded at once.
 const PREFETCH_RECORDS: usize = 16;
 /// What one stay in the partition stores.
-const SLICE_RECORDS: usize = 128;
-const SLICE_BYTES: usize = 64 << 10;
+const SLICE_RECORDS: usize = 32;
+const SLICE_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
@@ -90,8 +90,7 @@ pub struct Intake {
     deleted: PrefixSet,
     /// With how many of its bytes are done, and to what effect.
     batches: VecDeque<(Batch, usize, Receipt)>,
-    /// With its cursor.
-    sweep: Option<(Arc<Sweep>, u64, Sender<Receipt>)>,
+    sweep: Option<(Arc<Sweep>, Walk, Sender<Receipt>)>,
     has_ended: bool,
     /// The evictions of this thread as of the last slice.
     evictions: u64,
@@ -107,7 +106,10 @@ impl Intake {
         match delivery {
             Delivery::Batch(batch) => self.batches.push_back((batch, 0, Receipt::default())),
             Delivery::Sweep(sweep, done) => {
-                assert!(self.sweep.replace((sweep, 0, done)).is_none(), "a sender awaits each sweep");
+                assert!(
+                    self.sweep.replace((sweep, Walk::at(0), done)).is_none(),
+                    "a sender awaits each sweep"
+                );
             }
             Delivery::Moved(_) => {}
             Delivery::EndOfHandover | Delivery::EndOfFill => self.has_ended = true,
@@ -142,7 +144,12 @@ impl Intake {
                 if count % PREFETCH_RECORDS == 0 {
                     batch.entries.iter().take(PREFETCH_RECORDS).for_each(|it| store.prefetch_index(it.hash));
                 }
-                let Some(entry) = batch.entries.pop_front_if(|_| done_bytes < end_bytes) else { break };
+                let Some(entry) = batch
+                    .entries
+                    .pop_front_if(|_| done_bytes < end_bytes && !(count > 0 && store.has_done_slice()))
+                else {
+                    break;
+                };
                 let record = &batch.bytes[done_bytes..][..entry.len];
                 done_bytes += entry.len;
                 self.store((entry, record), source, store, counters, &mut receipt);
@@ -152,9 +159,10 @@ impl Intake {
                 true => _ = batch.done.send(receipt),
                 false => self.batches.push_front((batch, done_bytes, receipt)),
             }
-        } else if let Some((sweep, cursor, done)) = self.sweep.take() {
-            match sweep.run_slice(cursor, source, store) {
-                Some(cursor) => self.sweep = Some((sweep, cursor, done)),
+        } else if let Some((sweep, mut walk, done)) = self.sweep.take() {
+            sweep.run_slice(&mut walk, source, store);
+            match walk.cursor() {
+                Some(_) => self.sweep = Some((sweep, walk, done)),
                 None => _ = done.send(Receipt::default()),
             }
         } else if std::mem::take(&mut self.has_ended) && !warming.fill_state().is_active() {
@@ -198,9 +206,9 @@ impl Intake {
 
 impl Sweep {
     /// Followers of this server hear of prefixes from the sender, and of single keys from their journals.
-    fn run_slice(&self, cursor: u64, source: u64, store: &mut Store) -> Option<u64> {
+    fn run_slice(&self, walk: &mut Walk, source: u64, store: &mut Store) {
         let (hasher, mut gone) = (store.pool().hasher(), Vec::new());
-        let next = store.walk(cursor, |key, _| {
+        store.walk(walk, |key, _| {
             match self {
                 Self::Prefixes(prefixes) if prefixes.covers(key) => return Verdict::Remove,
                 Self::Hashes(hashes) if hashes.contains(&hasher.hash(key)) => gone.push(key.to_vec()),
@@ -209,6 +217,5 @@ impl Sweep {
             Verdict::Keep
         });
         gone.iter().for_each(|bytes| store.remove_for(source, Key { bytes, hash: hasher.hash(bytes) }));
-        next
     }
 }

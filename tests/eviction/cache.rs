@@ -70,8 +70,8 @@ impl Stores {
         missed
     }
 
-    /// Reads that another shard answered from its copies, and that no store saw.
-    pub fn count_copy_hits(&mut self, hits: usize) {
+    /// Reads that a hot table answered, and that no store saw.
+    pub fn count_hot_reads(&mut self, hits: usize) {
         self.counters.add(Event::GetHit, hits);
     }
 
@@ -102,6 +102,7 @@ impl Stores {
             store.set_time(time(self.micros));
             is_unfinished |= store.keep_house(&mut self.counters) != WorkLeft::None;
         }
+        self.pool.update_curve();
         is_unfinished
     }
 }

@@ -44,7 +44,7 @@ fn the_curve_foretells_other_limits() {
         }),
         ("hot copies, and a hot key that is never stored", |stores, rng, _| {
             read_through(stores, || skewed(rng, 3e4), |_| 8_200);
-            stores.count_copy_hits(20);
+            stores.count_hot_reads(20);
             stores.get_many([u64::MAX; 10]);
         }),
         ("each item read once, late", |stores, _, round| {

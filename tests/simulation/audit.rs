@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardcached::base::counters::Event;
 use shardcached::protocol::Group;
-use shardcached::store::{Pass, Verdict};
+use shardcached::store::{Pass, Verdict, Walk};
 
 use crate::cluster::{Cluster, SECOND_MICROS};
 use crate::ledger::Ledger;
@@ -33,7 +33,7 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
         Visit,
         PartitionTaken,
         BatchSent,
-        CopyHit,
+        HotRead,
         CasHit,
         CasBadValue,
         Evicted,
@@ -104,10 +104,10 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
         assert!(shard.is_drained(), "shard {number} holds a round or a batch");
         assert_eq!((report.shards[0].connections, report.buffered_bytes), (0, 0), "connections and buffers");
 
-        let (mut cursor, mut found) = (Some(0), (0, 0));
+        let (mut walk, mut found) = (Walk::at(0), (0, 0));
         let (items, left) = shard.with_store(|store| {
-            while let Some(at) = cursor {
-                cursor = store.walk(at, |_, item| {
+            while walk.cursor().is_some() {
+                store.walk(&mut walk, |_, item| {
                     found = (found.0 + 1, found.1 + u64::from(item.size));
                     Verdict::Remove
                 });

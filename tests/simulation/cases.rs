@@ -10,7 +10,7 @@ use shardcached::shard::{Message, Requester, Task};
 
 use crate::cluster::{Client, Cluster, SECOND_MICROS};
 
-fn key_of_shard(cluster: &Cluster, shard: usize) -> String {
+pub fn key_of_shard(cluster: &Cluster, shard: usize) -> String {
     let hasher = cluster.shared.pool.hasher();
     let mut keys = (0..).map(|key: u32| key.to_string());
     keys.find(|key| hasher.shard(hasher.hash(key.as_bytes())) == shard).unwrap()
@@ -22,13 +22,13 @@ fn run_only(cluster: &mut Cluster, shards: Range<usize>) {
 }
 
 /// Asks through the first shard, with all others descheduled.
-fn ask_alone(cluster: &mut Cluster, client: Client, request: &str) -> String {
+pub fn ask_alone(cluster: &mut Cluster, client: Client, request: &str) -> String {
     cluster.send(client, request.as_bytes());
     run_only(cluster, 0..1);
     String::from_utf8(cluster.take_replies(client)).unwrap()
 }
 
-fn sets(keys: Range<usize>, ttl: u32, len: usize) -> String {
+pub fn sets(keys: Range<usize>, ttl: u32, len: usize) -> String {
     let value = "v".repeat(len);
     keys.map(|key| format!("set key:{key} 0 {ttl} {len} noreply\r\n{value}\r\n")).collect::<String>()
         + "mn\r\n"
@@ -129,7 +129,7 @@ fn a_taken_partition_delays_only_its_rounds_and_they_need_neither_its_holder_nor
     let ([blocked, other], partitions) =
         ([0, 0].map(|shard| cluster.open(shard)), Arc::clone(&cluster.shared.partitions));
     let [taken, free] = [1, 2].map(|shard| key_of_shard(&cluster, shard));
-    let holder = partitions.latch(1).try_enter().unwrap();
+    let holder = partitions.get(1).latch().try_enter().unwrap();
     let sets = format!("set {taken} 0 0 1 noreply\r\na\r\nset {free} 0 0 1\r\nb\r\n");
     assert_eq!(ask_alone(&mut cluster, blocked, &sets), "");
     assert_eq!(
@@ -148,13 +148,13 @@ fn an_owner_that_is_kept_out_goes_next_and_shuts_others_out_only_briefly() {
     let mut cluster = Cluster::new(Config::default(), 2, 1);
     let (client, key, partitions) =
         (cluster.open(0), key_of_shard(&cluster, 1), Arc::clone(&cluster.shared.partitions));
-    let holder = partitions.latch(1).try_enter().unwrap();
+    let holder = partitions.get(1).latch().try_enter().unwrap();
     for _ in 0..100 {
         cluster.turn(1);
         cluster.advance(200);
     }
     assert!(holder.release().wakes_owner);
-    assert!(partitions.latch(1).try_enter().is_none(), "a visitor went before the owner");
+    assert!(partitions.get(1).latch().try_enter().is_none(), "a visitor went before the owner");
     // But the owner is descheduled.
     assert_eq!(ask_alone(&mut cluster, client, &format!("get {key}\r\n")), "");
     cluster.advance(1_000);

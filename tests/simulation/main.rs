@@ -6,6 +6,7 @@ mod cases;
 mod cluster;
 mod disk;
 mod history;
+mod hot_table;
 mod ledger;
 mod model;
 mod order;
@@ -46,7 +47,7 @@ fn seeded_runs_are_linearizable_ordered_and_accounted_for() {
     println!("{totals:#?}");
     if wanted >= QUICK_OPERATIONS {
         assert!(totals.values().all(|&count| count > 0), "something was never provoked");
-        assert!(totals["CopyHit"] > totals["GetHit"] / 10, "hot copies were hardly used");
+        assert!(totals["HotRead"] > totals["GetHit"] / 10, "the hot tables were hardly used");
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use shardcached::base::counters::{Counters, Event};
 use shardcached::base::operation::{Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
-use shardcached::store::{Applied, Body, Pool, Rules, Store, Verdict, WorkLeft};
+use shardcached::store::{Applied, Body, HotCopy, HotTable, Pool, Rules, Store, Verdict, Walk, WorkLeft};
 
 use self::choices::Choices;
 use self::model::{Answer, Call, Entry, Value};
@@ -33,8 +33,6 @@ struct Slot {
     entry: Option<Entry>,
     /// Its store's evictions when it was last seen. While that count stands, it must be there.
     evictions_seen: u64,
-    /// The stamp, the second and the content of a copy.
-    loan: Option<(u64, (u32, u32), Entry)>,
     visits: u32,
     has_stayed: bool,
 }
@@ -46,13 +44,16 @@ struct Rig {
     stores: Vec<Store>,
     /// By store.
     counters: Vec<Counters>,
+    hot_tables: Vec<Arc<HotTable>>,
+    hot_copy: HotCopy,
+    hot_reads: u64,
     now: Now,
     slots: Vec<Slot>,
     flush_at: u32,
     /// Pages that replies still refer to, and the value that they start.
     held: VecDeque<(Arc<Body>, Value)>,
-    /// Of a walk over the first store.
-    cursor: u64,
+    /// Over the first store.
+    walk: Walk,
     lost: u64,
 }
 
@@ -89,25 +90,21 @@ impl Rig {
                 format!("{number:0width$}", width = if number % 50 == 7 { 250 } else { 1 }).into_bytes();
             let hash = pool.hasher().hash(&name);
             let shard = pool.hasher().shard(hash);
-            Slot {
-                name,
-                hash,
-                shard,
-                entry: None,
-                evictions_seen: 0,
-                loan: None,
-                visits: 0,
-                has_stayed: false,
-            }
+            Slot { name, hash, shard, entry: None, evictions_seen: 0, visits: 0, has_stayed: false }
         };
+        let mut stores: Vec<_> =
+            (0..shape.shards).map(|shard| Store::new(&pool, shard, rules, now)).collect();
         Self {
             choices: Choices::new(Rng::with_seed(seed), shape.value_len_max),
-            stores: (0..shape.shards).map(|shard| Store::new(&pool, shard, rules, now)).collect(),
+            hot_tables: stores.iter_mut().map(Store::share_hot_items).collect(),
+            hot_copy: HotCopy::default(),
+            hot_reads: 0,
+            stores,
             counters: vec![Counters::default(); shape.shards],
             slots: (0..shape.keys).map(slot).collect(),
             flush_at: NEVER,
             held: VecDeque::new(),
-            cursor: 0,
+            walk: Walk::at(0),
             lost: 0,
             shape,
             pool,
@@ -159,15 +156,14 @@ impl Rig {
             );
             self.lost += 1;
         }
-        if let Some((stamp, term, copy)) = &slot.loan {
-            let is_good = *term == (self.now.seconds, store.generation())
-                && *stamp == self.pool.stamps(slot.shard).read(slot.hash);
-            assert!(!is_good || left.as_ref() == Some(copy), "key {number}: a copy outlives {op:?}");
+        if let Some(item) =
+            self.hot_tables[slot.shard].read(key, store.generation(), self.now.seconds, &mut self.hot_copy)
+        {
+            assert_eq!(Some(entry_of(&item, None)), left, "key {number} in the hot table, after {op:?}");
+            self.hot_reads += 1;
         }
         if self.choices.one_in(4) {
-            let term = (self.now.seconds, store.generation());
-            let loan = store.lend(key, 1000);
-            slot.loan = loan.map(|(item, stamp)| (stamp, term, entry_of(&item, None)));
+            store.nominate(key);
         }
         // A write can replace an item that was evicted a moment ago, and leave no sign of that.
         slot.has_stayed &= old.is_some() && left.is_some() && evictions == slot.evictions_seen;
@@ -192,7 +188,7 @@ impl Rig {
 
     /// An item that is there throughout a walk is visited exactly once.
     fn walk_a_slice(&mut self) {
-        let next = self.stores[0].walk(self.cursor, |key, item| {
+        self.stores[0].walk(&mut self.walk, |key, item| {
             let slot = &mut self.slots[str::from_utf8(key).unwrap().parse::<usize>().unwrap()];
             assert_eq!(
                 slot.entry.as_ref().map(|entry| entry.cas),
@@ -202,7 +198,10 @@ impl Rig {
             slot.visits += 1;
             if self.choices.one_in(400) { Verdict::Enough } else { Verdict::Keep }
         });
-        self.cursor = next.unwrap_or(0);
+        let next = self.walk.cursor();
+        if next.is_none() || self.choices.one_in(200) {
+            self.walk = Walk::at(next.unwrap_or(0));
+        }
         if next.is_none() {
             let evictions = self.counters[0].total(Event::Evicted);
             for slot in self.slots.iter_mut().filter(|slot| slot.shard == 0) {
@@ -243,13 +242,13 @@ impl Rig {
         if self.choices.one_in(16) || self.pool.budget.is_starved() {
             let micros = self.choices.micros();
             self.advance(micros);
-            self.keep_house();
+            _ = (0..16).all(|_| self.keep_house());
             assert!(
                 (0..10_000).any(|_| !self.pool.budget.is_starved() || !self.keep_house()),
                 "starved for good"
             );
         }
-        if self.choices.one_in(500) {
+        if self.choices.one_in(5) {
             self.walk_a_slice();
         }
         if self.choices.one_in(STEPS as u32) {
@@ -262,6 +261,7 @@ impl Rig {
         assert!((0..10_000).any(|_| !self.keep_house()), "housekeeping never ends");
         assert!(!self.shape.evictions || self.pool.budget.used() <= self.shape.limit, "over the limit");
         (0..self.shape.keys).for_each(|number| self.apply(number, Op::Get, &Value::default()));
+        assert!(self.hot_reads > 100, "{} reads from the hot table", self.hot_reads);
         assert!(self.lost <= self.total(Event::Evicted), "more items were lost than evicted");
         let entries = self.slots.iter().filter(|slot| slot.entry.is_some()).count();
         let holdings: Vec<_> = self.stores.iter().map(|store| store.holdings(true)).collect();

@@ -16,7 +16,7 @@ mod deployments;
 mod differential;
 mod dumps;
 mod failed_sends;
-mod hot_copies;
+mod hot_reads;
 mod insight;
 mod log;
 mod manual;

@@ -104,7 +104,7 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("visits", &[Event::Visit]),
     ("partitions_found_taken", &[Event::PartitionTaken]),
     ("delete_prefix_items", &[Event::PrefixDeleted]),
-    ("hot_copy_hits", &[Event::CopyHit]),
+    ("hot_copy_hits", &[Event::HotRead]),
     ("batches_sent", &[Event::BatchSent]),
     ("wakeups_sent", &[Event::WakeSent]),
 ];
@@ -268,8 +268,9 @@ fn shards(stats: &mut Stats, report: &Report) {
         row.add("requests", shard.activity.requests);
         row.add("forwarded", shard.activity.forwarded);
         row.add("visits", shard.activity.visits);
-        row.add("hot_copy_hits", shard.activity.copy_hits);
+        row.add("hot_copy_hits", shard.activity.hot_reads);
         row.add("operations", shard.activity.operations);
+        row.add("partition_requests", shard.activity.partition_requests);
     }
 }
 

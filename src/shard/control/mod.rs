@@ -2,6 +2,7 @@
 
 mod admin;
 mod broadcasts;
+mod dumps;
 mod imports;
 mod purges;
 mod report;

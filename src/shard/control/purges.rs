@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::base::counters::{Counters, Event};
 use crate::shard::message::Requester;
-use crate::store::{Store, Verdict};
+use crate::store::{Store, Verdict, Walk};
 
 #[derive(Default)]
 pub struct Purges {
@@ -17,7 +17,7 @@ pub struct Purges {
     /// Each has the items that it has removed.
     prefixes: Vec<(Arc<[u8]>, u64)>,
     requesters: Vec<(Arc<[u8]>, Requester)>,
-    cursor: u64,
+    walk: Option<Walk>,
 }
 
 impl Purges {
@@ -38,16 +38,17 @@ impl Purges {
         }
         self.prefixes.sort_unstable();
         self.prefixes.dedup_by(|longer, shorter| longer.0.starts_with(&shorter.0));
-        self.cursor = 0;
+        self.walk = Some(Walk::at(0));
     }
 
-    /// Walks one table of the index, and returns the requesters whose prefixes that has finished, with
+    /// Does a slice of the walk, and returns the requesters whose prefixes that has finished, with
     /// the items removed. An item counts once, for the first request with the shortest prefix.
     pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters) -> Vec<(Requester, u64)> {
         if self.requesters.is_empty() {
             self.restart();
         }
-        let next = store.walk(self.cursor, |key, _| {
+        let walk = self.walk.as_mut().expect("it has been started");
+        store.walk(walk, |key, _| {
             // Only the last prefix that sorts no later than the key can be one of its own.
             let earlier = self.prefixes.partition_point(|(prefix, _)| **prefix <= *key);
             if let Some((prefix, removed)) = self.prefixes[..earlier].last_mut()
@@ -59,13 +60,12 @@ impl Purges {
             }
             Verdict::Keep
         });
-        let Some(next) = next else {
+        if self.walk.take_if(|walk| walk.cursor().is_none()).is_some() {
             let mut counts: BTreeMap<_, _> = self.prefixes.drain(..).collect();
             let with_count =
                 |(prefix, requester)| (requester, counts.remove::<Arc<[u8]>>(&prefix).unwrap_or(0));
             return self.requesters.drain(..).map(with_count).collect();
-        };
-        self.cursor = next;
+        }
         Vec::new()
     }
 

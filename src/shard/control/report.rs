@@ -1,18 +1,18 @@
 //! What one shard tells of itself and its partition.
 
+use crate::base::holdings::Holdings;
 use crate::observe::report::{Activity, Report, ShardRow};
 use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
-use crate::store::Store;
 
 /// What `group` is made from. Every report has the counters, the latencies and the holdings.
-pub fn report(shard: usize, group: Group, store: &Store, clients: &Clients, cx: &Context) -> Report {
-    let (counters, holdings) = (cx.counters.clone(), store.holdings(group == Group::Sizes));
+pub fn report(shard: usize, group: Group, holdings: Holdings, clients: &Clients, cx: &Context) -> Report {
+    let counters = cx.counters.clone();
     let row = ShardRow {
         number: shard,
         connections: clients.count(),
-        items: store.items(),
+        items: holdings.items() as usize,
         bytes: holdings.bytes(),
         activity: Activity::of(&counters),
     };

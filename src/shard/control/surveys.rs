@@ -24,15 +24,18 @@ impl Surveys {
         self.waiting.push_back((requester, grouping));
     }
 
-    /// Returns the result of the survey that this finishes.
-    pub fn run_slice(&mut self, store: &Store, cx: &mut Context) -> Option<(Requester, Usage)> {
-        let grouping = self.waiting.front()?.1;
+    /// True if it is time to `finish`.
+    pub fn run_slice(&mut self, store: &Store) -> bool {
+        let Some(&(_, grouping)) = self.waiting.front() else { return false };
         let (survey, usage) = self.progress.get_or_insert_with(|| (store.start_survey(), Usage::default()));
-        if !store.survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items])) {
-            return None;
-        }
+        store.survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items]))
+    }
+
+    pub fn finish(&mut self, cx: &mut Context) -> (Requester, Usage) {
+        let ((requester, grouping), (_, mut usage)) =
+            self.waiting.pop_front().zip(self.progress.take()).expect("a survey has ended");
         cx.observer.take_removals(&mut cx.counters, cx.now);
-        cx.observer.add_samples_to(usage, grouping, cx.now);
-        Some((self.waiting.pop_front()?.0, self.progress.take()?.1))
+        cx.observer.add_samples_to(&mut usage, grouping, cx.now);
+        (requester, usage)
     }
 }

@@ -1,26 +1,34 @@
-//! The answering side of commands that need every shard. Tasks run while the shard is in its partition.
+//! The answering side of commands that need every shard.
+//!
+//! A task enters the shard's partition only for what it needs there, a short slice at a time.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::dumps::Dump;
 use super::imports::Imports;
 use super::purges::Purges;
 use super::report::report;
 use super::surveys::Surveys;
+use crate::base::counters::Event;
 use crate::observe::report::Report;
 use crate::observe::usage::Grouping;
 use crate::protocol::Group;
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
 use crate::shard::message::{Message, Requester, Task, TaskResult};
+use crate::shard::route::{OwnPartition, SLICES_PER_TURN};
 use crate::shard::shared::Shared;
-use crate::store::{Store, Verdict};
+use crate::store::Store;
 use crate::transfer::feed::Feeds;
 use crate::transfer::intake::Delivery;
 
 pub struct Tasks {
     shard: usize,
-    waiting: Vec<(Requester, Task)>,
+    waiting: VecDeque<(Requester, Task)>,
+    /// That of the first task, if it has begun.
+    dump: Option<Dump>,
     purges: Purges,
     surveys: Surveys,
     feeds: Feeds<Requester>,
@@ -31,7 +39,8 @@ impl Tasks {
     pub fn new(shard: usize) -> Self {
         Self {
             shard,
-            waiting: Vec::new(),
+            waiting: VecDeque::new(),
+            dump: None,
             purges: Purges::default(),
             surveys: Surveys::default(),
             feeds: Feeds::default(),
@@ -61,7 +70,10 @@ impl Tasks {
             }
             Task::Feed(request) => self.feeds.add(requester, request),
             Task::AwaitEndOfFill => self.imports.await_end_of_fill(requester),
-            task => self.waiting.push((requester, task)),
+            Task::Report(Group::Prefixes { depth }) => {
+                self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
+            }
+            task => self.waiting.push_back((requester, task)),
         }
     }
 
@@ -69,72 +81,92 @@ impl Tasks {
         self.imports.accept(delivery);
     }
 
-    /// Runs the tasks that have come, and a slice of any `stats prefixes` and `delete_prefix`.
-    pub fn run(&mut self, store: &mut Store, clients: &mut Clients, shared: &Shared, cx: &mut Context) {
-        for requester in self.imports.run_slice(store, &mut cx.counters, shared) {
-            deliver(requester, TaskResult::Done, shared, cx);
+    /// Runs the tasks that have come, and some slices of those that take long.
+    ///
+    /// `None` if the partition is taken. What is left then waits for a later turn.
+    pub fn run(
+        &mut self,
+        partition: &mut OwnPartition,
+        clients: &mut Clients,
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Option<()> {
+        while let Some((_, task)) = self.waiting.front() {
+            let result = self.run_task(task.clone(), partition, clients, shared, cx)?;
+            deliver(self.waiting.pop_front().expect("it is the first").0, result, shared, cx);
         }
-        for (requester, task) in self.waiting.drain(..) {
-            let result = match task {
-                Task::Ping => TaskResult::Done,
-                Task::SwitchDetail => {
-                    cx.observer.set_detailed(shared.records_detail.load(Relaxed), &mut cx.counters);
-                    TaskResult::Done
+        for _ in 0..SLICES_PER_TURN {
+            if self.is_empty() {
+                break;
+            }
+            if !self.imports.is_idle() {
+                let run = |store: &mut Store, cx: &mut Context| {
+                    self.imports.run_slice(store, &mut cx.counters, shared)
+                };
+                for requester in partition.visit(cx, run)? {
+                    deliver(requester, TaskResult::Done, shared, cx);
                 }
-                Task::Watch(watcher) => {
-                    cx.observer.add_watcher(watcher, &mut cx.counters);
-                    TaskResult::Done
+            }
+            if !self.feeds.is_idle()
+                && let Some((requester, slice)) = partition.visit(cx, |store, _| self.feeds.step(store))?
+            {
+                deliver(requester, TaskResult::FeedSlice(slice), shared, cx);
+            }
+            if !self.surveys.is_empty() && partition.visit(cx, |store, _| self.surveys.run_slice(store))? {
+                let (requester, usage) = self.surveys.finish(cx);
+                deliver(
+                    requester,
+                    TaskResult::Report(Box::new(Report { usage, ..Report::default() })),
+                    shared,
+                    cx,
+                );
+            }
+            if self.can_purge() {
+                for (requester, removed) in
+                    partition.visit(cx, |store, cx| self.purges.run_slice(store, &mut cx.counters))?
+                {
+                    deliver(requester, TaskResult::Removed(removed), shared, cx);
                 }
-                Task::CloseClient(name) => TaskResult::Removed(clients.close_named(name, cx)),
-                Task::ResetStats => {
-                    cx.reset_stats();
-                    TaskResult::Done
-                }
-                Task::Report(Group::Prefixes { depth }) => {
-                    self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
-                    continue;
-                }
-                Task::Report(group) => {
-                    TaskResult::Report(Box::new(report(self.shard, group, store, clients, cx)))
-                }
-                Task::List(mut listing) => {
-                    let mut lines = listing.opening().to_vec();
-                    let next = store.walk(listing.cursor, |key, item| {
-                        if listing.add(&mut lines, key, item, cx.now) {
-                            Verdict::Keep
-                        } else {
-                            Verdict::Enough
-                        }
-                    });
-                    listing.advance(next);
-                    TaskResult::Listed(listing, lines)
-                }
-                Task::OpenFeed(subscription) => {
-                    self.feeds.open(&subscription, store);
-                    TaskResult::Done
-                }
-                Task::DeletePrefix(_) | Task::Feed(_) | Task::AwaitEndOfFill => {
-                    unreachable!("`add` keeps these apart")
-                }
-            };
-            deliver(requester, result, shared, cx);
+            }
+            partition.let_others_in(cx);
         }
-        if let Some((requester, usage)) = self.surveys.run_slice(store, cx) {
-            deliver(
-                requester,
-                TaskResult::Report(Box::new(Report { usage, ..Report::default() })),
-                shared,
-                cx,
-            );
-        }
-        if let Some((requester, slice)) = self.feeds.step(store) {
-            deliver(requester, TaskResult::FeedSlice(slice), shared, cx);
-        }
-        if self.can_purge() {
-            for (requester, removed) in self.purges.run_slice(store, &mut cx.counters) {
-                deliver(requester, TaskResult::Removed(removed), shared, cx);
+        Some(())
+    }
+
+    fn run_task(
+        &mut self,
+        task: Task,
+        partition: &mut OwnPartition,
+        clients: &mut Clients,
+        shared: &Shared,
+        cx: &mut Context,
+    ) -> Option<TaskResult> {
+        cx.counters.add(Event::PartitionRequest, partition.take_requests() as usize);
+        match task {
+            Task::Ping => partition.visit(cx, |_, _| {})?,
+            Task::SwitchDetail => {
+                cx.observer.set_detailed(shared.records_detail.load(Relaxed), &mut cx.counters)
+            }
+            Task::Watch(watcher) => cx.observer.add_watcher(watcher, &mut cx.counters),
+            Task::CloseClient(name) => return Some(TaskResult::Removed(clients.close_named(name, cx))),
+            Task::ResetStats => cx.reset_stats(),
+            Task::Report(group) => {
+                let holdings = partition.visit(cx, |store, _| store.holdings(group == Group::Sizes))?;
+                return Some(TaskResult::Report(Box::new(report(self.shard, group, holdings, clients, cx))));
+            }
+            Task::List(listing) => {
+                self.dump.get_or_insert_with(|| Dump::new(listing)).run(partition, cx)?;
+                let (listing, lines) = self.dump.take().expect("it has run").finish();
+                return Some(TaskResult::Listed(listing, lines));
+            }
+            Task::OpenFeed(subscription) => {
+                partition.visit(cx, |store, _| self.feeds.open(&subscription, store))?
+            }
+            Task::DeletePrefix(_) | Task::Feed(_) | Task::AwaitEndOfFill => {
+                unreachable!("`add` keeps these apart")
             }
         }
+        Some(TaskResult::Done)
     }
 
     /// Answers each `delete_prefix` at once. Its prefix must be left out of what the successor gets.

@@ -9,7 +9,7 @@ use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::observe::observer::Change;
 use crate::observe::peer::Peer;
 use crate::observe::watch::lines::Access;
-use crate::protocol::reply::{self, ReplyBuffer};
+use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Deferred;
@@ -142,30 +142,26 @@ fn observed<'a>(
     render(room, key.bytes, options, (outcome, body), now)
 }
 
-/// Answers a read with a hot copy's item, and returns the length of the reply.
-#[inline(never)]
-pub fn from_copy(
+/// Answers a read with an item from a hot table.
+#[inline(always)]
+pub fn from_hot_table(
     item: Item,
     cx: &mut Context,
-    (request, origin): (Request, Origin),
-    extras: Option<&mut StepExtras>,
+    (key, options): (&[u8], &Options),
+    origin: Origin,
     room: &mut ReplyBuffer,
-) -> usize {
-    let options = match extras {
-        Some(StepExtras::Options(options, _)) => *options,
-        _ => request.expand(|options, _| *options),
-    };
-    cx.counters.count(Event::CopyHit);
+) -> Rendered {
+    cx.counters.count(Event::HotRead);
     cx.counters.count_item(Event::GetHit, item.size);
     if cx.observer.is_due(true) {
-        observe_copy(item, cx, request.key, &options, origin);
+        observe_hot_read(item, cx, key, options, origin);
     }
-    reply::render(room, request.key, &options, &Outcome::Found(item), cx.now).len
+    reply::render(room, key, options, &Outcome::Found(item), cx.now)
 }
 
 #[cold]
 #[inline(never)]
-fn observe_copy(item: Item, cx: &mut Context, key: &[u8], options: &Options, origin: Origin) {
+fn observe_hot_read(item: Item, cx: &mut Context, key: &[u8], options: &Options, origin: Origin) {
     let access =
         Access { key, options, outcome: &Outcome::Found(item), peer: origin.peer(&cx.peers), now: cx.now };
     let interest = cx.observer.expect(key, &options.op);

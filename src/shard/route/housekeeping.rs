@@ -3,6 +3,7 @@
 //! Timed work, such as expiry, is the owner's. But when memory is short and another partition is the
 //! one to free some, a shard does that itself, and so never depends on that partition's owner.
 
+use std::hint;
 use std::sync::Arc;
 
 use super::router::Router;
@@ -15,6 +16,10 @@ const INTERVAL_MICROS: u64 = 1_000;
 const RETRY_MICROS: u64 = 200;
 /// An owner that has been kept out for this long reserves its partition, so that it cannot starve.
 const KEPT_OUT_MICROS_MAX: u64 = 10_000;
+/// A few tenths of a millisecond, for which the shard's connections wait.
+pub const SLICES_PER_TURN: usize = 48;
+/// Between two slices: long enough for a thread that spins on another core to get in.
+const PAUSE_SPINS: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -22,21 +27,108 @@ enum State {
     HasMore,
     /// Memory is short, and the partition that could free some is taken or waits for flash.
     Waiting,
-    KeptOut {
-        since: u64,
-    },
 }
 
 pub struct Housekeeping {
     shard: usize,
     pool: Arc<Pool>,
     state: State,
+    kept_out_since: Option<u64>,
     due_at: u64,
+}
+
+/// A shard's way into its own partition, for one short piece of work at a time.
+pub struct OwnPartition<'a> {
+    housekeeping: &'a mut Housekeeping,
+    router: &'a mut Router,
+}
+
+impl OwnPartition<'_> {
+    /// `None` if the partition is taken. The shard then tries again in a later turn.
+    pub fn visit<T>(
+        &mut self,
+        cx: &mut Context,
+        work: impl FnOnce(&mut Store, &mut Context) -> T,
+    ) -> Option<T> {
+        let Housekeeping { shard, kept_out_since, .. } = self.housekeeping;
+        let attempts = match *kept_out_since {
+            None => &[Attempt::First, Attempt::Patient][..],
+            Some(since) if cx.now.micros < since + KEPT_OUT_MICROS_MAX => &[Attempt::First],
+            Some(_) => &[Attempt::Reserving],
+        };
+        let mut work = Some(work);
+        let result = attempts.iter().find_map(|&attempt| {
+            self.router.visit(*shard, attempt, cx, |store, cx| work.take().expect("it runs once")(store, cx))
+        });
+        *kept_out_since = kept_out_since.or(Some(cx.now.micros)).filter(|_| result.is_none());
+        result
+    }
+
+    /// The requests that have run inside it since the last call.
+    pub fn take_requests(&mut self) -> u64 {
+        self.router.take_partition_requests()
+    }
+
+    /// Call it between two visits.
+    pub fn let_others_in(&mut self, cx: &mut Context) {
+        self.router.revisit(cx);
+        if self.housekeeping.pool.budget.shards() > 1 {
+            (0..PAUSE_SPINS).for_each(|_| hint::spin_loop());
+        }
+    }
+
+    /// Does some slices of housekeeping, here or wherever memory is to be freed.
+    pub fn keep_house(&mut self, cx: &mut Context) {
+        let keep_house = |store: &mut Store, cx: &mut Context| store.keep_house(&mut cx.counters);
+        let (mut elsewhere, mut state) = (None, State::HasMore);
+        for _ in 0..SLICES_PER_TURN {
+            let work_left = match elsewhere {
+                None => self.visit(cx, keep_house),
+                Some(partition) => self.router.visit(partition, Attempt::Spinning, cx, keep_house),
+            };
+            match (work_left, elsewhere) {
+                (Some(WorkLeft::More), None) => {}
+                // Once there is room, the rest is its owner's.
+                (Some(WorkLeft::More), Some(_)) if !self.housekeeping.pool.budget.has_room(0) => {}
+                (Some(WorkLeft::More | WorkLeft::None), Some(_)) => elsewhere = None,
+                (Some(WorkLeft::Elsewhere(partition)), None) => elsewhere = Some(partition),
+                (Some(WorkLeft::None), None) => state = State::Done,
+                (Some(WorkLeft::Elsewhere(_) | WorkLeft::Waiting) | None, _) => state = State::Waiting,
+            }
+            if state != State::HasMore {
+                break;
+            }
+            self.let_others_in(cx);
+        }
+        self.housekeeping.pool.update_curve();
+        (self.housekeeping.state, self.housekeeping.due_at) = (state, cx.now.micros + INTERVAL_MICROS);
+    }
+
+    /// Runs `work`, waiting for the partition if need be. For use while not serving.
+    pub fn visit_patiently<T>(
+        &mut self,
+        cx: &mut Context,
+        work: impl FnOnce(&mut Store, &mut Context) -> T,
+    ) -> T {
+        let mut work = Some(work);
+        loop {
+            let once = |store: &mut Store, cx: &mut Context| work.take().expect("it runs once")(store, cx);
+            match self.router.visit(self.housekeeping.shard, Attempt::Reserving, cx, once) {
+                Some(result) => return result,
+                None => std::thread::yield_now(),
+            }
+        }
+    }
 }
 
 impl Housekeeping {
     pub fn new(shard: usize, pool: &Arc<Pool>) -> Self {
-        Self { shard, pool: Arc::clone(pool), state: State::Done, due_at: 0 }
+        Self { shard, pool: Arc::clone(pool), state: State::Done, kept_out_since: None, due_at: 0 }
+    }
+
+    #[inline]
+    pub fn own_partition<'a>(&'a mut self, router: &'a mut Router) -> OwnPartition<'a> {
+        OwnPartition { housekeeping: self, router }
     }
 
     pub fn make_due(&mut self) {
@@ -48,54 +140,6 @@ impl Housekeeping {
         self.state != State::Done || now_micros >= self.due_at || !self.pool.budget.has_room(0)
     }
 
-    /// Runs `other_work` and a slice of housekeeping in the shard's own partition, unless that is taken.
-    pub fn run(
-        &mut self,
-        router: &mut Router,
-        cx: &mut Context,
-        other_work: impl FnOnce(&mut Store, &mut Context),
-    ) {
-        let since = if let State::KeptOut { since } = self.state { since } else { cx.now.micros };
-        let attempt =
-            if cx.now.micros < since + KEPT_OUT_MICROS_MAX { Attempt::First } else { Attempt::Reserving };
-        let work_left = router.visit(self.shard, attempt, cx, |store, cx| {
-            other_work(store, cx);
-            store.keep_house(&mut cx.counters)
-        });
-        self.due_at = cx.now.micros + INTERVAL_MICROS;
-        self.state = match work_left {
-            None => State::KeptOut { since },
-            Some(WorkLeft::None) => State::Done,
-            Some(WorkLeft::More) => State::HasMore,
-            Some(WorkLeft::Waiting) => State::Waiting,
-            Some(WorkLeft::Elsewhere(partition)) => {
-                match router
-                    .visit(partition, Attempt::Spinning, cx, |store, cx| store.keep_house(&mut cx.counters))
-                {
-                    Some(WorkLeft::None | WorkLeft::More) => State::HasMore,
-                    Some(WorkLeft::Elsewhere(_) | WorkLeft::Waiting) | None => State::Waiting,
-                }
-            }
-        };
-    }
-
-    /// Runs `work` in the shard's own partition, waiting for it if need be. For use while not serving.
-    pub fn run_patiently<T>(
-        &self,
-        router: &mut Router,
-        cx: &mut Context,
-        work: impl FnOnce(&mut Store, &mut Context) -> T,
-    ) -> T {
-        let mut work = Some(work);
-        loop {
-            let once = |store: &mut _, cx: &mut _| work.take().expect("it runs once")(store, cx);
-            match router.visit(self.shard, Attempt::Reserving, cx, once) {
-                Some(result) => return result,
-                None => std::thread::yield_now(),
-            }
-        }
-    }
-
     #[inline]
     pub fn has_work(&self) -> bool {
         self.state == State::HasMore
@@ -103,10 +147,10 @@ impl Housekeeping {
 
     #[inline]
     pub fn is_kept_out(&self) -> bool {
-        matches!(self.state, State::KeptOut { .. })
+        self.kept_out_since.is_some()
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
-        if self.state == State::Done { u64::MAX } else { RETRY_MICROS }
+        if self.state == State::Done && !self.is_kept_out() { u64::MAX } else { RETRY_MICROS }
     }
 }

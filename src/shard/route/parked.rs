@@ -1,7 +1,8 @@
 //! The rounds that wait for a partition.
 //!
 //! A sweep goes over those partitions. At each it runs the next requests of every round that waits
-//! there, or, if the partition is still taken, posts those rounds to its channel as one batch.
+//! there in one visit, or, if the partition's holder seems stalled, posts those rounds to its channel as
+//! one batch. Rounds wait for a contended partition without trying it, so that they go in together.
 //!
 //! A round whose replies hold many large values *pauses*: the rest of it runs when the socket has taken
 //! those. So a slow client keeps only a few values from being freed, however many it has asked for.
@@ -11,11 +12,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
-use super::copies::Copies;
-use super::partitions::Partitions;
-use super::round::{self, Batch, Round};
-use super::visitor::{Attempt, Visitor};
+use super::hot_reads::HotReads;
+use super::round::{Batch, Round};
+use super::visitor::{Attempt, STAY_REQUESTS_MAX, Visitor};
 use crate::base::counters::Event;
+use crate::partition::Stay;
 use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::Output;
@@ -29,6 +30,14 @@ const BYTES_MAX: usize = 384 << 10;
 /// been descheduled outside the partition.
 const RETRY_MICROS: u64 = 1_000;
 const SPARES_KEPT: usize = 64;
+
+/// What parked rounds are run with.
+pub struct Runner<'a> {
+    pub visitor: Visitor<'a>,
+    pub hot_reads: &'a mut HotReads,
+    pub cx: &'a mut Context,
+    pub room: &'a mut ReplyBuffer,
+}
 
 #[derive(Default)]
 struct Queue {
@@ -99,19 +108,19 @@ impl Parked {
         if self.batches_away > 0 && !self.always_forwards { RETRY_MICROS } else { u64::MAX }
     }
 
-    /// `None` if requests for the partition must go through its channel.
+    /// Whether a round must wait for the next sweep, and not try the partition by itself.
+    ///
+    /// It `has_company` if other rounds may come to wait there too.
     #[inline(always)]
-    pub fn attempt_for(&self, partition: usize) -> Option<Attempt> {
-        if self.always_forwards && partition != self.shard {
-            return None;
-        }
-        // A holder that has outlasted one spin is probably not running, and is not waited for again.
+    pub fn must_wait(&self, partition: usize, visitor: &Visitor, has_company: bool) -> bool {
+        self.always_forwards && partition != self.shard || visitor.is_contended(partition) && has_company
+    }
+
+    /// A holder that has outlasted one spin may not be running, and is not waited for again.
+    #[inline(always)]
+    pub fn attempt_for(&self, partition: usize) -> Attempt {
         let is_slow = |queue: &Queue| !queue.rounds.is_empty() || queue.batches_away > 0;
-        Some(if !self.is_empty() && is_slow(&self.queues[partition]) {
-            Attempt::Once
-        } else {
-            Attempt::Spinning
-        })
+        if !self.is_empty() && is_slow(&self.queues[partition]) { Attempt::Once } else { Attempt::Spinning }
     }
 
     pub fn new_round(&mut self) -> Box<Round> {
@@ -184,73 +193,86 @@ impl Parked {
         rounds.push(round);
     }
 
-    pub fn move_on(
-        &mut self,
-        rounds: &mut Vec<Box<Round>>,
-        copies: &mut Copies,
-        cx: &mut Context,
-        room: &mut ReplyBuffer,
-    ) {
-        for mut round in rounds.drain(..) {
-            if round.read.is_some() {
-                self.discount(&round);
-                self.blocked.push(round);
-                continue;
+    /// Takes a round as far as it can go by itself.
+    pub fn move_on(&mut self, mut round: Box<Round>, runner: &mut Runner) {
+        let Runner { visitor, hot_reads, cx, room } = runner;
+        while round.read.is_none() {
+            let next = round.run_locally((hot_reads, visitor.partitions()), cx, room);
+            let Some(partition) = next.filter(|_| !round.must_pause()) else {
+                return self.complete.push_back(round);
+            };
+            let attempt = (!self.must_wait(partition, visitor, true)).then(|| self.attempt_for(partition));
+            let run = |stay: &mut Stay<_>, cx: &mut _| round.run_in(stay, STAY_REQUESTS_MAX, cx, room);
+            match attempt.and_then(|attempt| visitor.run(partition, attempt, cx, run)) {
+                Some(requests) => self.count_forwarded(partition, requests, true, cx),
+                None => return self.enqueue(partition, round),
             }
-            match round.run_locally(copies, cx, room) {
-                Some(partition) if !round.must_pause() => self.enqueue(partition, round),
-                _ => self.complete.push_back(round),
-            }
+        }
+        self.discount(&round);
+        self.blocked.push(round);
+    }
+
+    fn count_forwarded(&self, partition: usize, requests: usize, is_visit: bool, cx: &mut Context) {
+        if partition != self.shard {
+            cx.counters.add(Event::Forwarded, requests);
+            cx.counters.add(Event::Visit, if is_visit { requests } else { 0 });
         }
     }
 
+    /// Moves the rounds on that have had their turn in a batch.
+    fn unpack(&mut self, batch: &mut Batch, is_visit: bool, runner: &mut Runner) {
+        let (partition, (requests, rounds)) = (batch.partition, batch.take_done());
+        self.count_forwarded(partition, requests, is_visit, runner.cx);
+        rounds.for_each(|round| self.move_on(round, runner));
+    }
+
     /// Takes every round as far as it can go now.
-    pub fn sweep(
-        &mut self,
-        partitions: &Partitions,
-        visitor: &mut Visitor,
-        copies: &mut Copies,
-        cx: &mut Context,
-        room: &mut ReplyBuffer,
-    ) {
-        if self.batches_away > 0 && !self.always_forwards && cx.now.micros >= self.retry_at {
-            self.retry_at = cx.now.micros + RETRY_MICROS;
+    pub fn sweep(&mut self, runner: &mut Runner) {
+        if self.batches_away > 0 && !self.always_forwards && runner.cx.now.micros >= self.retry_at {
+            self.retry_at = runner.cx.now.micros + RETRY_MICROS;
             for (partition, _) in self.queues.iter().enumerate().filter(|(_, queue)| queue.batches_away > 0) {
-                visitor.run(partition, Attempt::First, cx, |_, _| {});
+                runner.visitor.run(partition, Attempt::First, runner.cx, |_, _| {});
             }
         }
-        for mut batch in partitions.collect_returns(self.shard) {
+        for mut batch in runner.visitor.partitions().collect_returns(self.shard) {
             self.batches_away -= 1;
             self.queues[batch.partition].batches_away -= 1;
-            cx.now = cx.now.later(batch.time);
-            self.move_on(&mut batch.rounds, copies, cx, room);
+            runner.cx.now = runner.cx.now.later(batch.time);
+            self.unpack(&mut batch, false, runner);
             self.spare_batches.push(batch);
         }
         while let Some(partition) = self.due.pop_front() {
             let mut batch = self.spare_batches.pop().unwrap_or_else(|| Letter::new(Batch::default()));
             mem::swap(&mut batch.rounds, &mut self.queues[partition].rounds);
-            let run = |store: &mut _, cx: &mut _| round::run_all(&mut batch.rounds, store, cx, room);
-            match self.attempt_for(partition).and_then(|attempt| visitor.run(partition, attempt, cx, run)) {
-                Some(requests) => {
-                    cx.counters.add(Event::Visit, if partition == self.shard { 0 } else { requests });
-                    self.move_on(&mut batch.rounds, copies, cx, room);
-                    self.spare_batches.push(batch);
-                }
-                None => {
-                    (batch.origin, batch.partition, batch.time) = (self.shard, partition, cx.now);
-                    self.post(batch, partitions, visitor, cx);
-                }
-            }
+            (batch.origin, batch.partition) = (self.shard, partition);
+            self.visit(&mut batch, runner);
+            // The table may have got the keys of some while they waited.
+            let Runner { visitor, hot_reads, cx, room } = runner;
+            let has_moved = |round: &mut Box<Round>| {
+                round.read.is_none()
+                    && round.run_locally((hot_reads, visitor.partitions()), cx, room) != Some(partition)
+            };
+            let moved: Vec<_> = batch.rounds.extract_if(.., has_moved).collect();
+            moved.into_iter().for_each(|round| self.move_on(round, runner));
+            if batch.rounds.is_empty() { self.spare_batches.push(batch) } else { self.post(batch, runner) }
         }
     }
 
-    fn post(
-        &mut self,
-        batch: Letter<Batch>,
-        partitions: &Partitions,
-        visitor: &mut Visitor,
-        cx: &mut Context,
-    ) {
+    /// Runs a batch in as few stays as it can, and leaves in it the rounds that did not get in.
+    fn visit(&mut self, batch: &mut Batch, runner: &mut Runner) {
+        let partition = batch.partition;
+        let attempt = if self.queues[partition].batches_away > 0 { Attempt::Once } else { Attempt::Patient };
+        while !batch.rounds.is_empty() && !self.must_wait(partition, &runner.visitor, false) {
+            let run =
+                |stay: &mut Stay<_>, cx: &mut _| batch.run(stay, &mut { STAY_REQUESTS_MAX }, cx, runner.room);
+            if runner.visitor.run(partition, attempt, runner.cx, run).is_none() {
+                return;
+            }
+            self.unpack(batch, true, runner);
+        }
+    }
+
+    fn post(&mut self, mut batch: Letter<Batch>, Runner { visitor, cx, .. }: &mut Runner) {
         let partition = batch.partition;
         if self.batches_away == 0 {
             self.retry_at = cx.now.micros + RETRY_MICROS;
@@ -258,10 +280,12 @@ impl Parked {
         self.batches_away += 1;
         self.queues[partition].batches_away += 1;
         cx.counters.count(Event::BatchSent);
-        partitions.post(batch);
-        match self.attempt_for(partition) {
-            Some(attempt) => _ = visitor.run(partition, attempt, cx, |_, _| {}),
-            None => cx.to_nudge.push(partition),
+        batch.time = cx.now;
+        visitor.partitions().get(partition).post(batch);
+        if self.must_wait(partition, visitor, false) {
+            cx.to_nudge.push(partition);
+        } else {
+            visitor.run(partition, Attempt::Once, cx, |_, _| {});
         }
     }
 

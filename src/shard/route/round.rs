@@ -3,19 +3,21 @@
 //! The round itself travels to the partition of its next request, so no request can overtake another,
 //! and its replies gather in order wherever it goes.
 
-use std::mem;
-
-use super::copies::{Copies, Loan, Lookup};
 use super::execute::{self, Executed, Origin};
-use super::steps::{StepExtras, Steps};
-use crate::base::counters::Event;
+use super::hot_reads::HotReads;
+use super::steps::{Heat, StepExtras, Steps, Target};
 use crate::base::operation::{Key, Now, Op, Refusal, Refused};
 use crate::observe::peer::Peer;
+use crate::partition::Stay;
 use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Replies;
-use crate::store::Store;
 use crate::store::flash_read::Read;
+
+pub type Partitions = crate::partition::Partitions<Batch>;
+
+/// With more replies than this, a round copies no large value from a hot table.
+const COPIED_BYTES_MAX: usize = 128 << 10;
 
 #[derive(Default)]
 pub struct Round {
@@ -28,11 +30,6 @@ pub struct Round {
     /// It pauses once its replies hold this much of values.
     pub value_bytes_max: usize,
     next: usize,
-    /// No copy could answer the next request. True if the item is to be borrowed.
-    wants_loan: Option<bool>,
-    /// With the step that took it, and the value.
-    loan: Option<(Loan, usize)>,
-    lent_value: Vec<u8>,
     /// The read that the next request waits for, and later the same read when it has ended.
     pub read: Option<Box<Read>>,
 }
@@ -46,56 +43,90 @@ pub struct Batch {
     pub time: Now,
     #[allow(clippy::vec_box, reason = "a round moves between lists at each step")]
     pub rounds: Vec<Box<Round>>,
+    /// How many of them have had their turn, and how many requests that has run.
+    done: usize,
+    requests: usize,
+}
+
+impl Batch {
+    /// Runs the next requests of its rounds, for as long as the stay has `requests_left`.
+    pub fn run(
+        &mut self,
+        stay: &mut Stay<Self>,
+        requests_left: &mut usize,
+        cx: &mut Context,
+        room: &mut ReplyBuffer,
+    ) {
+        let rounds = &mut self.rounds[self.done..];
+        rounds.iter().take(*requests_left).for_each(|round| stay.prefetch_item(round.hash()));
+        for round in rounds {
+            if *requests_left == 0 || stay.has_done_slice() {
+                return;
+            }
+            let requests = round.run_in(stay, *requests_left, cx, room);
+            *requests_left -= requests;
+            (self.done, self.requests) = (self.done + 1, self.requests + requests);
+        }
+    }
+
+    pub fn has_run(&self) -> bool {
+        self.done == self.rounds.len()
+    }
+
+    /// Takes out the rounds that have had their turn, and says how many requests they ran.
+    pub fn take_done(&mut self) -> (usize, impl Iterator<Item = Box<Round>>) {
+        (std::mem::take(&mut self.requests), self.rounds.drain(..std::mem::take(&mut self.done)))
+    }
 }
 
 impl Round {
-    /// Records that the first request has had its look at the hot copies.
-    pub fn missed_copy(&mut self, wants_loan: bool) {
-        self.wants_loan = Some(wants_loan);
-    }
-
     /// Runs the next requests that need no partition. Returns the partition of the one after them, or
-    /// `None` at the end of the round.
+    /// `None` at the end of the round. The thread must be in no partition.
     pub fn run_locally(
         &mut self,
-        copies: &mut Copies,
+        (hot_reads, partitions): (&mut HotReads, &Partitions),
         cx: &mut Context,
         room: &mut ReplyBuffer,
     ) -> Option<usize> {
-        if let Some((loan, step)) = self.loan.take() {
-            copies.install(&loan, self.steps.get(step, &[]).0.key, &self.lent_value);
-        }
         while self.next < self.steps.len() {
-            let target = self.steps.target(self.next);
-            let (partition, (request, extras)) = (target.partition.into(), self.steps.get(self.next, &[]));
-            let len = if target.is_answer() {
-                execute::answer(extras, room)
-            } else if !target.is_hot || self.wants_loan.is_some() {
-                return Some(partition);
+            let (target, (request, extras)) = (self.steps.target(self.next), self.steps.get(self.next, &[]));
+            let partition = usize::from(target.partition);
+            if target.is_answer() {
+                let len = execute::answer(extras, room);
+                self.replies.push(&room[..len], None);
+            } else if target.heat.is_read()
+                && partitions
+                    .get(partition)
+                    .hot_table()
+                    .is_some_and(|table| table.locate(target.hash).is_some())
+                && let Some((rendered, pages)) = hot_reads.answer(
+                    (partitions, target),
+                    (request, extras.as_deref()),
+                    (Origin::Parked(&self.peer), cx),
+                    (room, self.replies.len() < COPIED_BYTES_MAX),
+                )
+            {
+                let (before, after) = room[..rendered.len].split_at(rendered.body_at.unwrap_or(0));
+                [before, pages, after].into_iter().for_each(|bytes| self.replies.push(bytes, None));
             } else {
-                match copies.look_up(Key { bytes: request.key, hash: target.hash }, partition, cx.now.seconds)
-                {
-                    Lookup::Hit(item) => {
-                        execute::from_copy(item, cx, (request, Origin::Parked(&self.peer)), extras, room)
-                    }
-                    Lookup::Miss { wants_loan } => {
-                        cx.counters.count(Event::Forwarded);
-                        self.missed_copy(wants_loan);
-                        return Some(partition);
-                    }
-                }
-            };
-            self.replies.push(&room[..len], None);
+                return Some(partition);
+            }
             self.next += 1;
         }
         None
     }
 
     /// Runs the next request and those that follow it in the same partition, and counts them.
-    pub fn run_in(&mut self, store: &mut Store, cx: &mut Context, room: &mut ReplyBuffer) -> usize {
+    pub fn run_in(
+        &mut self,
+        store: &mut Stay<Batch>,
+        requests_max: usize,
+        cx: &mut Context,
+        room: &mut ReplyBuffer,
+    ) -> usize {
         let (first, partition) = (self.next, self.steps.target(self.next).partition);
         loop {
-            let hash = self.steps.target(self.next).hash;
+            let Target { hash, heat, .. } = self.steps.target(self.next);
             if let Some(read) = self.read.take()
                 && !store.restore(&mut cx.counters, *read)
             {
@@ -110,15 +141,17 @@ impl Round {
                     return self.next - first;
                 }
             }
-            if mem::take(&mut self.wants_loan) == Some(true)
-                && let Some((loan, value)) = Loan::take(store, Key { bytes: request.key, hash })
-            {
-                value.clone_into(&mut self.lent_value);
-                self.loan = Some((loan, self.next));
+            store.count_requests(1);
+            if heat == Heat::Nominee {
+                store.nominate(Key { bytes: request.key, hash });
             }
             self.next += 1;
             let next = (self.next < self.steps.len()).then(|| self.steps.target(self.next));
-            if next.is_none_or(|next| next.partition != partition || next.is_hot) || self.must_pause() {
+            if next.is_none_or(|next| next.partition != partition || next.heat.is_hot_read())
+                || self.next - first == requests_max
+                || store.has_done_slice()
+                || self.must_pause()
+            {
                 return self.next - first;
             }
         }
@@ -158,20 +191,3 @@ impl Round {
         self.next = 0;
     }
 }
-
-/// Runs the next requests of all `rounds` in their partition, and counts them.
-pub fn run_all(
-    rounds: &mut [Box<Round>],
-    store: &mut Store,
-    cx: &mut Context,
-    room: &mut ReplyBuffer,
-) -> usize {
-    let run_group = |group: &mut [Box<Round>]| {
-        group.iter().for_each(|round| store.prefetch_item(round.hash()));
-        group.iter_mut().map(|round| round.run_in(store, cx, room)).sum::<usize>()
-    };
-    rounds.chunks_mut(PREFETCH_GROUP).map(run_group).sum()
-}
-
-/// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
-pub const PREFETCH_GROUP: usize = 16;

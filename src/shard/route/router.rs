@@ -10,13 +10,12 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::awaited::Awaited;
-use super::copies::{Copies, Loan, Lookup};
 use super::execute::{self, Executed, Origin};
-use super::parked::Parked;
-use super::partitions::Partitions;
-use super::round::{PREFETCH_GROUP, Round};
-use super::steps::{StepExtras, Steps, Target};
-use super::visitor::{Attempt, Visitor};
+use super::hot_reads::HotReads;
+use super::parked::{Parked, Runner};
+use super::round::{Partitions, Round};
+use super::steps::{Heat, StepExtras, Steps, Target};
+use super::visitor::{Attempt, Visitor, VisitorState};
 use crate::base::counters::Event;
 use crate::base::operation::{KEY_BYTES_MAX, Key, ROUND_REQUESTS_MAX};
 use crate::config::Config;
@@ -33,6 +32,10 @@ use crate::transfer::handover::Wanted;
 
 /// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
 const STAGED_MAX: usize = 64;
+/// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
+const PREFETCH_GROUP: usize = 16;
+/// How often in a row a shard goes back to a partition for the mail that it left there.
+const REVISITS_MAX: usize = 16;
 const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
 
 /// A round pauses once its replies hold this much of values, or a sixteenth of the share for transfers.
@@ -63,12 +66,13 @@ pub struct Router {
     shard: usize,
     partitions: Arc<Partitions>,
     hasher: KeyHasher,
-    uses_copies: bool,
     always_forwards: bool,
     steps: Steps,
-    copies: Copies,
+    hot_reads: HotReads,
     parked: Parked,
-    to_revisit: Vec<usize>,
+    visits: VisitorState,
+    /// Of the shard's own partition, as last reported.
+    partition_requests: u64,
     /// While the items of a predecessor are arriving.
     awaited: Option<Box<Awaited>>,
 }
@@ -79,17 +83,17 @@ impl Router {
             shard,
             partitions: Arc::clone(partitions),
             hasher: pool.hasher(),
-            uses_copies: config.hot_copies,
             always_forwards: config.always_forward,
             steps: Steps::default(),
-            copies: Copies::new(pool),
+            hot_reads: HotReads::new(),
             parked: Parked::new(
                 shard,
                 pool.budget.shards(),
                 config.always_forward,
                 VALUE_BYTES_MAX.min(pool.transit_share() / 16),
             ),
-            to_revisit: Vec::new(),
+            visits: VisitorState::new(partitions.count()),
+            partition_requests: 0,
             awaited: None,
         }
     }
@@ -97,15 +101,15 @@ impl Router {
     #[inline(always)]
     fn target(&mut self, key: &[u8], is_read: bool, cx: &mut Context) -> Target {
         let hash = self.hasher.hash(key);
-        let partition = self.hasher.shard(hash);
+        let number = self.hasher.shard(hash);
         cx.hot_keys.see(key, hash);
-        let is_remote = partition != self.shard;
-        let is_hot = is_remote && is_read && self.uses_copies && self.copies.note_read(hash);
-        if !is_hot {
-            cx.counters.add(Event::Forwarded, is_remote.into());
-            self.partitions.prefetch_index(partition, hash);
+        let partition = self.partitions.get(number);
+        let heat =
+            partition.hot_table().map_or(Heat::Other, |table| self.hot_reads.classify(table, hash, is_read));
+        if !heat.is_hot() {
+            partition.prefetch_index(hash);
         }
-        Target { hash, partition: partition as u16, is_hot }
+        Target { hash, partition: number as u16, heat }
     }
 
     /// Stages a request that lies in `input` and needs no options.
@@ -156,9 +160,10 @@ impl Router {
 
     /// Runs the staged rounds. Each ends with its replies sealed in the output, or is parked.
     pub fn run(&mut self, staged: &mut Staged, output: &mut Output, cx: &mut Context) {
-        let Self { shard, partitions, steps, copies, parked, to_revisit, awaited, .. } = self;
-        let mut visitor = Visitor::new(partitions, to_revisit);
-        let (mut next, mut prefetched) = (0, 0);
+        let Self { shard, partitions, steps, hot_reads, parked, visits, awaited, .. } = self;
+        let mut visitor = Visitor::new(partitions, visits);
+        let has_company = staged.0.len() > 1 || !parked.is_empty();
+        let (mut next, mut prefetched, mut forwarded) = (0, 0, 0);
         for round in staged.0.drain(..) {
             if let Some(awaited) = awaited
                 && awaited.wants_any((steps, next..round.end), round.input, &mut visitor, cx)
@@ -170,59 +175,54 @@ impl Router {
                 continue;
             }
             let mut value_room = parked.value_bytes_max();
-            let blocked = loop {
+            let has_ended = loop {
                 if next == round.end {
-                    break None;
+                    break true;
                 }
                 if next >= prefetched {
                     prefetched = steps.len().min(next + PREFETCH_GROUP);
-                    prefetch_items(steps, next..prefetched, partitions, parked, &mut visitor, cx);
+                    prefetch_items(steps, next..prefetched, parked, &mut visitor, cx);
                 }
                 preemption::point();
                 let target = steps.target(next);
                 let (partition, (request, extras)) = (target.partition.into(), steps.get(next, round.input));
-                let (key, mut wants_loan) = (Key { bytes: request.key, hash: target.hash }, false);
+                let (key, origin) =
+                    (Key { bytes: request.key, hash: target.hash }, Origin::Own(round.connection));
                 if target.is_answer() {
                     let len = execute::answer(extras, output.room());
                     output.commit(len, None);
                     next += 1;
                     continue;
-                } else if target.is_hot {
-                    match copies.look_up(key, partition, cx.now.seconds) {
-                        Lookup::Hit(item) => {
-                            let len = execute::from_copy(
-                                item,
-                                cx,
-                                (request, Origin::Own(round.connection)),
-                                extras,
-                                output.room(),
-                            );
-                            output.commit(len, None);
-                            next += 1;
-                            continue;
-                        }
-                        Lookup::Miss { wants_loan: wanted } => wants_loan = wanted,
+                } else if target.heat.is_hot_read() {
+                    // A stay does not notice a flush, so it must not go on after a read that may have.
+                    visitor.leave(cx);
+                    let has_room = !output.is_full();
+                    let (request, room) = ((request, extras.as_deref()), (output.room(), has_room));
+                    if let Some((rendered, pages)) =
+                        hot_reads.answer((partitions, target), request, (origin, cx), room)
+                    {
+                        output.commit_copied(rendered, pages);
+                        next += 1;
+                        continue;
                     }
-                    cx.counters.count(Event::Forwarded);
                 }
                 if value_room == 0 {
-                    break Some(wants_loan);
+                    break false;
                 }
                 if !visitor.is_in(partition) {
-                    let Some(attempt) = parked.attempt_for(partition) else { break Some(wants_loan) };
-                    if !visitor.enter(partition, attempt, cx) {
+                    if parked.must_wait(partition, &visitor, has_company) {
+                        break false;
+                    } else if !visitor.enter(partition, parked.attempt_for(partition), cx) {
                         cx.counters.count(Event::PartitionTaken);
-                        break Some(wants_loan);
+                        break false;
                     }
                     visitor.synchronize(cx);
                 }
-                cx.counters.add(Event::Visit, usize::from(partition != *shard));
-                visitor.note_write(!request.form.is_read());
                 let executed = execute::in_store(
                     visitor.store(),
                     cx,
                     (request, extras),
-                    (key.hash, Origin::Own(round.connection)),
+                    (key.hash, origin),
                     output.room(),
                 );
                 match executed {
@@ -236,24 +236,29 @@ impl Router {
                         output.defer(deferred.pin(visitor.store(), key.hash));
                     }
                     // The parked round will find the same, and take it from there.
-                    Executed::Blocked(_) => break Some(false),
+                    Executed::Blocked(_) => break false,
                 }
-                if wants_loan && let Some((loan, value)) = Loan::take(visitor.store(), key) {
-                    copies.install(&loan, key.bytes, value);
+                visitor.store().count_requests(1);
+                forwarded += usize::from(partition != *shard);
+                if target.heat == Heat::Nominee {
+                    visitor.store().nominate(key);
+                }
+                if !request.form.is_read() {
+                    visitor.note_write(cx);
                 }
                 next += 1;
             };
-            match blocked {
-                None => output.seal(round.connection),
-                Some(wants_loan) => {
-                    visitor.leave(cx);
-                    let mut rest = set_aside(&round, steps, next, parked, output, cx);
-                    rest.missed_copy(wants_loan);
-                    parked.park(rest);
-                    next = round.end;
-                }
+            if has_ended {
+                output.seal(round.connection);
+            } else {
+                visitor.leave(cx);
+                let rest = set_aside(&round, steps, next, parked, output, cx);
+                parked.park(rest);
+                next = round.end;
             }
         }
+        cx.counters.add(Event::Forwarded, forwarded);
+        cx.counters.add(Event::Visit, forwarded);
         visitor.leave(cx);
         steps.clear();
         if let Some(awaited) = awaited {
@@ -269,38 +274,57 @@ impl Router {
     /// Lets the oldest rounds that wait for items run. With `None`, no more items will come.
     pub fn release_awaited(&mut self, rounds: Option<usize>, cx: &mut Context) {
         let Some(awaited) = &mut self.awaited else { return };
-        let mut released = awaited.release(rounds.unwrap_or(usize::MAX));
+        let released = awaited.release(rounds.unwrap_or(usize::MAX));
         self.awaited.take_if(|_| rounds.is_none());
-        cx.with_room(|cx, room| self.parked.move_on(&mut released, &mut self.copies, cx, room));
+        self.with_runner(cx, |parked, runner| {
+            released.into_iter().for_each(|round| parked.move_on(round, runner))
+        });
+    }
+
+    fn with_runner(&mut self, cx: &mut Context, work: impl FnOnce(&mut Parked, &mut Runner)) {
+        let Self { partitions, visits, hot_reads, parked, .. } = self;
+        cx.with_room(|cx, room| {
+            work(parked, &mut Runner { visitor: Visitor::new(partitions, visits), hot_reads, cx, room })
+        });
     }
 
     /// Moves the parked rounds on, and runs the batches that other shards have left for this thread.
     #[inline]
     pub fn run_parked(&mut self, output: &mut Output, cx: &mut Context) {
-        if self.always_forwards && self.partitions.latch(self.shard).has_mail() {
-            self.to_revisit.push(self.shard);
+        if self.always_forwards && self.partitions.get(self.shard).latch().has_mail() {
+            self.visits.to_revisit.push(self.shard);
         }
-        if !self.to_revisit.is_empty() {
-            self.revisit(cx);
-        }
+        self.revisit(cx);
         if !self.parked.is_empty() {
-            let mut visitor = Visitor::new(&self.partitions, &mut self.to_revisit);
-            cx.with_room(|cx, room| {
-                self.parked.sweep(&self.partitions, &mut visitor, &mut self.copies, cx, room)
-            });
+            self.with_runner(cx, Parked::sweep);
             self.parked.write_complete(output);
         }
     }
 
-    /// Each partition once: one that gets more mail meanwhile is noted again, for the next call.
-    fn revisit(&mut self, cx: &mut Context) {
-        self.to_revisit.sort_unstable();
-        self.to_revisit.dedup();
-        let count = self.to_revisit.len();
-        for index in 0..count {
-            self.visit(self.to_revisit[index], Attempt::Once, cx, |_, _| {});
+    /// Goes back to the partitions that had mail when this thread left them.
+    #[inline]
+    pub fn revisit(&mut self, cx: &mut Context) {
+        if !self.visits.to_revisit.is_empty() {
+            self.revisit_all(cx);
         }
-        self.to_revisit.drain(..count);
+    }
+
+    fn revisit_all(&mut self, cx: &mut Context) {
+        for _ in 0..REVISITS_MAX {
+            self.visits.to_revisit.sort_unstable();
+            self.visits.to_revisit.dedup();
+            let count = self.visits.to_revisit.len();
+            for index in 0..count {
+                self.visit(self.visits.to_revisit[index], Attempt::Once, cx, |_, _| {});
+            }
+            self.visits.to_revisit.drain(..count);
+        }
+    }
+
+    /// The requests that have run inside the shard's own partition since the last call.
+    pub fn take_partition_requests(&mut self) -> u64 {
+        let requests = self.partitions.get(self.shard).requests();
+        requests - std::mem::replace(&mut self.partition_requests, requests)
     }
 
     /// Runs `work` in a partition, unless that is taken.
@@ -312,7 +336,8 @@ impl Router {
         cx: &mut Context,
         work: impl FnOnce(&mut Store, &mut Context) -> T,
     ) -> Option<T> {
-        Visitor::new(&self.partitions, &mut self.to_revisit).run(partition, attempt, cx, work)
+        Visitor::new(&self.partitions, &mut self.visits)
+            .run(partition, attempt, cx, |stay, cx| work(stay, cx))
     }
 
     /// A round whose next request changes a value that is on flash, and the read for that value.
@@ -357,12 +382,12 @@ impl Router {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.parked.is_empty() && self.to_revisit.is_empty()
+        self.parked.is_empty() && self.visits.to_revisit.is_empty()
     }
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.parked.has_work() || !self.to_revisit.is_empty()
+        self.parked.has_work() || !self.visits.to_revisit.is_empty()
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
@@ -370,8 +395,7 @@ impl Router {
     }
 
     /// Call it once a second.
-    pub fn shrink(&mut self, second: u32) {
-        self.copies.drop_cold(second);
+    pub fn shrink(&mut self) {
         self.parked.shrink();
     }
 }
@@ -382,7 +406,6 @@ impl Router {
 fn prefetch_items(
     steps: &Steps,
     group: Range<usize>,
-    partitions: &Partitions,
     parked: &Parked,
     visitor: &mut Visitor,
     cx: &mut Context,
@@ -392,18 +415,20 @@ fn prefetch_items(
     if group.len() == 1 {
         return;
     }
-    let mut left = 0u32;
+    let (partitions, mut left) = (visitor.partitions(), 0u32);
     for (bit, target) in group.clone().map(|index| steps.target(index)).enumerate() {
-        if !target.is_answer() && !target.is_hot {
+        if !target.is_answer()
+            && !target.heat.is_hot()
+            && !parked.must_wait(target.partition.into(), visitor, true)
+        {
             left |= 1 << bit;
-            prefetch_for_write(std::ptr::from_ref(partitions.latch(target.partition.into())).cast());
+            prefetch_for_write(std::ptr::from_ref(partitions.get(target.partition.into()).latch()).cast());
         }
     }
     let target_at = |bits: u32| steps.target(group.start + bits.trailing_zeros() as usize);
     while left != 0 {
         let partition = usize::from(target_at(left).partition);
-        let has_entered =
-            parked.attempt_for(partition).is_some() && visitor.enter(partition, Attempt::Once, cx);
+        let has_entered = visitor.enter(partition, Attempt::Once, cx);
         // Among many partitions few keys share one, and looking for them costs more than entering again.
         let mut unseen = if partitions.count() < PREFETCH_GROUP { left } else { left & left.wrapping_neg() };
         while unseen != 0 {

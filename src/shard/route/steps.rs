@@ -8,17 +8,45 @@ use std::mem;
 use crate::protocol::{Answer, Dialect, Form, Options, Request};
 use crate::store::Body;
 
+/// What a partition's hot table means for a request, as it stood when that was staged.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Heat {
+    /// The table cannot answer it.
+    Other,
+    ColdRead,
+    /// Its item is in some core's cache, and not worth a visit to load it ahead.
+    HotWrite,
+    HotRead,
+    /// A hot read that offers its key to the table, if that does not have it.
+    Nominee,
+}
+
+impl Heat {
+    #[inline(always)]
+    pub fn is_hot(self) -> bool {
+        self >= Self::HotWrite
+    }
+
+    #[inline(always)]
+    pub fn is_hot_read(self) -> bool {
+        self >= Self::HotRead
+    }
+
+    pub fn is_read(self) -> bool {
+        self == Self::ColdRead || self.is_hot_read()
+    }
+}
+
 /// Where a request goes.
 #[derive(Clone, Copy)]
 pub struct Target {
     pub hash: u64,
     pub partition: u16,
-    /// It is a read that a hot copy may be able to answer.
-    pub is_hot: bool,
+    pub heat: Heat,
 }
 
 impl Target {
-    const NOWHERE: Self = Self { hash: 0, partition: u16::MAX, is_hot: false };
+    const NOWHERE: Self = Self { hash: 0, partition: u16::MAX, heat: Heat::Other };
 
     #[inline(always)]
     pub fn is_answer(self) -> bool {
@@ -37,7 +65,7 @@ struct Step {
     /// An index into `all_extras`, for [`Form::Other`].
     extras: u16,
     key_len: u8,
-    is_hot: bool,
+    heat: Heat,
     /// Its bytes are in `owned`, not in the input.
     is_owned: bool,
 }
@@ -92,7 +120,7 @@ impl Steps {
 
     #[inline(always)]
     fn push_at(&mut self, key_at: usize, data_at: usize, is_owned: bool, request: Request, target: Target) {
-        let Target { hash, partition, is_hot } = target;
+        let Target { hash, partition, heat } = target;
         let extras = self.all_extras.len().wrapping_sub(1) as u16;
         // Unlike `push`, this builds the step in place.
         self.steps.extend(std::iter::once_with(|| Step {
@@ -104,15 +132,15 @@ impl Steps {
             partition,
             extras,
             key_len: request.key.len() as u8,
-            is_hot,
+            heat,
             is_owned,
         }));
     }
 
     #[inline(always)]
     pub fn target(&self, index: usize) -> Target {
-        let Step { hash, partition, is_hot, .. } = self.steps[index];
-        Target { hash, partition, is_hot }
+        let Step { hash, partition, heat, .. } = self.steps[index];
+        Target { hash, partition, heat }
     }
 
     /// The request, and what lies to the side of it if it is a [`Form::Other`].

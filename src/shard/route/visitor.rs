@@ -1,17 +1,25 @@
-//! A thread's stay in the partitions: one at a time, and leaving none with work undone.
+//! A thread's stays in the partitions: one at a time, each short, and none leaving work forgotten.
 
 use std::hint;
 
-use super::partitions::Partitions;
-use super::round;
+use super::round::{Batch, Partitions};
 use crate::base::counters::Event;
+use crate::partition::Stay;
 use crate::shard::context::Context;
-use crate::store::Store;
-use crate::sys::latch::Guard;
+use crate::store::{Chores, Store};
 use crate::sys::preemption;
 
-/// A few microseconds: enough for a holder that is running to finish its requests.
-const SPINS_MAX: u32 = 48;
+/// A microsecond or two: enough for a holder that is running to finish its requests.
+const SPINS: u32 = 48;
+/// Enough for a slice of housekeeping. A holder that runs no request in this time seems stalled.
+const PATIENT_SPINS: u32 = 8 * SPINS;
+const PATIENT_PERIODS: u32 = 4;
+/// What a stay runs of parked rounds, its own or those in the channel.
+pub const STAY_REQUESTS_MAX: usize = 16;
+
+/// A partition's score rises when a first try finds it taken, and falls when one finds it free.
+const CONTENDED_SCORE: u8 = 8;
+const SCORE_MAX: u8 = 32;
 const NOWHERE: usize = usize::MAX;
 
 /// How hard to try for a latch.
@@ -19,25 +27,46 @@ const NOWHERE: usize = usize::MAX;
 pub enum Attempt {
     Once,
     Spinning,
+    /// Until its holder seems stalled.
+    Patient,
     /// Once, even if it is reserved for its owner.
     First,
     /// The same, and reserving it on failure. Only for its owner.
     Reserving,
 }
 
+/// What a thread keeps between its visits.
+pub struct VisitorState {
+    /// Partitions whose channel had mail as this thread left them.
+    pub to_revisit: Vec<usize>,
+    /// By partition.
+    scores: Box<[u8]>,
+    chores: Chores,
+}
+
+impl VisitorState {
+    pub fn new(partitions: usize) -> Self {
+        Self { to_revisit: Vec::new(), scores: vec![0; partitions].into(), chores: Chores::default() }
+    }
+}
+
 pub struct Visitor<'a> {
     partitions: &'a Partitions,
-    /// Partitions whose channel got a batch just as this thread left them.
-    to_revisit: &'a mut Vec<usize>,
-    guard: Option<Guard<'a, Store>>,
+    state: &'a mut VisitorState,
+    stay: Option<Stay<'a, Batch>>,
     partition: usize,
     has_written: bool,
 }
 
 impl<'a> Visitor<'a> {
     #[inline(always)]
-    pub fn new(partitions: &'a Partitions, to_revisit: &'a mut Vec<usize>) -> Self {
-        Self { partitions, to_revisit, guard: None, partition: NOWHERE, has_written: false }
+    pub fn new(partitions: &'a Partitions, state: &'a mut VisitorState) -> Self {
+        Self { partitions, state, stay: None, partition: NOWHERE, has_written: false }
+    }
+
+    #[inline(always)]
+    pub fn partitions(&self) -> &'a Partitions {
+        self.partitions
     }
 
     #[inline(always)]
@@ -45,21 +74,33 @@ impl<'a> Visitor<'a> {
         self.partition == partition
     }
 
+    /// Whether this thread has lately found it taken more often than free.
+    #[inline(always)]
+    pub fn is_contended(&self, partition: usize) -> bool {
+        self.state.scores[partition] >= CONTENDED_SCORE
+    }
+
     /// Leaves the last partition, and says whether it got into this one.
     #[inline(always)]
-    pub fn enter(&mut self, partition: usize, attempt: Attempt, cx: &mut Context) -> bool {
+    pub fn enter(&mut self, number: usize, attempt: Attempt, cx: &mut Context) -> bool {
         self.leave(cx);
-        let latch = self.partitions.latch(partition);
-        self.guard = match attempt {
-            Attempt::Once => latch.try_enter(),
-            Attempt::Spinning => latch.try_enter().or_else(|| spin(self.partitions, partition)),
-            Attempt::First | Attempt::Reserving => latch.try_enter_first(attempt == Attempt::Reserving),
+        let partition = self.partitions.get(number);
+        self.stay = match attempt {
+            Attempt::Once => partition.try_enter(),
+            Attempt::First | Attempt::Reserving => partition.try_enter_first(attempt == Attempt::Reserving),
+            Attempt::Spinning | Attempt::Patient => {
+                let (stay, score) = (partition.try_enter(), &mut self.state.scores[number]);
+                *score = if stay.is_some() { score.saturating_sub(1) } else { SCORE_MAX.min(*score + 1) };
+                let (spins, periods) =
+                    if attempt == Attempt::Patient { (PATIENT_SPINS, PATIENT_PERIODS) } else { (SPINS, 1) };
+                stay.or_else(|| partition.spin(spins, periods))
+            }
         };
-        if self.guard.is_some() {
-            self.partition = partition;
+        if self.stay.is_some() {
+            self.partition = number;
             preemption::point();
         }
-        self.guard.is_some()
+        self.stay.is_some()
     }
 
     /// Brings the partition's clock and this thread's together. Call it before running anything there.
@@ -74,13 +115,18 @@ impl<'a> Visitor<'a> {
     }
 
     #[inline(always)]
-    pub fn store(&mut self) -> &mut Store {
-        self.guard.as_mut().expect("it has entered a partition")
+    pub fn store(&mut self) -> &mut Stay<'a, Batch> {
+        self.stay.as_mut().expect("it has entered a partition")
     }
 
+    /// Call it after a request that may have written. It leaves if that has done housekeeping.
     #[inline(always)]
-    pub fn note_write(&mut self, is_write: bool) {
-        self.has_written |= is_write;
+    pub fn note_write(&mut self, cx: &mut Context) {
+        self.has_written = true;
+        if self.store().has_done_slice() {
+            hint::cold_path();
+            self.leave(cx);
+        }
     }
 
     /// Enters, runs `work` and leaves. `None` if the partition is taken.
@@ -90,12 +136,12 @@ impl<'a> Visitor<'a> {
         partition: usize,
         attempt: Attempt,
         cx: &mut Context,
-        work: impl FnOnce(&mut Store, &mut Context) -> T,
+        work: impl FnOnce(&mut Stay<Batch>, &mut Context) -> T,
     ) -> Option<T> {
         self.enter(partition, attempt, cx).then(|| {
             self.synchronize(cx);
             let result = work(self.store(), cx);
-            self.note_write(true);
+            self.has_written = true;
             self.leave(cx);
             result
         })
@@ -104,48 +150,49 @@ impl<'a> Visitor<'a> {
     /// It must be called before the visitor is dropped.
     #[inline(always)]
     pub fn leave(&mut self, cx: &mut Context) {
-        let Some(mut guard) = self.guard.take() else { return };
+        let Some(mut stay) = self.stay.take() else { return };
         preemption::point();
-        if guard.take_mail() {
-            run_channel(self.partitions, self.partition, &mut guard, cx);
+        if stay.has_mail() {
+            run_channel(self.partitions, &mut stay, cx);
             self.has_written = true;
         }
-        if self.has_written {
-            self.has_written = false;
-            guard.publish_changes();
-        }
+        let has_chores = self.has_written && end_writes(&mut stay, &mut self.state.chores);
         preemption::point();
-        let duties = guard.release();
+        let duties = stay.release();
         if duties.has_mail || duties.wakes_owner {
             hint::cold_path();
-            self.to_revisit.extend(duties.has_mail.then_some(self.partition));
+            self.state.to_revisit.extend(duties.has_mail.then_some(self.partition));
             cx.to_nudge.extend(duties.wakes_owner.then_some(self.partition));
         }
-        self.partition = NOWHERE;
+        (self.partition, self.has_written) = (NOWHERE, false);
         preemption::point();
+        if has_chores {
+            self.state.chores.run(self.partitions.pool());
+        }
     }
 }
 
-#[cold]
-fn spin(partitions: &Partitions, partition: usize) -> Option<Guard<'_, Store>> {
-    let latch = partitions.latch(partition);
-    (0..SPINS_MAX).find_map(|_| {
-        hint::spin_loop();
-        latch.looks_free().then(|| latch.try_enter())?
-    })
+#[inline(never)]
+fn end_writes(store: &mut Store, chores: &mut Chores) -> bool {
+    store.end_writes(chores)
 }
 
-/// Runs the batches that have come so far. Later ones wait for the next holder, which bounds a stay.
+/// Runs a few of the requests in the channel. The rest wait for the next stay.
 #[cold]
-fn run_channel(partitions: &Partitions, partition: usize, store: &mut Store, cx: &mut Context) {
-    for mut batch in partitions.collect(partition) {
+fn run_channel(partitions: &Partitions, stay: &mut Stay<Batch>, cx: &mut Context) {
+    let mut requests_left = STAY_REQUESTS_MAX;
+    stay.read_mail(|stay, mut batch| {
         // A batch may be younger than this thread's reading of the clock.
-        store.set_time(cx.now.later(batch.time));
-        cx.with_room(|cx, room| _ = round::run_all(&mut batch.rounds, store, cx, room));
-        (batch.time, cx.now) = (store.now(), store.now());
+        stay.set_time(cx.now.later(batch.time));
+        cx.with_room(|cx, room| batch.run(stay, &mut requests_left, cx, room));
+        (batch.time, cx.now) = (stay.now(), stay.now());
+        if !batch.has_run() {
+            return Some(batch);
+        }
         cx.counters.count(Event::BatchSent);
         cx.to_nudge.push(batch.origin);
-        partitions.send_back(batch);
+        partitions.send_back(batch.origin, batch);
         preemption::point();
-    }
+        None
+    });
 }

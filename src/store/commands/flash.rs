@@ -9,7 +9,7 @@ use crate::store::access::list_removal;
 use crate::store::flash::{Locator, Purpose, Refusal, Victim};
 use crate::store::flash_read::{Read, ReadFailure};
 use crate::store::items::Found;
-use crate::store::log::record::{CLAIMED, Draft, FETCHED, LENT, STALE};
+use crate::store::log::record::{CLAIMED, Draft, FETCHED, STALE};
 use crate::store::memory::body::Body;
 use crate::store::policy::Use;
 
@@ -84,7 +84,7 @@ fn replace_stub(
     queue: Queue,
     (body, inline): (Option<Body>, &[u8]),
 ) {
-    let (item, state) = (tx.items.view(stub).0, stub.header.state(FETCHED | STALE | CLAIMED | LENT));
+    let (item, state) = (tx.items.view(stub).0, stub.header.state(FETCHED | STALE | CLAIMED));
     let (flags, expiry, last_access, cas) = (item.flags, item.expiry, item.last_access, item.cas);
     let draft = Draft { key: read.key().bytes, inline, flags, state, expiry, last_access, cas };
     let now_micros = tx.now.micros;

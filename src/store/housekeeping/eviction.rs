@@ -1,4 +1,8 @@
-//! Carries out the eviction policy in a partition, a segment at a time.
+//! Carries out the eviction policy in a partition.
+//!
+//! The oldest items of a queue are judged together, in slices of a few microseconds. The first slices read
+//! their marks. If nearly all go to the same queue, the next ones clear the marks and the segment is
+//! relinked. Otherwise they move or evict the items one by one.
 
 use std::mem;
 use std::sync::Arc;
@@ -12,8 +16,8 @@ use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
 use crate::store::flash::Refusal;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::{FETCHED, ON_FLASH};
-use crate::store::log::{Address, Log, Place};
+use crate::store::log::record::{FETCHED, Header, ON_FLASH, PUBLISHED};
+use crate::store::log::{Address, Cursor, Log, Place, QueuedAt};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
 use crate::store::policy::{Policy, QueueState, Use};
@@ -21,6 +25,47 @@ use crate::store::policy::{Policy, QueueState, Use};
 /// After this many segments in a row of nothing but used items, one is evicted regardless, so that
 /// a write never waits for a pass over the whole cache.
 const KEPT_SEGMENTS_MAX: u32 = 256;
+/// How many headers a slice reads or writes.
+const SLICE_HEADERS: usize = 256;
+
+/// The oldest items of a queue, while they are being judged.
+struct Victims {
+    queue: Queue,
+    targets: SpillTargets,
+    spares_used: bool,
+    arrival: QueuedAt,
+    cursor: Cursor,
+    stage: Stage,
+}
+
+enum Stage {
+    /// With how many are bound for each queue, how many there are, and what they have in pages.
+    Reading {
+        bound_for: [usize; 4],
+        count: usize,
+        body_len: usize,
+    },
+    Relinking(Queue),
+    /// They end at this offset. If more items follow there, the arrival is that of the next.
+    Moving {
+        end: u32,
+        next: Option<QueuedAt>,
+    },
+}
+
+impl Victims {
+    /// `None` is out of RAM.
+    #[inline(always)]
+    fn destination(&self, items: &Items, found: &Found) -> Option<Queue> {
+        // Reads from the hot table leave no mark, so such an item gets a second chance outside the table.
+        let least = if found.header.is(PUBLISHED) { Use::Early } else { Use::Never };
+        match Policy::destination(found.header.mark().max(least)) {
+            Some(_) if self.spares_used && found.header.is(ON_FLASH) => Some(Queue::Cold),
+            Some(to) if self.spares_used => Some(to),
+            _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
+        }
+    }
+}
 
 pub struct Evictor {
     policy: Policy,
@@ -28,6 +73,7 @@ pub struct Evictor {
     planner: Planner,
     /// Under `-M` it only moves values to flash.
     evicts: bool,
+    victims: Option<Victims>,
     reprieves: u32,
     /// When the items that left probation last had joined it.
     judged_micros: Option<u64>,
@@ -40,6 +86,7 @@ impl Evictor {
             ghosts: Ghosts::new(pool),
             planner: Planner::default(),
             evicts,
+            victims: None,
             reprieves: 0,
             judged_micros: None,
         }
@@ -97,6 +144,16 @@ impl Evictor {
         self.ghosts.prefetch(hash);
     }
 
+    pub fn ghost_arena_mut(&mut self) -> &mut Arena {
+        self.ghosts.arena_mut()
+    }
+
+    /// Whether it has begun to judge some items.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.victims.is_some()
+    }
+
     pub fn planner(&self) -> &Planner {
         &self.planner
     }
@@ -148,10 +205,13 @@ impl Evictor {
         judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?)).or_else(cold)
     }
 
-    /// Judges the oldest items of the queue that is due: evicts the unused ones, and moves the rest on.
+    /// Does a slice of judging the oldest items of the queue that is due.
     ///
     /// False if it waits for the flash tier, which it does only if `may_wait`.
     pub fn evict(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, may_wait: bool) -> bool {
+        if let Some(victims) = self.victims.take() {
+            return self.judge(cx, items, victims);
+        }
         self.fit_ghosts(cx.items);
         cx.items.log_mut().find_middles();
         let (capacity, cold_bytes) = (self.capacity(cx.items), cx.items.log().bytes_in(Queue::Cold) as u64);
@@ -172,36 +232,66 @@ impl Evictor {
             Some(Plan::EvictCold) => (Some(Queue::Cold), SpillTargets::default()),
             Some(Plan::Judge(targets)) => (due, targets),
         };
-        queue.is_none_or(|queue| self.judge(cx, items, queue, targets))
-    }
-
-    fn judge(
-        &mut self,
-        cx: &mut StoreAccess,
-        items: &mut Vec<Found>,
-        queue: Queue,
-        targets: SpillTargets,
-    ) -> bool {
-        let Some(victim) = cx.items.log().oldest(queue) else { return true };
-        let arrival = cx.items.log().segments()[victim as usize].arrival;
+        let log = cx.items.log();
+        let Some((queue, oldest)) = queue.and_then(|queue| Some((queue, log.oldest(queue)?))) else {
+            return true;
+        };
+        let arrival = log.segments()[oldest as usize].arrival;
         if queue == Queue::Probation {
             self.judged_micros = Some(arrival.micros);
         }
-        let is_whole = self.gather_oldest(cx, victim, items);
-        self.planner.learn_from(cx.items, items);
+        let stage = Stage::Reading { bound_for: [0; 4], count: 0, body_len: 0 };
+        let cursor = log.cursor(oldest);
+        self.judge(cx, items, Victims { queue, targets, spares_used: may_keep, arrival, cursor, stage })
+    }
 
-        let spares_used = self.reprieves < KEPT_SEGMENTS_MAX;
-        let destination = |all: &Items, found: &Found| match Policy::destination(found.header.mark()) {
-            Some(_) if spares_used && found.header.is(ON_FLASH) => Some(Queue::Cold),
-            Some(to) if spares_used => Some(to),
-            _ => (targets.cold && !spill::is_movable(all, found)).then_some(Queue::Cold),
+    fn judge(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, mut victims: Victims) -> bool {
+        if cx.items.log().segment_at(victims.cursor).is_none() {
+            return true;
+        }
+        match victims.stage {
+            Stage::Reading { .. } => {
+                victims.stage = self.read_marks(cx, &mut victims);
+                self.victims = Some(victims);
+            }
+            Stage::Relinking(to) => self.victims = relink(cx, items, victims, to),
+            Stage::Moving { end, next } => return self.move_items(cx, items, victims, (end, next)),
+        }
+        true
+    }
+
+    /// Returns the next stage. Large items end the victims before their segment does: once they weigh a
+    /// segment, or where one is much younger than the rest.
+    fn read_marks(&mut self, cx: &mut StoreAccess, victims: &mut Victims) -> Stage {
+        let Stage::Reading { mut bound_for, mut count, mut body_len } = victims.stage else {
+            unreachable!("it is that stage")
         };
-        let mut bound_for = [0; 4];
-        items
-            .iter()
-            .filter_map(|found| destination(cx.items, found))
-            .for_each(|to| bound_for[to as usize] += 1);
-        let is_most = |count: usize| count * 8 > items.len() * 7;
+        let Victims { queue, arrival, mut cursor, .. } = *victims;
+        let (items, log) = (&*cx.items, cx.items.log());
+        let (peers_until, mut stop) =
+            (arrival.micros + cx.now.micros.saturating_sub(arrival.micros) / 16, None);
+        for (address, record) in log.live_from(&mut cursor).take(SLICE_HEADERS) {
+            let found = Found { hash: 0, address, header: Header::read(record) };
+            if let Some(stored) = items.body(&found) {
+                if body_len >= log.frames().frame_bytes() || stored.arrival.micros > peers_until {
+                    stop = Some((address.offset() as u32, stored.arrival.max(arrival)));
+                    break;
+                }
+                body_len += stored.body.len();
+            }
+            if items.flash().is_some() {
+                self.planner.learn_from(items, &[found]);
+            }
+            count += 1;
+            victims.destination(items, &found).inspect(|&to| bound_for[to as usize] += 1);
+        }
+        if stop.is_none() && !log.is_at_end(cursor) {
+            victims.cursor = cursor;
+            return Stage::Reading { bound_for, count, body_len };
+        }
+        victims.cursor = log.cursor(cursor.segment);
+
+        let is_most = |part: usize| part * 8 > count * 7;
         // An unused item joins the cold queue only once, so that is no reprieve.
         let reprieved =
             if queue == Queue::Cold { &bound_for[..] } else { &bound_for[..Queue::Cold as usize] };
@@ -209,37 +299,47 @@ impl Evictor {
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
-        let may_relink = is_whole && queue != Queue::Cold && cx.items.log().is_mostly_filled(victim);
-        let common = Queue::ALL.into_iter().find(|&to| may_relink && is_most(bound_for[to as usize]));
-        let common =
-            common.or((may_relink && bound_for[Queue::Cold as usize] == items.len()).then_some(Queue::Cold));
-        let mut body_len = 0;
-        for mut found in items.drain(..) {
-            let Some(to) = common.or_else(|| destination(cx.items, &found)) else {
-                if !(targets.flash
-                    && found.header.expiry > cx.now.seconds
-                    && spill::is_movable(cx.items, &found))
-                {
-                    self.evict_item(cx, &found, queue);
-                } else if !self.spill_item(cx, &found, queue) {
-                    cx.items.log_mut().advance_start(victim, found.address.offset() as u32, arrival);
-                    return false;
-                }
-                continue;
-            };
-            // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
-            if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
-                found.header.set_mark(Use::Never);
-            }
-            if common.is_some() {
-                body_len += cx.items.body_len(&found);
-                cx.items.mark(found.address, &found.header);
-            } else {
+        let may_relink = stop.is_none() && queue != Queue::Cold && log.is_mostly_filled(cursor.segment);
+        let common = Queue::ALL.into_iter().find(|&to| is_most(bound_for[to as usize]));
+        match common.or((bound_for[Queue::Cold as usize] == count).then_some(Queue::Cold)) {
+            Some(to) if may_relink => Stage::Relinking(to),
+            _ => Stage::Moving {
+                end: stop.map_or(cursor.offset, |(end, _)| end),
+                next: stop.map(|(_, next)| next),
+            },
+        }
+    }
+
+    /// False if an item must wait for the flash tier.
+    fn move_items(
+        &mut self,
+        cx: &mut StoreAccess,
+        items: &mut Vec<Found>,
+        mut victims: Victims,
+        (end, next): (u32, Option<QueuedAt>),
+    ) -> bool {
+        cx.items.list_slice(&mut victims.cursor, end, items);
+        items.iter().for_each(|found| self.ghosts.prefetch(found.hash));
+        let Victims { queue, targets, arrival, cursor, .. } = victims;
+        for found in items.drain(..) {
+            if let Some(to) = victims.destination(cx.items, &found) {
+                let found = start_over(cx.items, found, to);
                 cx.items.relocate(&found, Place::Newest(to), cx.now.micros);
+            } else if !(targets.flash
+                && found.header.expiry > cx.now.seconds
+                && spill::is_movable(cx.items, &found))
+            {
+                self.evict_item(cx, &found, queue);
+            } else if !self.spill_item(cx, &found, queue) {
+                cx.items.log_mut().advance_start(cursor.segment, found.address.offset() as u32, arrival);
+                return false;
             }
         }
-        if let Some(to) = common {
-            cx.items.log_mut().requeue(victim, to, body_len, cx.now.micros);
+        if cx.items.log().segment_at(cursor).is_none() {
+        } else if cursor.offset < end {
+            self.victims = Some(victims);
+        } else if let Some(next) = next {
+            cx.items.log_mut().advance_start(cursor.segment, end, next);
         }
         true
     }
@@ -267,30 +367,6 @@ impl Evictor {
         (part as f64 * (live as f64 / taken as f64).max(0.5)) as u64
     }
 
-    /// Lists the items to judge, and says whether they are the whole segment. Large items end the
-    /// list early: once they weigh a segment, or where one is much younger than the rest.
-    fn gather_oldest(&self, cx: &mut StoreAccess, victim: u32, items: &mut Vec<Found>) -> bool {
-        let arrival = cx.items.log().segments()[victim as usize].arrival;
-        let peers_until = arrival.micros + cx.now.micros.saturating_sub(arrival.micros) / 16;
-        let (mut body_len, mut stop) = (0, None);
-        for address in cx.items.addresses_in(victim) {
-            let found = cx.items.rediscover(address);
-            if let Some(stored) = cx.items.body(&found) {
-                if body_len >= cx.items.log().frames().frame_bytes() || stored.arrival.micros > peers_until {
-                    stop = Some((address.offset() as u32, stored.arrival));
-                    break;
-                }
-                body_len += stored.body.len();
-            }
-            self.ghosts.prefetch(found.hash);
-            items.push(found);
-        }
-        if let Some((start, next)) = stop {
-            cx.items.log_mut().advance_start(victim, start, next.max(arrival));
-        }
-        stop.is_none()
-    }
-
     #[inline]
     fn evict_item(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue) {
         let (header, size) = (&found.header, cx.items.size(found));
@@ -315,6 +391,34 @@ impl Evictor {
         cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
         cx.items.remove(found);
     }
+}
+
+/// An item as it joins the young end of a queue.
+#[inline]
+fn start_over(items: &mut Items, mut found: Found, to: Queue) -> Found {
+    if found.header.is(PUBLISHED) {
+        found = items.withdraw(items.rediscover(found.address));
+    }
+    // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
+    if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
+        found.header.set_mark(Use::Never);
+    }
+    found
+}
+
+/// Clears a slice of the marks, and moves the segment after the last. Returns the victims until then.
+fn relink(cx: &mut StoreAccess, items: &mut Vec<Found>, mut victims: Victims, to: Queue) -> Option<Victims> {
+    let live = cx.items.log().live_from(&mut victims.cursor).take(SLICE_HEADERS);
+    items.extend(live.map(|(address, record)| Found { hash: 0, address, header: Header::read(record) }));
+    for found in items.drain(..) {
+        let found = start_over(cx.items, found, to);
+        cx.items.mark(found.address, &found.header);
+    }
+    if !cx.items.log().is_at_end(victims.cursor) {
+        return Some(victims);
+    }
+    cx.items.log_mut().requeue(victims.cursor.segment, to, cx.now.micros);
+    None
 }
 
 fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 4]) {

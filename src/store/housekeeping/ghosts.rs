@@ -118,6 +118,10 @@ impl Ghosts {
         self.arena.resident()
     }
 
+    pub fn arena_mut(&mut self) -> &mut Arena {
+        &mut self.arena
+    }
+
     pub fn into_arena(self) -> Arena {
         self.arena
     }

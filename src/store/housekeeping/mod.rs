@@ -14,9 +14,13 @@ use std::sync::Arc;
 
 use self::compaction::Compactor;
 use self::eviction::Evictor;
+use self::expiry::Sweep;
 use super::access::StoreAccess;
-use super::items::{FlushedMemory, Found, Items};
+use super::chores::Chores;
+use super::hot;
+use super::items::{Found, Items};
 use super::memory::budget::{HAS_NOTHING, HAS_WASTE, ReclaimRank};
+use super::memory::flushed::FlushedMemory;
 use super::memory::pool::Pool;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
@@ -32,9 +36,10 @@ const GARBAGE_PERCENT_WHEN_FULL: usize = 10;
 const GARBAGE_PERCENT_WITHOUT_EVICTIONS: usize = 2;
 const GARBAGE_PERCENT_WHEN_NOT_FULL: usize = 50;
 
-/// A step handles at most a segment or a table, in a few tenths of a millisecond at worst.
-const STEPS_PER_SLICE: usize = 2;
-const STEPS_PER_WRITE_MAX: usize = 12;
+/// A write does one slice of freeing memory. Only when writes have outrun that does it do up to this many.
+const SLICES_PER_WRITE_MAX: usize = 256;
+/// An item leaves the hot table when it has not been read there for this long.
+const HOT_IDLE_SECONDS: u32 = 2;
 
 /// What is left to do after a slice of housekeeping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,7 +71,10 @@ pub struct Housekeeper {
     is_paused: bool,
     evictor: Evictor,
     compactor: Compactor,
-    remains: Vec<FlushedMemory>,
+    sweep: Option<Sweep>,
+    flushed: Vec<FlushedMemory>,
+    /// What is to be done outside the latch, apart from what the items have.
+    chores: Chores,
     /// Scratch for the items of the segment at hand.
     found: Vec<Found>,
     published: ReclaimRank,
@@ -74,8 +82,8 @@ pub struct Housekeeper {
     published_unused_bytes: usize,
     /// What the oldest victim of all was when last looked up. It only gets younger.
     oldest_seen: ReclaimRank,
-    /// The second in which idle pages were last given back.
-    pages_released_at: u32,
+    /// The second in which the hot table was last looked over.
+    hot_aged_at: u32,
 }
 
 #[inline]
@@ -93,12 +101,14 @@ impl Housekeeper {
             is_paused: false,
             evictor: Evictor::new(pool, evicts),
             compactor: Compactor::default(),
-            remains: Vec::new(),
+            sweep: None,
+            flushed: Vec::new(),
+            chores: Chores::default(),
             found: Vec::new(),
             published: HAS_NOTHING,
             published_unused_bytes: 0,
             oldest_seen: 0,
-            pages_released_at: 0,
+            hot_aged_at: 0,
         }
     }
 
@@ -129,11 +139,25 @@ impl Housekeeper {
 
     /// Empties the partition at once. Its memory goes back in slices.
     pub fn discard_all(&mut self, items: &mut Items, now: Now) {
-        let mut remains = items.take_all().into_remains(self.evictor.reset(&self.pool));
-        if remains.release_slice() {
-            self.remains.push(remains);
-        }
+        let flushed = items.take_all().into_flushed(self.evictor.reset(&self.pool));
+        self.flushed.push(flushed);
         self.publish(items, now);
+    }
+
+    pub fn take_chores(&mut self, items: &mut Items, chores: &mut Chores) {
+        if items.has_done_slice() {
+            (chores.flushed, chores.surplus_of) = (self.chores.flushed.take(), self.chores.surplus_of.take());
+            chores.untouched.extend(self.evictor.ghost_arena_mut().take_untouched());
+        }
+        items.take_chores(chores);
+    }
+
+    /// Does what the last slice has left to do, for work that goes on without leaving the partition.
+    fn catch_up(&mut self, items: &mut Items) {
+        items.free_bodies();
+        if items.has_done_slice() {
+            self.chores.run(&self.pool);
+        }
     }
 
     /// Publishes the standing if it may be far off. That is cheaper than working it out after each write.
@@ -152,11 +176,40 @@ impl Housekeeper {
     #[inline]
     pub fn run_slice(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         self.is_paused = false;
-        for _ in 0..STEPS_PER_SLICE {
-            let work_left = if self.pool.budget.has_room(0) { self.tidy(cx) } else { self.free_memory(cx) };
+        self.catch_up(cx.items);
+        cx.items.note_slice();
+        let work_left = if self.hot_aged_at != cx.now.seconds && cx.items.hot_table().is_some() {
+            self.age_hot_items(cx)
+        } else if self.pool.budget.has_room(0) {
+            self.tidy(cx)
+        } else {
+            self.free_memory(cx)
+        };
+        if !self.is_busy() {
             self.publish(cx.items, cx.now);
-            if work_left != WorkLeft::More {
-                return work_left;
+        }
+        work_left
+    }
+
+    /// Whether some segment is half done.
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.evictor.is_busy() || self.compactor.is_busy() || self.sweep.is_some()
+    }
+
+    /// Tells the policy of the reads that the hot table has answered, and frees the slots that had none.
+    fn age_hot_items(&mut self, cx: &mut StoreAccess) -> WorkLeft {
+        self.hot_aged_at = cx.now.seconds;
+        for slot in 0..hot::SLOTS {
+            let Some(mut found) = cx.items.find_hot(slot).map(|found| cx.items.with_hot_reads(found)) else {
+                continue;
+            };
+            let read_at = cx.items.hot_table().map_or(0, |table| table.last_read(slot).0);
+            if read_at + HOT_IDLE_SECONDS <= cx.now.seconds {
+                cx.items.withdraw(found);
+            } else {
+                found.header.set_mark(self.evictor.note_use(cx.items, &found, cx.now.seconds));
+                cx.items.mark(found.address, &found.header);
             }
         }
         WorkLeft::More
@@ -174,13 +227,21 @@ impl Housekeeper {
     #[cold]
     fn find_spare_segment(&mut self, cx: &mut StoreAccess) {
         let segment_bytes = cx.items.log().frames().frame_bytes();
-        for step in 0..STEPS_PER_WRITE_MAX {
-            if self.pool.budget.has_room(segment_bytes) || self.free_memory(cx) != WorkLeft::More {
+        let spare_segments = |items: &Items| items.log().frames().spare_bytes() / segment_bytes;
+        for _ in 0..SLICES_PER_WRITE_MAX {
+            let was_busy = self.is_busy();
+            if !was_busy && self.pool.budget.has_room(segment_bytes) || self.free_memory(cx) != WorkLeft::More
+            {
                 break;
             }
-            cx.counters.add(Event::DirectReclaim, usize::from(step == 0));
-            if cx.items.log().frames().spare_bytes() >= SPARE_SEGMENTS_MIN * segment_bytes {
-                return self.publish(cx.items, cx.now);
+            if !self.is_busy() {
+                cx.counters.count(Event::DirectReclaim);
+                self.publish(cx.items, cx.now);
+            }
+            if spare_segments(cx.items) > 0 {
+                return;
+            } else if self.can_free() && !self.pool.budget.is_overdrawn() {
+                break;
             }
         }
         self.publish(cx.items, cx.now);
@@ -194,6 +255,8 @@ impl Housekeeper {
     /// The system gives no more memory, whatever the budget says, so the partition lives on what it has.
     fn reuse_segments(&mut self, cx: &mut StoreAccess) {
         while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
+            self.catch_up(cx.items);
+            cx.items.note_slice();
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) => self.reclaim(cx, waste),
                 None if self.evicts && cx.items.len() > 0 && !self.is_paused => {
@@ -207,21 +270,28 @@ impl Housekeeper {
 
     /// Whether a value may grow by `bytes` of pages. It may overdraw the budget, but only once.
     pub fn can_afford(&mut self, cx: &mut StoreAccess, bytes: usize) -> bool {
+        cx.items.free_bodies();
         if !self.can_free() {
             let frames = cx.items.log().frames();
             return frames.spare_bytes() >= frames.frame_bytes()
                 && (bytes == 0 || self.pool.budget.has_room(bytes));
         }
-        while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == WorkLeft::More {}
+        while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == WorkLeft::More {
+            self.catch_up(cx.items);
+        }
         bytes == 0 || self.pool.budget.used() <= self.pool.budget.ceiling() + self.pool.transit_share()
     }
 
     /// Frees memory until there is room for `bytes`, in this partition alone. False if that takes waiting for flash.
     pub fn make_room_alone(&mut self, cx: &mut StoreAccess, bytes: usize) -> bool {
+        self.catch_up(cx.items);
         self.publish(cx.items, cx.now);
         while !self.pool.budget.has_room(bytes) {
             match self.free_memory(cx) {
-                WorkLeft::More => self.publish(cx.items, cx.now),
+                WorkLeft::More => {
+                    self.catch_up(cx.items);
+                    self.publish(cx.items, cx.now);
+                }
                 work_left => return work_left != WorkLeft::Waiting,
             }
         }
@@ -229,6 +299,11 @@ impl Housekeeper {
     }
 
     fn free_memory(&mut self, cx: &mut StoreAccess) -> WorkLeft {
+        self.catch_up(cx.items);
+        cx.items.note_slice();
+        if self.evictor.is_busy() {
+            return self.evict(cx);
+        }
         if let Some(waste) = self.waste_when_full(cx.items, cx.now) {
             self.reclaim(cx, waste);
             return WorkLeft::More;
@@ -242,14 +317,18 @@ impl Housekeeper {
             && budget.is_overdrawn()
             && self.evictor.planner().can_make_room(cx.items, cx.now.micros);
         if !is_urgent && (budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen)) {
-            match budget.first_to_give() {
+            match budget.first_to_give(self.partition) {
                 (HAS_NOTHING, _) => return WorkLeft::None,
-                (oldest, shard) if oldest == HAS_WASTE || !is_among_oldest(oldest) => {
-                    return WorkLeft::Elsewhere(shard);
+                (oldest, partition) if oldest == HAS_WASTE || !is_among_oldest(oldest) => {
+                    return WorkLeft::Elsewhere(partition);
                 }
                 (oldest, _) => self.oldest_seen = oldest,
             }
         }
+        self.evict(cx)
+    }
+
+    fn evict(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         if !self.is_paused && self.evictor.evict(cx, &mut self.found, true) {
             WorkLeft::More
         } else {
@@ -258,6 +337,9 @@ impl Housekeeper {
     }
 
     fn tidy(&mut self, cx: &mut StoreAccess) -> WorkLeft {
+        if self.evictor.is_busy() {
+            return self.evict(cx);
+        }
         // An arena that holds next to nothing needs no huge page, unless `-L` asks for one.
         let spare_bytes_max = |used: usize| match self.pool.large_pages {
             true => SPARE_BYTES_WHEN_NOT_FULL,
@@ -270,11 +352,9 @@ impl Housekeeper {
         if self.has_flash && spill::spill_idle(cx, &mut self.found) {
             return WorkLeft::More;
         }
-        if self.pages_released_at != cx.now.seconds {
-            if self.pool.release_surplus(cx.now.seconds) {
-                return WorkLeft::More;
-            }
-            self.pages_released_at = cx.now.seconds;
+        if self.pool.has_surplus(cx.now.seconds) {
+            self.chores.surplus_of = Some(cx.now.seconds);
+            return WorkLeft::More;
         }
         WorkLeft::None
     }
@@ -302,15 +382,16 @@ impl Housekeeper {
         let is_too_spare = |spare: usize, resident: usize| spare > spare_bytes_max(resident - spare);
         let (log, index) = (items.log(), items.index());
         let segment_bytes = log.frames().frame_bytes();
-        if !self.remains.is_empty() {
+        if !self.flushed.is_empty() {
             Some(Waste::FlushedMemory)
         } else if is_too_spare(log.frames().spare_bytes(), log.frames().resident()) {
             Some(Waste::SpareSegments)
-        } else if items.calendar().is_due(now.seconds) {
+        } else if self.sweep.is_some() || items.calendar().is_due(now.seconds) {
             Some(Waste::Expired)
         } else if is_too_spare(index.spare_bytes(), index.resident()) {
             Some(Waste::SpareIndex)
-        } else if log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
+        } else if self.compactor.is_busy()
+            || log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
         {
             Some(Waste::Garbage { percent })
         } else if index.is_oversized() || self.evictor.is_oversized(items.resident_len()) {
@@ -322,8 +403,14 @@ impl Housekeeper {
 
     fn reclaim(&mut self, cx: &mut StoreAccess, waste: Waste) {
         match waste {
-            Waste::FlushedMemory => _ = self.remains.pop_if(|remains| !remains.release_slice()),
-            Waste::Expired => expiry::sweep(cx, &mut self.found),
+            Waste::FlushedMemory => {
+                self.flushed.pop_if(|flushed| flushed.is_gone());
+                self.chores.flushed = self.flushed.last().cloned();
+            }
+            Waste::Expired => {
+                let sweep = self.sweep.take().or_else(|| Sweep::start(cx));
+                self.sweep = sweep.and_then(|sweep| sweep.run_slice(cx, &mut self.found));
+            }
             Waste::SpareSegments => cx.items.trim_segments(SPARE_SEGMENTS_MAX),
             Waste::SpareIndex => cx.items.trim_index(),
             Waste::SparseIndex if cx.items.index().is_oversized() => cx.items.merge_tables(),

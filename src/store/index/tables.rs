@@ -17,7 +17,7 @@ use crate::store::memory::arena::{Arena, REGION_BYTES};
 use crate::store::memory::pool::Pool;
 use crate::sys::mapping::prefetch;
 
-/// Few enough that rehashing a table takes a tenth of a millisecond.
+/// Few enough that copying a table takes some microseconds.
 pub const BUCKETS: usize = 4096;
 pub const CAPACITY: usize = BUCKETS / 8 * 7;
 
@@ -72,7 +72,19 @@ unsafe impl Allocator for Slot {
     }
 }
 
+/// A copy can free what the original has handed out, but only the original hands out the slot.
+impl Clone for Slot {
+    fn clone(&self) -> Self {
+        Self { start: self.start, taken: Cell::new(true) }
+    }
+}
+
 pub type Table = HashTable<Entry, Slot>;
+
+/// An empty table outside any arena.
+pub fn on_heap() -> Table {
+    HashTable::with_capacity_in(CAPACITY, Slot { start: NonNull::dangling(), taken: Cell::new(true) })
+}
 
 /// A stack of tables. None is lent mutably, so none can be moved away from its arena.
 pub struct Tables {
@@ -121,9 +133,16 @@ impl Tables {
         &self.tables[number]
     }
 
+    /// Returns the entry's bucket.
     #[inline]
-    pub fn insert(&mut self, number: usize, hash: u64, entry: Entry, rehash: impl Fn(&Entry) -> u64) {
-        self.tables[number].insert_unique(hash, entry, rehash);
+    pub fn insert(
+        &mut self,
+        number: usize,
+        hash: u64,
+        entry: Entry,
+        rehash: impl Fn(&Entry) -> u64,
+    ) -> usize {
+        self.tables[number].insert_unique(hash, entry, rehash).bucket_index()
     }
 
     #[inline]
@@ -138,13 +157,23 @@ impl Tables {
         entry.ok().expect("a live item is indexed").remove();
     }
 
-    pub fn clear(&mut self, number: usize) {
-        self.tables[number].clear();
+    /// The table stays in its slot.
+    pub fn replace(&mut self, number: usize, content: &Table) {
+        self.tables[number].clone_from(content);
+    }
+
+    pub fn arena_mut(&mut self) -> &mut Arena {
+        &mut self.arena
+    }
+
+    /// Takes the memory for one more table.
+    pub fn reserve(&mut self) {
+        self.arena.grow_to(slot_offset(self.tables.len()) + SLOT_BYTES);
     }
 
     pub fn push(&mut self) {
+        self.reserve();
         let offset = slot_offset(self.tables.len());
-        self.arena.grow_to(offset + SLOT_BYTES);
         let slot = Slot { start: self.arena.pointer(offset), taken: Cell::new(false) };
         self.tables.push(HashTable::with_capacity_in(CAPACITY, slot));
     }
@@ -197,7 +226,7 @@ mod tests {
         tables.push();
         let hash = |entry: &Entry| entry.address().0.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let entries = || (0..3 * BUCKETS as u64).map(|number| Entry::from(Address(number)));
-        entries().for_each(|entry| tables.insert(0, hash(&entry), entry, hash));
+        entries().for_each(|entry| _ = tables.insert(0, hash(&entry), entry, hash));
         assert!(entries().all(|entry| tables.get(0).find(hash(&entry), |found| *found == entry).is_some()));
     }
 }

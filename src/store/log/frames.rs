@@ -9,6 +9,10 @@ use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
 
 const VACANT: u32 = u32::MAX;
+/// The next huge page is taken this far ahead, so that it is resident before any write needs it.
+const HUGE_PAGE_LEAD_BYTES: usize = 512 << 10;
+/// Memory goes back in pieces of this many frames, each with a system call.
+const TRIMMED_FRAMES_MIN: usize = 8;
 
 /// Aligned, so that what a lookup reads here shares no cache line with what each write changes.
 #[repr(align(64))]
@@ -43,6 +47,11 @@ impl Frames {
 
     pub fn resident(&self) -> usize {
         self.arena.resident()
+    }
+
+    #[inline(always)]
+    pub fn arena_mut(&mut self) -> &mut Arena {
+        &mut self.arena
     }
 
     /// Bytes that are paid for and hold no segment.
@@ -92,6 +101,13 @@ impl Frames {
         self.frame_of[segment as usize] = frame;
     }
 
+    /// Call it when a frame has been taken.
+    pub fn grow_ahead(&mut self) {
+        if self.spare_bytes() < HUGE_PAGE_LEAD_BYTES && self.arena.grows_by_huge_page() {
+            _ = self.add_spare();
+        }
+    }
+
     pub fn vacate(&mut self, segment: u32) {
         let frame = std::mem::replace(&mut self.frame_of[segment as usize], VACANT);
         self.tenant_of[frame as usize] = VACANT;
@@ -101,7 +117,7 @@ impl Frames {
 
     /// Gives a slice of the spare memory beyond `keep` frames back to the system.
     pub fn trim(&mut self, keep: usize, scratch: &mut Vec<u8>) {
-        for _ in 0..self.vacant.saturating_sub(keep).min(8) {
+        for _ in 0..self.vacant.saturating_sub(keep).min(TRIMMED_FRAMES_MIN) {
             let tenant = self.tenant_of.pop().expect("a vacant frame implies a frame");
             if tenant == VACANT {
                 self.vacant -= 1;
@@ -110,10 +126,13 @@ impl Frames {
                 scratch.extend_from_slice(&self.bytes(tenant, 0)[..self.frame_bytes]);
                 self.house(tenant);
                 self.bytes_mut(tenant, 0)[..scratch.len()].copy_from_slice(scratch);
+                break;
             }
         }
         let frames = self.tenant_of.len() + keep.saturating_sub(self.vacant);
-        self.arena.shrink_toward(frames * self.frame_bytes);
+        if self.vacant <= keep || self.arena.resident() >= (frames + TRIMMED_FRAMES_MIN) * self.frame_bytes {
+            self.arena.shrink_toward(frames * self.frame_bytes);
+        }
     }
 
     pub fn into_arena(self) -> Arena {

@@ -65,8 +65,18 @@ pub struct Segment {
     pub queue: Queue,
     /// That of its oldest item.
     pub arrival: QueuedAt,
+    /// Numbers are used again, and this is not.
+    serial: u32,
     older: u32,
     newer: u32,
+}
+
+/// A place in a segment, for work that takes several stays. The segment may be freed in between.
+#[derive(Clone, Copy)]
+pub struct Cursor {
+    pub segment: u32,
+    pub offset: u32,
+    serial: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -85,6 +95,7 @@ pub struct Log {
     frames: Frames,
     segments: Vec<Segment>,
     unused_numbers: Vec<u32>,
+    last_serial: u32,
     queues: [Ends; 4],
     /// Counts the bytes that were added. Those that replace deleted, overwritten or expired ones do
     /// not count, so that a key which is rewritten all the time does not age the others.
@@ -100,11 +111,50 @@ impl Log {
             frames: Frames::new(pool),
             segments: Vec::new(),
             unused_numbers: Vec::new(),
+            last_serial: 0,
             queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], middle: u64::MAX, bytes: 0 }; 4],
             clock: 0,
             evicted_bytes: 0,
             garbage_bytes: 0,
         }
+    }
+
+    /// Makes the cursors of the log that it replaces lead nowhere.
+    pub fn succeed(&mut self, old: &Self) {
+        self.last_serial = old.last_serial;
+    }
+
+    /// At the first record of a segment that may be live.
+    pub fn cursor(&self, number: u32) -> Cursor {
+        let Segment { start, serial, .. } = self.segments[number as usize];
+        Cursor { segment: number, offset: start, serial }
+    }
+
+    /// `None` if the cursor's segment has been freed.
+    pub fn segment_at(&self, cursor: Cursor) -> Option<&Segment> {
+        self.segments.get(cursor.segment as usize).filter(|it| it.serial == cursor.serial && it.end > 0)
+    }
+
+    /// The live records of a segment from `cursor` on, oldest first. Each moves the cursor past itself.
+    #[inline]
+    pub fn live_from<'a>(&'a self, cursor: &'a mut Cursor) -> impl Iterator<Item = (Address, &'a [u8])> {
+        let segment = self.segment_at(*cursor);
+        let bytes = segment.map_or(&[][..], |it| &self.frames.bytes(cursor.segment, 0)[..it.end as usize]);
+        std::iter::from_fn(move || {
+            while let Some(rest @ [_, ..]) = bytes.get(cursor.offset as usize..) {
+                let ((len, is_live), offset) = (record::measure(rest), cursor.offset as usize);
+                cursor.offset += len as u32;
+                if is_live {
+                    return Some((Address::new(cursor.segment, offset), rest));
+                }
+            }
+            None
+        })
+    }
+
+    /// Whether no record follows the cursor.
+    pub fn is_at_end(&self, cursor: Cursor) -> bool {
+        self.segment_at(cursor).is_none_or(|segment| cursor.offset >= segment.end)
     }
 
     /// From the record at `address` on, to beyond the end of its segment.
@@ -245,7 +295,9 @@ impl Log {
             Place::Newest(_) => (self.queues[queue as usize].newest, now),
             Place::Beside(segment) => (segment, self.segments[segment as usize].arrival),
         };
+        self.last_serial = self.last_serial.wrapping_add(1);
         let segment = Segment {
+            serial: self.last_serial,
             start: 0,
             end: 0,
             live_bytes: 0,
@@ -262,6 +314,7 @@ impl Log {
         assert!(number < 1 << 24, "a shard holds at most 2^24 segments; use more shards");
         self.segments[number as usize] = segment;
         self.frames.house(number);
+        self.frames.grow_ahead();
         self.link_after(older, number);
         number
     }
@@ -312,12 +365,12 @@ impl Log {
         self.segments[segment as usize].end as usize >= self.frames.frame_bytes() / 4 * 3
     }
 
-    /// Makes `segment`, whose items have `body_len` bytes elsewhere, the newest of `queue`.
-    pub fn requeue(&mut self, number: u32, queue: Queue, body_len: usize, micros: u64) {
+    /// Makes a segment the newest of `queue`.
+    pub fn requeue(&mut self, number: u32, queue: Queue, micros: u64) {
         self.close(number);
         self.unlink(number);
         let segment = &mut self.segments[number as usize];
-        let bytes = segment.live_bytes as usize + body_len;
+        let bytes = segment.live_bytes as usize + segment.body_bytes as usize;
         self.queues[segment.queue as usize].bytes -= bytes;
         self.queues[queue as usize].bytes += bytes;
         (segment.queue, segment.arrival) = (queue, QueuedAt { micros, clock: self.clock });

@@ -22,8 +22,8 @@ pub const FETCHED: u32 = 1 << 21;
 pub const STALE: u32 = 1 << 22;
 /// A reader has won the right to refill it.
 pub const CLAIMED: u32 = 1 << 23;
-/// Another shard may hold a copy.
-pub const LENT: u32 = 1 << 24;
+/// It is in the partition's hot table.
+pub const PUBLISHED: u32 = 1 << 24;
 const HAS_FLAGS: u32 = 1 << 25;
 pub const HAS_BODY: u32 = 1 << 26;
 /// Two bits for its [`Use`].

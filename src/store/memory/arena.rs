@@ -11,17 +11,19 @@ use crate::base::operation::PAGE_BYTES;
 use crate::sys::mapping::{is_address_space_limited, out_of_memory};
 /// Address space comes in pieces of this size. Nothing stored may straddle two.
 pub use crate::sys::region::REGION_BYTES;
-use crate::sys::region::{HUGE_PAGE_BYTES, Region};
+use crate::sys::region::{HUGE_PAGE_BYTES, Region, Untouched};
 
 pub struct Arena {
     regions: Vec<Region>,
     resident: usize,
+    /// Where the last growth began, until somebody has been asked to fault it in.
+    untouched_from: Option<usize>,
     pool: Arc<Pool>,
 }
 
 impl Arena {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { regions: Vec::new(), resident: 0, pool: Arc::clone(pool) }
+        Self { regions: Vec::new(), resident: 0, untouched_from: None, pool: Arc::clone(pool) }
     }
 
     pub fn resident(&self) -> usize {
@@ -73,6 +75,23 @@ impl Arena {
             && (is_reserved || self.pool.has_address_space(REGION_BYTES))
     }
 
+    /// A huge page at once would inflate a small cache, or take a full one past its limit.
+    pub fn grows_by_huge_page(&self) -> bool {
+        self.resident.is_multiple_of(HUGE_PAGE_BYTES)
+            && (self.resident > 0 || self.pool.large_pages)
+            && self.pool.budget.has_room(2 * HUGE_PAGE_BYTES)
+    }
+
+    #[inline(always)]
+    pub fn has_untouched(&self) -> bool {
+        self.untouched_from.is_some()
+    }
+
+    pub fn take_untouched(&mut self) -> Option<Untouched> {
+        let start = self.untouched_from.take().filter(|&start| start < self.resident)?;
+        Some(self.regions[start / REGION_BYTES].untouched(start % REGION_BYTES))
+    }
+
     fn grow(&mut self, needed: usize) -> bool {
         while self.resident < needed {
             if self.resident == self.regions.len() * REGION_BYTES {
@@ -82,10 +101,7 @@ impl Arena {
                 self.regions.extend(more);
             }
             let extent = self.resident - self.resident % HUGE_PAGE_BYTES;
-            // A huge page at once would inflate a small cache, or take a full one past its limit.
-            let take_whole = self.resident == extent
-                && (extent > 0 || self.pool.large_pages)
-                && self.pool.budget.has_room(2 * HUGE_PAGE_BYTES);
+            let take_whole = self.grows_by_huge_page();
             let extent_end = extent + HUGE_PAGE_BYTES;
             let top =
                 if take_whole { extent_end } else { needed.next_multiple_of(PAGE_BYTES).min(extent_end) };
@@ -93,12 +109,13 @@ impl Arena {
                 return false;
             }
             self.pool.charge(top - self.resident);
-            self.resident = top;
+            (self.untouched_from, self.resident) = (Some(self.resident), top);
         }
         true
     }
 
-    /// Gives back up to one huge page of what lies above `needed`. False if there was nothing.
+    /// Gives back up to one huge page of what lies above `needed`, unless it is being faulted in. False if
+    /// there was nothing.
     pub fn shrink_toward(&mut self, needed: usize) -> bool {
         let needed = needed.next_multiple_of(PAGE_BYTES);
         if self.resident <= needed {
@@ -106,7 +123,9 @@ impl Arena {
         }
         let extent = (self.resident - 1) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
         let top = needed.max(extent);
-        self.regions[extent / REGION_BYTES].shrink(top - (extent - extent % REGION_BYTES));
+        if !self.regions[extent / REGION_BYTES].shrink(top - (extent - extent % REGION_BYTES)) {
+            return true;
+        }
         self.pool.budget.refund(self.resident - top);
         self.resident = top;
         if top > 0 && top.is_multiple_of(REGION_BYTES) && is_address_space_limited() {

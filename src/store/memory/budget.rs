@@ -115,7 +115,7 @@ impl Budget {
     }
 
     pub fn can_any_free_memory(&self) -> bool {
-        self.first_to_give().0 != HAS_NOTHING
+        self.standings.iter().any(|standing| standing.load(Relaxed) != HAS_NOTHING)
     }
 
     /// Whether requests must wait for memory to be freed.
@@ -124,9 +124,17 @@ impl Budget {
         self.is_overdrawn() && self.can_any_free_memory()
     }
 
-    /// The shard that should free memory next. Reads a cache line a shard, so callers remember it.
-    pub fn first_to_give(&self) -> (ReclaimRank, usize) {
-        let standings = self.standings.iter().map(|standing| standing.load(Relaxed));
-        standings.zip(0..).min().expect("there is at least one shard")
+    /// The partition that should free memory next. Reads a cache line a partition, so callers remember it.
+    ///
+    /// Of those with waste it is the next after `asker`, so that not all who ask go to the same one.
+    pub fn first_to_give(&self, asker: usize) -> (ReclaimRank, usize) {
+        let mut first = (HAS_NOTHING, asker);
+        for partition in (asker..self.standings.len()).chain(0..asker) {
+            first = first.min((self.standings[partition].load(Relaxed), partition));
+            if first.0 == HAS_WASTE {
+                break;
+            }
+        }
+        first
     }
 }

@@ -4,7 +4,7 @@
 //! | generation 32 | second of the pending flush 32 |
 //! ```
 //!
-//! A partition or a hot copy from an earlier generation counts as empty. Accesses are sequentially
+//! A partition or its hot table from an earlier generation counts as empty. Accesses are sequentially
 //! consistent, because a client may learn of a flush over the network, which the memory model does not see.
 
 use crate::sync::atomic::{AtomicU64, Ordering::SeqCst};

@@ -103,6 +103,11 @@ impl IdlePages {
         self.scattered.push(scattered);
     }
 
+    /// False if `claim_surplus` is known to fail.
+    pub fn has_surplus(&self, second: u32) -> bool {
+        self.second.load(Relaxed) < second || self.surplus.load(Relaxed) > 0
+    }
+
     /// Whether the caller may remove a bundle, because no value of the last second has needed it.
     ///
     /// So a steady flow of large values keeps its pages, and their huge pages stay whole.

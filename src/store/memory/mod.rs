@@ -3,11 +3,11 @@
 pub mod arena;
 pub mod body;
 pub mod budget;
+pub mod flushed;
 pub mod flushes;
 pub mod hasher;
 mod idle;
 mod page;
 mod pages;
 pub mod pool;
-pub mod stamps;
 pub mod transit;

@@ -146,6 +146,10 @@ impl PageBank {
         self.idle.add(pages);
     }
 
+    pub fn has_surplus(&self, second: u32) -> bool {
+        self.idle.has_surplus(second)
+    }
+
     /// Releases a few of the idle pages that recent values have not needed. False if there are none.
     pub fn release_surplus(&self, second: u32, budget: &Budget) -> bool {
         self.idle.claim_surplus(second) && self.release(usize::MAX, budget)

@@ -9,7 +9,6 @@ use super::flushes::Flushes;
 use super::hasher::KeyHasher;
 use super::page::Page;
 use super::pages::PageBank;
-use super::stamps::{STAMPS_PER_SHARD, Stamps};
 use super::transit::Transit;
 use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
@@ -48,7 +47,6 @@ pub struct Pool {
     flash: OnceLock<Arc<Flash>>,
     hasher: KeyHasher,
     shortage_warning: Once,
-    stamps: Box<[Stamps]>,
 }
 
 /// A shard keeps up to ten segments open or spare, which must stay a small part of its memory.
@@ -72,7 +70,6 @@ impl Pool {
             flash: OnceLock::new(),
             hasher: KeyHasher::new(seed, shards),
             shortage_warning: Once::new(),
-            stamps: (0..shards).map(|_| Stamps::new(STAMPS_PER_SHARD)).collect(),
         })
     }
 
@@ -89,11 +86,6 @@ impl Pool {
     #[inline]
     pub fn hasher(&self) -> KeyHasher {
         self.hasher.clone()
-    }
-
-    #[inline]
-    pub fn stamps(&self, shard: usize) -> &Stamps {
-        &self.stamps[shard]
     }
 
     pub fn transit_share(&self) -> usize {
@@ -124,6 +116,12 @@ impl Pool {
         let inline = item_bytes.min(PAGE_BYTES as f64);
         let cost = item_bytes + ITEM_OVERHEAD_BYTES + inline * inline / (2 * segment_bytes) as f64;
         (limit.saturating_sub(slack) as f64 * item_bytes / cost) as usize
+    }
+
+    /// Lets the miss-ratio curve take in the samples that partitions have left for it.
+    #[inline]
+    pub fn update_curve(&self) {
+        self.estimator.update(self.budget.limit(), |limit, item_bytes| self.capacity(limit, item_bytes));
     }
 
     pub fn curve(&self) -> Curve {
@@ -157,9 +155,14 @@ impl Pool {
         Ok(())
     }
 
-    /// Gives back a few idle pages that recent values have not needed. False once there are none.
-    pub(in crate::store) fn release_surplus(&self, second: u32) -> bool {
-        self.idle_bytes() > self.budget.reserve() && self.pages.release_surplus(second, &self.budget)
+    /// Whether there may be idle pages that recent values have not needed.
+    pub(in crate::store) fn has_surplus(&self, second: u32) -> bool {
+        self.idle_bytes() > self.budget.reserve() && self.pages.has_surplus(second)
+    }
+
+    /// Gives a few of them back.
+    pub(in crate::store) fn release_surplus(&self, second: u32) {
+        self.pages.release_surplus(second, &self.budget);
     }
 
     /// Whether the system would still give the headroom after `bytes` more.

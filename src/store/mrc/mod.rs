@@ -4,13 +4,15 @@
 //! about as often as the full one. The policy is no LRU, so each size is simulated on its own.
 //!
 //! The miniatures give only the differences between the sizes. Their level comes from the real count of
-//! reads and misses, so it does not matter whether a hot key is sampled, or is read from copies.
+//! reads and misses, so it does not matter whether a hot key is sampled, or is read from the hot table.
 
 mod miniature;
 mod simulation;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crossbeam_queue::ArrayQueue;
 
 pub use self::simulation::{Access, Sample};
 use self::simulation::{REAL, Simulation, Tally};
@@ -33,14 +35,17 @@ const HALF_LIFE_SECONDS: f64 = 600.0;
 const SAMPLES_MIN: f64 = 400.0;
 const KEYS_MIN: usize = 50;
 
+pub const BATCH_SAMPLES: usize = 32;
+const WAITING_UPDATES_MAX: usize = 16;
+
 /// What a partition has to tell.
-pub struct Update<'a> {
+pub struct Update {
     pub partition: usize,
     pub items: usize,
     pub item_bytes: usize,
     pub generation: u32,
     pub now_seconds: u32,
-    pub samples: &'a [Sample],
+    pub samples: [Option<Sample>; BATCH_SAMPLES],
     /// Since its thread last told, of any keys.
     pub reads: u64,
     pub misses: u64,
@@ -48,7 +53,10 @@ pub struct Update<'a> {
 
 /// Shared by all partitions. The lock is only ever tried, and what it guards is published in atomics.
 pub struct Estimator {
+    /// Partitions only leave their updates here, since playing one takes longer than a stay should.
+    waiting: ArrayQueue<Update>,
     state: Mutex<EstimatorState>,
+    rank_limit: AtomicU64,
     /// The bits of floats: the miss ratios, or NaN while too little is known.
     miss_ratios: [AtomicU64; POINTS],
     samples: AtomicU64,
@@ -86,29 +94,46 @@ impl Estimator {
             second: 0,
         };
         let miss_ratios = [f64::NAN.to_bits(); POINTS].map(AtomicU64::new);
-        Self { state: Mutex::new(state), miss_ratios, samples: AtomicU64::new(0) }
+        Self {
+            waiting: ArrayQueue::new(WAITING_UPDATES_MAX),
+            state: Mutex::new(state),
+            rank_limit: AtomicU64::new(u64::MAX),
+            miss_ratios,
+            samples: AtomicU64::new(0),
+        }
     }
 
-    /// Returns the rank below which keys are to be sampled, or `None` if another thread is here.
+    /// The rank below which keys are to be sampled.
+    pub fn rank_limit(&self) -> u64 {
+        self.rank_limit.load(Relaxed)
+    }
+
+    pub fn has_room(&self) -> bool {
+        !self.waiting.is_full()
+    }
+
+    /// The update is lost if another thread has just taken the last room.
+    pub fn post(&self, update: Update) {
+        _ = self.waiting.push(update);
+    }
+
+    /// Plays the updates that wait, unless another thread is at it.
     ///
     /// `capacity` gives the bytes of items that fit in a limit, if they have a certain size.
-    pub fn update<'a>(
-        &self,
-        limit: usize,
-        capacity: impl Fn(usize, usize) -> usize,
-        update: impl FnOnce() -> Update<'a>,
-    ) -> Option<u64> {
-        let mut state = self.state.try_lock().ok()?;
-        let update = update();
-        state.scale(&update, limit, capacity);
-        state.play(&update);
+    #[inline]
+    pub fn update(&self, limit: usize, capacity: impl Fn(usize, usize) -> usize) {
+        let Some(Ok(mut state)) = (!self.waiting.is_empty()).then(|| self.state.try_lock()) else { return };
+        for update in std::iter::from_fn(|| self.waiting.pop()).take(WAITING_UPDATES_MAX) {
+            state.scale(&update, limit, &capacity);
+            state.play(&update);
+        }
         let miss_ratios = state.miss_ratios().unwrap_or([f64::NAN; POINTS]);
         self.miss_ratios
             .iter()
             .zip(miss_ratios)
             .for_each(|(shown, ratio)| shown.store(ratio.to_bits(), Relaxed));
         self.samples.store(state.tally.reads as u64, Relaxed);
-        Some(rank_limit(state.rate))
+        self.rank_limit.store(rank_limit(state.rate), Relaxed);
     }
 
     pub fn curve(&self, limit: usize) -> Curve {
@@ -164,7 +189,7 @@ impl EstimatorState {
             self.simulation.forget_from(0);
         }
         let rank_limit = rank_limit(self.rate);
-        for &sample in update.samples.iter().filter(|sample| sample.rank < rank_limit) {
+        for &sample in update.samples.iter().flatten().filter(|sample| sample.rank < rank_limit) {
             self.simulation.play(sample, self.second, &mut self.tally);
         }
     }

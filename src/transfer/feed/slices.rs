@@ -8,15 +8,15 @@ use std::sync::Arc;
 
 use super::followers::{FeedRequest, FeedSlice, Subscription};
 use crate::base::opening::Start;
-use crate::store::{Lease, Portable, Store, Verdict};
+use crate::store::{Lease, Portable, Store, Verdict, Walk};
 use crate::transfer::formats::{feed, frame};
 
 /// What one request takes from all partitions together, and from each.
 const SLICES_BYTES: usize = 1 << 20;
 const SLICE_BYTES: RangeInclusive<usize> = 16 << 10..=512 << 10;
-/// One stay in the partition takes this many changes, or bytes of them, or one table of the index.
-const STEP_CHANGES: usize = 256;
-const STEP_BYTES: usize = 64 << 10;
+/// One stay in the partition takes this many changes, or bytes of them, or a slice of the scan.
+const STEP_CHANGES: usize = 32;
+const STEP_BYTES: usize = 16 << 10;
 /// A slice has no more tables than this, however few of their items the scan wants.
 const SLICE_TABLES: usize = 2;
 
@@ -32,7 +32,7 @@ struct Scan {
     lease: Lease,
     started: u32,
     phase: ScanPhase,
-    cursor: u64,
+    walk: Walk,
 }
 
 struct Job<R> {
@@ -68,7 +68,12 @@ impl<R> Feeds<R> {
         if !matches!(opening.from, Start::Place { .. }) {
             store.open_journal(lease.clone(), opening.from == Start::Launch);
             let started = store.now().seconds;
-            self.scans.push(Scan { lease: lease.clone(), started, phase: ScanPhase::InUse, cursor: 0 });
+            self.scans.push(Scan {
+                lease: lease.clone(),
+                started,
+                phase: ScanPhase::InUse,
+                walk: Walk::at(0),
+            });
         }
     }
 
@@ -91,9 +96,11 @@ impl<R> Feeds<R> {
             self.scans.iter_mut().find(|scan| scan.lease.ptr_eq(lease) && scan.phase != ScanPhase::Over);
         slice.is_copying = scan.is_some();
         if let Some((room_bytes, tables)) = scan_room {
-            *room_bytes -=
-                scan.map_or(0, |scan| scan.step(store, *room_bytes, &mut slice.frames)).min(*room_bytes);
-            *tables -= 1;
+            if let Some(scan) = scan {
+                *room_bytes -=
+                    scan.step(store, STEP_BYTES.min(*room_bytes), &mut slice.frames).min(*room_bytes);
+                *tables -= usize::from(scan.walk.is_between_tables());
+            }
         } else {
             let (mut changes, step_end) = (0, bytes_max.min(*bytes + STEP_BYTES));
             slice.oldest_micros = store.take_changes(lease, |key, item| {
@@ -133,14 +140,14 @@ impl Scan {
     /// Returns the bytes that it has taken.
     fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
         let mut bytes = 0;
-        let next = store.walk_whole(self.cursor, |record, body| {
+        store.walk_whole(&mut self.walk, |record, body| {
             if self.wants(&record) {
                 bytes += feed::put_item(frames, false, &record, body);
             }
             if bytes < bytes_max { Verdict::Keep } else { Verdict::Enough }
         });
-        self.cursor = next.unwrap_or(0);
-        if next.is_none() {
+        if self.walk.cursor().is_none() {
+            self.walk = Walk::at(0);
             self.phase = if self.phase == ScanPhase::InUse { ScanPhase::Others } else { ScanPhase::Over };
         }
         bytes

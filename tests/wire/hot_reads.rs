@@ -1,4 +1,4 @@
-//! A shard may answer for a hot key from its own copy, but never with a value that is out of date.
+//! A shard may answer for a hot key from the hot table, but never with a value that is out of date.
 //!
 //! One key goes through numbered states while many connections read it. A state is either a value, which
 //! is its number, or the key's absence. A read must show a state no older than the last one that was
@@ -15,7 +15,7 @@ use crate::support::{Client, PATIENCE, Server, eventually};
 
 const KEY: &str = "hot:key";
 const READERS: usize = 9;
-/// Enough for the key to be lent again after each change.
+/// Enough for the key to be back in the table after each change.
 const READS_PER_STATE: u64 = 300;
 
 #[derive(Default)]
@@ -42,7 +42,7 @@ struct Scenario {
     change: fn(&mut Client, u64),
     /// Whether `change` removes the key. It then makes the odd states, and a `set` the even ones.
     removes: bool,
-    /// How many changes must follow a hit on a copy.
+    /// How many changes must follow a read from the table.
     changes: usize,
 }
 
@@ -89,7 +89,7 @@ impl Scenario {
         let _finish = Finish(history);
         // Changes come from the key's own shard and from others.
         let mut clients = [(); 3].map(|()| server.client());
-        let (mut state, mut copy_hits) = (0, 0);
+        let (mut state, mut hot_reads) = (0, 0);
         let mut advance = |client: &mut Client, change: fn(&mut Client, u64)| {
             state += 1;
             history.requested.store(state, SeqCst);
@@ -99,16 +99,16 @@ impl Scenario {
         };
         for round in 0..self.changes {
             let client = &mut clients[round % 3];
-            let earlier_hits = copy_hits;
+            let earlier_hits = hot_reads;
             eventually(PATIENCE, || {
-                copy_hits = client.stat("hot_copy_hits");
-                copy_hits > earlier_hits || history.finished.load(SeqCst)
+                hot_reads = client.stat("hot_copy_hits");
+                hot_reads > earlier_hits || history.finished.load(SeqCst)
             });
             advance(client, self.change);
             if self.removes {
                 advance(client, set);
             }
-            copy_hits = client.stat("hot_copy_hits");
+            hot_reads = client.stat("hot_copy_hits");
         }
     }
 }
@@ -140,12 +140,12 @@ fn set(client: &mut Client, state: u64) {
 }
 
 #[test]
-fn no_copy_outlives_a_set() {
+fn no_hot_item_outlives_a_set() {
     Scenario::overwrite(set).run();
 }
 
 #[test]
-fn no_copy_outlives_an_increment() {
+fn no_hot_item_outlives_an_increment() {
     Scenario::overwrite(|client, state| assert_eq!(client.line(&format!("incr {KEY} 1")), state.to_string()))
         .run();
 }
@@ -161,27 +161,27 @@ fn a_pipelined_read_sees_its_own_write() {
 }
 
 #[test]
-fn no_copy_outlives_a_delete() {
+fn no_hot_item_outlives_a_delete() {
     Scenario::removal(|client, _| assert_eq!(client.line(&format!("delete {KEY}")), "DELETED")).run();
 }
 
 #[test]
-fn no_copy_outlives_a_flush() {
+fn no_hot_item_outlives_a_flush() {
     Scenario::removal(|client, _| assert_eq!(client.line("flush_all"), "OK")).run();
 }
 
 #[test]
-fn no_copy_outlives_a_delete_by_prefix() {
+fn no_hot_item_outlives_a_delete_by_prefix() {
     Scenario::removal(|client, _| assert_eq!(client.line("delete_prefix hot:"), "OK")).run();
 }
 
 #[test]
-fn no_copy_outlives_a_touch_into_the_past() {
+fn no_hot_item_outlives_a_touch_into_the_past() {
     Scenario::removal(|client, _| assert_eq!(client.line(&format!("touch {KEY} -1")), "TOUCHED")).run();
 }
 
 #[test]
-fn no_copy_outlives_expiry() {
+fn no_hot_item_outlives_expiry() {
     let let_expire = |client: &mut Client, _| {
         assert_eq!(client.line(&format!("touch {KEY} 2")), "TOUCHED");
         eventually(PATIENCE, || client.line(&format!("me {KEY}")) == "EN");

@@ -1,0 +1,93 @@
+//! Finds the keys that this shard reads often, and answers reads from the partitions' hot tables.
+
+use super::execute::{self, Origin};
+use super::steps::{Heat, StepExtras, Target};
+use crate::base::operation::{Item, Key, PAGE_BYTES};
+use crate::partition::Partitions;
+use crate::protocol::Request;
+use crate::protocol::reply::{Rendered, ReplyBuffer};
+use crate::shard::context::Context;
+use crate::store::{HotCopy, HotTable};
+
+const GAUGES: usize = 2048;
+/// A gauge rises with each read of its key and falls with each read of another. It nominates its key at
+/// the first of these, and goes back there from the second.
+const LEVEL_HOT: u8 = 4;
+const LEVEL_MAX: u8 = 19;
+
+#[derive(Clone, Copy, Default)]
+struct Gauge {
+    tag: u16,
+    level: u8,
+}
+
+pub struct HotReads {
+    gauges: Box<[Gauge; GAUGES]>,
+    copy: HotCopy,
+}
+
+impl HotReads {
+    pub fn new() -> Self {
+        Self { gauges: Box::new([Gauge::default(); GAUGES]), copy: HotCopy::default() }
+    }
+
+    /// Notes a request that is going to run.
+    #[inline(always)]
+    pub fn classify(&mut self, table: &HotTable, hash: u64, is_read: bool) -> Heat {
+        match (table.locate(hash).is_some(), is_read) {
+            (true, true) => Heat::HotRead,
+            (true, false) => Heat::HotWrite,
+            (false, true) => self.gauge(hash),
+            (false, false) => Heat::Other,
+        }
+    }
+
+    #[inline(always)]
+    fn gauge(&mut self, hash: u64) -> Heat {
+        let (gauge, tag) = (&mut self.gauges[hash as usize % GAUGES], (hash >> 16) as u16);
+        if gauge.tag != tag {
+            *gauge = if gauge.level > 1 {
+                Gauge { level: gauge.level - 1, ..*gauge }
+            } else {
+                Gauge { tag, level: 1 }
+            };
+            return Heat::ColdRead;
+        }
+        gauge.level = if gauge.level == LEVEL_MAX { LEVEL_HOT } else { gauge.level + 1 };
+        match gauge.level {
+            ..LEVEL_HOT => Heat::ColdRead,
+            LEVEL_HOT => Heat::Nominee,
+            // The table may have the key by the time that this read has its turn.
+            _ => Heat::HotRead,
+        }
+    }
+
+    /// Renders the reply to a read, if the table can answer it. The thread must be in no partition.
+    ///
+    /// Also returns the bytes that belong at `body_at`. There are some only if it `has_room_for_pages`.
+    #[inline(never)]
+    pub fn answer(
+        &mut self,
+        (partitions, target): (&Partitions<impl Send>, Target),
+        (request, extras): (Request, Option<&StepExtras>),
+        (origin, cx): (Origin, &mut Context),
+        (room, has_room_for_pages): (&mut ReplyBuffer, bool),
+    ) -> Option<(Rendered, &[u8])> {
+        let options = match extras {
+            Some(StepExtras::Options(options, _)) => *options,
+            _ => request.expand(|options, _| *options),
+        };
+        let table =
+            partitions.get(target.partition.into()).hot_table().filter(|_| !options.dialect.shows_use())?;
+        let (key, second) = (Key { bytes: request.key, hash: target.hash }, cx.now.seconds);
+        let item =
+            table.read(key, partitions.pool().flushes.read(second).generation(), second, &mut self.copy)?;
+        let (pages, inline) = item.inline.split_at(item.inline.len() / PAGE_BYTES * PAGE_BYTES);
+        if !pages.is_empty() && !has_room_for_pages {
+            return None;
+        }
+        let rendered =
+            execute::from_hot_table(Item { inline, ..item }, cx, (key.bytes, &options), origin, room);
+        Some((rendered, if rendered.body_at.is_some() { pages } else { &[] }))
+    }
+}
