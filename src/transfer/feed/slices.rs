@@ -127,21 +127,23 @@ impl<R> Feeds<R> {
     }
 }
 
-impl Scan {
-    fn wants(&self, record: &Portable) -> bool {
+impl ScanPhase {
+    fn wants(self, record: &Portable, started: u32) -> bool {
         let is_in_use = record.item.fetched && (record.used || record.protected);
-        match self.phase {
-            ScanPhase::InUse => is_in_use,
+        match self {
+            Self::InUse => is_in_use,
             // One that has been read since the start may have come into use behind the first pass.
-            _ => !is_in_use || record.item.last_access >= self.started,
+            _ => !is_in_use || record.item.last_access >= started,
         }
     }
+}
 
+impl Scan {
     /// Returns the bytes that it has taken.
     fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
         let mut bytes = 0;
         store.walk_whole(&mut self.walk, |record, body| {
-            if self.wants(&record) {
+            if self.phase.wants(&record, self.started) {
                 bytes += feed::put_item(frames, false, &record, body);
             }
             if bytes < bytes_max { Verdict::Keep } else { Verdict::Enough }
