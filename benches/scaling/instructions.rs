@@ -8,7 +8,7 @@ use shardcached::base::counters::Event;
 use shardcached::config::Config;
 
 use crate::cluster::Cluster;
-use crate::load::{CONNECTIONS_PER_SHARD, Load, keys_of, put_request};
+use crate::load::{CONNECTIONS_PER_SHARD, Load, Sizes, keys_of};
 
 const UNIFORM_KEYS: usize = 20_000;
 const SAMPLED_REQUESTS: usize = 4_096;
@@ -62,7 +62,8 @@ pub fn among_idle(shards: usize) -> Vec<u64> {
     let (client, turns_before, mut request) = (cluster.open(0), cluster.turns, Vec::new());
     for number in 0..IDLE_REQUESTS {
         request.clear();
-        let reply_len = put_request(&mut request, keys[random.usize(..keys.len())], number % 10 == 0);
+        let reply_len =
+            Sizes::SMALL.put_request(&mut request, keys[random.usize(..keys.len())], number % 10 == 0);
         cluster.send(client, &request);
         while let Some(shard) = (0..2).find(|&shard| cluster.is_due(shard)) {
             counted_turn(&mut cluster, shard);

@@ -4,34 +4,61 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use shardcached::config::Config;
+use shardcached::store::Pool;
 
 use crate::cluster::{Client, Cluster};
 
 pub const CONNECTIONS_PER_SHARD: usize = 32;
-const VALUE: [u8; 100] = [b'v'; 100];
-const HIT_LEN: usize = "VALUE key:0000000 0 100\r\n\r\nEND\r\n".len() + VALUE.len();
-const SWEEP_MICROS: u64 = 100;
+const MISS: &[u8] = b"END\r\n";
+const KEY_DIGITS: usize = 8;
 
-/// Adds a request, and returns the length of its reply.
-pub fn put_request(out: &mut Vec<u8>, key: usize, is_write: bool) -> usize {
-    out.extend(if is_write { b"set " } else { b"get " });
-    out.extend(key_name(key));
-    if is_write {
-        [b" 0 0 100\r\n", &VALUE[..]].iter().for_each(|part| out.extend_from_slice(part));
-    }
-    out.extend(b"\r\n");
-    if is_write { "STORED\r\n".len() } else { HIT_LEN }
+/// The lengths of every key and value of a load.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub key: usize,
+    pub value: usize,
 }
 
-pub fn key_name(key: usize) -> [u8; 11] {
-    let mut name = *b"key:0000000";
-    name[4..].copy_from_slice(&itoa::Buffer::new().format(10_000_000 + key).as_bytes()[1..]);
-    name
+impl Sizes {
+    pub const SMALL: Self = Self { key: 11, value: 100 };
+
+    /// Adds a request, and returns the length of its reply, if that is no miss.
+    pub fn put_request(self, out: &mut Vec<u8>, key: usize, is_write: bool) -> usize {
+        let mut digits = itoa::Buffer::new();
+        let length = digits.format(self.value);
+        out.extend(if is_write { b"set " } else { b"get " });
+        self.put_key(out, key);
+        if is_write {
+            [" 0 0 ", length, "\r\n"].iter().for_each(|part| out.extend(part.as_bytes()));
+            out.resize(out.len() + self.value, b'v');
+        }
+        out.extend(b"\r\n");
+        let hit_len = "VALUE  0 \r\n\r\nEND\r\n".len() + self.key + length.len() + self.value;
+        if is_write { "STORED\r\n".len() } else { hit_len }
+    }
+
+    fn put_key(self, out: &mut Vec<u8>, key: usize) {
+        out.resize(out.len() + self.key - KEY_DIGITS, b'k');
+        out.extend(&itoa::Buffer::new().format(10usize.pow(KEY_DIGITS as u32) + key).as_bytes()[1..]);
+    }
+
+    /// Gives the partition of a key.
+    fn locator(self, pool: &Pool) -> impl FnMut(usize) -> usize + use<> {
+        let (hasher, mut name) = (pool.hasher(), Vec::new());
+        move |key| {
+            name.clear();
+            self.put_key(&mut name, key);
+            hasher.shard(hasher.hash(&name))
+        }
+    }
 }
 
 /// Clients that each send their next requests as soon as the last are answered.
 pub struct Load {
     pub cluster: Cluster,
+    sizes: Sizes,
+    /// One for each shard.
+    loaders: Vec<Client>,
     /// With the bytes that each still waits for.
     clients: Vec<(Client, usize)>,
     pub random: Rng,
@@ -39,27 +66,52 @@ pub struct Load {
     pub held_share: f64,
     /// A second space after each verb, which only the full grammar takes.
     pub avoids_fast_path: bool,
+    /// Only with one request in flight.
+    pub may_miss: bool,
+    pub sweep_micros: u64,
 }
 
 impl Load {
+    /// Small items, with room for all.
     pub fn new(shards: usize, config: Config, keys: impl Iterator<Item = usize>) -> Self {
-        let mut cluster = Cluster::new(Config { memory_bytes: 4 << 30, ..config }, shards, 1);
+        let mut load = Self::empty(shards, Config { memory_bytes: 4 << 30, ..config }, Sizes::SMALL);
+        load.store(keys);
+        load
+    }
+
+    pub fn empty(shards: usize, config: Config, sizes: Sizes) -> Self {
+        let mut cluster = Cluster::new(config, shards, 1);
         cluster.defers_sends = true;
-        // Each key is stored through its owner, so that no batch is left over from filling.
-        let (hasher, mut sets) = (cluster.shared.pool.hasher(), vec![Vec::new(); shards]);
-        keys.for_each(|key| _ = put_request(&mut sets[hasher.shard(hasher.hash(&key_name(key)))], key, true));
-        for (shard, sets) in sets.iter().enumerate() {
-            let loader = cluster.open(shard);
-            cluster.send(loader, sets);
-            cluster.shut(loader);
-        }
-        cluster.run_until_asleep();
         Self {
+            loaders: (0..shards).map(|shard| cluster.open(shard)).collect(),
             cluster,
+            sizes,
             clients: Vec::new(),
             random: Rng::with_seed(1),
             held_share: 0.0,
             avoids_fast_path: false,
+            may_miss: false,
+            sweep_micros: 100,
+        }
+    }
+
+    /// Each key is stored through its owner, so that no batch is left over.
+    pub fn store(&mut self, keys: impl Iterator<Item = usize>) {
+        let (mut partition_of, mut set) = (self.sizes.locator(&self.cluster.shared.pool), Vec::new());
+        let mut awaited = 0;
+        for key in keys {
+            set.clear();
+            awaited += self.sizes.put_request(&mut set, key, true);
+            self.cluster.send(self.loaders[partition_of(key)], &set);
+        }
+        while awaited > 0 {
+            self.cluster.run_until_asleep();
+            self.cluster.advance(self.sweep_micros);
+            for &loader in &self.loaders {
+                let replies = self.cluster.take_replies(loader);
+                assert!(!replies.contains(&b' '), "{}", replies.escape_ascii());
+                awaited -= replies.len();
+            }
         }
     }
 
@@ -74,7 +126,7 @@ impl Load {
         &mut self,
         keys: usize,
         depth: usize,
-        turn: fn(&mut Cluster, usize) -> bool,
+        mut turn: impl FnMut(&mut Cluster, usize) -> bool,
         mut pick: impl FnMut(&mut Rng) -> (usize, bool),
     ) {
         let (mut sent, mut requests) = (0, Vec::new());
@@ -83,6 +135,9 @@ impl Load {
         while sent < keys {
             for (client, awaited) in &mut self.clients {
                 let len = self.cluster.replies(*client).len();
+                if self.may_miss && self.cluster.replies(*client) == MISS {
+                    *awaited = len;
+                }
                 self.cluster.consume(*client, len);
                 *awaited = awaited.checked_sub(len).expect("replies of the expected length");
                 if *awaited == 0 {
@@ -90,7 +145,7 @@ impl Load {
                     for _ in 0..depth {
                         let (key, is_write) = pick(&mut self.random);
                         let start = requests.len();
-                        *awaited += put_request(&mut requests, key, is_write);
+                        *awaited += self.sizes.put_request(&mut requests, key, is_write);
                         if self.avoids_fast_path {
                             requests.insert(start + "get".len(), b' ');
                         }
@@ -102,20 +157,35 @@ impl Load {
             self.random.shuffle(&mut order);
             for &shard in &order {
                 if self.cluster.is_due(shard) {
-                    let held = (0..order.len())
-                        .filter(|_| self.held_share > 0.0 && self.random.f64() < self.held_share);
+                    let candidates = if self.held_share > 0.0 { order.len() } else { 0 };
+                    let held = (0..candidates).filter(|_| self.random.f64() < self.held_share);
                     let _guards: Vec<_> =
                         held.map(|number| partitions.get(number).latch().try_enter()).collect();
                     turn(&mut self.cluster, shard);
                 }
             }
-            self.cluster.advance(SWEEP_MICROS);
+            self.cluster.advance(self.sweep_micros);
         }
     }
 }
 
+/// By partition, the requests that have run inside it.
+pub fn partition_requests(cluster: &Cluster) -> Vec<u64> {
+    (0..cluster.shards()).map(|number| requests_in(cluster, number)).collect()
+}
+
+pub fn requests_in(cluster: &Cluster, partition: usize) -> u64 {
+    cluster.shared.partitions.get(partition).requests()
+}
+
+/// The partition that has run the most requests since `before`, and how many.
+pub fn busiest_since(cluster: &Cluster, before: &[u64]) -> (usize, u64) {
+    let since = partition_requests(cluster).into_iter().zip(before).map(|(after, before)| after - before);
+    since.enumerate().max_by_key(|&(_, requests)| requests).expect("there is a partition")
+}
+
 /// The keys that lie in a partition.
 pub fn keys_of(partition: usize, shards: usize) -> impl Iterator<Item = usize> {
-    let hasher = shardcached::store::Pool::new(1 << 20, shards, false, 1).hasher();
-    (0..).filter(move |&key| hasher.shard(hasher.hash(&key_name(key))) == partition)
+    let mut partition_of = Sizes::SMALL.locator(&Pool::new(1 << 20, shards, false, 1));
+    (0..).filter(move |&key| partition_of(key) == partition)
 }

@@ -107,6 +107,12 @@ impl Zipf {
         Self { cumulative: sums.collect() }
     }
 
+    /// The first rank's share of all draws.
+    #[allow(dead_code, reason = "for the scaling benchmark")]
+    pub fn top_share(&self) -> f64 {
+        1.0 / self.cumulative[self.cumulative.len() - 1]
+    }
+
     pub fn sample(&self, rng: &mut Rng) -> u64 {
         let point = rng.f64() * self.cumulative[self.cumulative.len() - 1];
         self.cumulative.partition_point(|&sum| sum < point) as u64
