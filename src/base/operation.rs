@@ -285,6 +285,15 @@ impl Item<'_> {
     pub fn without_value(self) -> Item<'static> {
         Item { inline: &[], ..self }
     }
+
+    /// What `size` is while the value is in RAM.
+    pub fn whole_size(&self) -> u32 {
+        /// A stub says where its value is, and a large item which pages are its own.
+        const LOCATOR_BYTES: u32 = 14;
+        const BODY_SLOT_BYTES: u32 = 4;
+        let slot = if self.value_len as usize >= PAGE_BYTES { BODY_SLOT_BYTES } else { 0 };
+        if self.on_flash { self.size - LOCATOR_BYTES + slot + self.value_len } else { self.size }
+    }
 }
 
 /// The largest item, counted as memcached counts it so that exactly the same values fit.

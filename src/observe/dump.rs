@@ -58,8 +58,8 @@ impl Listing {
             DumpFormat::Mgdump => reply::put_fetch_command(lines, key),
             DumpFormat::Metadump => {
                 let (key, expiry, used) = (escape(key), expiry.unwrap_or(-1), date(item.last_access));
-                let (Item { cas, size, flags, .. }, fetched) =
-                    (item, if item.fetched { "yes" } else { "no" });
+                let (Item { cas, flags, .. }, size, fetched) =
+                    (item, item.whole_size(), if item.fetched { "yes" } else { "no" });
                 let facts = format!("cas={cas} fetch={fetched} cls={class} size={size} flags={flags}");
                 lines.extend(format!("key={key} exp={expiry} la={used} {facts} \n").bytes());
             }

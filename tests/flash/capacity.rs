@@ -148,3 +148,20 @@ fn pipelined_appends_to_values_on_flash_wait_for_room() {
     });
     server.assert_peak_within(32 + 18, 2);
 }
+
+#[test]
+fn appends_to_very_large_values_all_succeed_within_the_bound_on_memory() {
+    for (clients, evictions) in [(1, ""), (6, "-M")] {
+        let home = Home::new();
+        let server = home.start(&format!("-t 2 -m 64 -I 16m {evictions} -o ext_path=flash:512m"));
+        fill(&mut server.client(), 0..12, 15_000_000);
+        in_parallel(clients, |part| {
+            let (mut client, ids) = (server.client(), (part..12).step_by(clients));
+            client
+                .send(ids.clone().map(|id| format!("append {} 0 0 1\r\nx\r\n", key(id))).collect::<String>());
+            ids.for_each(|_| assert_eq!(client.read_line(), "STORED"));
+        });
+        server.assert_peak_within(64 + 9 + 15 + if clients > 1 { 8 } else { 0 }, 2);
+        assert!(server.client().get(&key(1)) == Some([&value(1, 15_000_000)[..], b"x"].concat()));
+    }
+}

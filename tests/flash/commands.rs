@@ -199,3 +199,24 @@ fn watchers_dumps_and_metrics_know_of_the_tier() {
         }
     }
 }
+
+#[test]
+fn me_and_metadump_give_the_size_of_the_item_wherever_its_value_is() {
+    let home = Home::new();
+    let server = home.start("-t 1 -o ext_path=flash:16m");
+    let mut client = server.client();
+    LENGTHS.iter().enumerate().for_each(|(id, &len)| client.set(&key(id), value(id, len)));
+    let sizes = |client: &mut Client| {
+        client.send("lru_crawler metadump all\r\n");
+        let dump = std::iter::repeat_with(|| client.read_log_line());
+        let mut lines: Vec<_> = dump.take_while(|line| !line.starts_with("END")).collect();
+        lines.sort();
+        lines.extend((0..LENGTHS.len()).map(|id| client.line(&format!("me {}", key(id)))));
+        let words = lines.iter().flat_map(|line| line.split_whitespace());
+        words.filter_map(|word| word.strip_prefix("size=")?.parse().ok()).collect::<Vec<usize>>()
+    };
+    let in_ram = sizes(&mut client);
+    assert_eq!(in_ram.len(), 2 * LENGTHS.len());
+    move_to_disk(&mut client, LENGTHS.len() as u64);
+    assert_eq!(sizes(&mut client), in_ram);
+}

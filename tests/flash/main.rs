@@ -8,6 +8,7 @@ mod commands;
 mod faults;
 mod files;
 mod restart;
+mod without_evictions;
 
 use std::ops::Range;
 use std::path::PathBuf;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use crate::support::{PATIENCE, Server, Signal, eventually};
-use crate::{Home, count_held, fill, move_to_disk};
+use crate::{Home, count_held, fill, key, move_to_disk, value};
 
 const FLAGS: &str = "-e cache -o ext_path=flash:64m";
 
@@ -93,6 +93,24 @@ fn a_successor_takes_over_the_items_on_flash() {
     fill(&mut client, 8000..10_000, 5000);
     assert_eq!((count_held(&mut client, 0..10_000, 5000), client.stat("pid")), (10_000, new.pid().into()));
     assert!(home.refusal("-o ext_path=flash:64m").contains("another server is using it"));
+}
+
+#[test]
+fn a_client_that_has_stopped_in_a_reply_from_flash_is_handed_over() {
+    let home = Home::new();
+    let flags = "-t 2 -m 16 --handover socket -o ext_path=flash:64m";
+    let mut old = home.start(flags);
+    fill(&mut old.client(), 0..80, 500_000);
+    let mut reader = old.client();
+    socket2::SockRef::from(reader.stream()).set_recv_buffer_size(64 << 10).unwrap();
+    reader.send(format!("get {}\r\n", (0..14).map(key).collect::<Vec<_>>().join(" ")));
+    eventually(PATIENCE, || {
+        old.client().lines("stats conns").iter().any(|line| line.ends_with("conn_mwrite"))
+    });
+    let mut command = home.command(&format!("{flags} -l 127.0.0.1 -p {}", old.address().port()));
+    let _new = Server::spawn_exactly(&mut command, crate::support::Port::reserve());
+    assert!(old.wait().success());
+    assert!(reader.read_values().into_iter().eq((0..14).map(|id| (key(id), value(id, 500_000)))));
 }
 
 /// The sample is the start of a flash file of 4 MiB, whose rest was zeros, and the cache that was saved with it.

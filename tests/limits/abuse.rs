@@ -16,7 +16,8 @@ fn survives(scenario: Scenario) {
         assert!(client.stat("evictions") > 0, "the cache is not full");
         let (items, resident) = (client.stat("curr_items"), server.resident_bytes());
 
-        scenario.play(server, Duration::from_secs(2));
+        let unsent = scenario.play(server, Duration::from_secs(2)).unsent_bytes;
+        assert!(unsent < 256 * MIB, "{} MiB lie unsent in the kernel", unsent / MIB);
 
         let peak = server.peak_resident_bytes();
         assert!(peak < 100 * MIB, "the peak was {} MiB", peak / MIB);

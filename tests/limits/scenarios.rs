@@ -3,8 +3,8 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use socket2::SockRef;
 
@@ -32,8 +32,12 @@ pub enum Scenario {
 #[derive(Default)]
 pub struct Worst {
     pub small: Duration,
+    /// From connecting to the answer.
+    pub newcomer: Duration,
     pub large_set: Duration,
     pub multi_get: Duration,
+    /// What the server's sockets held at the end.
+    pub unsent_bytes: u64,
 }
 
 /// Fills the cache, and stores what the scenarios ask for.
@@ -41,6 +45,19 @@ pub fn prepare(client: &mut Client) {
     client.set_all((0..80_000).map(|id| (format!("filler:{id}"), [b'f'; 1_000])));
     client.set_all((0..BAIT_KEYS).map(|id| (format!("bait:{id}"), vec![b'b'; LARGE_BYTES])));
     client.set("small", [b's'; 2_000]);
+}
+
+/// What the kernel holds of the server's replies.
+fn unsent_bytes(server: &Server) -> u64 {
+    let (sockets, port) =
+        (fs::read_to_string("/proc/net/tcp").expect("a list of sockets"), server.address().port());
+    let unsent = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let (sending, _) =
+            fields[4].split_once(':').filter(|_| fields[1].ends_with(&format!(":{port:04X}")))?;
+        u64::from_str_radix(sending, 16).ok()
+    };
+    sockets.lines().filter_map(unsent).sum()
 }
 
 impl Scenario {
@@ -62,9 +79,10 @@ impl Scenario {
         let mut client = server.client();
         thread::scope(|scope| {
             scope.spawn(|| self.misbehave(address, &stop));
-            let visitor = scope.spawn(move || behave(&mut client, length)).join();
+            let visitor = scope.spawn(move || behave(&mut client, address, length)).join();
+            let unsent_bytes = unsent_bytes(server);
             stop.store(true, Relaxed);
-            visitor.expect("the well-behaved client is answered")
+            Worst { unsent_bytes, ..visitor.expect("the well-behaved client is answered") }
         })
     }
 
@@ -87,7 +105,7 @@ impl Scenario {
     }
 }
 
-fn behave(client: &mut Client, length: Duration) -> Worst {
+fn behave(client: &mut Client, address: SocketAddr, length: Duration) -> Worst {
     fn timed(worst: &mut Duration, request: impl FnOnce()) {
         let started = Instant::now();
         request();
@@ -96,6 +114,7 @@ fn behave(client: &mut Client, length: Duration) -> Worst {
     let keys: Vec<_> = (0..MULTI_GET_KEYS).map(|id| format!("{id:0100}")).collect();
     let (mut worst, started) = (Worst::default(), Instant::now());
     for round in 0.. {
+        timed(&mut worst.newcomer, || assert_eq!(Client::connect(address).get("missing"), None));
         for key in &keys[..20] {
             let value = round.to_string();
             timed(&mut worst.small, || client.set(key, &value));

@@ -31,7 +31,7 @@ pub struct DiskPlan {
 
 pub fn cluster_with_disk(config: Config, shards: usize, plan: DiskPlan) -> (Cluster, Disk) {
     let pool = Pool::new(config.memory_bytes, shards, false, 1);
-    let disk = Disk::new(plan, &pool, true);
+    let disk = Disk::new(plan, &pool, config.evictions);
     (Cluster::with_pool(config, pool, None), disk)
 }
 
@@ -40,6 +40,9 @@ pub struct Disk {
     flash: Option<Arc<Flash>>,
     files: Vec<Vec<u8>>,
     reads: Vec<(usize, Box<Job>)>,
+    /// A device that ends no write, and one that ends no read.
+    pub hangs_writes: Option<usize>,
+    pub hangs_reads: Option<usize>,
     pub has_lost_data: bool,
     /// Reads that ended after their extent had been chosen for reclaiming.
     pub reads_of_victims: u64,
@@ -57,7 +60,20 @@ impl Disk {
             flash
         });
         let files = sizes.iter().map(|&size| vec![0; size as usize]).collect();
-        Self { plan, flash, files, reads: Vec::new(), has_lost_data: false, reads_of_victims: 0 }
+        Self {
+            plan,
+            flash,
+            files,
+            reads: Vec::new(),
+            hangs_writes: None,
+            hangs_reads: None,
+            has_lost_data: false,
+            reads_of_victims: 0,
+        }
+    }
+
+    pub fn wipe(&mut self) {
+        self.files.iter_mut().for_each(|file| file.fill(0));
     }
 
     /// Ends a write, and some of the reads in any order.
@@ -84,12 +100,17 @@ impl Disk {
 
     fn finish_reads(&mut self, cluster: &mut Cluster, random: &mut Rng) -> bool {
         self.reads.append(&mut cluster.flash_jobs);
-        std::mem::take(&mut self.reads).into_iter().map(|read| self.read(read, cluster, random)).count() > 0
+        let is_answered = |(_, job): &mut (_, Box<Job>)| self.hangs_reads != Some(job.place().0);
+        let reads: Vec<_> = self.reads.extract_if(.., is_answered).collect();
+        reads.into_iter().map(|read| self.read(read, cluster, random)).count() > 0
     }
 
     /// One pass of the loop of a device's thread. False if that thread would now sleep.
     fn write(&mut self, device: usize, cluster: &mut Cluster, random: &mut Rng) -> bool {
         let (flash, now_micros) = (self.flash.as_ref().unwrap(), cluster.now().micros);
+        if self.hangs_writes == Some(device) {
+            return false;
+        }
         let has_victim = flash.plan(now_micros);
         if has_victim {
             (0..cluster.shards()).for_each(|shard| cluster.wake(shard));

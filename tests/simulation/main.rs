@@ -17,6 +17,7 @@ mod scenario;
 mod schedule;
 mod session;
 mod slow_disk;
+mod slow_readers;
 mod space;
 mod traffic;
 mod transfers;

@@ -100,3 +100,29 @@ fn writers_wait_for_a_stalled_disk_for_a_second_and_readers_not_at_all() {
     assert!(cluster.total(Event::Evicted) > 300);
     assert_eq!(cluster.ask(reader, b"mg 0 s\r\n"), b"HD s20000\r\n", "what is on flash stays");
 }
+
+/// Flash is nearly full, so all along extents are compacted.
+#[test]
+fn a_file_that_hangs_stops_no_write_to_the_other() {
+    for (hangs_writes, hangs_reads) in [(Some(0), Some(0)), (Some(1), None), (None, Some(0))] {
+        let config = Config { memory_bytes: 4 << 20, ..Config::default() };
+        let plan = DiskPlan { devices: 2, extents_each: 64, slot_bytes: 256 << 10, ..DiskPlan::default() };
+        let ((mut cluster, mut disk), mut random) = (cluster_with_disk(config, 2, plan), Rng::with_seed(0));
+        let (client, mut waited_millis, mut written_before) = (cluster.open(0), 0, 0);
+        for step in 0..6_000 {
+            if step == 3_000 {
+                (disk.hangs_writes, disk.hangs_reads) = (hangs_writes, hangs_reads);
+                (waited_millis, written_before) = (0, cluster.total(Event::FlashWritten));
+            }
+            cluster.send(client, &set(random.usize(..900)));
+            while cluster.take_replies(client) != b"STORED\r\n" {
+                disk.finish(&mut cluster, &mut random);
+                pass(&mut cluster, 1000);
+                waited_millis += usize::from(cluster.replies(client).is_empty());
+                assert!(waited_millis < 600, "writers wait");
+            }
+        }
+        assert!(cluster.total(Event::FlashWritten) > written_before + 2_000);
+        assert_eq!(cluster.total(Event::Evicted) + cluster.total(Event::FlashRewriteLost), 0);
+    }
+}

@@ -5,8 +5,8 @@ use shardcached::base::counters::Event;
 use shardcached::base::flash::Settings;
 use shardcached::config::Config;
 
-use crate::cluster::SECOND_MICROS;
-use crate::disk::{DiskPlan, cluster_with_disk};
+use crate::cluster::{Client, Cluster, SECOND_MICROS};
+use crate::disk::{Disk, DiskPlan, cluster_with_disk};
 
 /// Compacting such an extent would gain nothing, and so would never end.
 #[test]
@@ -79,4 +79,39 @@ fn new_values_leave_a_compaction_the_room_that_it_needs() {
     }
     assert_eq!(cluster.total(Event::FlashRewriteLost), 0);
     assert!(cluster.total(Event::FlashRewritten) > 100, "hardly anything was compacted");
+}
+
+/// The disk's thread runs only while the request waits, so it has no time to notice anything beforehand.
+fn ask_patiently(cluster: &mut Cluster, disk: &mut Disk, client: Client, request: &str) -> Vec<u8> {
+    let mut reply = cluster.ask(client, request.as_bytes());
+    while reply.is_empty() {
+        disk.finish(cluster, &mut Rng::with_seed(0));
+        cluster.advance(1000);
+        reply = cluster.ask(client, b"");
+    }
+    reply
+}
+
+#[test]
+fn without_evictions_the_room_of_scattered_deletes_is_used_at_once_and_nothing_is_lost() {
+    for (len, devices) in [(1_000, 1), (20_000, 1), (20_000, 2)] {
+        let config = Config { memory_bytes: 4 << 20, evictions: false, ..Config::default() };
+        let plan = DiskPlan { devices, extents_each: 16, slot_bytes: 256 << 10, ..DiskPlan::default() };
+        let (mut cluster, mut disk) = cluster_with_disk(config, 2, plan);
+        let (client, value, mut held, mut next) = (cluster.open(0), "v".repeat(len), Vec::new(), 0);
+        let mut ask = |request: String| ask_patiently(&mut cluster, &mut disk, client, &request);
+        for _ in 0..4 {
+            let before = held.len();
+            while ask(format!("set {next} 0 0 {len}\r\n{value}\r\n")) == b"STORED\r\n" {
+                held.push(next);
+                next += 1;
+            }
+            assert!(held.len() > before * 3 / 2, "only {} of {len} bytes, from {before}", held.len());
+            let mut is_deleted = [true, false].into_iter().cycle();
+            for key in held.extract_if(.., |_| is_deleted.next().unwrap()) {
+                assert_eq!(ask(format!("delete {key}\r\n")), b"DELETED\r\n");
+            }
+        }
+        held.iter().for_each(|key| assert!(ask(format!("mg {key} v\r\n")).starts_with(b"VA")));
+    }
 }

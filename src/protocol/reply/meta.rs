@@ -177,6 +177,6 @@ fn put_inspection(out: &mut Writer, key: &[u8], wants: &Wants, item: &Item, now:
     let remaining = if item.expiry == NEVER { -1 } else { i64::from(item.expiry - now.seconds) };
     let (idle, fetched) =
         (now.seconds.saturating_sub(item.last_access), if item.fetched { "yes" } else { "no" });
-    let (cas, class, size) = (item.cas, class_of(item.size), item.size);
+    let (cas, class, size) = (item.cas, class_of(item.size), item.whole_size());
     out.put_line(&format!(" exp={remaining} la={idle} cas={cas} fetch={fetched} cls={class} size={size}"));
 }

@@ -1,6 +1,7 @@
 //! The reads that a shard has started, on their way to the disk and back.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use crate::base::counters::Event;
@@ -13,6 +14,10 @@ use crate::sys::ring::ReadTarget;
 const UNDER_WAY_MAX: usize = 256;
 /// A client that has waited this long for the disk gets a miss.
 pub const READ_TIMEOUT_MICROS: u64 = 5_000_000;
+
+/// A larger read waits for RAM to be freed, if it would overdraw the limit by more than this and the reserve.
+const SMALL_READ_BYTES: usize = 64 << 10;
+const OVERDRAFT_BYTES: usize = 2 << 20;
 
 /// Who waits for a read. One that may give up never uses a number twice, and is then simply not found.
 #[derive(Clone, Copy)]
@@ -44,6 +49,9 @@ impl ReadTarget for Job {
 #[allow(clippy::vec_box, reason = "the kernel is given the box")]
 pub struct Jobs {
     pool: Arc<Pool>,
+    /// Oldest first. The first is charged to the budget, so that housekeeping makes room for it.
+    awaiting_memory: VecDeque<Box<Job>>,
+    charged_bytes: usize,
     /// They have found the write buffers locked.
     unstarted: Vec<Box<Job>>,
     for_disk: VecDeque<Box<Job>>,
@@ -67,9 +75,11 @@ impl DeviceActivity {
 
 impl Jobs {
     pub fn new(pool: &Arc<Pool>, devices: usize) -> Self {
-        let (unstarted, for_disk, finished) = Default::default();
+        let (awaiting_memory, unstarted, for_disk, finished) = Default::default();
         Self {
             pool: Arc::clone(pool),
+            awaiting_memory,
+            charged_bytes: 0,
             unstarted,
             for_disk,
             finished,
@@ -94,7 +104,34 @@ impl Jobs {
             load.progress_micros = now_micros;
         }
         load.under_way += 1;
-        self.try_start(Box::new(Job { owner, read, has_reached_disk: false }));
+        // Memory may be waiting for the extent that a rescue empties.
+        let may_wait = read.page_bytes() > SMALL_READ_BYTES && !matches!(owner, Owner::Rescue(_));
+        let job = Box::new(Job { owner, read, has_reached_disk: false });
+        if may_wait {
+            self.awaiting_memory.push_back(job);
+            self.start_affordable();
+        } else {
+            self.try_start(job);
+        }
+    }
+
+    fn start_affordable(&mut self) {
+        while let Some(job) = self.awaiting_memory.front() {
+            let budget = &self.pool.budget;
+            let uncharged_bytes = job.read.page_bytes() - self.charged_bytes;
+            if budget.used() + uncharged_bytes > budget.ceiling() + budget.reserve() + OVERDRAFT_BYTES
+                && budget.can_any_free_memory()
+            {
+                budget.charge(uncharged_bytes);
+                self.charged_bytes += uncharged_bytes;
+                return;
+            }
+            if self.charged_bytes > 0 {
+                budget.refund(mem::take(&mut self.charged_bytes));
+            }
+            let job = self.awaiting_memory.pop_front().expect("it was just looked at");
+            self.try_start(job);
+        }
     }
 
     fn try_start(&mut self, mut job: Box<Job>) {
@@ -116,7 +153,8 @@ impl Jobs {
     }
 
     pub fn pop_finished(&mut self, cx: &mut Context) -> Option<(Owner, Read)> {
-        std::mem::take(&mut self.unstarted).into_iter().for_each(|job| self.try_start(job));
+        self.start_affordable();
+        mem::take(&mut self.unstarted).into_iter().for_each(|job| self.try_start(job));
         let Job { owner, read, has_reached_disk } = *self.finished.pop_front()?;
         let load = &mut self.loads[read.device()];
         load.under_way -= 1;
@@ -139,6 +177,6 @@ impl Jobs {
     }
 
     pub fn has_retries(&self) -> bool {
-        !self.unstarted.is_empty()
+        !(self.unstarted.is_empty() && self.awaiting_memory.is_empty())
     }
 }

@@ -51,7 +51,9 @@ impl Buffers {
 
     /// Starts a batch whose first value has `len` bytes. False if the system refuses the memory.
     pub fn begin(&mut self, address: u64, len: usize) -> bool {
-        let spare = self.spare.pop_if(|_| len <= self.buffer_bytes);
+        // A batch for one large value takes their place.
+        self.spare.retain(|_| len <= self.buffer_bytes);
+        let spare = self.spare.pop();
         let memory =
             spare.or_else(|| Mapping::try_new(len.next_multiple_of(BLOCK_BYTES).max(self.buffer_bytes)));
         self.filling = memory.map(|memory| Batch { address, memory, len: 0 });

@@ -296,6 +296,10 @@ impl Flash {
         self.extents.hold(number, len as u64);
         let open = OpenExtent { number, filled_bytes: filled_bytes + len, value_bytes: value_bytes + len };
         self.set_open(log, log.device, open);
+        if len > self.buffer_bytes {
+            // It has a batch to itself, which must count as queued before a second is begun.
+            self.end_batch(log, now_micros);
+        }
         Ok(self.layout.address(number, filled_bytes))
     }
 
