@@ -47,7 +47,7 @@ pub fn play(case: usize) -> Vec<f64> {
         }
     };
     load.run(COUNTED, 1, Cluster::turn, &mut pick);
-    tracer::start(&load.cluster, false);
+    tracer::start(&load.cluster, None);
     load.run(COUNTED, 1, tracer::turn, &mut pick);
     let before = load.cluster.total(Event::Request);
     let counts = tracer::count(RELOADS_PER_WRITE, || load.run(COUNTED, 1, tracer::turn, pick));

@@ -13,7 +13,7 @@ use crate::full_cache;
 use crate::load::{Sizes, busiest_since, partition_requests, requests_in};
 use crate::model::{self, RELOADS_PER_WRITE};
 use crate::profile::Profile;
-use crate::tracer::{self, Tracer};
+use crate::tracer::{self, Stays, Tracer};
 use crate::workloads::Zipf;
 
 const SHARD_COUNTS: [usize; 2] = [64, 192];
@@ -37,7 +37,7 @@ pub fn play(profile: &Profile, shards: usize, explains: bool) -> Vec<f64> {
     let before = partition_requests(&load.cluster);
     load.run(shards * WARM_UP, 1, Cluster::turn, pick);
     let (busiest, _) = busiest_since(&load.cluster, &before);
-    tracer::start(&load.cluster, explains);
+    tracer::start(&load.cluster, explains.then_some(busiest));
     load.run(shards * TRACED_WARM_UP, 1, tracer::turn, pick);
 
     let totals =
@@ -70,6 +70,13 @@ pub fn play(profile: &Profile, shards: usize, explains: bool) -> Vec<f64> {
             each(counts.calls_in_stays),
             100.0 * estimate.latch_use,
             100.0 * estimate.line_use,
+        );
+        let Stays { turns, instructions, moves } = counts.partitions[busiest];
+        let [instructions, scattered, adjacent] =
+            [instructions, moves.scattered, moves.adjacent].map(|sum| sum as f64 / turns as f64);
+        eprintln!(
+            "A turn that enters the busiest partition runs {instructions:.0} instructions there, and moves \
+             {scattered:.1} scattered and {adjacent:.1} adjacent lines. {turns} turns do."
         );
         tracer::explain(true);
     }

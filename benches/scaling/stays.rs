@@ -29,7 +29,7 @@ pub fn play(value: usize, explains: bool) -> Vec<f64> {
         kind => (end - random.usize(..stored), kind == 1),
     };
     load.run(stored, 1, Cluster::turn, &mut pick);
-    tracer::start(&load.cluster, explains);
+    tracer::start(&load.cluster, explains.then_some(0));
     let requests = COUNTED.min(16 * stored);
     let counts = tracer::count(RELOADS_PER_WRITE, || {
         for _ in 0..SECONDS {

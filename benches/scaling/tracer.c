@@ -31,7 +31,7 @@ typedef struct {
 } Counts;
 
 enum { LOAD, STORE, ATOMIC, IN_LIBC = 4 };
-enum { NONE = 0, SEVERAL = 255, WORDS = SHARDS_MAX / 64, BUCKETS = 1 << 20, SAMPLES_MAX = 4096, SHOWN = 6 };
+enum { NONE = 0, SEVERAL = 255, WORDS = SHARDS_MAX / 64, BUCKETS = 1 << 20, SAMPLES_MAX = 4096, SITES_MAX = 1024, SHOWN = 6 };
 
 typedef struct {
     ULong sharers[WORDS], writers[WORDS];
@@ -40,6 +40,7 @@ typedef struct {
     UInt code;         // Of the last write that moved it.
     // Partitions are numbered from 1 here: the one whose latch this is, and the one in whose stays it is written.
     UChar latch, home;
+    Int at_home;  // Above zero if over a quarter of its writes are in stays.
     Bool is_known, is_written;
 } Line;
 typedef struct Page { struct Page *next; Addr number; Line lines[64]; } Page;
@@ -53,6 +54,9 @@ static ULong turn, last_turns[SHARDS_MAX], instructions, stay_start;
 static Addr latches[SHARDS_MAX], stack_top, stack_bytes, recent[4];
 // Where the current stay and the longest one were, every 512 instructions.
 static struct { UInt count; ExeContext *at[SAMPLES_MAX]; } samples, longest;
+// The partition to explain, if any, and the code that moves lines in its stays.
+static UInt watched;
+static struct { ExeContext *code; UInt scattered, adjacent; } sites[SITES_MAX];
 
 static Page *page_of(Addr line, Bool creates) {
     Page **bucket = &buckets[line / 64 % BUCKETS], *page = *bucket;
@@ -80,6 +84,12 @@ static void count_move(Addr number) {
     if (held == NONE) return;
     Moves *inside = &counts.partitions[held - 1].moves;
     ++*(near < 4 ? &inside->adjacent : &inside->scattered);
+    if (held != watched) return;
+    ExeContext *code = here();
+    UInt at = 0;
+    while (at < SITES_MAX - 1 && sites[at].code && !VG_(eq_ExeContext)(Vg_LowRes, sites[at].code, code)) at++;
+    sites[at].code = code;
+    ++*(near < 4 ? &sites[at].adjacent : &sites[at].scattered);
 }
 
 static void follow_latch(UInt partition) {
@@ -123,6 +133,7 @@ static void touch(Addr number, UWord kind) {
     }
     if (kind == ATOMIC) line->atomics++, counts.atomics++;
     if (held != NONE) line->home = line->home == NONE || line->home == held ? held : SEVERAL;
+    line->at_home += held != NONE ? 3 : -1;
     if (line->latch != NONE) follow_latch(line->latch);
 }
 
@@ -138,7 +149,7 @@ static void on_access(Addr address, UWord bytes, UWord kind) {
 static Bool is_global(const Line *line) {
     UInt writers = 0;
     for (UInt word = 0; word < WORDS; word++) writers += __builtin_popcountll(line->writers[word]);
-    return 2 * writers > shards && line->latch == NONE && (line->home == NONE || line->home == SEVERAL);
+    return 2 * writers > shards && line->latch == NONE && (line->home == SEVERAL || line->at_home <= 0);
 }
 
 // A write keeps a line busy as long as `ratio` reloads do.
@@ -156,16 +167,24 @@ static void sum_up(UWord ratio) {
     }
 }
 
-// Only the last two parts of each path.
-static void print_frame(UInt depth, DiEpoch at, Addr code, void *unused) {
-    const HChar *name, *last, *next;
-    if (!VG_(get_fnname)(at, code, &name)) return;
-    for (last = name; (next = VG_(strstr)(last, "::")); last = next + 2) name = last;
-    VG_(printf)("%s%s", depth ? " < " : " ", name);
+// Prints the functions at an address, inlined ones too, apart from the libraries' and without their paths.
+static void print_frame(UInt depth, DiEpoch at, Addr code, void *printed) {
+    InlIPCursor *inlined = VG_(new_IIPC)(at, code);
+    do {
+        const HChar *name = VG_(strchr)(VG_(describe_IP)(at, code, inlined), ' ') + 1, *next;
+        const HChar *place = VG_(strstr)(name, " (") ?: "", *file = VG_(strstr)(place, "/src/");
+        if (VG_(strstr)(place, "/library/") || VG_(strstr)(place, "/registry/") || *(UInt *)printed == SHOWN) continue;
+        for (const HChar *last = name; (next = VG_(strstr)(last, "::")) && next < place; last = next + 2) name = last;
+        VG_(printf)("%s", (*(UInt *)printed)++ ? " < " : " ");
+        while (*name && name != place) VG_(printf)("%c", *name++);
+        if (file) VG_(printf)(" (%s", file + 5);
+    } while (VG_(next_IIPC)(inlined));
+    VG_(delete_IIPC)(inlined);
 }
 
 static void print_code(ExeContext *code) {
-    if (code) VG_(apply_ExeContext)(print_frame, NULL, code);
+    UInt printed = 0;
+    if (code) VG_(apply_ExeContext)(print_frame, &printed, code);
     VG_(printf)("\n");
 }
 
@@ -189,6 +208,13 @@ static void explain(Bool wants_lines) {
     if (wants_lines) {
         explain_lines("The busiest global lines, each with one of its writers:", True);
         explain_lines("The busiest other lines, apart from the latches:", False);
+        Moves all = counts.partitions[watched - 1].moves;
+        VG_(printf)("The code that moves most lines in the busiest partition's stays:\n");
+        for (UInt at = 0; at < SITES_MAX && sites[at].code; at++) {
+            if (40 * (10 * sites[at].scattered + sites[at].adjacent) < 10 * all.scattered + all.adjacent) continue;
+            VG_(printf)("- %u scattered, %u adjacent:", sites[at].scattered, sites[at].adjacent);
+            print_code(sites[at].code);
+        }
     }
     VG_(printf)("The longest stay, of %llu instructions, at even steps:\n", counts.longest_stay);
     for (UInt at = 1; at < longest.count; at += 1 + longest.count / SHOWN) VG_(printf)("-"), print_code(longest.at[at]);
@@ -199,7 +225,7 @@ static Bool on_request(ThreadId thread, UWord *words, UWord *result) {
     Page *page;
     switch (words[0]) {
     case START:
-        is_on = True, explains = first;
+        is_on = True, explains = first, watched = explains ? second + 1 : NONE;
         stack_top = VG_(thread_get_stack_max)(thread), stack_bytes = VG_(thread_get_stack_size)(thread);
         VG_(discard_translations_safely)(0x1000, ~(SizeT)0xfff, "tracer");
         break;
@@ -210,6 +236,7 @@ static Bool on_request(ThreadId thread, UWord *words, UWord *result) {
         break;
     case RESET:
         VG_(memset)(&counts, 0, sizeof counts);
+        VG_(memset)(sites, 0, sizeof sites);
         FOR_EACH_LINE(line) line->writes = line->reloads = line->atomics = 0;
         break;
     case SWITCH:

@@ -105,8 +105,11 @@ fn ask(_: Request, _: usize, _: usize) -> usize {
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
 
 /// Follows the lines from now on, which makes everything some ten times slower.
-pub fn start(cluster: &Cluster, explains: bool) {
-    assert_eq!(ask(Request::Start, explains.into(), 0), size_of::<Counts>(), "this must run under tracer.c");
+///
+/// `explain` needs a partition to be `watched`.
+pub fn start(cluster: &Cluster, watched: Option<usize>) {
+    let answer = ask(Request::Start, watched.is_some().into(), watched.unwrap_or(0));
+    assert_eq!(answer, size_of::<Counts>(), "this must run under tracer.c");
     for partition in 0..cluster.shards() {
         ask(Request::AddLatch, ptr::from_ref(cluster.shared.partitions.get(partition).latch()).addr(), 0);
     }
@@ -228,6 +231,7 @@ impl Tracer {
                 .env("VALGRIND_LIB", self.0.path())
                 .env("GLIBC_TUNABLES", TUNABLES)
                 .args(["--tool=tracer", "--quiet", "--num-callers=8", "--vgdb=no"])
+                .args(["--read-inline-info=yes", "--fullpath-after="])
                 .arg(std::env::current_exe()?)
                 .arg(case)
                 .args(arguments),
