@@ -109,9 +109,12 @@ fn beside_slow_readers(program: &Program, length: Duration) {
         let (mut writer, value) = (server.client(), vec![b'v'; readers.value_bytes]);
         let keys: Vec<_> = (0..readers.values.0).map(|id| id.to_string()).collect();
         keys.iter().for_each(|key| writer.set(key, &value));
+        // Half of the clients ask first for the newest values, which are in RAM.
+        let orders = [keys.clone(), keys.iter().rev().cloned().collect()];
+        let read = |number: usize, end| readers.read(&server, &orders[number % 2], end);
         let (end, mut slowest) = (Instant::now() + length, Duration::ZERO);
         let cut_short = thread::scope(|scope| {
-            let clients = scope.spawn(|| in_parallel(readers.clients, |_| readers.read(&server, &keys, end)));
+            let clients = scope.spawn(|| in_parallel(readers.clients, |number| read(number, end)));
             for key in keys.iter().cycle().take_while(|_| Instant::now() < end) {
                 thread::sleep(Duration::from_millis(5));
                 let started = Instant::now();
@@ -131,6 +134,8 @@ impl SlowReaders {
     /// Whether the reply was whole.
     fn read(&self, server: &Server, keys: &[String], slow_until: Instant) -> bool {
         let mut client = server.client();
+        // After short replies, a round takes the most keys.
+        (0..4).for_each(|_| _ = client.get("missing"));
         client.send(format!("get {}\r\nquit\r\n", keys[..self.values.1].join(" ")));
         let (mut stream, mut received) = (client.into_stream(), 0);
         let mut skip =

@@ -4,6 +4,7 @@
 //! that is given a large reply gets a `TCP_NOTSENT_LOWAT`, until its client has shown that it reads.
 
 use std::collections::BTreeMap;
+use std::mem;
 
 use socket2::Socket;
 
@@ -13,26 +14,46 @@ use crate::sys::socket::unsent_len;
 /// What the sockets of all shards may hold before they are limited, and the least for one shard.
 const SERVER_BYTES: usize = 64 << 20;
 const SHARD_BYTES_MIN: usize = 8 << 20;
-const LIMIT_BYTES: u32 = 128 << 10;
-/// Smaller sends are left alone, so a client can still write a long pipeline before it reads any reply.
-pub const SEND_BYTES_MIN: usize = 8 << 10;
+const LIMIT_BYTES: usize = 128 << 10;
+/// Smaller sends are left alone, so a client can still write a long pipeline of sets before it reads any reply.
+pub const SEND_BYTES_MIN: usize = 4 << 10;
 /// A socket that takes this much under its limit has a client that reads.
 const READER_BYTES: usize = 4 << 20;
 /// Such a socket is limited again if it is found to hold this much.
 const READER_UNSENT_BYTES_MAX: usize = 1 << 20;
 const MEASURE_EVERY_MICROS: u64 = 100_000;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {
+    #[default]
     Unlimited,
-    Limited { taken_bytes: usize },
+    Limited {
+        taken_bytes: usize,
+    },
     Reader,
+}
+
+#[derive(Default)]
+struct Sender {
+    state: State,
+    /// What its socket held when it was last asked, and has taken since.
+    unsent_bytes_max: usize,
+}
+
+impl Sender {
+    fn set_state(&mut self, state: State, socket: &Socket) {
+        let is_limited = |state| matches!(state, State::Limited { .. });
+        if is_limited(mem::replace(&mut self.state, state)) != is_limited(state) {
+            // Zero is the system's default. It fails for a Unix socket, whose buffer is small anyway.
+            _ = socket.set_tcp_notsent_lowat(if is_limited(state) { LIMIT_BYTES as u32 } else { 0 });
+        }
+    }
 }
 
 pub struct UnsentReplies {
     bytes_max: usize,
-    /// The sockets that may hold some, or that have been limited.
-    sockets: BTreeMap<ConnectionId, State>,
+    /// The connections that have had a large send.
+    senders: BTreeMap<ConnectionId, Sender>,
     /// What they have taken since they were last asked how much they hold.
     unmeasured_bytes: usize,
     measure_at: u64,
@@ -42,7 +63,7 @@ pub struct UnsentReplies {
 impl UnsentReplies {
     pub fn new(shards: usize) -> Self {
         let bytes_max = (SERVER_BYTES / shards).max(SHARD_BYTES_MIN);
-        Self { bytes_max, sockets: BTreeMap::new(), unmeasured_bytes: 0, measure_at: 0, is_congested: false }
+        Self { bytes_max, senders: BTreeMap::new(), unmeasured_bytes: 0, measure_at: 0, is_congested: false }
     }
 
     #[inline]
@@ -52,24 +73,20 @@ impl UnsentReplies {
 
     /// Call it before a large send, if the shard is congested.
     pub fn limit(&mut self, id: ConnectionId, socket: &Socket) {
-        let state = self.sockets.entry(id).or_insert(State::Unlimited);
-        match *state {
-            State::Unlimited => {
-                set_limit(socket, LIMIT_BYTES);
-                *state = State::Limited { taken_bytes: 0 };
-            }
-            State::Limited { taken_bytes: READER_BYTES.. } => {
-                set_limit(socket, 0);
-                *state = State::Reader;
-            }
+        let sender = self.senders.entry(id).or_default();
+        match sender.state {
+            State::Unlimited => sender.set_state(State::Limited { taken_bytes: 0 }, socket),
+            State::Limited { taken_bytes: READER_BYTES.. } => sender.set_state(State::Reader, socket),
             _ => {}
         }
     }
 
     /// Call it after a large send.
     pub fn note_taken(&mut self, id: ConnectionId, bytes: usize) {
+        let sender = self.senders.entry(id).or_default();
         self.unmeasured_bytes += bytes;
-        if let State::Limited { taken_bytes } = self.sockets.entry(id).or_insert(State::Unlimited) {
+        sender.unsent_bytes_max += bytes;
+        if let State::Limited { taken_bytes } = &mut sender.state {
             *taken_bytes += bytes;
         }
     }
@@ -79,40 +96,36 @@ impl UnsentReplies {
         self.unmeasured_bytes >= self.bytes_max / 4 || self.is_congested && now_micros >= self.measure_at
     }
 
+    /// Asks only the sockets that may hold half a limit or more, so that a busy server makes few calls.
     pub fn measure<'a>(&mut self, now_micros: u64, socket_of: impl Fn(ConnectionId) -> Option<&'a Socket>) {
         let mut total = 0;
-        self.sockets.retain(|&id, state| {
-            let bytes = socket_of(id).map_or(0, unsent_len);
-            total += bytes;
-            if *state == State::Reader && bytes > READER_UNSENT_BYTES_MAX {
-                *state = State::Unlimited;
-            }
-            bytes > 0 || *state != State::Unlimited
-        });
+        for (&id, sender) in self.senders.iter_mut().filter(|(_, it)| it.unsent_bytes_max >= LIMIT_BYTES / 2)
+        {
+            sender.unsent_bytes_max = socket_of(id).map_or(0, unsent_len);
+            total += sender.unsent_bytes_max;
+        }
+        let was_congested = self.is_congested;
+        self.is_congested = total >= if was_congested { self.bytes_max / 2 } else { self.bytes_max };
         (self.unmeasured_bytes, self.measure_at) = (0, now_micros + MEASURE_EVERY_MICROS);
-        if total >= self.bytes_max {
-            self.is_congested = true;
-        } else if self.is_congested && total < self.bytes_max / 2 {
-            self.is_congested = false;
-            for (&id, state) in &mut self.sockets {
-                lift(std::mem::replace(state, State::Unlimited), socket_of(id));
-            }
+        if !(was_congested || self.is_congested) {
+            return;
+        }
+        for (socket, sender) in self.senders.iter_mut().filter_map(|(&id, it)| Some((socket_of(id)?, it))) {
+            let state = match (sender.state, sender.unsent_bytes_max) {
+                _ if !self.is_congested => State::Unlimited,
+                (State::Unlimited, LIMIT_BYTES..) | (State::Reader, READER_UNSENT_BYTES_MAX..) => {
+                    State::Limited { taken_bytes: 0 }
+                }
+                (state, _) => state,
+            };
+            sender.set_state(state, socket);
         }
     }
 
     /// Call it before a socket is closed or handed over.
     pub fn forget(&mut self, id: ConnectionId, socket: Option<&Socket>) {
-        self.sockets.remove(&id).into_iter().for_each(|state| lift(state, socket));
+        if let Some((mut sender, socket)) = self.senders.remove(&id).zip(socket) {
+            sender.set_state(State::Unlimited, socket);
+        }
     }
-}
-
-fn lift(state: State, socket: Option<&Socket>) {
-    if let (State::Limited { .. }, Some(socket)) = (state, socket) {
-        set_limit(socket, 0);
-    }
-}
-
-/// Zero is the system's default. It fails for a Unix socket, whose buffer is small anyway.
-fn set_limit(socket: &Socket, bytes: u32) {
-    _ = socket.set_tcp_notsent_lowat(bytes);
 }
