@@ -22,7 +22,7 @@ const REGISTERED_BYTES: usize = 256 << 10;
 /// Beyond this no more rounds start in a turn.
 const FULL_BYTES: usize = 192 << 10;
 /// Beyond this a turn sends no more large replies, so that copying them delays no small one for long.
-const SEND_BYTES_MAX: usize = 1 << 20;
+const SEND_BYTES_MAX: usize = 4 << 20;
 const LARGE_REPLY_BYTES: usize = 32 << 10;
 const MAPPED_BYTES: usize = 2 << 20;
 /// Rounds that have started finish, whatever their replies turn out to weigh.

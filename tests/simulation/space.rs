@@ -94,20 +94,21 @@ fn ask_patiently(cluster: &mut Cluster, disk: &mut Disk, client: Client, request
 
 #[test]
 fn without_evictions_the_room_of_scattered_deletes_is_used_at_once_and_nothing_is_lost() {
-    for (len, devices) in [(1_000, 1), (20_000, 1), (20_000, 2)] {
+    for (len, devices, one_in) in [(1_000, 1, 2), (20_000, 1, 2), (20_000, 2, 2), (1_000, 2, 10)] {
         let config = Config { memory_bytes: 4 << 20, evictions: false, ..Config::default() };
         let plan = DiskPlan { devices, extents_each: 16, slot_bytes: 256 << 10, ..DiskPlan::default() };
         let (mut cluster, mut disk) = cluster_with_disk(config, 2, plan);
         let (client, value, mut held, mut next) = (cluster.open(0), "v".repeat(len), Vec::new(), 0);
         let mut ask = |request: String| ask_patiently(&mut cluster, &mut disk, client, &request);
+        let mut full = 0;
         for _ in 0..4 {
-            let before = held.len();
             while ask(format!("set {next} 0 0 {len}\r\n{value}\r\n")) == b"STORED\r\n" {
                 held.push(next);
                 next += 1;
             }
-            assert!(held.len() > before * 3 / 2, "only {} of {len} bytes, from {before}", held.len());
-            let mut is_deleted = [true, false].into_iter().cycle();
+            full = full.max(held.len());
+            assert!(held.len() > full - full / one_in / 2, "{} of {full} fit, at {len} bytes", held.len());
+            let mut is_deleted = (0..).map(|place| place % one_in == 0);
             for key in held.extract_if(.., |_| is_deleted.next().unwrap()) {
                 assert_eq!(ask(format!("delete {key}\r\n")), b"DELETED\r\n");
             }

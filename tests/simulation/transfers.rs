@@ -137,14 +137,14 @@ fn a_steady_reader_keeps_values_that_were_deleted_and_one_that_has_stopped_does_
 fn a_turn_sends_a_bounded_part_of_a_crowds_large_replies_and_every_small_one() {
     let (mut cluster, writer) = start(64, false);
     assert_eq!(cluster.ask(writer, &set("large", 300_000)), b"STORED\r\n");
-    let (readers, newcomer): (Vec<_>, _) = ((0..100).map(|_| cluster.open(0)).collect(), cluster.open(0));
+    let (readers, newcomer): (Vec<_>, _) = ((0..98).map(|_| cluster.open(0)).collect(), cluster.open(0));
     readers.iter().for_each(|&reader| cluster.send(reader, b"get large\r\n"));
     cluster.send(newcomer, b"mn\r\n");
-    for _ in 0..25 {
+    for _ in 0..7 {
         let before = cluster.bytes_written;
         assert!(cluster.turn(0));
         assert_eq!(cluster.replies(newcomer), b"MN\r\n");
-        assert!((1_200_000..1_210_000).contains(&(cluster.bytes_written - before)));
+        assert!((4_200_000..4_210_000).contains(&(cluster.bytes_written - before)));
     }
     assert!(readers.iter().all(|&reader| cluster.replies(reader).ends_with(b"x\r\nEND\r\n")));
 }

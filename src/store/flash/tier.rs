@@ -28,6 +28,8 @@ const QUEUED_BUFFERS_EACH_MIN: usize = 2;
 const STALL_MICROS: u64 = 1_000_000;
 /// When no write has succeeded for this long, stubs are no longer worth their RAM.
 const FAILED_MICROS: u64 = 60_000_000;
+/// Under `-M`, an extent with this much garbage is compacted before a write is refused.
+const GARBAGE_PERCENT_WHEN_FULL: u64 = 5;
 const NOT_BLOCKED: u64 = u64::MAX;
 const NO_VICTIM: u64 = u64::MAX;
 const NO_PANIC: &str = "a panic aborts the process";
@@ -334,6 +336,8 @@ impl Flash {
             .min_by_key(preference)?;
         if !self.fits(log, device, len) {
             let number = self.extents.open(device)?;
+            // With fewer free, less garbage may be worth compacting.
+            self.lacks_victim.store(false, Relaxed);
             self.close_extent(log, device);
             self.set_open(log, device, OpenExtent { number, filled_bytes: 0, value_bytes: 0 });
             self.wake_writers();
@@ -422,7 +426,10 @@ impl Flash {
     }
 
     fn has_enough_garbage(&self, extent: ExtentStatus) -> bool {
-        let percent = 100 - u64::from(self.tuning.get(Setting::LivePercentMax));
+        let percent = match !self.evicts && self.total_free_count() <= 1 {
+            true => GARBAGE_PERCENT_WHEN_FULL,
+            false => 100 - u64::from(self.tuning.get(Setting::LivePercentMax)),
+        };
         extent.garbage_bytes() >= self.layout.extent_bytes() as u64 * percent / 100
     }
 
