@@ -89,6 +89,8 @@ pub struct Flash {
     blocked_since: AtomicU64,
     /// When a write first failed since the last that succeeded.
     failing_since: AtomicU64,
+    /// The length of the last new value that needed a new batch. If it was refused, it will be offered again.
+    last_spill_bytes: AtomicUsize,
     victim: AtomicU64,
     /// Makes one thread choose at a time.
     planning: Mutex<()>,
@@ -127,6 +129,7 @@ impl Flash {
             generation: AtomicU32::new(0),
             blocked_since: AtomicU64::new(NOT_BLOCKED),
             failing_since: AtomicU64::new(u64::MAX),
+            last_spill_bytes: AtomicUsize::new(0),
             victim: AtomicU64::new(NO_VICTIM),
             planning: Mutex::new(()),
             rescue_bytes: AtomicUsize::new(0),
@@ -231,12 +234,18 @@ impl Flash {
             let has_given_up = now_micros.saturating_sub(self.failing_since.load(Relaxed)) > FAILED_MICROS;
             Err(if has_given_up || self.is_closed.load(Relaxed) { Refusal::Failed } else { Refusal::Stalled })
         } else if self.are_queues_longer(self.queued_bytes_max, now_micros)
-            || purpose == Purpose::Spill && (self.free_count(now_micros) == 0 || self.is_full())
+            || purpose == Purpose::Spill && !self.has_extent_for_spills(now_micros)
         {
             Err(self.refuse(now_micros))
         } else {
             Ok(())
         }
+    }
+
+    fn has_extent_for_spills(&self, now_micros: u64) -> bool {
+        let is_any_open = || self.writable(now_micros).any(|device| self.devices[device].room_bytes() > 0);
+        let may_open = || !self.would_crowd_out_rewrites(self.last_spill_bytes.load(Relaxed), now_micros);
+        self.free_count(now_micros) > 0 && !self.is_full() && (is_any_open() || may_open())
     }
 
     fn refuse(&self, now_micros: u64) -> Refusal {
@@ -312,6 +321,7 @@ impl Flash {
     /// Chooses the device for the next batch, and returns its open extent.
     fn find_room(&self, log: &mut Log, len: usize, purpose: Purpose, now_micros: u64) -> Option<OpenExtent> {
         if purpose == Purpose::Spill {
+            self.last_spill_bytes.store(len, Relaxed);
             // Another shard has just taken the last, and now only rewrites are let in.
             if self.free_count(now_micros) == 0 {
                 return None;
@@ -613,12 +623,17 @@ impl Flash {
         let mut inherited = self.inherited.get().cloned().unwrap_or_default();
         inherited.retain(|_| self.is_inheriting.load(Relaxed));
         inherited.sort_by_key(|&number| Reverse(self.extents.status(number).sequence));
+        // A shorter rest would only make a tier that is full take a round of writes for which it has no room.
+        let filled_bytes_max = self.layout.extent_bytes() / 100 * (100 - GARBAGE_PERCENT_WHEN_FULL as usize);
         let mut may_reopen: Vec<_> = log.open.iter().map(Option::is_none).collect();
         for number in inherited {
             let (device, filled_bytes) =
                 (self.layout.device_of(number), self.extents.end_inheritance(number));
             let is_unflushed = self.extents.status(number).sequence > log.flushed_sequence;
-            if std::mem::take(&mut may_reopen[device]) && is_unflushed && filled_bytes > 0 {
+            if std::mem::take(&mut may_reopen[device])
+                && is_unflushed
+                && (1..=filled_bytes_max).contains(&filled_bytes)
+            {
                 self.extents.reopen(number);
                 self.set_open(log, device, OpenExtent { number, filled_bytes, value_bytes: filled_bytes });
             } else {
