@@ -446,8 +446,8 @@ impl Connection {
     pub fn end_round(&mut self, cx: &mut Context) {
         self.learn_reply_len(0);
         (self.state, self.last_active) = (State::Idle, cx.now.micros);
-        self.end_wait(cx);
         if !self.has_more_reply {
+            self.end_wait(cx);
             cx.latency.record(mem::take(&mut self.kinds), cx.now.micros - self.round_started);
         }
     }

@@ -386,8 +386,10 @@ impl Flash {
             return false;
         }
         let Some(victim) = self.current_victim() else {
-            // Unless one of these holds, `plan` is about to choose one, or under -M will when it can.
-            return !(self.evicts && self.is_inheriting.load(Relaxed) || self.is_any_draining(now_micros));
+            // Under -M it is kept until there is one. Otherwise `plan` is about to choose one, unless an
+            // extent will be free without that.
+            let is_inheriting = self.is_inheriting.load(Relaxed);
+            return if is_inheriting { !self.evicts } else { !self.is_any_draining(now_micros) };
         };
         let live_bytes = self.extents.status(victim.extent).live_bytes as usize;
         let to_rewrite = if victim.evicts { live_bytes.min(self.rescue_bytes_max()) } else { live_bytes };
