@@ -142,7 +142,7 @@ struct Flags {
     /// Poll for work this long before sleeping [default: 0]
     #[arg(long, value_name = "MICROSECONDS", help_heading = SHARDS)]
     spin: Option<String>,
-    /// Read even the hottest keys from their partition, and keep no copies
+    /// Read even the hottest keys inside their partition, and keep no hot table
     #[arg(long, help_heading = SHARDS)]
     no_hot_copies: bool,
     /// Send every request for another shard's key to that shard, rather than run it on the spot

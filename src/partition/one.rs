@@ -48,6 +48,12 @@ impl<M: Send> Partition<M> {
         self.hot_table.as_deref()
     }
 
+    /// Whether its hot table probably has the key.
+    #[inline(always)]
+    pub fn may_publish(&self, hash: u64) -> bool {
+        self.hot_table().is_some_and(|table| table.locate(hash).is_some())
+    }
+
     /// Starts loading the key's place in the index.
     #[inline(always)]
     pub fn prefetch_index(&self, hash: u64) {

@@ -25,7 +25,7 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-pub use client::Endpoint;
+pub use client::{BULK_READ_BYTES, Endpoint};
 pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use message::{Message, Requester, Task, TaskResult};
@@ -73,7 +73,7 @@ impl Shard {
             number,
             shared: Arc::clone(shared),
             cx: Context::new(number, now, config),
-            clients: Clients::new(config, pool, shared.accounts.clone()),
+            clients: Clients::new(number, config, pool, shared.accounts.clone()),
             router: Router::new(number, partitions, pool, config),
             staged: Staged::default(),
             output: Output::new(),

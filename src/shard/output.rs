@@ -112,6 +112,12 @@ impl Output {
         self.len > FULL_BYTES
     }
 
+    /// Whether `commit_copied` may be given pages. Deferred replies come back into the buffer later.
+    #[inline]
+    pub(super) fn has_room_for_pages(&self) -> bool {
+        self.len + self.deferred.len() <= FULL_BYTES
+    }
+
     /// Where the next reply is rendered, to be followed by `commit`.
     #[inline(always)]
     pub(super) fn room(&mut self) -> &mut ReplyBuffer {

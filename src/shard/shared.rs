@@ -190,7 +190,7 @@ impl Shared {
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),
-            transit_bytes: self.pool.transit.bytes() + self.pool.long_lines.bytes(),
+            transit_bytes: self.pool.transit.all_bytes() + self.pool.long_lines.bytes(),
             curve: self.pool.curve(),
             flash: self.pool.flash().map(|flash| flash.status(now.micros)),
         }

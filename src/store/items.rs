@@ -186,6 +186,16 @@ impl Items {
         self.log.frames_mut().trim(keep, &mut self.scratch);
     }
 
+    /// See [`Index::note_return`].
+    pub fn note_return(&mut self, slice_before: usize, hash: u64, address: Address) {
+        self.index.note_return(slice_before, hash, address);
+    }
+
+    /// Whether a chore keeps its memory from shrinking.
+    pub fn is_being_touched(&mut self) -> bool {
+        self.log.frames_mut().arena_mut().is_being_touched() || self.index.arena_mut().is_being_touched()
+    }
+
     pub fn trim_index(&mut self) {
         self.index.trim();
     }
@@ -241,7 +251,7 @@ impl Items {
         let is_new = |found: &Found| found.header.expiry > second && !found.header.is(PUBLISHED);
         let Some(found) = self.find(key).filter(is_new) else { return };
         let item = self.view(&found).0.without_value();
-        if let Some(slot) = self.hot.as_mut().and_then(|hot| hot.choose_slot(key, &item, second)) {
+        if let Some(slot) = self.hot.as_mut().and_then(|hot| hot.choose_slot(key, &item)) {
             self.withdraw_slot(slot);
             self.hot_table().inspect(|table| table.claim(slot, key.hash, second));
             self.write_slot(slot, found);
@@ -259,15 +269,15 @@ impl Items {
     #[inline(always)]
     fn write_through(&mut self, old: &Found, address: Address) {
         if old.header.is(PUBLISHED) {
-            self.republish(old.hash, address);
+            self.republish(old.hash, address, old.header.is(FETCHED));
         }
     }
 
     #[inline(never)]
-    fn republish(&mut self, hash: u64, address: Address) {
+    fn republish(&mut self, hash: u64, address: Address, was_read: bool) {
         let (mut found, slot) = (self.at(hash, address), self.slot_of(hash).1);
         let (item, bytes) = (self.view(&found).0.without_value(), record::key(self.log.record(address)));
-        if self.hot.as_mut().is_some_and(|hot| hot.keeps(slot, Key { bytes, hash }, &item)) {
+        if self.hot.as_mut().is_some_and(|hot| hot.keeps(slot, Key { bytes, hash }, &item, was_read)) {
             return self.write_slot(slot, found);
         }
         self.slot_of(hash).0.clear(slot);
@@ -661,7 +671,7 @@ impl Items {
     /// Lists the live items for one slice of work on a segment, and starts loading their places in the index.
     #[inline]
     pub fn list_slice(&self, cursor: &mut Cursor, end: u32, listed: &mut Vec<Found>) {
-        const ITEMS_MAX: usize = 32;
+        const ITEMS_MAX: usize = 24;
         const BYTES_MAX: usize = 16 << 10;
         let mut bytes = 0;
         for (address, _) in self.log.live_from(cursor).take_while(|(at, _)| at.offset() < end as usize) {

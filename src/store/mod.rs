@@ -35,6 +35,7 @@ pub use journal::Lease;
 pub use log::record::HEADER_BYTES;
 pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
+pub use memory::page_cache::PageCache;
 pub use memory::pool::Pool;
 pub use memory::transit::{Pass, Transit};
 pub use portable::Portable;

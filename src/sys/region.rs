@@ -135,6 +135,10 @@ impl Region {
         Untouched { reservation: Arc::clone(&self.reservation), range: start..self.len }
     }
 
+    pub fn is_being_touched(&self) -> bool {
+        Arc::strong_count(&self.reservation) > 1
+    }
+
     /// Gives the memory above `len` back to the system. False while a part is [`Untouched`].
     #[must_use]
     pub fn shrink(&mut self, len: usize) -> bool {

@@ -49,6 +49,8 @@ pub enum Completion {
         data: Filled,
         goes_on: bool,
     },
+    /// The socket of an `await_input` has some, or has ended.
+    Readable(Tag),
     /// The receive has ended for want of buffers, or was interrupted. Start another.
     Interrupted(Tag),
     /// The stream has ended or is broken.
@@ -246,6 +248,11 @@ impl Ring {
         self.push_unborrowed(receive.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE | tag);
     }
 
+    /// A receive that takes nothing, for a caller that then reads the socket itself.
+    pub fn await_input(&mut self, socket: RawFd, tag: Tag) {
+        self.push_unborrowed(opcode::PollAdd::new(Fd(socket), libc::POLLIN as u32).build(), RECEIVE | tag);
+    }
+
     /// Completes once, when the descriptor has one of `events` or an error, or its peer has half-closed.
     pub fn poll(&mut self, descriptor: RawFd, tag: Tag, events: i16) {
         self.push_unborrowed(opcode::PollAdd::new(Fd(descriptor), events as u32).build(), POLL | tag);
@@ -393,6 +400,7 @@ impl Ring {
                                 goes_on: cqueue::more(entry.flags()),
                             });
                         }
+                        None if result > 0 => done.push(Completion::Readable(tag)),
                         unused => {
                             unused.into_iter().for_each(|data| self.buffers.give_back(data));
                             let may_retry = matches!(

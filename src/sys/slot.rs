@@ -44,6 +44,10 @@ impl<'a> Slot<'a> {
         self.buffer_words
     }
 
+    pub fn len_words(self) -> usize {
+        usize::from(self.state.load(Relaxed) as u16)
+    }
+
     /// It counts the writes. Only the writer may rely on it.
     pub fn version(self) -> u64 {
         self.state.load(Relaxed) >> LEN_BITS
@@ -57,9 +61,7 @@ impl<'a> Slot<'a> {
         let (buffer, mut len) = (self.buffer(version), 0);
         for part in parts {
             let (words, rest) = part.as_chunks();
-            for (target, word) in buffer[len..len + words.len()].iter().zip(words) {
-                target.store(u64::from_le_bytes(*word), Relaxed);
-            }
+            store_words(&buffer[len..len + words.len()], words);
             len += words.len();
             if !rest.is_empty() {
                 buffer[len].store(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
@@ -76,14 +78,35 @@ impl<'a> Slot<'a> {
     pub fn read(self, copy: &mut [Word]) -> Option<u64> {
         let state = self.state.load(SeqCst);
         let (version, len) = (state >> LEN_BITS, usize::from(state as u16));
-        for (index, (word, source)) in copy.iter_mut().zip(&self.buffer(version)[..len]).enumerate() {
-            *word = source.load(Relaxed).to_le_bytes();
-            if index == len / 2 {
-                preemption::point();
-            }
-        }
+        let count = len.min(copy.len());
+        // Only so that the simulation can stall a reader halfway.
+        let half = if cfg!(debug_assertions) { count / 2 } else { 0 };
+        load_words(&self.buffer(version)[..half], &mut copy[..half]);
+        preemption::point();
+        load_words(&self.buffer(version)[half..count], &mut copy[half..count]);
         fence(Acquire);
         let writes = self.version().wrapping_sub(version);
         (len > 0 && writes < BUFFERS as u64 - 1).then_some(version)
     }
+}
+
+/// The compiler unrolls no loop over atomics by itself.
+const UNROLLED: usize = 8;
+
+#[inline(always)]
+fn store_words(targets: &[AtomicU64], words: &[Word]) {
+    let store = |(target, word): (&AtomicU64, &Word)| target.store(u64::from_le_bytes(*word), Relaxed);
+    let ((targets, last_targets), (words, last_words)) =
+        (targets.as_chunks::<UNROLLED>(), words.as_chunks::<UNROLLED>());
+    targets.iter().zip(words).for_each(|(targets, words)| targets.iter().zip(words).for_each(store));
+    last_targets.iter().zip(last_words).for_each(store);
+}
+
+#[inline(always)]
+fn load_words(sources: &[AtomicU64], words: &mut [Word]) {
+    let load = |(source, word): (&AtomicU64, &mut Word)| *word = source.load(Relaxed).to_le_bytes();
+    let ((sources, last_sources), (words, last_words)) =
+        (sources.as_chunks::<UNROLLED>(), words.as_chunks_mut::<UNROLLED>());
+    sources.iter().zip(words).for_each(|(sources, words)| sources.iter().zip(words).for_each(load));
+    last_sources.iter().zip(last_words).for_each(load);
 }

@@ -186,7 +186,7 @@ fn check_afterwards(mut cluster: Cluster, options: Options) {
         assert!(replies == BYSTANDER_HEARS, "{}", replies.escape_ascii());
     }
     drop(cluster);
-    assert_eq!(pool.transit.bytes() + pool.long_lines.bytes(), 0, "a transfer is still charged");
+    assert_eq!(pool.transit.all_bytes() + pool.long_lines.bytes(), 0, "a transfer is still charged");
 }
 
 fn check_binary_frames(mut replies: &[u8]) {

@@ -86,7 +86,7 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
     let pool = Arc::clone(&cluster.shared.pool);
     for transit in [&pool.transit, &pool.long_lines] {
         assert_eq!(
-            (transit.bytes(), transit.flash_bytes(), transit.waiting()),
+            (transit.all_bytes(), transit.flash_bytes(), transit.waiting()),
             (0, 0, 0),
             "bytes in transit, and transfers that wait"
         );

@@ -62,6 +62,41 @@ fn a_key_that_is_mostly_written_leaves_the_table() {
     let hot_reads = cluster.total(Event::HotRead);
     ask_alone(&mut cluster, client, &traffic);
     assert_eq!(cluster.total(Event::HotRead), hot_reads);
+    ask_alone(&mut cluster, client, &gets(&key, 1_000));
+    assert!(cluster.total(Event::HotRead) > hot_reads + 400, "it does not come back");
+}
+
+#[test]
+fn the_busiest_of_many_partitions_gets_few_of_a_skewed_loads_requests() {
+    const SHARDS: usize = 64;
+    let weights = (1..=20_000).map(|rank: i32| f64::from(rank).powf(-1.2));
+    let sums: Vec<_> =
+        weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect();
+    for always_forward in [false, true] {
+        let mut cluster = Cluster::new(Config { always_forward, ..Config::default() }, SHARDS, 1);
+        let clients: Vec<_> = (0..4 * SHARDS).map(|number| cluster.open(number % SHARDS)).collect();
+        cluster.ask(clients[0], sets(0..sums.len(), 0, 100).as_bytes());
+        let (mut random, mut before) = (fastrand::Rng::with_seed(1), Vec::new());
+        let inside = |cluster: &Cluster| {
+            Vec::from_iter((0..SHARDS).map(|n| cluster.shared.partitions.get(n).requests()))
+        };
+        for sweep in 0..200 {
+            if sweep == 100 {
+                before = inside(&cluster);
+            }
+            for &client in &clients {
+                let point = random.f64() * sums[sums.len() - 1];
+                let key = format!("key:{}", sums.partition_point(|&sum| sum < point));
+                let request =
+                    if random.u32(..100) == 0 { set(&key, &"w".repeat(100)) } else { gets(&key, 1) };
+                cluster.send(client, request.as_bytes());
+            }
+            cluster.run_until_asleep();
+        }
+        let busiest = inside(&cluster).iter().zip(before).map(|(now, before)| now - before).max().unwrap();
+        let share = busiest as f64 / (100 * clients.len()) as f64;
+        assert!(share < 0.015, "{share} with always_forward {always_forward}");
+    }
 }
 
 #[test]

@@ -126,3 +126,30 @@ fn a_file_that_hangs_stops_no_write_to_the_other() {
         assert_eq!(cluster.total(Event::Evicted) + cluster.total(Event::FlashRewriteLost), 0);
     }
 }
+
+#[test]
+fn copies_of_a_hot_value_between_replies_from_flash_fit_in_the_output() {
+    let config = Config { memory_bytes: 16 << 20, ..Config::default() };
+    let plan = DiskPlan { devices: 1, extents_each: 256, slot_bytes: 256 << 10, ..DiskPlan::default() };
+    let (mut cluster, mut disk) = cluster_with_disk(config, 8, plan);
+    let (client, value) = (cluster.open(0), "h".repeat(12_000));
+    let mut ask = |cluster: &mut Cluster, request: &[u8]| {
+        cluster.send(client, request);
+        cluster.run_until_asleep();
+        while disk.finish(cluster, &mut Rng::with_seed(0)) {
+            pass(cluster, 1000);
+        }
+        cluster.take_replies(client)
+    };
+    for id in 0..10_000 {
+        ask(&mut cluster, format!("set {id} 0 0 3000 noreply\r\n{}\r\n", "v".repeat(3_000)).as_bytes());
+    }
+    ask(&mut cluster, format!("set hot 0 0 12000\r\n{value}\r\n{}", "mg hot\r\n".repeat(3_000)).as_bytes());
+    let (hot_reads, flash_reads) = (cluster.total(Event::HotRead), cluster.total(Event::FlashWanted));
+    let keys: String = (0..16).map(|id| format!("{} {id}", " hot".repeat(15))).collect();
+    let replies = String::from_utf8(ask(&mut cluster, format!("get{keys}\r\n").as_bytes())).unwrap();
+    assert_eq!((replies.matches("VALUE ").count(), replies.matches(&value).count()), (256, 240));
+    assert!(
+        cluster.total(Event::HotRead) > hot_reads && cluster.total(Event::FlashWanted) == flash_reads + 16
+    );
+}

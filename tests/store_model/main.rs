@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use shardcached::base::counters::{Counters, Event};
-use shardcached::base::operation::{Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write};
+use shardcached::base::operation::{
+    Delete, Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write,
+};
 use shardcached::store::{Applied, Body, HotCopy, HotTable, Pool, Rules, Store, Verdict, Walk, WorkLeft};
 
 use self::choices::Choices;
@@ -336,4 +338,34 @@ fn an_append_that_may_create_does_so_when_making_room_evicts_its_item() {
         (rig.total(Event::Evicted), rig.slots[0].entry.take().map(|entry| entry.value)),
         (1, Some(value))
     );
+}
+
+#[test]
+fn a_walk_visits_an_item_that_appends_move_within_its_table() {
+    const KEYS: usize = 2_600;
+    let (set, append) =
+        (Op::Write(Write::default()), Op::Write(Write { mode: Mode::Append, ..Write::default() }));
+    for seed in 0..4 {
+        let mut rig = Rig::new(Shape { limit: 8 << 20, keys: KEYS, ..TINY }, seed);
+        (0..KEYS).for_each(|number| rig.apply(number, set, &Value::default()));
+        // The holes are where an item may land when it is put back.
+        (1..KEYS)
+            .step_by(2)
+            .for_each(|number| rig.apply(number, Op::Delete(Delete::default()), &Value::default()));
+        let (mut walk, mut visited) = (Walk::at(0), 0);
+        for slice in 0.. {
+            rig.stores[0].walk(&mut walk, |_, _| {
+                visited += 1;
+                Verdict::Keep
+            });
+            if walk.cursor().is_none() {
+                break;
+            }
+            let is_at_edge = |slot: &Slot| slot.hash as usize % 4_096 / 128 == slice;
+            let edge: Vec<_> =
+                (0..KEYS).step_by(2).filter(|&number| is_at_edge(&rig.slots[number])).collect();
+            edge.into_iter().for_each(|number| rig.apply(number, append, &Value(b"x"[..].into())));
+        }
+        assert_eq!(visited, KEYS / 2, "seed {seed}");
+    }
 }

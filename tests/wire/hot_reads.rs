@@ -188,3 +188,43 @@ fn no_hot_item_outlives_expiry() {
     };
     Scenario { changes: 2, ..Scenario::removal(let_expire) }.run();
 }
+
+#[test]
+fn the_busiest_of_64_partitions_runs_few_of_a_skewed_loads_requests() {
+    const KEYS: usize = 20_000;
+    const REQUESTS: usize = 64 * 1_000;
+    let weights = (1..=KEYS).map(|rank| (rank as f64).powf(-1.2));
+    let sums: Vec<_> =
+        weights.scan(0.0, |sum, weight| Some(std::mem::replace(sum, *sum + weight) + weight)).collect();
+    for route in [&[][..], &["--always-forward"]] {
+        let server = Server::start(&[&["-t", "64"], route].concat());
+        let (mut clients, value) = ([(); 64].map(|()| server.client()), "v".repeat(100));
+        clients[0].set_all((0..KEYS).map(|key| (key.to_string(), &value)));
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut play = |clients: &mut [Client]| {
+            for number in 0..REQUESTS / 50 {
+                let requests = (0..50).map(|_| {
+                    let point = random.f64() * sums[KEYS - 1];
+                    let key = sums.partition_point(|&sum| sum < point);
+                    if random.u32(..100) == 0 {
+                        format!("ms {key} 100\r\n{value}\r\n")
+                    } else {
+                        format!("mg {key}\r\n")
+                    }
+                });
+                let client = &mut clients[number % 64];
+                client.send(requests.collect::<String>());
+                assert_eq!(client.read_bytes(4 * 50), "HD\r\n".repeat(50).as_bytes());
+            }
+        };
+        play(&mut clients);
+        assert_eq!(clients[0].line("stats reset"), "RESET");
+        play(&mut clients);
+        let (stats, hot_reads) = (clients[0].stats_of("shards"), clients[0].stat("hot_copy_hits"));
+        let inside: Vec<_> =
+            (0..64).map(|number| stats.number(&format!("{number}:partition_requests"))).collect();
+        assert_eq!(inside.iter().sum::<u64>() + hot_reads, REQUESTS as u64);
+        println!("{route:?}: the busiest ran {} of {REQUESTS}", inside.iter().max().unwrap());
+        assert!(inside.iter().all(|&requests| requests < REQUESTS as u64 * 15 / 1_000), "{inside:?}");
+    }
+}

@@ -147,3 +147,33 @@ fn a_crowd_that_arrives_during_a_stop_is_served_in_full() {
         }
     });
 }
+
+#[test]
+fn pipelined_values_of_any_size_arrive_whole_and_in_order_up_to_a_half_close() {
+    on_one_shard(|server| {
+        std::thread::scope(|scope| {
+            for (seed, len_max) in [2_000, 12_000, 12_000, 70_000, 300_000].into_iter().enumerate() {
+                let (mut random, mut requests, mut replies) =
+                    (fastrand::Rng::with_seed(seed as u64), Vec::new(), Vec::new());
+                while requests.len() < 4 << 20 {
+                    let mut value = vec![0; random.usize(..len_max)];
+                    random.fill(&mut value);
+                    let (head, len) = (format!("set {seed} 0 0 {}\r\n", value.len()), value.len());
+                    requests.extend(
+                        [head.as_bytes(), &value, format!("\r\nmg {seed} v\r\n").as_bytes()].concat(),
+                    );
+                    replies.extend([format!("STORED\r\nVA {len}\r\n").as_bytes(), &value, b"\r\n"].concat());
+                }
+                let mut client = server.client();
+                let mut writer = Client::over(client.stream().try_clone().unwrap());
+                scope.spawn(move || {
+                    writer.send(requests);
+                    writer.stream().shutdown(Shutdown::Write).unwrap();
+                });
+                scope.spawn(move || {
+                    assert!(client.read_until_closed() == replies, "values of up to {len_max} bytes")
+                });
+            }
+        });
+    });
+}

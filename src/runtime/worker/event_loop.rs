@@ -260,6 +260,7 @@ impl Worker {
             self.datagrams.read(&mut self.shard, &mut self.inputs);
             self.polled_streams.read(&mut self.shard, &mut self.inputs, &self.poller, self.now.micros);
             if let Some(streams) = &mut self.ring_streams {
+                streams.read_bulk(&mut self.shard, &mut self.inputs);
                 streams.decrypt(&mut self.shard, &mut self.inputs, &self.poller);
             }
         }

@@ -1,7 +1,7 @@
 //! The connections that go through a shard's io_uring.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -16,7 +16,7 @@ use super::poller::{Poller, Source};
 use super::ring_tls::{Content, Received, RingTls};
 use super::table::Table;
 use crate::runtime::tls::{RECORD_BYTES_MAX, Session};
-use crate::shard::{ConnectionId, Output, Shard};
+use crate::shard::{BULK_READ_BYTES, ConnectionId, Output, Shard};
 use crate::sys::ring::{BUFFER_BYTES, BUFFERS, Completion, Filled, Ring, Tag};
 
 const POLLER_TAG: Tag = u32::MAX as Tag;
@@ -26,6 +26,8 @@ struct Stream {
     /// Ids and descriptors are used again; this tells a late completion from a current one.
     tag: Tag,
     is_receiving: bool,
+    /// It waits in `readable`.
+    is_readable: bool,
     awaits_room: bool,
 }
 
@@ -39,6 +41,8 @@ pub struct RingStreams {
     opened: u32,
     /// Connections whose receive is to be started.
     to_arm: VecDeque<ConnectionId>,
+    /// Connections that send so much at once that one large read beats many of the ring's buffers.
+    readable: VecDeque<ConnectionId>,
 }
 
 impl RingStreams {
@@ -48,9 +52,9 @@ impl RingStreams {
         let registered_bytes = ring.register(memory, len);
         let poller_descriptor = poller.as_raw_fd();
         ring.poll(poller_descriptor, POLLER_TAG, libc::POLLIN);
-        let (completions, streams, tls, marks, to_arm) = Default::default();
+        let (completions, streams, tls, marks, to_arm, readable) = Default::default();
         (
-            Self { ring, poller_descriptor, completions, streams, tls, marks, opened: 0, to_arm },
+            Self { ring, poller_descriptor, completions, streams, tls, marks, opened: 0, to_arm, readable },
             registered_bytes,
         )
     }
@@ -81,12 +85,13 @@ impl RingStreams {
         }
         self.opened = (self.opened + 1) % (1 << 24);
         let tag = u64::from(self.opened) << 32 | id as u64;
-        self.streams.insert(id, Stream { socket, tag, is_receiving: false, awaits_room: false });
+        self.streams
+            .insert(id, Stream { socket, tag, is_receiving: false, is_readable: false, awaits_room: false });
         self.to_arm.push_back(id);
     }
 
     pub fn close(&mut self, id: ConnectionId, poller: &Poller) {
-        let Stream { socket, tag, is_receiving, awaits_room } =
+        let Stream { socket, tag, is_receiving, awaits_room, .. } =
             self.streams.remove(id).expect("a connection closes once");
         if awaits_room {
             poller.deregister(&socket);
@@ -119,7 +124,7 @@ impl RingStreams {
 
     #[inline]
     pub fn has_input_to_fetch(&self) -> bool {
-        !self.to_arm.is_empty() || self.tls.has_received()
+        !self.to_arm.is_empty() || !self.readable.is_empty() || self.tls.has_received()
     }
 
     /// Starts only as many as there are buffers, or a crowd would run out again at once.
@@ -129,11 +134,20 @@ impl RingStreams {
         let mut direct_reads = DirectReads::default();
         for _ in 0..BUFFERS / 2 {
             let Some(id) = self.to_arm.pop_front() else { return };
-            let Some(stream) = self.streams.get_mut(id).filter(|stream| !stream.is_receiving) else {
+            let Some(stream) =
+                self.streams.get_mut(id).filter(|stream| !stream.is_receiving && !stream.is_readable)
+            else {
                 continue;
             };
             let (mut bytes_max, mut coming) = (shard.read_limit(id), 0);
-            if shard.can_fill_upload(id) && !self.tls.serves(id) {
+            if bytes_max == BULK_READ_BYTES && self.tls.serves(id) {
+                bytes_max = 2 * BUFFER_BYTES;
+            } else if bytes_max == BULK_READ_BYTES {
+                self.marks.lower(id, &stream.socket);
+                stream.is_receiving = true;
+                self.ring.await_input(stream.socket.as_raw_fd(), stream.tag);
+                continue;
+            } else if shard.can_fill_upload(id) && !self.tls.serves(id) {
                 if !direct_reads.is_full() {
                     direct_reads.read(id, &stream.socket, shard);
                 }
@@ -148,6 +162,33 @@ impl RingStreams {
                     false => self.ring.receive(socket, stream.tag, bytes_max),
                 }
             }
+        }
+    }
+
+    /// Reads once from each socket that is `readable`, for as long as `inputs` has room.
+    #[inline]
+    pub fn read_bulk(&mut self, shard: &mut Shard, inputs: &mut Inputs) {
+        let mut direct_reads = DirectReads::default();
+        // TLS connections come next, and get a share.
+        let room_min = BULK_READ_BYTES * (1 + usize::from(self.tls.has_received()));
+        for _ in 0..self.readable.len() {
+            let room = inputs.room();
+            let Some(id) = self.readable.pop_front_if(|_| room.len() >= room_min) else { return };
+            let Some(stream) = self.streams.get_mut(id).filter(|stream| stream.is_readable) else { continue };
+            stream.is_readable = false;
+            if shard.can_fill_upload(id) && !direct_reads.is_full() {
+                direct_reads.read(id, &stream.socket, shard);
+            }
+            let bytes_max @ 1.. = shard.read_limit(id) else { continue };
+            match stream.socket.read(&mut room[..bytes_max]) {
+                Ok(len @ 1..) => inputs.push_read(id, 0..len),
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                _ => {
+                    inputs.push_end(id);
+                    continue;
+                }
+            }
+            self.to_arm.push_back(id);
         }
     }
 
@@ -308,6 +349,12 @@ impl RingStreams {
                             Completion::Ended(_) => inputs.push_end(id),
                             _ => self.to_arm.push_back(id),
                         }
+                    }
+                }
+                Completion::Readable(tag) => {
+                    if let Some((id, stream)) = find(&mut self.streams, tag) {
+                        (stream.is_receiving, stream.is_readable) = (false, true);
+                        self.readable.push_back(id);
                     }
                 }
                 Completion::Ready(_) => {

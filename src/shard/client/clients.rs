@@ -71,8 +71,8 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn new(config: &Config, pool: &Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
-        let allowance = Allowance::new(pool, config.item_bytes_max, config.evictions);
+    pub fn new(shard: usize, config: &Config, pool: &Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
+        let allowance = Allowance::new(pool, shard, config.item_bytes_max, config.evictions);
         Self {
             connections: Slab::new(),
             queue: VecDeque::new(),
@@ -114,7 +114,7 @@ impl Clients {
 
     #[inline]
     pub fn read_limit(&mut self, id: ConnectionId) -> usize {
-        self.connections[id].read_limit()
+        self.connections[id].read_limit(self.buffered_bytes < BUFFERED_BYTES_TIGHT / 2)
     }
 
     #[inline]
@@ -502,6 +502,7 @@ impl Clients {
 
     /// Call it once a second.
     pub fn age(&mut self, cx: &mut Context) {
+        self.allowance.pages().empty();
         for (id, watcher) in self.watchers.clone() {
             if watcher.is_closed() {
                 self.ask_to_close(id, CloseReason::Normal, cx);

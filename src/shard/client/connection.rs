@@ -44,6 +44,12 @@ use crate::transfer::handover::{Detached, DetachedBytes, InheritedState};
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
 const READ_BYTES: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 64 << 10;
+/// How much it may read while it pipelines sizeable values, so that many of them share a round and a send.
+pub const BULK_READ_BYTES: usize = 128 << 10;
+/// That begins with a full buffer of several requests of about this size, and lasts while those
+/// come. A value that is larger than such a read is cheaper to read straight into its pages.
+const BULK_REQUEST_BYTES_MIN: usize = 512;
+const BULK_INPUT_BYTES_MIN: usize = 8 << 10;
 /// With this much input waiting for its turn, a connection stops reading.
 const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
 
@@ -145,6 +151,7 @@ pub struct Connection {
     was_answered: bool,
     /// Its last round stored something.
     is_writer: bool,
+    is_bulk: bool,
     has_been_blocked: bool,
     /// Its socket may have room, and it is the shard that has yet to offer it the backlog.
     awaits_send: bool,
@@ -184,6 +191,7 @@ impl Connection {
             has_more_reply: false,
             was_answered: false,
             is_writer: false,
+            is_bulk: false,
             has_been_blocked: false,
             awaits_send: false,
             reloads: 0,
@@ -221,10 +229,10 @@ impl Connection {
 
     /// How many bytes the driver may read next. A zero pauses it.
     #[inline]
-    pub fn read_limit(&mut self) -> usize {
+    pub fn read_limit(&mut self, has_buffer_room: bool) -> usize {
         let limit = self.read_len_max();
         self.is_paused = limit == 0;
-        limit
+        if self.is_bulk && self.needs_input && has_buffer_room && limit > 0 { BULK_READ_BYTES } else { limit }
     }
 
     /// True, once, when a paused connection may read again.
@@ -344,6 +352,12 @@ impl Connection {
         }
         if round.requests > 0 || !had_transfer {
             self.pace.restart(now_micros);
+        }
+        if self.is_bulk || input.len() >= BULK_INPUT_BYTES_MIN {
+            let requests = round.requests + usize::from(self.transfer.is_some() || round.taken < input.len());
+            let is_pipelined = requests > 1 && round.taken >= requests * BULK_REQUEST_BYTES_MIN;
+            let is_amid_value = self.is_bulk && round.requests == 0;
+            self.is_bulk = (is_pipelined || is_amid_value) && self.upload_len() <= BULK_READ_BYTES;
         }
         if round.requests == 0 {
             return (Work::Nothing, round.taken);

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use crate::store::{Pass, Pool, Transit};
+use crate::store::{PageCache, Pass, Pool, Transit};
 
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 
@@ -26,20 +26,30 @@ pub enum Shortage {
     Memory,
 }
 
-/// The limits on transfers, as they follow from `-m` and `-I`.
+/// A shard's limits on transfers, as they follow from `-m` and `-I`.
 pub struct Allowance {
     pool: Arc<Pool>,
+    pages: Arc<PageCache>,
     item_bytes_max: usize,
     evictions: bool,
 }
 
 impl Allowance {
-    pub fn new(pool: &Arc<Pool>, item_bytes_max: usize, evictions: bool) -> Arc<Self> {
-        Arc::new(Self { pool: Arc::clone(pool), item_bytes_max, evictions })
+    pub fn new(pool: &Arc<Pool>, shard: usize, item_bytes_max: usize, evictions: bool) -> Arc<Self> {
+        Arc::new(Self {
+            pool: Arc::clone(pool),
+            pages: PageCache::new(pool, shard),
+            item_bytes_max,
+            evictions,
+        })
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
+    }
+
+    pub fn pages(&self) -> &Arc<PageCache> {
+        &self.pages
     }
 
     pub fn evictions(&self) -> bool {
@@ -93,6 +103,8 @@ pub struct Hold {
     allowance: Arc<Allowance>,
     kind: Kind,
     bytes: usize,
+    /// The part of them that only its shard counts.
+    own_bytes: usize,
     pass: Option<Pass>,
     /// It has taken something or has had its turn in the queue, and so is no newcomer.
     has_started: bool,
@@ -105,6 +117,7 @@ impl Hold {
             allowance: Arc::clone(allowance),
             kind,
             bytes: 0,
+            own_bytes: 0,
             pass: None,
             has_started: false,
             shortage: None,
@@ -134,12 +147,15 @@ impl Hold {
     /// False if it must wait for room first.
     pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         let Some(more @ 1..) = bytes.checked_sub(self.bytes) else { return true };
-        let (transit, limit) = (self.allowance.transit(self.kind), self.allowance.limit(self.kind));
+        let (allowance, transit) = (&self.allowance, self.allowance.transit(self.kind));
         // While others wait, a newcomer queues behind them unless there is plenty for all.
-        let limit = if self.has_started || transit.waiting() == 0 { limit } else { limit / 2 };
-        if self.pass.is_some() {
+        let limit =
+            || allowance.limit(self.kind) / if self.has_started || transit.waiting() == 0 { 1 } else { 2 };
+        if transit.try_take_own(allowance.pages.shard(), more, allowance.pool.own_transit_bytes_max()) {
+            self.own_bytes += more;
+        } else if self.pass.is_some() {
             transit.take(more);
-        } else if !transit.try_take(more, limit) {
+        } else if !transit.try_take(more, limit()) {
             self.shortage = Some(Shortage::Room(self.kind));
             return false;
         }
@@ -173,11 +189,14 @@ impl Hold {
 
     pub fn release(&mut self) {
         let transit = self.allowance.transit(self.kind);
-        if self.bytes > 0 {
-            transit.give_back(self.bytes);
+        if self.bytes > self.own_bytes {
+            transit.give_back(self.bytes - self.own_bytes);
+        }
+        if self.own_bytes > 0 {
+            transit.give_back_own(self.allowance.pages.shard(), self.own_bytes);
         }
         self.pass.inspect(|&pass| transit.give_back_pass(pass));
-        (self.bytes, self.pass, self.shortage) = (0, None, None);
+        (self.bytes, self.own_bytes, self.pass, self.shortage) = (0, 0, None, None);
     }
 }
 

@@ -12,5 +12,5 @@ mod transfers;
 mod upload;
 
 pub use clients::Clients;
-pub use connection::{Endpoint, Reply};
+pub use connection::{BULK_READ_BYTES, Endpoint, Reply};
 pub use reader::Work;

@@ -42,7 +42,7 @@ impl Upload {
         let mut bytes = Vec::with_capacity(command.len() + key.len() + value_len % PAGE_BYTES + 2);
         bytes.extend_from_slice(command);
         bytes.extend_from_slice(key);
-        let body = Some(Body::new(allowance.pool(), value_len.min(1 << 20)));
+        let body = Some(Body::from_cache(allowance.pages(), value_len.min(1 << 20)));
         let upload = Self {
             options,
             command_len: command.len(),

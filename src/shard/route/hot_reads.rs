@@ -79,6 +79,9 @@ impl HotReads {
         };
         let table =
             partitions.get(target.partition.into()).hot_table().filter(|_| !options.dialect.shows_use())?;
+        if !has_room_for_pages && table.may_have_pages(target.hash) {
+            return None;
+        }
         let (key, second) = (Key { bytes: request.key, hash: target.hash }, cx.now.seconds);
         let item =
             table.read(key, partitions.pool().flushes.read(second).generation(), second, &mut self.copy)?;

@@ -95,10 +95,7 @@ impl Round {
                 let len = execute::answer(extras, room);
                 self.replies.push(&room[..len], None);
             } else if target.heat.is_read()
-                && partitions
-                    .get(partition)
-                    .hot_table()
-                    .is_some_and(|table| table.locate(target.hash).is_some())
+                && partitions.get(partition).may_publish(target.hash)
                 && let Some((rendered, pages)) = hot_reads.answer(
                     (partitions, target),
                     (request, extras.as_deref()),

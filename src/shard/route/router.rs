@@ -193,10 +193,10 @@ impl Router {
                     output.commit(len, None);
                     next += 1;
                     continue;
-                } else if target.heat.is_hot_read() {
+                } else if target.heat.is_hot_read() && partitions.get(partition).may_publish(key.hash) {
                     // A stay does not notice a flush, so it must not go on after a read that may have.
                     visitor.leave(cx);
-                    let has_room = !output.is_full();
+                    let has_room = output.has_room_for_pages();
                     let (request, room) = ((request, extras.as_deref()), (output.room(), has_room));
                     if let Some((rendered, pages)) =
                         hot_reads.answer((partitions, target), request, (origin, cx), room)

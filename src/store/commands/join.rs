@@ -65,6 +65,7 @@ pub fn join(
     let old_inline = &mut old_inline[..tx.items.view(&old).0.inline.len()];
     old_inline.copy_from_slice(tx.items.view(&old).0.inline);
     let (queue, state) = (tx.items.queue_of(&old), tx.state_when_moved(&old));
+    let slice = tx.items.index().slice_of(old.hash, old.address);
     let old_body = tx.items.take(&old);
     if new_bytes > tx.items.pool().budget.reserve() {
         // Only now, when the item itself cannot be the one to go.
@@ -81,7 +82,8 @@ pub fn join(
 
     let draft =
         Draft { flags, state, expiry, ..tx.draft(key, &joined.inline[..joined.inline_len], write.new_cas) };
-    tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);
+    let address = tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);
+    tx.items.note_return(slice, key.hash, address);
     let size = (HEADER_BYTES + key.bytes.len() + value_len) as u32;
     tx.sample(key.hash, |_| Access::Store { size, expiry: None });
     tx.counters.count(Event::ItemStored);

@@ -20,12 +20,14 @@ const UNREAD_SMALL: u64 = 1;
 const UNREAD_LARGE: u64 = 8;
 const READ: u64 = 2;
 const SCORE_MAX: u64 = 32;
+/// Few enough that a hot key is soon back after a burst of writes.
+const REFUSALS: u32 = 32;
 
 pub struct Admission {
     table: Arc<HotTable>,
     takes_pages: bool,
     nominees: u32,
-    /// By set, the hash of the key that was last found to be mostly written, and the second.
+    /// By set, the hash of the key that was last found to be mostly written, and how often it is still refused.
     refused: [(u64, u32); SETS],
 }
 
@@ -47,11 +49,16 @@ impl Admission {
     }
 
     /// The slot for a nominee, whose present key must then leave.
-    pub fn choose_slot(&mut self, key: Key, item: &Item, second: u32) -> Option<usize> {
+    pub fn choose_slot(&mut self, key: Key, item: &Item) -> Option<usize> {
         let set = table::set_of(key.hash);
         let slots =
             set * WAYS..set * WAYS + if table::is_large(key.bytes.len(), item.value_len) { 1 } else { WAYS };
-        if self.refused[set] == (key.hash, second) || !self.suits(slots.start, key, item) {
+        if let (hash, refusals @ 1..) = &mut self.refused[set]
+            && *hash == key.hash
+        {
+            *refusals -= 1;
+            return None;
+        } else if !self.suits(slots.start, key, item) {
             return None;
         }
         // No two keys of a set have the same tag.
@@ -66,9 +73,9 @@ impl Admission {
         (self.nominees.is_multiple_of(NOMINEES_PER_REPLACEMENT) && slots.contains(&slot)).then_some(slot)
     }
 
-    /// Whether an item that has changed keeps its slot.
-    pub fn keeps(&mut self, slot: usize, key: Key, item: &Item) -> bool {
-        let ((second, was_read), score) = (self.table.last_read(slot), self.table.write_score(slot));
+    /// Whether an item that has changed keeps its slot. `was_read` is about its last value.
+    pub fn keeps(&mut self, slot: usize, key: Key, item: &Item, was_read: bool) -> bool {
+        let score = self.table.write_score(slot);
         let new_score = match (was_read, table::is_large(key.bytes.len(), item.value_len)) {
             (true, _) => score.load(Relaxed).saturating_sub(READ),
             (false, true) => score.load(Relaxed) + UNREAD_LARGE,
@@ -76,7 +83,7 @@ impl Admission {
         };
         score.store(new_score, Relaxed);
         if new_score > SCORE_MAX {
-            self.refused[slot / WAYS] = (key.hash, second);
+            self.refused[slot / WAYS] = (key.hash, REFUSALS);
         }
         new_score <= SCORE_MAX && self.suits(slot, key, item)
     }

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::base::keys;
-use crate::base::operation::{Item, KEY_BYTES_MAX, Key};
+use crate::base::operation::{Item, KEY_BYTES_MAX, Key, PAGE_BYTES};
 use crate::store::memory::body::Body;
 use crate::sys::mapping::AtomicWords;
 use crate::sys::slot::{self, Slot, Word};
@@ -90,6 +90,11 @@ impl HotTable {
         let differences = self.words[set_of(hash)].load(Relaxed) ^ (tag(hash) * LOW_BITS);
         let equal = differences.wrapping_sub(LOW_BITS) & !differences & LOW_BITS << 15;
         (equal != 0).then(|| set_of(hash) * WAYS + equal.trailing_zeros() as usize / 16)
+    }
+
+    /// A hint that saves copying a large value in vain.
+    pub fn may_have_pages(&self, hash: u64) -> bool {
+        self.locate(hash).is_some_and(|number| self.parts(number).0.len_words() * 8 > PAGE_BYTES)
     }
 
     /// The slot, its use mark and its write score.

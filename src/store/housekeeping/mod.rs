@@ -48,7 +48,7 @@ pub enum WorkLeft {
     More,
     /// Memory is short, and that other partition is the one to free some.
     Elsewhere(usize),
-    /// Memory is short, and the flash tier must first write what it has been given.
+    /// The flash tier must first write what it has been given, or another thread finish a chore.
     Waiting,
 }
 
@@ -258,7 +258,8 @@ impl Housekeeper {
             self.catch_up(cx.items);
             cx.items.note_slice();
             match self.waste_when_full(cx.items, cx.now) {
-                Some(waste) => self.reclaim(cx, waste),
+                Some(waste) if self.reclaim(cx, waste) == WorkLeft::More => {}
+                Some(_) => break,
                 None if self.evicts && cx.items.len() > 0 && !self.is_paused => {
                     self.evictor.evict(cx, &mut self.found, false);
                 }
@@ -305,8 +306,7 @@ impl Housekeeper {
             return self.evict(cx);
         }
         if let Some(waste) = self.waste_when_full(cx.items, cx.now) {
-            self.reclaim(cx, waste);
-            return WorkLeft::More;
+            return self.reclaim(cx, waste);
         }
         self.publish(cx.items, cx.now);
         let mine = self.published;
@@ -346,8 +346,7 @@ impl Housekeeper {
             false => SPARE_BYTES_WHEN_NOT_FULL.min(self.spare_bytes_when_full() + 2 * used),
         };
         if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_WHEN_NOT_FULL) {
-            self.reclaim(cx, waste);
-            return WorkLeft::More;
+            return self.reclaim(cx, waste);
         }
         if self.has_flash && spill::spill_idle(cx, &mut self.found) {
             return WorkLeft::More;
@@ -401,8 +400,14 @@ impl Housekeeper {
         }
     }
 
-    fn reclaim(&mut self, cx: &mut StoreAccess, waste: Waste) {
+    fn reclaim(&mut self, cx: &mut StoreAccess, waste: Waste) -> WorkLeft {
         match waste {
+            Waste::FlushedMemory if self.flushed.last().is_some_and(FlushedMemory::is_in_use) => {
+                return WorkLeft::Waiting;
+            }
+            Waste::SpareSegments | Waste::SpareIndex if cx.items.is_being_touched() => {
+                return WorkLeft::Waiting;
+            }
             Waste::FlushedMemory => {
                 self.flushed.pop_if(|flushed| flushed.is_gone());
                 self.chores.flushed = self.flushed.last().cloned();
@@ -417,6 +422,7 @@ impl Housekeeper {
             Waste::SparseIndex => self.evictor.fit_ghosts(cx.items),
             Waste::Garbage { percent } => self.compactor.compact(cx, &mut self.found, percent),
         }
+        WorkLeft::More
     }
 
     #[inline]

@@ -223,6 +223,18 @@ impl Index {
         }
     }
 
+    /// The slice of its table in which a walk finds an item.
+    pub fn slice_of(&self, hash: u64, address: Address) -> usize {
+        let bucket =
+            self.tables.get(self.table_of(hash)).find_bucket_index(hash, |entry| entry.address() == address);
+        bucket.expect("a live item is indexed") / rehash::SLICE_BUCKETS
+    }
+
+    /// For an item that was taken out of the slice `before` and put back. A walk may now pass it by.
+    pub fn note_return(&mut self, before: usize, hash: u64, address: Address) {
+        self.reshapes += u64::from(self.slice_of(hash, address) < before);
+    }
+
     pub fn reshapes(&self) -> u64 {
         self.reshapes
     }

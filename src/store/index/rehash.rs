@@ -9,7 +9,7 @@ use crate::store::log::{Address, Log};
 use crate::store::memory::hasher::KeyHasher;
 use crate::sys::mapping::prefetch;
 
-const SLICE_BUCKETS: usize = BUCKETS / 32;
+pub const SLICE_BUCKETS: usize = BUCKETS / 32;
 
 /// Shows `take` the hash and address of the items in a slice of a table's buckets. Returns where the
 /// next slice starts, if there is one.

@@ -87,6 +87,11 @@ impl Arena {
         self.untouched_from.is_some()
     }
 
+    /// If so, it cannot shrink for now.
+    pub fn is_being_touched(&self) -> bool {
+        self.resident > 0 && self.regions[(self.resident - 1) / REGION_BYTES].is_being_touched()
+    }
+
     pub fn take_untouched(&mut self) -> Option<Untouched> {
         let start = self.untouched_from.take().filter(|&start| start < self.resident)?;
         Some(self.regions[start / REGION_BYTES].untouched(start % REGION_BYTES))

@@ -10,21 +10,39 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::idle::RUN_PAGES;
 use super::page::{self, Page};
-use super::pool::Pool;
+use super::page_cache::PageCache;
+use super::pool::{BODY_OVERHEAD_BYTES, Pool};
 use crate::base::operation::PAGE_BYTES;
 use crate::store::flash::Pinned;
 
-/// What a body takes from the heap: itself, its list of pages, and its slot in the store.
-const OVERHEAD_BYTES: usize = 128;
-const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
+/// Where a body's pages come from, and go back to.
+enum Supply {
+    Pool(Arc<Pool>),
+    Cache(Arc<PageCache>),
+}
+
+impl Supply {
+    fn pool(&self) -> &Pool {
+        match self {
+            Self::Pool(pool) => pool,
+            Self::Cache(cache) => cache.pool(),
+        }
+    }
+
+    fn cache(&self) -> Option<&PageCache> {
+        if let Self::Cache(cache) = self { Some(cache) } else { None }
+    }
+}
 
 pub struct Body {
     pages: Vec<Page>,
     orphaned: AtomicBool,
+    /// It is in transit on the account of its cache's shard.
+    is_own_orphan: AtomicBool,
     is_from_flash: bool,
     /// The same value on flash, if only replies hold this one.
     source: Mutex<Option<Arc<Pinned>>>,
-    pool: Arc<Pool>,
+    supply: Supply,
 }
 
 impl Body {
@@ -33,10 +51,28 @@ impl Body {
 
     /// An empty body that expects to grow to `len` bytes.
     pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
-        pool.budget.charge(OVERHEAD_BYTES);
-        let pages = Vec::with_capacity(len / PAGE_BYTES);
-        let (orphaned, is_from_flash, source) = Default::default();
-        Self { pages, orphaned, is_from_flash, source, pool: Arc::clone(pool) }
+        pool.budget.charge(BODY_OVERHEAD_BYTES);
+        Self::with_supply(Supply::Pool(Arc::clone(pool)), len)
+    }
+
+    /// The same from a shard's cache, if that has room for such values.
+    pub fn from_cache(cache: &Arc<PageCache>, len: usize) -> Self {
+        match cache.start_body(len / PAGE_BYTES) {
+            true => Self::with_supply(Supply::Cache(Arc::clone(cache)), len),
+            false => Self::new(cache.pool(), len),
+        }
+    }
+
+    fn with_supply(supply: Supply, len: usize) -> Self {
+        let (orphaned, is_own_orphan, is_from_flash, source) = Default::default();
+        Self {
+            pages: Vec::with_capacity(len / PAGE_BYTES),
+            orphaned,
+            is_own_orphan,
+            is_from_flash,
+            source,
+            supply,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -52,22 +88,17 @@ impl Body {
     /// False if the system refuses the memory.
     #[must_use]
     pub fn grow(&mut self, pages: usize) -> bool {
-        self.pool.budget.charge(pages * PAGE_COST_BYTES);
-        self.take_charged(pages)
+        self.take_cached(pages) || self.supply.pool().take_pages(pages, &mut self.pages)
     }
 
     /// The same, unless it would pass the limit.
     #[must_use]
     pub fn try_grow(&mut self, pages: usize) -> bool {
-        self.pool.budget.try_charge(pages * PAGE_COST_BYTES) && self.take_charged(pages)
+        self.take_cached(pages) || self.supply.pool().try_take_pages(pages, &mut self.pages)
     }
 
-    fn take_charged(&mut self, pages: usize) -> bool {
-        let is_taken = self.pool.take_pages(pages, &mut self.pages);
-        if !is_taken {
-            self.pool.budget.refund(pages * PAGE_COST_BYTES);
-        }
-        is_taken
+    fn take_cached(&mut self, pages: usize) -> bool {
+        self.supply.cache().is_some_and(|cache| cache.take(pages, &mut self.pages))
     }
 
     /// Takes over the pages of `other`, and their charge.
@@ -114,9 +145,7 @@ impl Body {
 
     /// Keeps only the first `pages`.
     pub fn truncate(&mut self, pages: usize) {
-        let dropped = self.pages.split_off(pages);
-        self.pool.budget.refund(dropped.len() * PAGE_COST_BYTES);
-        self.pool.pages.give_back(dropped);
+        self.supply.pool().give_back_pages(self.pages.split_off(pages), 0);
     }
 
     /// For a value that only a reply will hold, which therefore counts as in transit.
@@ -129,7 +158,7 @@ impl Body {
     /// The same for a value that has been read from flash.
     pub fn into_flash_orphan(mut self, source: Arc<Pinned>) -> Arc<Self> {
         (self.is_from_flash, self.source) = (true, Mutex::new(Some(source)));
-        self.pool.transit.add_flash(self.len());
+        self.supply.pool().transit.add_flash(self.len());
         self.into_orphan()
     }
 
@@ -162,8 +191,15 @@ impl Body {
     /// Drops the store's reference. If a reply still holds one, the body now counts as in transit.
     pub(in crate::store) fn disown(self: Arc<Self>) {
         if Arc::strong_count(&self) > 1 {
-            self.pool.transit.add_orphan(self.len());
-            // Relaxed: dropping the `Arc` orders this before the `drop` that reads it.
+            let (pool, len) = (self.supply.pool(), self.len());
+            let take = |cache: &PageCache| {
+                pool.transit.try_take_own(cache.shard(), len, pool.own_transit_bytes_max())
+            };
+            match self.supply.cache().is_some_and(take) {
+                true => self.is_own_orphan.store(true, Relaxed),
+                false => pool.transit.add_orphan(len),
+            }
+            // Relaxed: dropping the `Arc` orders these before the `drop` that reads them.
             self.orphaned.store(true, Relaxed);
         }
     }
@@ -175,14 +211,17 @@ impl Body {
 
 impl Drop for Body {
     fn drop(&mut self) {
-        if self.is_orphan() {
-            self.pool.transit.remove_orphan(self.len());
+        let (pool, cache, len) = (self.supply.pool(), self.supply.cache(), self.len());
+        if let Some(cache) = cache.filter(|_| self.is_own_orphan.load(Relaxed)) {
+            pool.transit.give_back_own(cache.shard(), len);
+        } else if self.is_orphan() {
+            pool.transit.remove_orphan(len);
         }
         if self.is_from_flash {
-            self.pool.transit.remove_flash(self.len());
+            pool.transit.remove_flash(len);
         }
-        let cost = OVERHEAD_BYTES + self.pages.len() * PAGE_COST_BYTES;
-        self.pool.pages.give_back(mem::take(&mut self.pages));
-        self.pool.budget.refund(cost);
+        if !cache.is_some_and(|cache| cache.end_body(&mut self.pages)) {
+            pool.give_back_pages(mem::take(&mut self.pages), BODY_OVERHEAD_BYTES);
+        }
     }
 }

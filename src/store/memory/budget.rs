@@ -26,6 +26,8 @@ pub struct Budget {
     limit: AtomicUsize,
     /// Above `limit` only while a lowered limit is being reached, so that writes go on meanwhile.
     ceiling: AtomicUsize,
+    /// What the shards' page caches hold on average. It is counted as used, and is a part of the reserve.
+    credit: AtomicUsize,
     wasteful_shards: CachePadded<AtomicUsize>,
     /// Each is written only from within its partition.
     standings: Box<[CachePadded<AtomicU64>]>,
@@ -37,6 +39,7 @@ impl Budget {
             used: CachePadded::new(AtomicUsize::new(0)),
             limit: AtomicUsize::new(limit),
             ceiling: AtomicUsize::new(limit),
+            credit: AtomicUsize::new(0),
             wasteful_shards: CachePadded::new(AtomicUsize::new(0)),
             standings: (0..shards).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
         }
@@ -93,7 +96,20 @@ impl Budget {
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
-        self.used() + bytes + self.reserve() <= self.limit()
+        self.used() + bytes + self.reserve().saturating_sub(self.credit.load(Relaxed)) <= self.limit()
+    }
+
+    /// The credit that a shard may have. Twice that for each still fits in the reserve.
+    pub fn credit_each(&self) -> usize {
+        self.reserve() / self.shards() / 2
+    }
+
+    pub fn grant_credit(&self, bytes: usize) {
+        self.credit.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn end_credit(&self, bytes: usize) {
+        self.credit.fetch_sub(bytes, Relaxed);
     }
 
     pub fn is_overdrawn(&self) -> bool {

@@ -31,6 +31,11 @@ impl FlushedMemory {
         parts.arenas.retain_mut(|arena| arena.shrink_toward(0) && arena.resident() > 0);
     }
 
+    /// Whether another thread must first finish a chore.
+    pub fn is_in_use(&self) -> bool {
+        !self.0.try_lock().is_ok_and(|parts| !parts.arenas.iter().any(Arena::is_being_touched))
+    }
+
     pub fn is_gone(&self) -> bool {
         self.0.try_lock().is_ok_and(|parts| parts.bodies.len() == 0 && parts.arenas.is_empty())
     }

@@ -8,6 +8,7 @@ pub mod flushes;
 pub mod hasher;
 mod idle;
 mod page;
+pub mod page_cache;
 mod pages;
 pub mod pool;
 pub mod transit;

@@ -18,8 +18,15 @@ use crate::store::policy::Balance;
 use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
 
+/// What a body takes from the heap: itself, its list of pages, and its slot in the store.
+pub(super) const BODY_OVERHEAD_BYTES: usize = 128;
+pub(super) const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
+
 /// Transfers may hold one part in this many of the limit.
 const TRANSIT_SHARE: usize = 4;
+/// The shards count one part in this many of that on their own, and each no more than so many bytes.
+const OWN_TRANSIT_SHARE: usize = 16;
+const OWN_TRANSIT_BYTES_MAX: usize = 4 << 20;
 
 /// What items leave of a limit on writable memory, for the heap and for growth that cannot wait.
 const HEADROOM_BYTES: usize = 8 << 20;
@@ -41,7 +48,7 @@ pub struct Pool {
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
-    pub(super) pages: PageBank,
+    pages: PageBank,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     flash: OnceLock<Arc<Flash>>,
@@ -59,7 +66,7 @@ impl Pool {
     pub fn new(limit: usize, shards: usize, large_pages: bool, seed: u64) -> Arc<Self> {
         Arc::new(Self {
             budget: Budget::new(limit, shards),
-            transit: Transit::default(),
+            transit: Transit::new(shards),
             long_lines: Transit::default(),
             flushes: CachePadded::default(),
             balance: CachePadded::default(),
@@ -90,6 +97,11 @@ impl Pool {
 
     pub fn transit_share(&self) -> usize {
         self.budget.limit() / TRANSIT_SHARE
+    }
+
+    /// What a shard may have in transit before it counts where all shards see it.
+    pub fn own_transit_bytes_max(&self) -> usize {
+        OWN_TRANSIT_BYTES_MAX.min(self.transit_share() / OWN_TRANSIT_SHARE / self.budget.shards())
     }
 
     /// The most that a full cache keeps empty: the reserve, and segments that are open or spare.
@@ -195,8 +207,25 @@ impl Pool {
         self.budget.set_limit(in_use.min(self.budget.limit()));
     }
 
-    /// Appends `count` pages that have been charged, or else none, if the system refuses them.
+    /// Charges and appends `count` pages, whether or not the budget has room. False if the system refuses.
     pub(super) fn take_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
+        self.budget.charge(count * PAGE_COST_BYTES);
+        self.take_charged_pages(count, into)
+    }
+
+    /// The same, unless it would pass the limit.
+    pub(super) fn try_take_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
+        self.budget.try_charge(count * PAGE_COST_BYTES) && self.take_charged_pages(count, into)
+    }
+
+    /// Refunds the pages, and `other_bytes` with them.
+    pub(super) fn give_back_pages(&self, pages: Vec<Page>, other_bytes: usize) {
+        let cost = pages.len() * PAGE_COST_BYTES + other_bytes;
+        self.pages.give_back(pages);
+        self.budget.refund(cost);
+    }
+
+    fn take_charged_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
         let len = into.len();
         loop {
             self.pages.take(len + count - into.len(), into, &self.budget);
@@ -211,6 +240,7 @@ impl Pool {
             // Half of the headroom stays for the heap.
             if writable_bytes_left() < self.headroom_bytes() / 2 || !self.pages.map(0) {
                 self.pages.give_back(into.split_off(len));
+                self.budget.refund(count * PAGE_COST_BYTES);
                 return false;
             }
         }

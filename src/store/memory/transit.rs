@@ -2,6 +2,8 @@
 //!
 //! Relaxed accesses suffice: each decision is a single read-modify-write, or tolerates lag.
 
+use crossbeam_utils::CachePadded;
+
 use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// Lets one transfer grow beyond the share. Without that, half-finished ones could fill the share and
@@ -23,9 +25,30 @@ pub struct Transit {
     from_flash: AtomicUsize,
     waiting: AtomicUsize,
     passes: [AtomicBool; 2],
+    /// By shard, a few bytes more. No decision takes them into account, so no other shard reads them.
+    own: Box<[CachePadded<AtomicUsize>]>,
 }
 
 impl Transit {
+    pub fn new(shards: usize) -> Self {
+        Self { own: (0..shards).map(|_| CachePadded::default()).collect(), ..Self::default() }
+    }
+
+    /// Counts `bytes` as a shard's own, if those then stay within `limit`.
+    pub fn try_take_own(&self, shard: usize, bytes: usize, limit: usize) -> bool {
+        let take = |own| Some(own + bytes).filter(|&sum| sum <= limit);
+        self.own.get(shard).is_some_and(|own| own.fetch_update(Relaxed, Relaxed, take).is_ok())
+    }
+
+    pub fn give_back_own(&self, shard: usize, bytes: usize) {
+        self.own[shard].fetch_sub(bytes, Relaxed);
+    }
+
+    /// With the shards' own.
+    pub fn all_bytes(&self) -> usize {
+        self.bytes() + self.own.iter().map(|own| own.load(Relaxed)).sum::<usize>()
+    }
+
     pub fn bytes(&self) -> usize {
         self.held.load(Relaxed) + self.orphaned()
     }
