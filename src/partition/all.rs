@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crossbeam_utils::CachePadded;
 
-use super::Partition;
+use super::one::Partition;
 use crate::base::operation::Now;
 use crate::store::{Pool, Rules, Store};
 use crate::sys::inbox::{Delivery, Inbox, Letter};

@@ -485,28 +485,59 @@ impl Items {
     /// Stores an item without a body where `old` lies. False if it does not fit there.
     #[inline(always)]
     pub fn overwrite(&mut self, old: &Found, draft: Draft) -> bool {
-        let header = draft.header(false);
-        let (len, old_len) = (header.record_len(), old.header.record_len());
-        if !record::fits_over(len, old_len) || old.header.is(HAS_BODY | ON_FLASH) {
-            return false;
+        let fits = record::fits_over(draft.header(false).record_len(), old.header.record_len())
+            && !old.header.is(HAS_BODY | ON_FLASH);
+        if fits {
+            self.rewrite(old, &draft, None, (0, 0));
         }
+        fits
+    }
+
+    /// `body_lens` are the old and the new.
+    #[inline(always)]
+    fn rewrite(&mut self, old: &Found, draft: &Draft, body_slot: Option<usize>, body_lens: (usize, usize)) {
+        let header = draft.header(body_slot.is_some());
+        let (len, old_len) = (header.record_len(), old.header.record_len());
         let record = self.log.record_mut(old.address);
-        draft.write(&header, None, record);
+        draft.write(&header, body_slot, record);
         if len != old_len {
             record::write_gap(&mut record[len..old_len]);
             self.log.discard(old.address, old_len - len, 0);
-            self.enrol(old_len, -1);
-            self.enrol(len, 1);
+        }
+        if old_len + body_lens.0 != len + body_lens.1 {
+            self.enrol(old_len + body_lens.0, -1);
+            self.enrol(len + body_lens.1, 1);
         }
         self.calendar.note(old.address.segment(), draft.expiry);
         self.write_through(old, old.address);
-        true
     }
 
     /// Stores an item in the stead of `old`, at the young end of its queue.
     #[inline]
     pub fn replace(&mut self, old: &Found, draft: Draft, body: Option<Body>, now_micros: u64) {
-        self.replace_in(self.queue_of(old), old, &draft, body, now_micros);
+        match body {
+            Some(body) if self.can_swap_body(old, &draft) => self.swap_body(old, &draft, body, now_micros),
+            _ => _ = self.replace_in(self.queue_of(old), old, &draft, body, now_micros),
+        }
+    }
+
+    /// A large item that is written often is at that end already. Staying there spares the lines that a move writes.
+    fn can_swap_body(&self, old: &Found, draft: &Draft) -> bool {
+        let is_young = |Position { queue, age, queue_age }| queue != Queue::Cold && age <= queue_age / 16;
+        old.header.is(HAS_BODY)
+            && record::fits_over(draft.header(true).record_len(), old.header.record_len())
+            && is_young(self.position(old))
+    }
+
+    fn swap_body(&mut self, old: &Found, draft: &Draft, body: Body, now_micros: u64) {
+        let (slot, len) = (self.body_slot(old).expect("it has a body"), body.len());
+        let old_body = mem::replace(&mut self.bodies[slot].body, Arc::new(body));
+        if len != old_body.len() {
+            self.log.arrive(len.saturating_sub(old_body.len()), now_micros);
+            self.log.resize_body(old.address, old_body.len(), len);
+        }
+        self.rewrite(old, draft, Some(slot), (old_body.len(), len));
+        self.free_later(old_body);
     }
 
     /// The same in any queue.

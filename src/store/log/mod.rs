@@ -338,6 +338,13 @@ impl Log {
         }
     }
 
+    pub fn resize_body(&mut self, address: Address, old_len: usize, len: usize) {
+        let segment = &mut self.segments[address.segment() as usize];
+        segment.body_bytes = segment.body_bytes - old_len as u64 + len as u64;
+        let queue = &mut self.queues[segment.queue as usize];
+        queue.bytes = queue.bytes - old_len + len;
+    }
+
     /// Appends no more to `segment`.
     pub fn close(&mut self, segment: u32) {
         let queue = self.segments[segment as usize].queue;
