@@ -64,15 +64,15 @@ impl Sampler {
     #[inline]
     pub fn note_writes(&mut self, items: &Items) {
         if self.was_empty && items.len() > 0 {
-            (self.was_empty, self.rank_limit) = (false, u64::MAX);
+            self.rank_limit = u64::MAX;
         }
     }
 
-    /// Call it with each slice of housekeeping.
+    /// Call it with each slice of housekeeping, once the estimator has had what was handed over.
     #[inline]
     pub fn tick(&mut self, items: &Items, counters: &mut Counters, now: Now) {
         self.slices += 1;
-        if !self.was_empty {
+        if !self.was_empty || items.len() == 0 {
             self.rank_limit = items.pool().estimator.rank_limit();
         }
         if self.slices >= SLICES_MAX || self.second != now.seconds || self.was_empty && items.len() > 0 {
@@ -99,6 +99,6 @@ impl Sampler {
             misses,
         });
         self.was_empty = items.len() == 0;
-        (self.rank_limit, self.slices, self.second) = (estimator.rank_limit(), 0, now.seconds);
+        (self.slices, self.second) = (0, now.seconds);
     }
 }

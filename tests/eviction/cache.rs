@@ -97,6 +97,7 @@ impl Stores {
     }
 
     fn keep_house(&mut self) -> bool {
+        self.pool.update_curve();
         let mut is_unfinished = false;
         for store in &mut self.stores {
             store.set_time(time(self.micros));

@@ -136,7 +136,10 @@ fn copies_of_a_hot_value_between_replies_from_flash_fit_in_the_output() {
     let mut ask = |cluster: &mut Cluster, request: &[u8]| {
         cluster.send(client, request);
         cluster.run_until_asleep();
-        while disk.finish(cluster, &mut Rng::with_seed(0)) {
+        while disk.finish(cluster, &mut Rng::with_seed(0))
+            || request.starts_with(b"get") && !cluster.replies(client).ends_with(b"END\r\n")
+        {
+            assert!(cluster.now().micros < 60 * SECOND_MICROS, "the reply does not end");
             pass(cluster, 1000);
         }
         cluster.take_replies(client)

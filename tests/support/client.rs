@@ -111,7 +111,7 @@ impl<S: Read + Write> Client<S> {
         assert_eq!(self.store("set", key, 0, value), "STORED", "set {key}");
     }
 
-    /// Stores many items in one `noreply` pipeline, and waits until all have taken effect.
+    /// Stores many items in `noreply` pipelines, and waits until all have taken effect.
     #[track_caller]
     pub fn set_all<V: AsRef<[u8]>>(&mut self, items: impl IntoIterator<Item = (String, V)>) {
         let mut pipeline = Vec::new();
@@ -120,8 +120,10 @@ impl<S: Read + Write> Client<S> {
             pipeline.extend_from_slice(format!("set {key} 0 0 {} noreply\r\n", value.len()).as_bytes());
             pipeline.extend_from_slice(value);
             pipeline.extend_from_slice(b"\r\n");
-            if pipeline.len() >= 256 << 10 {
+            // Each wait is then short, even if every request must wake a thread on a busy machine.
+            if pipeline.len() >= 128 << 10 {
                 self.send(&pipeline);
+                assert_eq!(self.line("mn"), "MN");
                 pipeline.clear();
             }
         }

@@ -82,6 +82,7 @@ impl OwnPartition<'_> {
         let keep_house = |store: &mut Store, cx: &mut Context| store.keep_house(&mut cx.counters);
         let (mut elsewhere, mut state) = (None, State::HasMore);
         for _ in 0..SLICES_PER_TURN {
+            self.housekeeping.pool.update_curve();
             let work_left = match elsewhere {
                 None => self.visit(cx, keep_house),
                 Some(partition) => self.router.visit(partition, Attempt::Spinning, cx, keep_house),
