@@ -94,7 +94,7 @@ impl Server {
 
         // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
         let mut restart = Restart {
-            save: memory_file.as_ref().map(|file| Save::new(file, flash.as_ref(), shards)),
+            save: memory_file.as_ref().map(|file| Save::new(file, flash.as_ref(), &shared)),
             ..Restart::default()
         };
         let mut item_receiver = None;

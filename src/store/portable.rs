@@ -150,7 +150,10 @@ pub fn import(
     let draft = Draft { key, inline, flags, state, expiry, last_access, cas: tx.next_cas(Some(cas)) };
     if item.on_flash {
         let now_micros = tx.now.micros;
-        return tx.items.insert_stub(hash, draft, now_micros);
+        let locator = Locator::decode(inline).and_then(|locator| tx.items.flash()?.translate(locator));
+        return locator.is_some_and(|it| {
+            tx.items.insert_stub(hash, Draft { inline: &it.encode(), ..draft }, now_micros)
+        });
     }
     let queue = if protected { Queue::Protected } else { Queue::Probation };
     let now_micros = tx.now.micros;

@@ -1,4 +1,4 @@
-//! What a driver supplies to a transfer: the other server, and the clock and the shards of this one.
+//! What a driver supplies to a transfer: the other server, the clock and the shards of this one, or a file.
 //!
 //! A call that returns `Pending` is made again later. No waker is involved.
 
@@ -43,6 +43,14 @@ pub trait Local: Send {
     fn sleep_until(&mut self, micros: u64) -> Poll<()>;
     fn deliver(&mut self, shard: usize, delivery: Delivery);
     fn receipt(&mut self, receipts: &Receiver<Receipt>) -> Poll<Receipt>;
+}
+
+/// The file of a saved cache.
+pub trait Storage: Send + Sync {
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// These bytes will not be read again.
+    fn free(&self, offset: u64, len: usize);
 }
 
 /// Runs a machine whose driver blocks.

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! formats/    the bytes. `item::Encoded` writes every record.
+//! saved/      saving and loading
 //! handover/   both ends of a handover
 //! feed/       the source's end of following
 //! follow/     the follower's end
@@ -20,5 +21,6 @@ pub mod formats;
 pub mod handover;
 pub mod intake;
 pub mod link;
+pub mod saved;
 pub mod sink;
 pub mod warming;

@@ -113,6 +113,28 @@ fn a_client_that_has_stopped_in_a_reply_from_flash_is_handed_over() {
     assert!(reader.read_values().into_iter().eq((0..14).map(|id| (key(id), value(id, 500_000)))));
 }
 
+#[test]
+fn the_items_on_flash_stay_when_files_are_enlarged_or_added() {
+    let home = Home::new();
+    let flags = |files: &str| {
+        format!("-t 2 -m 8 -e cache --handover socket -o ext_path={}", files.replace(' ', ",ext_path="))
+    };
+    let mut server = home.start(&flags("a:32m"));
+    let (mut client, port, mut count) = (server.client(), server.address().port(), 4000);
+    fill(&mut client, 0..count, 5000);
+    for files in ["a:64m", "b:32m a:64m", "b:48m a:96m"] {
+        let mut command = home.command(&format!("{} -l 127.0.0.1 -p {port}", flags(files)));
+        let new = Server::spawn_exactly(&mut command, crate::support::Port::reserve());
+        assert!(std::mem::replace(&mut server, new).wait().success());
+        fill(&mut client, count..count + 4000, 5000);
+        count += 4000;
+        assert_eq!(count_held(&mut client, 0..count, 5000), count, "{files}");
+    }
+    stop(server);
+    let server = home.start(&flags("a:128m c:32m b:48m"));
+    assert_eq!(count_held(&mut server.client(), 0..count, 5000), count);
+}
+
 /// The sample is the start of a flash file of 4 MiB, whose rest was zeros, and the cache that was saved with it.
 #[test]
 fn the_samples_of_saved_cache_version_2_and_flash_file_version_1_open() {
@@ -121,7 +143,7 @@ fn the_samples_of_saved_cache_version_2_and_flash_file_version_1_open() {
     flash.resize(4 << 20, 0);
     fs::write(home.path("flash"), flash).unwrap();
     fs::copy(samples.join("saved-cache-v2"), home.path("cache")).unwrap();
-    let server = home.start("-t 2 -e cache -o ext_path=flash:4m");
+    let server = home.start("-t 2 -e cache --max-saved-age 4294967295 -o ext_path=flash:4m");
     let mut client = server.client();
     assert_eq!((client.stat("curr_items"), client.stat("extstore_objects_used")), (3, 2));
     assert_eq!(client.line("mg long c f t"), "HD c77 f7 t-1");

@@ -1,4 +1,4 @@
-//! The format as `docs/restart.md` gives it, written here without the server's code.
+//! The format as `docs/formats.md` gives it, written here without the server's code.
 
 use std::fs;
 
@@ -6,6 +6,7 @@ use crate::{Home, assert_holds, assert_logged, fill, key, meta_number, stop, uni
 
 pub const HEADER_BYTES: usize = 4096;
 pub const NEVER: u32 = u32::MAX;
+const ANY_AGE: &str = "--max-saved-age 4294967295";
 
 pub fn record(key: &str, value: &[u8], expiry: u32, last_access: u32, cas: u64) -> Vec<u8> {
     let numbers = [value.len() as u32, 0, expiry, last_access].map(u32::to_le_bytes).concat();
@@ -19,12 +20,13 @@ pub struct Saved {
     pub saved_at: u32,
     pub flush_at: u32,
     pub idle_seconds: u32,
+    pub limit_bytes: u64,
     pub records: Vec<Vec<u8>>,
 }
 
 impl Saved {
     pub fn new(saved_at: u32, records: Vec<Vec<u8>>) -> Self {
-        Self { id: 77, last_cas: 100, saved_at, flush_at: NEVER, idle_seconds: 0, records }
+        Self { id: 77, last_cas: 100, saved_at, flush_at: NEVER, idle_seconds: 0, limit_bytes: 0, records }
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -36,6 +38,8 @@ impl Saved {
         file.extend([self.saved_at, self.flush_at].map(u32::to_le_bytes).concat());
         file.resize(56 + 8 * (2 * self.idle_seconds as usize + 1), 0);
         file.extend((records.len() as u64).to_le_bytes());
+        file.resize(3904, 0);
+        file.extend([self.limit_bytes; 2].map(u64::to_le_bytes).concat());
         file.resize(HEADER_BYTES - 4, 0);
         file.extend(crc32fast::hash(&file).to_le_bytes());
 
@@ -65,7 +69,16 @@ fn the_server_writes_the_documented_bytes() {
 
     let saved = Saved::new(saved_at, vec![record(&key(0), &value(0, 30), NEVER, last_access, 1)]);
     let id = u64::from_le_bytes(*file[16..].first_chunk().unwrap());
-    assert!(file == Saved { id, last_cas: 1, idle_seconds: saved_at - last_access, ..saved }.bytes());
+    assert!(
+        file == Saved {
+            id,
+            last_cas: 1,
+            idle_seconds: saved_at - last_access,
+            limit_bytes: 64 << 20,
+            ..saved
+        }
+        .bytes()
+    );
 }
 
 /// Never replace this file: a later format gets one of its own beside it.
@@ -73,7 +86,7 @@ fn the_server_writes_the_documented_bytes() {
 fn a_file_of_version_1_opens() {
     const EXPIRY: u32 = i32::MAX as u32;
     let home = home_with(include_bytes!("version-1.cache"));
-    let server = home.start("-t 3");
+    let server = home.start(&format!("-t 3 {ANY_AGE}"));
     let mut client = server.client();
     let cases: [(&str, &str, &[u8]); 7] = [
         ("plain", "f0 c101 t-1 h0", b"hello"),
@@ -104,12 +117,12 @@ fn a_long_downtime_expires_items_and_runs_a_flush_that_fell_due() {
         expiries.map(|(number, expiry)| record(&key(number), &value(number, 5), expiry, saved_at, 1));
     let saved = Saved::new(saved_at, records.collect());
     let home = home_with(&saved.bytes());
-    let server = home.start("-t 2");
+    let server = home.start(ANY_AGE);
     assert_holds(&server, 0..2, 5);
     assert_logged(&server, "1 had expired");
 
     let home = home_with(&Saved { flush_at: saved_at + 10, ..saved }.bytes());
-    assert_holds(&home.start("-t 2"), 0..0, 0);
+    assert_holds(&home.start(ANY_AGE), 0..0, 0);
 }
 
 #[test]
@@ -117,17 +130,19 @@ fn a_clock_set_back_lengthens_no_life() {
     let saved_at = unix_time() + 50_000;
     let home =
         home_with(&Saved::new(saved_at, vec![record("k", b"v", saved_at + 1000, saved_at, 1)]).bytes());
-    let ttl = meta_number(&mut home.start("-t 2").client(), "k", 't').unwrap();
+    let ttl = meta_number(&mut home.start(ANY_AGE).client(), "k", 't').unwrap();
     assert!((1..=1000).contains(&ttl), "{ttl}");
 }
 
 #[test]
 fn a_file_that_is_older_than_allowed_is_discarded() {
-    for (saved_at, items) in [(unix_time() - 100, 1), (unix_time() - 5000, 0), (unix_time() + 5000, 0)] {
+    let cases = [(100, 1000, 1), (2000, 1000, 0), (-2000, 1000, 0), (3000, 3600, 1), (90 * 86_400, 3600, 0)];
+    for (age, age_max, items) in cases {
+        let saved_at = unix_time().saturating_sub_signed(age);
         let home = home_with(&Saved::new(saved_at, vec![record("k", b"v", NEVER, saved_at, 1)]).bytes());
-        let server = home.start("--max-saved-age 1000");
+        let server = home.start(if age_max == 1000 { "--max-saved-age 1000" } else { "" });
         assert_eq!(server.client().stat("curr_items"), items);
-        assert_eq!(server.log().contains("--max-saved-age is 1000"), items == 0);
+        assert_eq!(server.log().contains(&format!("--max-saved-age is {age_max}")), items == 0);
         assert!(home.files().is_empty());
     }
 }

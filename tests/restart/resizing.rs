@@ -68,7 +68,7 @@ fn a_full_cache_without_evictions_loses_nothing() {
         let held = client.stat("curr_items") as usize;
         assert!(held > offered / 2 && held < offered);
 
-        let server = home.restart(server, "-t 3 -m 32 -M");
+        let server = home.restart(server, "-t 24 -m 32 -M");
         let mut client = server.client();
         assert_eq!(count_held(&mut client, 0..offered, value_bytes), held, "{value_bytes} B");
         let is_refused = |number| client.store("set", &key(number), 0, value(0, 50_000)) != "STORED";
@@ -84,6 +84,17 @@ fn a_larger_limit_keeps_everything_and_can_be_used() {
     let server = home.restart(server, "-t 4 -m 64");
     fill(&mut server.client(), 5_000..20_000, 1000);
     assert_holds(&server, 0..20_000, 1000);
+}
+
+#[test]
+fn a_limit_that_a_command_has_set_stays_until_the_flag_changes() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 8");
+    assert_eq!(server.client().line("cache_memlimit 32"), "OK");
+    fill(&mut server.client(), 0..20_000, 1000);
+    let server = home.restart(server, "-t 2 -m 8");
+    assert_holds(&server, 0..20_000, 1000);
+    assert_eq!(home.restart(server, "-t 2 -m 16").client().stat("limit_maxbytes"), 16 << 20);
 }
 
 #[test]

@@ -2,8 +2,11 @@
 
 use bytes::{Buf, BufMut};
 
+use crate::store::flash::BLOCK_BYTES;
+
 const MAGIC: &[u8; 8] = b"SHRDFLSH";
-const VERSION: u32 = 1;
+/// Only a file that has been enlarged gets this version, which adds `blocks` after the sequences.
+const VERSION: u32 = 2;
 const HEAD_BYTES: usize = 48;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,18 +20,28 @@ pub struct Label {
     pub seal: u64,
     /// By extent: zero for a free one, and otherwise its place in the order of writing.
     pub sequences: Vec<u64>,
+    /// Those before the first extent. In version 1 there is one for each extent.
+    pub blocks: u32,
 }
 
 impl Label {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = MAGIC.to_vec();
-        [VERSION, self.device, self.devices, self.sequences.len() as u32]
+        let (mut bytes, is_enlarged) = (MAGIC.to_vec(), self.blocks as usize != self.sequences.len());
+        [if is_enlarged { VERSION } else { 1 }, self.device, self.devices, self.sequences.len() as u32]
             .into_iter()
             .for_each(|field| bytes.put_u32_le(field));
         let fields = [self.file_bytes, self.slot_bytes, self.seal];
         fields.iter().chain(&self.sequences).for_each(|&field| bytes.put_u64_le(field));
+        if is_enlarged {
+            bytes.put_u32_le(self.blocks);
+        }
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
+    }
+
+    /// Whether its blocks could hold the label of a file with that many extents.
+    pub fn has_room_for(&self, extents: usize) -> bool {
+        HEAD_BYTES + 8 * extents + 8 <= self.blocks as usize * BLOCK_BYTES
     }
 
     /// The length of the label that begins with `start`, unless it is none that this release reads.
@@ -36,8 +49,9 @@ impl Label {
         let mut fields = start.get(..HEAD_BYTES)?.strip_prefix(MAGIC)?;
         let [version, _, _, extents] = [(); 4].map(|()| fields.get_u32_le());
         let (file_bytes, slot_bytes) = (fields.get_u64_le(), fields.get_u64_le());
-        let is_sound = version == VERSION && file_bytes.checked_div(slot_bytes) == Some(extents.into());
-        is_sound.then_some(HEAD_BYTES + 8 * extents as usize + 4)
+        let is_sound =
+            (1..=VERSION).contains(&version) && file_bytes.checked_div(slot_bytes) == Some(extents.into());
+        is_sound.then(|| HEAD_BYTES + 8 * extents as usize + 4 * version as usize)
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
@@ -53,6 +67,7 @@ impl Label {
             slot_bytes,
             seal,
             sequences,
+            blocks: fields.try_get_u32_le().unwrap_or(extents),
         })
     }
 }
@@ -70,6 +85,7 @@ mod tests {
             slot_bytes: 1 << 20,
             seal: 9,
             sequences: vec![4, 0, 7],
+            blocks: 2,
         };
         let bytes = label.encode();
         assert_eq!(Label::decode(&bytes), Some(label));

@@ -64,9 +64,7 @@ impl FlashFiles {
         let sizes: Vec<_> = config.flash_files.iter().map(|file| file.bytes).collect();
         // Stubs are good only for extents of the same size, whatever -I now is.
         let resumes = config.memory_file.is_some() || config.handover.is_some();
-        let earlier = read_labels(&devices)
-            .filter(|_| resumes)
-            .and_then(|labels| Layout::new(&sizes, labels[0].slot_bytes));
+        let earlier = resumes.then(|| earlier_layout(&devices, &sizes)).flatten();
         let layout = (earlier.or_else(|| Layout::plan(&sizes, config.item_bytes_max)))
             .ok_or_else(|| Failure::invalid("-o ext_path takes at most 256 TiB in all"))?;
         if layout.extent_bytes() + 4096 < config.item_bytes_max {
@@ -121,9 +119,7 @@ impl FlashFiles {
         if recipient == SealRecipient::Successor {
             self.prepare()?;
         }
-        let slot_bytes = self.flash.layout().slot_bytes();
-        let is_ours = |label: &Label| Some(label.seal) == seal && label.slot_bytes == slot_bytes;
-        let labels = read_labels(&self.devices).filter(|labels| labels.iter().all(is_ours));
+        let labels = seal.and_then(|seal| self.sealed_labels(seal));
         if seal.is_some() && labels.is_none() {
             log::warn!(
                 "the flash files are not as the last server left them, so the items on flash are lost"
@@ -133,7 +129,15 @@ impl FlashFiles {
             self.erase_unused(&vec![0; self.flash.layout().extents()]);
         }
         self.write_labels(0, &vec![0; self.flash.layout().extents()], recipient)?;
-        self.flash.begin(&labels.into_iter().flatten().flat_map(|label| label.sequences).collect::<Vec<_>>());
+        let (mut sequences, mut renumbering) = (vec![0; self.flash.layout().extents()], Vec::new());
+        for (label, extents) in labels.into_iter().flatten() {
+            for (sequence, extent) in label.sequences.into_iter().zip(extents) {
+                sequences[extent as usize] = sequence;
+                renumbering.push(extent);
+            }
+        }
+        self.flash.begin(&sequences);
+        self.flash.renumber(renumbering);
         let spawn = |number| {
             let (files, wake_shards) = (Arc::clone(self), wake_shards.clone());
             let builder = thread::Builder::new().name(format!("flash-write-{number}"));
@@ -146,6 +150,22 @@ impl FlashFiles {
             writers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?,
         );
         Ok(())
+    }
+
+    /// The labels of the server that left this seal, in its order, each with the extents that its file has now.
+    ///
+    /// `None` unless all of that server's files are here, and their extents lie where they did.
+    fn sealed_labels(&self, seal: u64) -> Option<Vec<(Label, Range<u32>)>> {
+        let layout = self.flash.layout();
+        let read = |(number, device): (usize, &Device)| {
+            let (label, extents) = (device.read_label()?, layout.devices()[number].clone());
+            let is_ours = (label.seal, label.slot_bytes, label.blocks)
+                == (seal, layout.slot_bytes(), layout.label_blocks(number));
+            (is_ours && label.sequences.len() <= extents.len()).then_some((label, extents))
+        };
+        let mut labels: Vec<_> = self.devices.iter().enumerate().filter_map(read).collect();
+        labels.sort_by_key(|(label, _)| label.device);
+        labels.iter().map(|(label, _)| label.device).eq(0..labels.first()?.0.devices).then_some(labels)
     }
 
     fn write_forever(&self, number: usize, mut clock: Clock, wake_shards: impl Fn()) -> ! {
@@ -249,6 +269,7 @@ impl FlashFiles {
                 file_bytes: device.wanted.bytes,
                 slot_bytes: layout.slot_bytes(),
                 seal,
+                blocks: layout.label_blocks(number),
                 sequences: sequences[extents.start as usize..extents.end as usize].to_vec(),
             })?;
             if recipient == SealRecipient::SavedCache { device.sync() } else { Ok(()) }
@@ -256,11 +277,17 @@ impl FlashFiles {
     }
 }
 
-/// `None` unless all were written for just these files, in this order.
-fn read_labels(devices: &[Device]) -> Option<Vec<Label>> {
-    let read = |(number, device): (usize, &Device)| {
-        let place = (number as u32, devices.len() as u32, device.wanted.bytes);
-        device.read_label().filter(|label| (label.device, label.devices, label.file_bytes) == place)
-    };
-    devices.iter().enumerate().map(read).collect()
+/// One that leaves the extents of an earlier server where they are. `None` if no file has any, or one has shrunk.
+fn earlier_layout(devices: &[Device], sizes: &[u64]) -> Option<Layout> {
+    let labels: Vec<_> =
+        devices.iter().enumerate().filter_map(|(number, it)| Some((number, it.read_label()?))).collect();
+    let slot_bytes = labels.first()?.1.slot_bytes;
+    let mut layout = Layout::new(sizes, slot_bytes)?;
+    for (number, label) in labels.into_iter().filter(|(_, label)| label.slot_bytes == slot_bytes) {
+        if label.file_bytes > sizes[number] || !label.has_room_for(layout.devices()[number].len()) {
+            return None;
+        }
+        layout.shorten_label(number, label.blocks);
+    }
+    Some(layout)
 }

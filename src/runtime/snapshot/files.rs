@@ -8,16 +8,18 @@
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{iter, thread};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::statvfs::fstatvfs;
 
-use super::format::Damage;
 use crate::config::Failure;
+use crate::transfer::formats::saved::Damage;
+use crate::transfer::link::Storage;
 
 /// How long a server that has just been signalled may take to say that it is stopping.
 const SERVING_TIMEOUT: Duration = Duration::from_secs(2);
@@ -142,8 +144,8 @@ impl MemoryFile {
         }
     }
 
-    pub(super) fn create_draft(&self) -> io::Result<File> {
-        private().create_new(true).open(&self.saving)
+    pub(super) fn create_draft(&self) -> io::Result<SavedFile> {
+        Ok(SavedFile { file: private().create_new(true).open(&self.saving)?, frees_blocks: false })
     }
 
     pub(super) fn open_saved(&self) -> io::Result<Option<File>> {
@@ -167,6 +169,29 @@ impl MemoryFile {
         let free = names.find(|name| fs::symlink_metadata(name).is_err()).expect("endless names");
         log::warn!("starting empty, and setting {:?} aside as {free:?}: {damage}", self.path);
         self.rename(from, &free)
+    }
+}
+
+pub(super) struct SavedFile {
+    pub file: File,
+    pub frees_blocks: bool,
+}
+
+impl Storage for SavedFile {
+    fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, offset)
+    }
+
+    fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
+    /// On tmpfs the file is memory too. Where holes are not supported, it goes at the end.
+    fn free(&self, offset: u64, len: usize) {
+        if self.frees_blocks {
+            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            _ = fallocate(&self.file, hole, offset.cast_signed(), len as i64);
+        }
     }
 }
 

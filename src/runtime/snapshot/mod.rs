@@ -1,11 +1,8 @@
-//! Carries the cache over a restart, in the file that `-e` names. `docs/restart.md` describes it.
+//! `-e`: the files and the threads that drive `transfer::saved`.
 
-mod blocks;
 mod files;
-mod format;
 mod load;
 mod progress;
-mod recency;
 mod save;
 
 pub use files::MemoryFile;

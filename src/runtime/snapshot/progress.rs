@@ -32,10 +32,6 @@ impl ProgressLog {
         }
     }
 
-    pub fn items(&self) -> u64 {
-        self.items.load(Relaxed)
-    }
-
     pub fn summary(&self, bytes: u64) -> String {
         format!("{:.1} MB in {:.2} s", bytes as f64 / 1e6, self.started.elapsed().as_secs_f64())
     }

@@ -51,7 +51,7 @@ impl ShardThread {
             let serve = || {
                 let mut shard = Shard::new(number, &shared, clock.now());
                 if let Some(load) = load {
-                    shard.with_store(|store| load.fill_shard(number, store, &mut clock));
+                    shard.with_store(|store| load.fill_shard(number, store, clock));
                     load.finish(|| ());
                 }
                 if let Some(takeover) = takeover {

@@ -2,6 +2,7 @@
 //!
 //! Each extent has a *slot* of the address space, whose size is a power of two. An extent is one block
 //! shorter than its slot, and the blocks that this saves make up the label at the start of each file.
+//! A file that has been enlarged keeps its shorter label, so that its extents stay where they are.
 
 use std::ops::Range;
 
@@ -19,6 +20,8 @@ pub struct Layout {
     shift: u32,
     /// By device, the numbers of its extents.
     devices: Vec<Range<u32>>,
+    /// By device.
+    label_blocks: Vec<u32>,
 }
 
 impl Layout {
@@ -46,8 +49,17 @@ impl Layout {
             end += (size / slot_bytes) as u32;
             start..end
         };
-        is_sound
-            .then(|| Self { shift: slot_bytes.ilog2(), devices: file_sizes.iter().map(numbers).collect() })
+        let devices: Vec<_> = is_sound.then(|| file_sizes.iter().map(numbers).collect())?;
+        let label_blocks = devices.iter().map(|numbers| numbers.end - numbers.start).collect();
+        Some(Self { shift: slot_bytes.ilog2(), devices, label_blocks })
+    }
+
+    pub fn label_blocks(&self, device: usize) -> u32 {
+        self.label_blocks[device]
+    }
+
+    pub fn shorten_label(&mut self, device: usize, blocks: u32) {
+        self.label_blocks[device] = self.label_blocks[device].min(blocks);
     }
 
     pub fn slot_bytes(&self) -> u64 {
@@ -89,7 +101,8 @@ impl Layout {
         let extent = self.extent_of(address);
         let device = self.device_of(extent);
         let numbers = &self.devices[device];
-        let before = numbers.len() * BLOCK_BYTES + (extent - numbers.start) as usize * self.extent_bytes();
+        let before = self.label_blocks[device] as usize * BLOCK_BYTES
+            + (extent - numbers.start) as usize * self.extent_bytes();
         (device, (before + self.offset_in_extent(address)) as u64)
     }
 }

@@ -102,6 +102,8 @@ pub struct Flash {
     /// The extents of an earlier server, in order. They stay pinned while its stubs arrive.
     inherited: OnceLock<Vec<u32>>,
     is_inheriting: AtomicBool,
+    /// By its number in that server, the number that each extent has now.
+    renumbering: OnceLock<Vec<u32>>,
     writers: OnceLock<Vec<Thread>>,
     extents_evicted: AtomicU64,
     device_bytes_written: AtomicU64,
@@ -137,6 +139,7 @@ impl Flash {
             is_closed: AtomicBool::new(false),
             is_inheriting: AtomicBool::new(true),
             inherited: OnceLock::new(),
+            renumbering: OnceLock::new(),
             writers: OnceLock::new(),
             extents_evicted: AtomicU64::new(0),
             device_bytes_written: AtomicU64::new(0),
@@ -602,6 +605,20 @@ impl Flash {
         let used = (0..).zip(sequences).filter(|(_, sequence)| **sequence != 0).map(|(extent, _)| extent);
         self.inherited.set(used.collect()).expect("it begins once");
         self.note_progress();
+    }
+
+    /// Call it before any stub arrives, since files may have been added or enlarged.
+    pub fn renumber(&self, extents: Vec<u32>) {
+        self.renumbering.set(extents).expect("it begins once");
+    }
+
+    /// Where the value of an earlier server's stub is by the present numbers.
+    pub(in crate::store) fn translate(&self, locator: Locator) -> Option<Locator> {
+        let extent = *self.renumbering.get()?.get(self.layout.extent_of(locator.address) as usize)?;
+        Some(Locator {
+            address: self.layout.address(extent, self.layout.offset_in_extent(locator.address)),
+            ..locator
+        })
     }
 
     /// Whether a stub of an earlier server may be kept. If so, its bytes are now live.

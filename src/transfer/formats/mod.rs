@@ -4,3 +4,4 @@ pub mod feed;
 pub mod frame;
 pub mod handover;
 pub mod item;
+pub mod saved;

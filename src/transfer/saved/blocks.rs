@@ -1,15 +1,14 @@
 //! Reads and verifies the blocks of a saved cache, and frees each once it has been read.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
-use nix::fcntl::{FallocateFlags, fallocate};
-
-use super::format::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header};
 use crate::base::operation::{KEY_BYTES_MAX, PAGE_BYTES};
 use crate::store::{Body, KeyHasher};
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
+use crate::transfer::formats::saved::{
+    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header,
+};
+use crate::transfer::link::Storage;
 
 const VALUE_PIECE_BYTES: usize = 128 * PAGE_BYTES;
 
@@ -31,20 +30,20 @@ impl Block {
         self.place.map(|(offset, _)| offset)
     }
 
-    pub fn writer(&self) -> u32 {
+    pub(super) fn writer(&self) -> u32 {
         self.place.map_or(0, |(_, head)| head.writer)
     }
 
     /// Its value is still in the file, and nothing of it is verified before `read_value`.
-    pub fn is_oversized(&self) -> bool {
+    pub(super) fn is_oversized(&self) -> bool {
         self.place.is_some_and(|(_, head)| head.records_bytes as usize > BLOCK_BYTES)
     }
 
-    pub fn records(&self) -> &[u8] {
+    pub(super) fn records(&self) -> &[u8] {
         &self.records
     }
 
-    pub fn records_of(&self, shard: usize) -> &[(u64, usize)] {
+    pub(super) fn records_of(&self, shard: usize) -> &[(u64, usize)] {
         &self.by_owner[shard]
     }
 
@@ -63,17 +62,16 @@ impl Block {
 }
 
 pub struct BlockReader {
-    file: File,
+    file: Box<dyn Storage>,
     id: u64,
     file_bytes: u64,
-    frees_blocks: bool,
     next_offset: Mutex<u64>,
 }
 
 impl BlockReader {
-    pub fn new(file: File, header: &Header, frees_blocks: bool) -> Self {
+    pub fn new(file: Box<dyn Storage>, header: &Header) -> Self {
         let next_offset = Mutex::new(HEADER_BYTES as u64);
-        Self { file, id: header.id, file_bytes: header.file_bytes, frees_blocks, next_offset }
+        Self { file, id: header.id, file_bytes: header.file_bytes, next_offset }
     }
 
     fn claim_next(&self) -> Result<Option<(u64, BlockHead)>, Damage> {
@@ -82,7 +80,7 @@ impl BlockReader {
         if offset == self.file_bytes {
             return Ok(None);
         }
-        self.file.read_exact_at(&mut bytes, offset)?;
+        self.file.read(&mut bytes, offset)?;
         let head = BlockHead::decode(&bytes, self.id, offset).ok_or(Damage::Block(offset))?;
         let end = offset + BLOCK_HEAD_BYTES as u64 + u64::from(head.records_bytes);
         if end > self.file_bytes {
@@ -99,12 +97,12 @@ impl BlockReader {
         let Some((offset, head)) = block.place else { return Ok(0) };
         let (len, is_oversized) = (head.records_bytes as usize, block.is_oversized());
         block.records.resize(if is_oversized { RECORD_HEAD_BYTES + KEY_BYTES_MAX } else { len }, 0);
-        self.file.read_exact_at(&mut block.records, offset + BLOCK_HEAD_BYTES as u64)?;
+        self.file.read(&mut block.records, offset + BLOCK_HEAD_BYTES as u64)?;
         let is_intact = is_oversized || crc32fast::hash(&block.records) == head.checksum;
         let items = if is_intact { block.list_by_owner(len, hasher) } else { None };
         let items = items.ok_or(Damage::Block(offset))?;
         if !is_oversized {
-            self.free(offset, len);
+            self.file.free(offset, BLOCK_HEAD_BYTES + len);
         }
         Ok(items)
     }
@@ -119,24 +117,16 @@ impl BlockReader {
         checksum.update(&block.records[..start]);
         for done in (0..value_len).step_by(VALUE_PIECE_BYTES) {
             piece.resize(VALUE_PIECE_BYTES.min(value_len - done), 0);
-            self.file.read_exact_at(&mut piece, offset + (BLOCK_HEAD_BYTES + start + done) as u64)?;
+            self.file.read(&mut piece, offset + (BLOCK_HEAD_BYTES + start + done) as u64)?;
             checksum.update(&piece);
             if let Some(body) = &mut body {
                 body.fill(done, &piece);
             }
-            self.free(offset, start + done + piece.len());
+            self.file.free(offset, BLOCK_HEAD_BYTES + start + done + piece.len());
         }
         if checksum.finalize() != head.checksum {
             return Err(Damage::Block(offset));
         }
         Ok(piece.split_off(piece.len() - value_len % PAGE_BYTES))
-    }
-
-    /// On tmpfs the file is memory too. Where holes are not supported, it goes at the end.
-    fn free(&self, offset: u64, records_bytes: usize) {
-        if self.frees_blocks {
-            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            _ = fallocate(&self.file, hole, offset.cast_signed(), (BLOCK_HEAD_BYTES + records_bytes) as i64);
-        }
     }
 }

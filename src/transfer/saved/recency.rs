@@ -4,9 +4,9 @@
 
 use std::collections::HashMap;
 
-use super::format::{Histogram, RANKS};
 use crate::store::Portable;
 use crate::transfer::formats::item::record_bytes;
+use crate::transfer::formats::saved::{Histogram, RANKS};
 
 /// Idle times are told apart to one part in 2 to the power of this.
 const PRECISION_BITS: u32 = 3;

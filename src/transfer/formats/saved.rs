@@ -1,4 +1,4 @@
-//! Encodes and decodes a saved cache. `docs/restart.md` specifies the bytes.
+//! Encodes and decodes a saved cache. `docs/formats.md` specifies the bytes.
 
 use std::io;
 
@@ -51,6 +51,9 @@ pub struct Header {
     pub histogram: Histogram,
     /// Present if it may have stubs. They are good only for flash files with this seal.
     pub flash_seal: Option<u64>,
+    /// What `-m` said, and the limit, which `cache_memlimit` may have made another. 0.2.0 left both zero.
+    pub flag_bytes: usize,
+    pub limit_bytes: usize,
 }
 
 impl Header {
@@ -63,7 +66,8 @@ impl Header {
         counts.into_iter().for_each(|field| bytes.put_u64_le(field));
         [self.saved_at, self.flush_at].into_iter().for_each(|field| bytes.put_u32_le(field));
         self.histogram.iter().for_each(|&field| bytes.put_u64_le(field));
-        bytes.put_u64_le(self.flash_seal.unwrap_or(0));
+        let rest = [self.flash_seal.unwrap_or(0), self.flag_bytes as u64, self.limit_bytes as u64];
+        rest.into_iter().for_each(|field| bytes.put_u64_le(field));
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
@@ -86,7 +90,9 @@ impl Header {
             saved_at: fields.get_u32_le(),
             flush_at: fields.get_u32_le(),
             histogram: [(); RANKS].map(|()| fields.get_u64_le()),
-            flash_seal: (version > 1).then(|| fields.get_u64_le()),
+            flash_seal: (version > 1).then_some(fields.get_u64_le()),
+            flag_bytes: fields.get_u64_le() as usize,
+            limit_bytes: fields.get_u64_le() as usize,
         };
         if header.writers == 0 || header.last_cas > u64::MAX / 2 {
             return Err(Damage::Header);
