@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::watch::Watch;
 use crate::base::flash::Setting;
-use crate::base::opening::Opening;
+use crate::base::following::Opening;
 use crate::base::operation::Ttl;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -124,7 +124,7 @@ impl Shared {
         let follower = source.and_then(|source| {
             Follower::begin(source, login, restored, sink, (&self.warming, &self.followers))
         });
-        self.followers.begin(id, if follower.is_some() { Origin::Other } else { origin }, generation);
+        self.followers.begin(id, origin, generation);
         for mut store in self.idle_stores() {
             store.list_first_changes();
             store.track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));

@@ -83,7 +83,7 @@ impl Items {
 
     /// Leaves the partition empty.
     pub fn take_all(&mut self) -> Self {
-        (0..hot::SLOTS).for_each(|slot| self.withdraw_slot(slot));
+        self.withdraw_all();
         let mut empty = Self::new(&self.pool, self.sizes.is_some(), self.index.hint());
         empty.log.succeed(&self.log);
         (empty.hot, empty.freed_bodies) = (self.hot.take(), mem::take(&mut self.freed_bodies));
@@ -300,6 +300,10 @@ impl Items {
         if let Some(found) = self.find_hot(slot) {
             self.withdraw(found);
         }
+    }
+
+    pub fn withdraw_all(&mut self) {
+        (0..hot::SLOTS).for_each(|slot| self.withdraw_slot(slot));
     }
 
     /// Makes an item's header tell of the reads that the hot table has answered.

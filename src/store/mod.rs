@@ -210,7 +210,7 @@ impl Store {
         body: Option<Body>,
     ) -> Applied<'a> {
         let (Parts { items, housekeeper, sampler, tracking, .. }, now) = (&mut *self.parts, self.now);
-        tracking.note_change(key, now);
+        let named = key;
         if tracking.hides(key.hash, now) {
             match tracking::outdates_copies(op, &Outcome::Missing, now) {
                 true => _ = items.find(key).inspect(|found| items.remove(found)),
@@ -220,10 +220,13 @@ impl Store {
         let access = StoreAccess { items, counters, now };
         let transaction = Transaction::new(access, housekeeper, sampler, &mut self.cas, &self.size_limit);
         let applied = commands::apply(transaction, op, key, inline, body);
-        if let Some(written) =
-            tracking.written.as_mut().filter(|_| tracking::outdates_copies(op, &applied.0, now))
-        {
-            written.add(key.hash);
+        let outdates_copies = tracking::outdates_copies(op, &applied.0, now);
+        // A follower may have an item that a `touch` does not find here.
+        if outdates_copies || applied.0 != Outcome::Missing {
+            tracking.note_change(named, now);
+        }
+        if let Some(written) = tracking.written.as_mut().filter(|_| outdates_copies) {
+            written.add(named);
         }
         applied
     }
@@ -321,9 +324,13 @@ impl Store {
     #[cold]
     pub fn nominate(&mut self, key: Key) {
         // Copies from a source may have to be hidden at any moment, which only a visit can see.
-        if self.parts.tracking.written.is_none() {
+        if !self.parts.tracking.may_hide() {
             self.parts.items.nominate(key, self.now.seconds);
         }
+    }
+
+    pub fn withdraw_hot_items(&mut self) {
+        self.parts.items.withdraw_all();
     }
 
     pub fn items(&self) -> usize {

@@ -7,6 +7,7 @@ use hashbrown::HashTable;
 
 use super::journal::{Journal, Lease};
 use super::memory::pool::Pool;
+use crate::base::following::MARK;
 use crate::base::operation::{Key, Mode, Now, Op, Outcome, Ttl};
 
 /// With many tables, none is large enough for its growth to stall a shard.
@@ -55,9 +56,13 @@ impl CopyState {
         }
     }
 
-    /// Whether there has been a write since the last call.
-    pub fn take_writes(&self) -> bool {
-        self.has_writes.load(Relaxed) && self.has_writes.swap(false, Relaxed)
+    /// Whether there has been a write since the last `clear_writes`.
+    pub fn has_writes(&self) -> bool {
+        self.has_writes.load(Relaxed)
+    }
+
+    pub fn clear_writes(&self) {
+        self.has_writes.store(false, Relaxed);
     }
 
     pub fn has_lost_track(&self) -> bool {
@@ -104,6 +109,10 @@ impl Tracking {
         self.journals.retain_mut(|journal| {
             journal.lease.as_ref().is_none_or(is_source) || journal.add(key, now.micros)
         });
+    }
+
+    pub fn may_hide(&self) -> bool {
+        self.written.as_ref().is_some_and(|written| written.state.visible_until() != u64::MAX)
     }
 
     /// Whether a key's item, if it has one, is a copy that must not be served now.
@@ -158,7 +167,7 @@ impl Written {
         (hash >> 30) as usize % TABLES
     }
 
-    pub fn add(&mut self, hash: u64) {
+    pub fn add(&mut self, Key { bytes, hash }: Key) {
         if !self.may_have(hash) {
             self.tables[Self::table_of(hash)].insert_unique(hash, hash, |&hash| hash);
             self.len += 1;
@@ -166,7 +175,9 @@ impl Written {
             budget.charge(WRITTEN_KEY_BYTES);
             self.is_full = self.len * WRITTEN_KEY_BYTES * budget.shards() > budget.limit() / WRITTEN_SHARE;
         }
-        self.state.note_write(!self.is_full);
+        if bytes != MARK.as_bytes() {
+            self.state.note_write(!self.is_full);
+        }
     }
 
     fn has(&self, hash: u64) -> bool {

@@ -40,6 +40,8 @@ pub enum Delivery {
     Sweep(Arc<Sweep>, Sender<Receipt>),
     /// The items that this many of the shard's waiting rounds have asked for are in.
     Moved(usize),
+    /// The copies have been certain to stay visible, and are so no longer.
+    MayHide,
     /// No more will come from the predecessor.
     EndOfHandover,
     EndOfFill,
@@ -91,6 +93,7 @@ pub struct Intake {
     /// With how many of its bytes are done, and to what effect.
     batches: VecDeque<(Batch, usize, Receipt)>,
     sweep: Option<(Arc<Sweep>, Walk, Sender<Receipt>)>,
+    may_hide: bool,
     has_ended: bool,
     /// The evictions of this thread as of the last slice.
     evictions: u64,
@@ -99,7 +102,7 @@ pub struct Intake {
 impl Intake {
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.batches.is_empty() && self.sweep.is_none() && !self.has_ended
+        self.batches.is_empty() && self.sweep.is_none() && !self.may_hide && !self.has_ended
     }
 
     pub fn accept(&mut self, delivery: Delivery) {
@@ -112,6 +115,7 @@ impl Intake {
                 );
             }
             Delivery::Moved(_) => {}
+            Delivery::MayHide => self.may_hide = true,
             Delivery::EndOfHandover | Delivery::EndOfFill => self.has_ended = true,
         }
     }
@@ -131,7 +135,9 @@ impl Intake {
 
     pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters, warming: &Warming) {
         let source = warming.source.load(Relaxed);
-        if let Some((mut batch, mut done_bytes, mut receipt)) = self.batches.pop_front() {
+        if std::mem::take(&mut self.may_hide) {
+            store.withdraw_hot_items();
+        } else if let Some((mut batch, mut done_bytes, mut receipt)) = self.batches.pop_front() {
             if batch.generation != store.generation() {
                 batch.entries.clear();
             }

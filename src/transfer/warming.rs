@@ -44,6 +44,8 @@ impl FillState {
 pub struct Warming {
     pub is_loading: AtomicBool,
     pub is_taking_over: AtomicBool,
+    /// The predecessor has gone before it had sent all.
+    pub(super) is_takeover_broken: AtomicBool,
     pub restored_items: AtomicU64,
     fill_state: AtomicU8,
     /// The first copy is not complete, and there may be a source to complete it from.
@@ -51,6 +53,8 @@ pub struct Warming {
     /// It has not heard yet whether there is a source, and so whether its items will stay.
     pub is_undecided: AtomicBool,
     pub(super) is_told_to_stop: AtomicBool,
+    /// Clients have written here of late.
+    pub(super) is_written: AtomicBool,
     pub(super) is_handed_over: AtomicBool,
     /// The id of the source, if that has one.
     pub(super) source: AtomicU64,
@@ -81,6 +85,10 @@ impl Warming {
         }
     }
 
+    pub fn source(&self) -> u64 {
+        self.source.load(Relaxed)
+    }
+
     pub fn fill_state(&self) -> FillState {
         STATES[usize::from(self.fill_state.load(Relaxed))].0
     }
@@ -109,11 +117,18 @@ impl Warming {
     pub(super) fn hand_over(&self, now_micros: u64) -> Following {
         // Before the lock, which the follower takes between one request and the next.
         self.is_handed_over.store(true, Relaxed);
-        let mut following = *self.following.lock().expect("a panic aborts the process");
-        if let Following::At { visible_micros, .. } = &mut following {
-            let until = self.copies.visible_until();
-            *visible_micros = if until == u64::MAX { until } else { until.saturating_sub(now_micros) };
+        let following = *self.following.lock().expect("a panic aborts the process");
+        let (is_written, until) =
+            (self.copies.has_writes() || self.is_written.load(Relaxed), self.copies.visible_until());
+        match following {
+            Following::At { source, ticket, replies, .. } if !self.is_takeover_broken.load(Relaxed) => {
+                let visible_micros = if until == u64::MAX { until } else { until.saturating_sub(now_micros) };
+                Following::At { source, ticket, replies, visible_micros, is_written }
+            }
+            Following::Ended => following,
+            // A new copy would undo those writes, since a successor does not know their keys.
+            _ if is_written => Following::Ended,
+            _ => Following::Nobody,
         }
-        following
     }
 }

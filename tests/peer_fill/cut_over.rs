@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
-use shardcached::transfer::follow::MARK;
+use shardcached::base::following::MARK;
 
 use crate::support::{PATIENCE, Signal, drivers, eventually};
 use crate::{Site, await_current, await_state, count_held, fill, key, start, start_from};

@@ -3,7 +3,7 @@
 use super::watch;
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use crate::base::flash::Setting;
-use crate::base::opening::{Opening, Start};
+use crate::base::following::{Opening, Start};
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 use crate::protocol::admin::{Admin, ClientName, DumpFormat, Group};
 use crate::protocol::answer::Answer;

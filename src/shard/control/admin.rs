@@ -103,7 +103,9 @@ pub fn administer(
         Admin::GreetFollower | Admin::OpenFeed(_) if shared.warming.is_undecided.load(Relaxed) => {
             Answer::line("BUSY it is looking for its own source")
         }
-        Admin::GreetFollower => return Reply::Whole(shared.followers.greet(cx.now.seconds).into()),
+        Admin::GreetFollower => {
+            return Reply::Whole(shared.followers.greet(&shared.warming, cx.now.seconds).into());
+        }
         Admin::OpenFeed(opening) => match broadcasts.open_feed(id, opening, shared, cx) {
             Ok(reply) => {
                 shared.audit.log(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::base::opening::Opening;
+use crate::base::following::Opening;
 use crate::observe::audit::Action;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
@@ -137,7 +137,8 @@ impl Broadcasts {
         cx: &mut Context,
     ) -> Result<Reply, &'static str> {
         self.followers.remove(&id);
-        let subscription = shared.followers.subscribe(opening, &shared.pool, cx.now.seconds)?;
+        let subscription =
+            shared.followers.subscribe(opening, shared.warming.source(), &shared.pool, cx.now.seconds)?;
         self.followers.insert(id, Arc::clone(&subscription));
         Ok(self.start(id, Task::OpenFeed(subscription), (Answer::OK, Dialect::TEXT), shared, cx))
     }
@@ -229,9 +230,7 @@ impl Broadcasts {
         }
         // Also if the connection has closed, since the follower may resume.
         let feed = match &task {
-            Task::Feed(request) => {
-                Some(shared.followers.answer(request, slices, &shared.warming, &shared.pool))
-            }
+            Task::Feed(request) => Some(shared.followers.answer(request, slices, &shared.pool)),
             _ => None,
         };
         self.by_connection.remove(&connection?);

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use bytes::Bytes;
 
-use crate::base::opening::{Opening, Start};
+use crate::base::following::{Opening, Start};
 use crate::base::operation::Now;
 use crate::base::prefix_set::PrefixSet;
 use crate::store::{Lease, Pool};
@@ -40,6 +40,8 @@ pub struct FeedRequest {
     asked: Now,
     /// No client could change anything any more when it came.
     is_closing: bool,
+    /// How far this server was then behind its own source, unless that is the follower.
+    own_lag_micros: u64,
 }
 
 /// One partition's part of the answer to a follower.
@@ -80,6 +82,8 @@ struct Follower {
     /// The last reply did not arrive.
     must_repeat: bool,
     is_being_answered: bool,
+    /// It has kept its copies from an earlier server at this address.
+    has_rejoined: bool,
     /// The last reply had all that there will ever be.
     has_been_sent_all: bool,
     /// It has asked again since, and so has stored that.
@@ -165,27 +169,37 @@ impl Followers {
         server != 0 && self.lock().all.iter().any(|follower| follower.server() == server)
     }
 
-    /// The reply to `replicate start` for version 2.
-    pub fn greet(&self, second: u32) -> String {
-        let State { id, origin, .. } = *self.lock();
-        Greeting { id, second, origin }.encode()
+    /// Whether `server` has dropped its own items for a copy of this one.
+    pub fn has_copied(&self, server: u64) -> bool {
+        self.lock().all.iter().any(|follower| follower.server() == server && !follower.has_rejoined)
     }
 
-    /// An `Err` is the reply that refuses.
+    /// The reply to `replicate start` for version 2.
+    pub fn greet(&self, warming: &Warming, second: u32) -> String {
+        let State { id, origin, .. } = *self.lock();
+        Greeting { id, second, origin, is_follower: warming.fill_state().is_active() }.encode()
+    }
+
+    /// `source` is the id of this server's own. An `Err` is the reply that refuses.
     pub fn subscribe(
         &self,
         opening: Opening,
+        source: u64,
         pool: &Pool,
         second: u32,
     ) -> Result<Arc<Subscription>, &'static str> {
         let state = &mut *self.lock();
+        // It may have begun a copy since its greeting.
+        let first =
+            state.backlog.clone().filter(|_| state.origin != Origin::Other || opening.server == source);
         let follower = match opening.from {
             Start::Now => {
                 state.add(opening.server, Backlog::new(pool.flushes.read(second).generation()), second)
             }
-            Start::Launch => state.add(opening.server, state.backlog.clone().ok_or(TOO_FAR_BEHIND)?, second),
+            Start::Launch => state.add(opening.server, first.ok_or(TOO_FAR_BEHIND)?, second),
             Start::Place { ticket, replies } => state.resume(ticket, replies),
         }?;
+        follower.has_rejoined |= opening.from == Start::Launch;
         // A successor of the follower has another id.
         follower.server.store(opening.server, Relaxed);
         let acceptance = match opening.server {
@@ -219,16 +233,18 @@ impl Followers {
             return Err(line("BUSY it is behind its own source"));
         }
         (follower.has_all, follower.is_being_answered) = (follower.has_been_sent_all, true);
-        Ok(Arc::new(FeedRequest { subscription: Arc::clone(subscription), scan_bytes, asked, is_closing }))
+        let is_own_source = follower.server() == warming.source.load(Relaxed).max(1);
+        let own_lag_micros = if is_own_source { 0 } else { warming.spent_micros(asked.micros) };
+        Ok(Arc::new(FeedRequest {
+            subscription: Arc::clone(subscription),
+            scan_bytes,
+            asked,
+            is_closing,
+            own_lag_micros,
+        }))
     }
 
-    pub fn answer(
-        &self,
-        request: &FeedRequest,
-        mut slices: Vec<FeedSlice>,
-        warming: &Warming,
-        pool: &Pool,
-    ) -> Vec<Bytes> {
+    pub fn answer(&self, request: &FeedRequest, mut slices: Vec<FeedSlice>, pool: &Pool) -> Vec<Bytes> {
         let (state, FeedRequest { subscription, asked, is_closing, .. }) = (&mut *self.lock(), request);
         let Some(follower) = state.find(subscription) else { return line(UNKNOWN) };
         follower.is_being_answered = false;
@@ -240,14 +256,13 @@ impl Followers {
             follower.backlog.prefixes = None;
             return line(TOO_FAR_BEHIND);
         };
-        let is_own_source = follower.server.load(Relaxed) == warming.source.load(Relaxed).max(1);
         let status = Status {
             second: asked.seconds,
             items: slices.iter().map(|slice| slice.items).sum(),
             lag_micros: if oldest == u64::MAX { 0 } else { asked.micros.saturating_sub(oldest).max(1) },
             is_copying: slices.iter().any(|slice| slice.is_copying),
             is_last: *is_closing && oldest == u64::MAX,
-            own_lag_micros: if is_own_source { 0 } else { warming.spent_micros(asked.micros) },
+            own_lag_micros: request.own_lag_micros,
         };
         let (mut start, mut deleted) = (Vec::new(), PrefixSet::default());
         frame::put(&mut start, feed::STATUS, &status.encode());
@@ -285,7 +300,16 @@ impl Followers {
         for (_, backlog) in state.backlogs().filter(|(id, _)| id.is_none_or(|id| id == source.max(1))) {
             backlog.generation = backlog.generation.wrapping_add(1);
         }
+    }
+
+    /// Call it as a copy from `source` begins. What that has deleted is in no journal, so the followers that
+    /// have brought copies along must start over.
+    pub fn note_source(&self, source: u64) {
+        let mut state = self.lock();
         state.origin = Origin::Other;
+        for follower in state.all.iter_mut().filter(|it| it.has_rejoined && it.server() != source) {
+            follower.backlog.prefixes = None;
+        }
     }
 
     /// Says that no client can change anything any more.

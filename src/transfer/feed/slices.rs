@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::followers::{FeedRequest, FeedSlice, Subscription};
-use crate::base::opening::Start;
+use crate::base::following::Start;
 use crate::store::{Lease, Portable, Store, Verdict, Walk};
 use crate::transfer::formats::{feed, frame};
 

@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::service::{MARK, Service};
+use super::service::Service;
+use crate::base::following::MARK;
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
 use crate::store::Portable;
 use crate::transfer::feed::Followers;
 use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::item::record_bytes;
-use crate::transfer::intake::Rule;
+use crate::transfer::intake::{Delivery, Rule};
 use crate::transfer::link::{Link, SECOND_MICROS, is_error, number, unexpected, words};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::{FillState, Warming};
@@ -95,7 +96,18 @@ impl Copier {
     /// Lets the copies be served until the limit on the lag has passed since `micros`.
     pub fn serve_from(&mut self, micros: u64) {
         let until = micros.saturating_add(self.warming.lag_micros_max.load(Relaxed));
-        self.warming.copies.set_visible_until(if self.service.has_taken_over() { u64::MAX } else { until });
+        let until = if self.service.has_taken_over() { u64::MAX } else { until };
+        let was_certain = self.warming.copies.visible_until() == u64::MAX;
+        self.warming.copies.set_visible_until(until);
+        if was_certain && until != u64::MAX {
+            self.sink.tell_all(|| Delivery::MayHide);
+        }
+    }
+
+    /// The same, unless they are to be hidden sooner already.
+    pub fn serve_no_longer_than_from(&mut self, micros: u64) {
+        let until = self.warming.copies.visible_until();
+        self.serve_from(micros.min(until.saturating_sub(self.warming.lag_micros_max.load(Relaxed))));
     }
 
     /// Every change that the source made before `micros` is in the cache.
@@ -112,10 +124,13 @@ impl Copier {
     /// Fails if this server has taken over, since its items are then the better ones.
     pub fn may_start_over(&mut self) -> io::Result<()> {
         self.check()?;
-        match self.has_copies && self.service.has_taken_over() {
-            true => Err(ending("clients have moved here, and the source cannot say what it has changed")),
-            false => Ok(()),
+        if self.has_copies && self.service.has_taken_over() {
+            return Err(ending("clients have moved here, and the source cannot say what it has changed"));
+        } else if self.service.has_unknown_writes && self.service.is_written() {
+            self.drop_copies("the source cannot say what it has changed");
+            return Err(ending("a new copy would undo what clients have written on the predecessor"));
         }
+        Ok(())
     }
 
     /// What clients have written here goes too, since the source may have changed those keys as well.
@@ -123,17 +138,21 @@ impl Copier {
         self.set_following(Following::Nobody);
         if std::mem::take(&mut self.has_copies) {
             log::warn!("peer fill: dropping the copies, because {why}");
-            self.followers.spare(self.warming.source.load(Relaxed), || self.sink.flush_cache());
+            self.followers.spare(self.warming.source(), || self.sink.flush_cache());
             self.warming.fill_restarts.fetch_add(1, Relaxed);
         }
     }
 
     pub fn begin_copy(&mut self) {
         let now = self.micros();
-        (self.has_copies, self.started_at, self.logged_at) = (true, now, now);
+        (self.started_at, self.logged_at) = (now, now);
         self.warming.set_fill_state(FillState::Copying);
-        self.serve_from(now);
-        self.note_current_at(now);
+        self.followers.note_source(self.warming.source());
+        // Copies that stay are only as current as they were.
+        if !std::mem::replace(&mut self.has_copies, true) {
+            self.serve_from(now);
+            self.warming.current_micros.store(0, Relaxed);
+        }
     }
 
     pub fn end_copy(&mut self, state: FillState) {
@@ -150,7 +169,7 @@ impl Copier {
     /// Its times must be in this server's clock. It gets a CAS value of this server's.
     #[inline]
     pub async fn add(&mut self, record: Portable<'_>, rule: Rule) {
-        let record = as_copy(record);
+        let (record, rule) = as_copy(record, rule);
         self.sink.add(&record, None, rule);
         self.count(&record, rule).await;
     }
@@ -163,7 +182,7 @@ impl Copier {
     async fn count(&mut self, record: &Portable<'_>, rule: Rule) {
         let bytes = record_bytes(record);
         self.warming.fill_bytes.fetch_add(bytes as u64, Relaxed);
-        if rule == Rule::Change && record.key != MARK.as_bytes() {
+        if rule == Rule::Change {
             self.note_changes(1);
         } else if let Some(rate) = self.bytes_per_micro {
             self.paid_at += bytes as f64 / rate;
@@ -200,7 +219,10 @@ impl Copier {
         }
         let stored = self.sink.total.stored;
         warming.fill_items.store(stored, Relaxed);
-        if warming.fill_state() == FillState::Copying && now >= self.logged_at + LOG_INTERVAL_MICROS {
+        if warming.fill_state() == FillState::Copying
+            && stored > 0
+            && now >= self.logged_at + LOG_INTERVAL_MICROS
+        {
             self.logged_at = now;
             log::info!("peer fill: {stored} of about {} items", warming.source_items.load(Relaxed));
         }
@@ -208,11 +230,14 @@ impl Copier {
 
     /// Takes note of what clients have done here, and fails if that ends the fill.
     pub fn check(&mut self) -> io::Result<()> {
-        if self.warming.copies.take_writes() {
+        let has_writes = self.warming.copies.has_writes();
+        self.warming.is_written.store(has_writes || self.service.is_written(), Relaxed);
+        if has_writes {
+            self.warming.copies.clear_writes();
             let now = self.micros();
             self.service.note_write(now);
         }
-        self.service.is_mutual |= self.followers.includes(self.warming.source.load(Relaxed));
+        self.service.is_mutual |= self.followers.includes(self.warming.source());
         if self.has_copies && self.service.has_taken_over() {
             self.serve_from(u64::MAX);
             self.set_following(Following::Ended);
@@ -230,7 +255,7 @@ impl Copier {
 
     /// Leaves the mark on the source, or takes it back. No reply may be awaited.
     pub async fn update_mark(&mut self, link: &mut Link, is_ending: bool) -> io::Result<()> {
-        let wants_mark = self.service.wants_mark(is_ending);
+        let wants_mark = self.service.wants_mark(is_ending, self.sink.now().micros);
         if wants_mark != self.service.has_marked && !self.warming.is_handed_over.load(Relaxed) {
             let request =
                 if wants_mark { format!("set {MARK} 0 0 1\r\n1\r\n") } else { format!("delete {MARK}\r\n") };
@@ -264,7 +289,7 @@ impl Copier {
                 wins += usize::from(
                     item.won && put_command(&mut returns, "md", key, &format!("I C{}", item.cas)),
                 );
-                let record = as_copy(Portable { key, item, used: false, protected: false });
+                let (record, rule) = as_copy(Portable { key, item, used: false, protected: false }, rule);
                 self.sink.add_from(link, record, rule).await?;
                 link.end_block().await?;
                 self.count(&record, rule).await;
@@ -281,13 +306,15 @@ impl Copier {
 }
 
 #[inline]
-fn as_copy(mut record: Portable) -> Portable {
+fn as_copy(mut record: Portable, rule: Rule) -> (Portable, Rule) {
+    // The source's mark is neither stored here, nor does it remove that of this server.
+    let is_mark = record.key == MARK.as_bytes();
     // What `mg` with `N` leaves until its winner stores the value would pass for an empty value here.
-    if record.item.claimed && record.item.value_len == 0 || record.key == MARK.as_bytes() {
+    if record.item.claimed && record.item.value_len == 0 || is_mark {
         record.item.expiry = 0;
     }
     (record.item.cas, record.item.claimed) = (0, false);
-    record
+    (record, if is_mark { Rule::Copy } else { rule })
 }
 
 /// False if the key can be spelt neither as it is nor in base64.

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::copier::{Copier, ending};
 use crate::base::operation::{KEY_BYTES_MAX, Now};
@@ -34,12 +34,17 @@ pub struct Feed {
     /// Those that have been stored.
     replies: u64,
     is_copying: bool,
+    /// The copies are those of a predecessor.
+    is_inherited: bool,
     /// The source has stopped, and sent all its changes first.
-    has_all: bool,
+    pub has_all: bool,
     /// How far this server's clock is ahead of the source's.
     lead_seconds: Option<i64>,
     /// The next reply was made for an earlier request.
     is_repeated: bool,
+    /// The keys of the last reply that `mg` did not find. A source that follows another may have hidden
+    /// them for a moment, so they are asked for once more.
+    missed: Vec<(Vec<u8>, Rule)>,
     frames: Vec<u8>,
 }
 
@@ -53,7 +58,7 @@ struct Request {
 
 impl Feed {
     pub fn inherited(source: u64, ticket: u64, replies: u64) -> Self {
-        Self { source, ticket: Some(ticket), replies, ..Self::default() }
+        Self { source, ticket: Some(ticket), replies, is_inherited: true, ..Self::default() }
     }
 
     /// Goes on with the copies at hand if the source can list all that it has changed since. A source of
@@ -86,7 +91,8 @@ impl Feed {
         }
         // A new process at the address has started with no items, or with these.
         let had_all = origin == Origin::Empty || origin == Origin::Saved && self.has_all;
-        let may_rejoin = id != self.source && (self.source != 0 && had_all || copier.followers.includes(id));
+        let may_rejoin =
+            id != self.source && (self.source != 0 && had_all || copier.followers.has_copied(id));
         let rejoined = match may_rejoin && copier.has_copies {
             true => subscribe(link, format!("rejoin {own}")).await?,
             false => None,
@@ -108,6 +114,7 @@ impl Feed {
     fn begin(&mut self, source: u64, ticket: Option<u64>, copier: &mut Copier) {
         *self = Self { source, ticket, is_copying: true, lead_seconds: self.lead_seconds, ..Self::default() };
         copier.set_following(Following::Nobody);
+        copier.warming.is_takeover_broken.store(false, Relaxed);
         copier.begin_copy();
     }
 
@@ -115,8 +122,11 @@ impl Feed {
     pub async fn follow(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
         let mut ahead = None;
         // The items of a predecessor would be stored over what the source has changed.
-        while copier.warming.is_taking_over.load(Relaxed) {
+        while copier.warming.is_taking_over.load(Acquire) {
             copier.sink.sleep(INTERVAL_MICROS).await;
+        }
+        if copier.warming.is_takeover_broken.load(Relaxed) && self.is_inherited {
+            return Err(self.give_up_place("some copies have not come from the predecessor", copier));
         }
         loop {
             let request = match ahead.take() {
@@ -127,14 +137,26 @@ impl Feed {
                     self.ask(link, copier)?
                 }
             };
-            self.receive(link, copier).await?;
+            match self.receive(link, copier).await {
+                // The source is behind its own.
+                Err(error)
+                    if error.kind() == ErrorKind::ResourceBusy
+                        && self.ticket.is_some()
+                        && request.stop_at.is_none() =>
+                {
+                    copier.sink.sleep(INTERVAL_MICROS).await;
+                    continue;
+                }
+                received => received?,
+            }
             // The source then makes the next slice meanwhile. Its reply would come before any other.
             let service = &copier.service;
-            if service.has_marked == service.wants_mark(false)
+            if service.has_marked == service.wants_mark(false, request.asked.micros)
                 && request.scan_bytes == SCAN_BYTES_MAX
                 && self.is_copying
                 && copier.check().is_ok()
                 && copier.allowance() >= 2 * SCAN_BYTES_MAX
+                && self.missed.is_empty()
                 && !has_keys_to_fetch(&self.frames)
             {
                 ahead = Some(self.ask(link, copier)?);
@@ -159,6 +181,12 @@ impl Feed {
         }
     }
 
+    fn give_up_place(&mut self, why: &str, copier: &Copier) -> io::Error {
+        self.ticket = None;
+        copier.set_following(Following::Nobody);
+        io::Error::new(ErrorKind::ResourceBusy, why)
+    }
+
     fn ask(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<Request> {
         let stop_at = copier.stop_at();
         let scan_bytes =
@@ -171,13 +199,12 @@ impl Feed {
     async fn receive(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
         let line = link.line().await?;
         if let Some(reason) = line.strip_prefix(b"RESET ") {
-            self.ticket = None;
-            copier.set_following(Following::Nobody);
+            let error = self.give_up_place(&reason.escape_ascii().to_string(), copier);
             if line == feed::FLUSHED.as_bytes() {
                 copier.may_start_over()?;
                 copier.drop_copies("the source has been flushed");
             }
-            return Err(io::Error::new(ErrorKind::ResourceBusy, reason.escape_ascii().to_string()));
+            return Err(error);
         }
         let len = line.strip_prefix(b"FEED ").and_then(number).filter(|&len| len <= FRAMES_BYTES_MAX);
         self.frames.resize(len.ok_or_else(|| unexpected(line))?, 0);
@@ -194,6 +221,7 @@ impl Feed {
         let mut frames = &self.frames[..];
         let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
         let (status, mut deleted) = (Status::decode(status)?, Vec::<Arc<[u8]>>::new());
+        copier.serve_no_longer_than_from(asked.micros.saturating_sub(status.own_lag_micros));
         while frames.first() == Some(&feed::DELETED_PREFIX) {
             deleted.push(frame::take(&mut frames)?.1.into());
         }
@@ -222,18 +250,28 @@ impl Feed {
                 _ => return Err(malformed("feed")),
             }
         }
+        let (new, mut found) = (wanted.len(), Vec::new());
+        wanted.extend(self.missed.iter().map(|(key, rule)| (&key[..], *rule)));
         for keys in wanted.chunks(FETCH_KEYS_MAX) {
-            copier.fetch(link, keys).await?;
+            found.extend(copier.fetch(link, keys).await?);
         }
+        let missed = wanted[..new].iter().zip(found).filter(|(_, len)| len.is_none());
+        self.missed = missed.map(|(&(key, rule), _)| (key.into(), rule)).collect();
         Ok(status)
     }
 
     /// False if the reply was a repeated one, which says nothing about the lag.
     fn note_stored(&mut self, request: Request, status: Status, copier: &mut Copier) -> bool {
         self.replies += 1;
-        if let Some(ticket) = self.ticket.filter(|_| !self.is_copying) {
-            let (source, replies, has_marked) = (self.source, self.replies, copier.service.has_marked);
-            copier.set_following(Following::At { source, ticket, replies, visible_micros: 0, has_marked });
+        if let Some(ticket) = self.ticket.filter(|_| !self.is_copying && self.missed.is_empty()) {
+            let (source, replies) = (self.source, self.replies);
+            copier.set_following(Following::At {
+                source,
+                ticket,
+                replies,
+                visible_micros: 0,
+                is_written: false,
+            });
         }
         if std::mem::take(&mut self.is_repeated) {
             return false;

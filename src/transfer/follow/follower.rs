@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::copier::{Copier, ending};
 use super::feed::Feed;
 use super::listing::{Listing, Process};
-use super::service::MARK;
+use crate::base::following::MARK;
 use crate::config::WarmFrom;
 use crate::transfer::feed::Followers;
 use crate::transfer::formats::feed::{Greeting, VERSION};
@@ -72,6 +72,8 @@ impl Follower {
             last_complaint: String::new(),
         };
         let (now, copier) = (follower.copier.micros(), &mut follower.copier);
+        let lag_micros_max = settings.lag_max.as_micros() as u64;
+        warming.lag_micros_max.store(lag_micros_max, Relaxed);
         if let Restored::Items(following) = restored {
             copier.set_following(following);
             copier.has_copies = true;
@@ -81,12 +83,13 @@ impl Follower {
                 log::info!("--warm-from has no effect: clients had moved to the predecessor");
                 return None;
             }
-            Restored::Items(Following::At { source, ticket, replies, visible_micros, has_marked }) => {
+            Restored::Items(Following::At { source, ticket, replies, visible_micros, is_written }) => {
                 (follower.feed, follower.has_had_source) = (Feed::inherited(source, ticket, replies), true);
                 warming.source.store(source, Relaxed);
                 warming.copies.set_visible_until(now.saturating_add(visible_micros));
-                if has_marked {
-                    copier.service.has_marked = true;
+                if is_written {
+                    copier.service.has_unknown_writes = true;
+                    warming.is_written.store(true, Relaxed);
                     copier.service.note_write(now);
                 }
                 follower.is_gone = visible_micros == u64::MAX;
@@ -94,10 +97,9 @@ impl Follower {
             _ => {
                 warming.is_incomplete.store(true, Relaxed);
                 warming.is_undecided.store(copier.has_copies, Relaxed);
-                warming.copies.set_visible_until(if copier.has_copies { 0 } else { u64::MAX });
+                warming.copies.set_visible_until(if copier.has_copies { 0 } else { now + lag_micros_max });
             }
         }
-        warming.lag_micros_max.store(settings.lag_max.as_micros() as u64, Relaxed);
         warming.set_fill_state(FillState::Copying);
         if follower.is_gone {
             follower.note_gone();
@@ -172,6 +174,8 @@ impl Follower {
             self.last_complaint = complaint;
         }
         if is_nobody {
+            // Another process has been there since the one that sent all.
+            self.feed.has_all &= self.is_gone;
             self.note_gone();
         } else if is_refusal {
             self.note_present();
@@ -258,7 +262,10 @@ impl Follower {
         if source == self.copier.followers.id() {
             return Err(io::Error::new(ErrorKind::AlreadyExists, "that is this server"));
         }
-        self.copier.warming.source.store(source, Relaxed);
+        let is_new = self.copier.warming.source.swap(source, Relaxed) != source;
+        if is_new && greeting.is_some_and(|greeting| greeting.is_follower) {
+            self.copier.service.unmarked_until = self.copier.micros() + 2 * SILENCE_MICROS;
+        }
         if is_memcached {
             let process = Process::ask(link).await?;
             if !self.listing.as_ref().is_some_and(|listing| listing.is_of(process)) {

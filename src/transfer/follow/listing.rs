@@ -14,7 +14,7 @@ use foldhash::fast::{FixedState, RandomState};
 use percent_encoding::percent_decode;
 
 use super::copier::{Copier, ending};
-use super::service::MARK;
+use crate::base::following::MARK;
 use crate::base::operation::{KEY_BYTES_MAX, NEVER};
 use crate::store::Pool;
 use crate::transfer::intake::{Rule, Sweep};
@@ -225,6 +225,14 @@ impl Listing {
         Ok(queues)
     }
 
+    fn remember(&mut self, hash: u64, known: Option<Known>) {
+        match known {
+            Some(known) if self.known.insert(hash, known).is_none() => self.pool.budget.charge(KNOWN_BYTES),
+            None if self.known.remove(&hash).is_some() => self.pool.budget.refund(KNOWN_BYTES),
+            _ => {}
+        }
+    }
+
     async fn drop_unlisted(&mut self, copier: &mut Copier) {
         let (len, second) = (self.known.len(), self.process.time);
         let unlisted = self.known.extract_if(|_, known| known.digest & LISTED == 0);
@@ -273,15 +281,16 @@ impl Listing {
             if batch.is_empty() {
                 copier.sink.sleep(SLEEP_MICROS).await;
             }
-            for (len, (key, _)) in copier.fetch(link, &batch).await?.into_iter().zip(batch) {
-                let (&(_, size, known), hash) =
-                    (items.split_off_first().expect("it was asked for"), copier.sink.hasher.hash(key));
-                match len {
-                    Some(_) if self.known.insert(hash, known).is_none() => {
-                        self.pool.budget.charge(KNOWN_BYTES)
-                    }
-                    Some(_) => {}
-                    None => left = left.max(Left::Missing),
+            // A copy must be known even if the connection breaks before the last of them has come.
+            let hashes: Vec<_> = batch.iter().map(|(key, _)| copier.sink.hasher.hash(key)).collect();
+            hashes
+                .iter()
+                .for_each(|&hash| self.remember(hash, Some(Known { digest: LISTED, expiry: NEVER })));
+            for (len, hash) in copier.fetch(link, &batch).await?.into_iter().zip(hashes) {
+                let &(_, size, known) = items.split_off_first().expect("it was asked for");
+                self.remember(hash, len.map(|_| known));
+                if len.is_none() {
+                    left = left.max(Left::Missing);
                 }
                 if size.is_none() {
                     self.flash_value_bytes = self.flash_value_bytes.max(len.map(|len| len as usize));

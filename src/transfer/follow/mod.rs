@@ -15,4 +15,3 @@ mod listing;
 mod service;
 
 pub use follower::{Follower, Restored};
-pub use service::MARK;

@@ -4,7 +4,6 @@
 
 use crate::transfer::link::SECOND_MICROS;
 
-pub const MARK: &str = "shardcached:superseded";
 /// A source that is still being changed this long after the last write here is the one in use.
 const STRAY_MICROS: u64 = 60 * SECOND_MICROS;
 
@@ -19,6 +18,10 @@ pub struct Service {
     /// The source follows this server too, and so has its writes.
     pub is_mutual: bool,
     pub has_marked: bool,
+    /// Until then the source may yet turn out to follow this server.
+    pub unmarked_until: u64,
+    /// Clients have written on a predecessor, and the keys are not known here.
+    pub has_unknown_writes: bool,
 }
 
 impl Service {
@@ -39,8 +42,12 @@ impl Service {
         (self.was_gone || self.is_mutual) && self.written_at.is_some_and(|at| at > self.changed_at)
     }
 
-    pub fn wants_mark(&self, is_ending: bool) -> bool {
-        !self.is_mutual
-            && (is_ending || self.written_at.is_some_and(|at| self.changed_at < at + STRAY_MICROS))
+    /// Whether clients have written here of late.
+    pub fn is_written(&self) -> bool {
+        self.written_at.is_some_and(|at| self.changed_at < at + STRAY_MICROS)
+    }
+
+    pub fn wants_mark(&self, is_ending: bool, now_micros: u64) -> bool {
+        !self.is_mutual && (is_ending || self.is_written() && now_micros >= self.unmarked_until)
     }
 }

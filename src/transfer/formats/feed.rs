@@ -49,21 +49,29 @@ pub struct Greeting {
     pub id: u64,
     pub second: u32,
     pub origin: Origin,
+    /// It has a source of its own, which may be the very server that asks.
+    pub is_follower: bool,
 }
 
 impl Greeting {
     pub fn encode(self) -> String {
-        format!("OK {VERSION} {} {} {}\r\n", self.id, self.second, ORIGINS[self.origin as usize].1)
+        let Self { id, second, origin, is_follower } = self;
+        format!("OK {VERSION} {id} {second} {} {}\r\n", ORIGINS[origin as usize].1, u8::from(is_follower))
     }
 
     pub fn decode(line: &[u8]) -> Option<Self> {
-        let ["OK", "2", id, second, origin, ..] =
+        let ["OK", "2", id, second, origin, follows, ..] =
             str::from_utf8(line).ok()?.split(' ').collect::<Vec<_>>()[..]
         else {
             return None;
         };
         let origin = ORIGINS.iter().find(|known| known.1 == origin).map_or(Origin::Other, |known| known.0);
-        Some(Self { id: id.parse().ok().filter(|&id| id > 1)?, second: second.parse().ok()?, origin })
+        Some(Self {
+            id: id.parse().ok().filter(|&id| id > 1)?,
+            second: second.parse().ok()?,
+            origin,
+            is_follower: follows != "0",
+        })
     }
 }
 

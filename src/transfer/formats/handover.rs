@@ -159,8 +159,8 @@ pub enum Following {
         replies: u64,
         /// For how much longer its copies may be served: `MAX` if the source has gone.
         visible_micros: u64,
-        /// It has left its mark on the source.
-        has_marked: bool,
+        /// Clients have written on it of late.
+        is_written: bool,
     },
 }
 
@@ -177,8 +177,8 @@ impl Frozen {
         match self.following {
             Following::Nobody => {}
             Following::Ended => put(&mut bytes, 8, &[]),
-            Following::At { source, ticket, replies, visible_micros, has_marked } => {
-                let numbers = [source, ticket, replies, visible_micros, has_marked.into()];
+            Following::At { source, ticket, replies, visible_micros, is_written } => {
+                let numbers = [source, ticket, replies, visible_micros, is_written.into()];
                 (9..).zip(numbers).for_each(|(tag, number)| put_number(&mut bytes, tag, number));
             }
         }
@@ -203,7 +203,7 @@ impl Frozen {
                     ticket: fields.number(10)?,
                     replies: fields.number(11)?,
                     visible_micros: fields.number(12)?,
-                    has_marked: fields.number::<u64>(13)? != 0,
+                    is_written: fields.number::<u64>(13)? != 0,
                 },
             },
         })
@@ -285,7 +285,7 @@ mod tests {
 
     #[test]
     fn what_a_frozen_cache_lacks_is_read_back_as_absent() {
-        let at = Following::At { source: 2, ticket: 3, replies: 4, visible_micros: 5, has_marked: true };
+        let at = Following::At { source: 2, ticket: 3, replies: 4, visible_micros: 5, is_written: true };
         for (flash_seal, following) in [(None, Following::Nobody), (Some(0), Following::Ended), (Some(7), at)]
         {
             let frozen = Frozen { flash_seal, following, ..Frozen::default() };

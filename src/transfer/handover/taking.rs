@@ -3,7 +3,7 @@
 use std::ops::DerefMut;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{io, mem};
 
 use bytes::BytesMut;
@@ -90,11 +90,12 @@ impl Taker {
         on_failure: impl FnOnce(),
     ) -> io::Result<()> {
         let outcome = self.receive(adopt).await.inspect_err(|_| on_failure());
+        self.warming.is_takeover_broken.store(outcome.is_err(), Relaxed);
         self.lower_charge(0);
         self.sink.store_all().await;
         self.sink.pool.flash().inspect(|flash| flash.end_inheritance());
         self.warming.restored_items.store(self.sink.total.stored, Relaxed);
-        self.warming.is_taking_over.store(false, Relaxed);
+        self.warming.is_taking_over.store(false, Release);
         self.sink.tell_all(|| Delivery::EndOfHandover);
         outcome
     }

@@ -1,5 +1,9 @@
-//! How a follower opens its feed.
+//! What a follower and its source have in common.
 
+/// The key that a source gets once clients have left it for its follower. It is no client's write.
+pub const MARK: &str = "shardcached:superseded";
+
+/// How a follower opens its feed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     /// The follower's id, or zero in version 1.

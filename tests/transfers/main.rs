@@ -1,0 +1,53 @@
+//! Two and three servers on one thread, which save, hand over and follow under a seeded schedule.
+//!
+//! `SIMULATION_SEED` replays one run, and `SIMULATION_SEEDS` says how many to make. `RUST_LOG=info` shows
+//! what happens.
+
+mod checker;
+#[path = "../support/cluster.rs"]
+mod cluster;
+mod network;
+mod process;
+mod world;
+
+use std::collections::BTreeMap;
+
+use world::{Planted, World};
+
+const QUICK_SEEDS: u64 = 60;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
+}
+
+#[test]
+fn no_server_returns_an_old_value_or_loses_an_item_silently() {
+    let first = setting("SIMULATION_SEED");
+    let count = setting("SIMULATION_SEEDS").unwrap_or(if first.is_some() { 1 } else { QUICK_SEEDS });
+    _ = env_logger::builder().is_test(true).format_timestamp(None).format_target(false).try_init();
+    let (mut totals, mut faults) = (BTreeMap::<_, u64>::new(), Vec::new());
+    for seed in (first.unwrap_or(0)..).take(count as usize) {
+        let counts =
+            World::run(seed, Planted::Nothing).map_err(|fault| faults.push(format!("seed {seed}: {fault}")));
+        counts.into_iter().flatten().for_each(|(name, count)| *totals.entry(name).or_default() += count);
+    }
+    println!("{totals:#?}");
+    assert!(faults.is_empty(), "{faults:#?}");
+    assert!(count < QUICK_SEEDS || totals.len() == world::COUNTED, "something was never provoked");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    (0..2)
+        .for_each(|seed| assert_eq!(World::run(seed, Planted::Nothing), World::run(seed, Planted::Nothing)));
+}
+
+#[test]
+fn planted_faults_are_caught() {
+    for (planted, words) in
+        [(Planted::StopLeavesFollowers, "an old value"), (Planted::BatchIsDropped, "has lost")]
+    {
+        let is_caught = |seed| World::run(seed, planted).is_err_and(|fault| fault.contains(words));
+        assert!((0..QUICK_SEEDS).any(is_caught), "{planted:?}");
+    }
+}
