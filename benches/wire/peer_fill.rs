@@ -1,4 +1,4 @@
-//! How fast `--warm-from` copies, from a shardcached and from a memcached.
+//! How fast `--warm-from` copies, from a shardcached and from a memcached, and what a follower costs its source.
 
 use std::num::NonZeroUsize;
 use std::thread;
@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use crate::items::{KEY_BYTES, push_value};
+use crate::load::Load;
 use crate::report::{Table, median, progress};
 use crate::server::{Program, Programs, Server};
 
@@ -14,6 +15,7 @@ const VALUE_BYTES: [usize; 3] = [100, 2_000, 100_000];
 /// About what an item takes in memcached beside its key and value.
 const OVERHEAD_BYTES: usize = 64;
 const CHECKED_ITEMS: usize = 1000;
+const LOAD_TIME: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -42,6 +44,40 @@ pub fn run(programs: &Programs, options: &Options) -> Result<()> {
         }
     }
     table.print();
+    measure_cost(&programs.ours, options.repeats.get())
+}
+
+fn measure_cost(program: &Program, repeats: usize) -> Result<()> {
+    let mut table = Table::new(
+        "CPU of a source with one shard, at 10% writes".into(),
+        &["In flight", "Alone, ns a key", "Followed, ns a key", "Cost"],
+    );
+    let source = program.start("-t 1 -m 256")?;
+    for in_flight in [1, 16] {
+        let run = |seed| Load { in_flight, ..Load::STANDARD }.run(&source, LOAD_TIME, seed);
+        let (mut alone, mut followed) = (Vec::new(), Vec::new());
+        for seed in 0..repeats as u64 {
+            // So many changes end the journal of the last follower.
+            Load::STANDARD.fill(&source)?;
+            alone.push(run(seed)?.server_ns_per_key);
+            let follower = program.start(&format!("-t 1 -m 256 --warm-from {}", source.address))?;
+            await_copy(&follower)?;
+            followed.push(run(seed)?.server_ns_per_key);
+            ensure!(follower.connect()?.stat("warm_restarts")? == 0, "the follower has fallen behind");
+        }
+        let (alone, followed) = (median(alone), median(followed));
+        let cost = format!("{:.1}%", 100.0 * (1.0 - alone / followed));
+        table.row(vec![in_flight.to_string(), format!("{alone:.0}"), format!("{followed:.0}"), cost]);
+    }
+    table.print();
+    Ok(())
+}
+
+fn await_copy(node: &Server) -> Result<()> {
+    let mut client = node.connect()?;
+    while client.stat_of::<String>("", "warm_state")?.as_deref() == Some("copying") {
+        thread::sleep(Duration::from_millis(10));
+    }
     Ok(())
 }
 
@@ -63,10 +99,7 @@ fn measure(
     for _ in 0..options.repeats.get() {
         let started = Instant::now();
         let node = program.start(&format!("{flags} --warm-from {}", source.address))?;
-        let mut client = node.connect()?;
-        while client.stat_of::<String>("", "warm_state")?.as_deref() == Some("copying") {
-            thread::sleep(Duration::from_millis(10));
-        }
+        await_copy(&node)?;
         times.push(started.elapsed().as_secs_f64());
         check(&node, items, value_bytes)?;
     }

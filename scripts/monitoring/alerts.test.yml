@@ -202,3 +202,15 @@ tests:
         eval_time: 5m
         exp_samples:
           - {labels: '{instance="bad"}', value: 1}
+
+  - interval: 1m
+    input_series:
+      - series: shardcached_peer_fill_hidden{instance="bad"}
+        values: 1x10
+      - series: shardcached_peer_fill_hidden{instance="good"}
+        values: 0x9 1
+    promql_expr_test:
+      - expr: group by (instance) (ALERTS{alertname="CacheFollowerIsBehind",alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{instance="bad"}', value: 1}

@@ -93,6 +93,13 @@ groups:
         annotations:
           summary: A certificate of the server expires within 14 days.
 
+      - alert: CacheFollowerIsBehind
+        expr: shardcached_peer_fill_hidden == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The server is too far behind its source, and answers misses for its copies. The log says why.
+
       - alert: CacheStartedCold
         expr: shardcached_warm_start == 0 and memcached_uptime_seconds < 900 unless shardcached_peer_fill_items_total > 0
         labels: {severity: info}

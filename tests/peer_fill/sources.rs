@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::{fs, thread};
 
+use shardcached::base::following::MARK;
 use shardcached::base::operation::{Item, NEVER};
 use shardcached::store::Portable;
 use shardcached::transfer::formats::{feed, frame};
@@ -34,7 +35,7 @@ fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
             for request in BufReader::new(&socket).lines().map_while(Result::ok) {
                 let answer = match &request[..] {
                     "stats" => b"END\r\n".into(),
-                    _ if request.starts_with("mg ") => b"EN\r\n".into(),
+                    _ if request.contains(MARK) => b"EN\r\n".into(),
                     _ => answers.next().unwrap_or_default(),
                 };
                 if (&socket).write_all(&answer).is_err() || answers.peek().is_none() {
@@ -169,4 +170,41 @@ fn a_memcached_that_is_busy_is_asked_again() {
     let node = start_from(mock(answers.collect()), "");
     eventually(PATIENCE, || node.log().contains("copied 0 items"));
     assert!(node.log().contains("it says: BUSY"));
+}
+
+/// The sample is what 0.2.0 answered to `replicate start 1` and to two `replicate next`, with changes in between.
+#[test]
+fn a_feed_of_version_1_is_followed() {
+    let sample = include_bytes!("version-1.feed");
+    let starts: Vec<_> =
+        [0].into_iter().chain(memchr::memmem::find_iter(sample, "FEED ")).chain([sample.len()]).collect();
+    let node = start_from(
+        mock(starts.windows(2).map(|ends| sample[ends[0]..ends[1]].into()).collect()),
+        "--warm-max-lag 99",
+    );
+    let mut client = node.client();
+    eventually(PATIENCE, || client.stat("warm_changes") == 3 && client.stat("curr_items") == 2);
+    eventually(PATIENCE, || client.get("changed") == Some("new".into()));
+    assert_eq!(client.line("mg plain f s"), "HD f77 s5");
+    assert!((4900..=5000).contains(&client.line("mg plain t")[4..].parse::<u32>().unwrap()));
+}
+
+#[test]
+fn a_key_that_an_old_memcached_cannot_be_asked_for_is_left_out() {
+    let listing = "key=a%20b exp=-1 cas=1 fetch=no size=70\nkey=k exp=-1 cas=2 fetch=no size=70\nEND\r\n";
+    let refusal = "CLIENT_ERROR invalid flag\r\n";
+    let answers = [
+        "ERROR\r\n",
+        listing,
+        refusal,
+        "VA 1 f0 t-1 c2\r\nv\r\n",
+        listing,
+        refusal,
+        listing,
+        refusal,
+        listing,
+    ];
+    let node = start_from(mock(answers.map(Vec::from).into()), "--warm-max-lag 99");
+    eventually(PATIENCE, || node.log().contains("copied 1 items"));
+    assert_eq!(node.client().get("k").unwrap(), b"v");
 }

@@ -150,7 +150,8 @@ impl<'a> ShardLoader<'a> {
     }
 
     fn make_room(&mut self) {
-        while !self.store.make_room_alone(&mut self.counters) {
+        // What overdraws was in RAM before, and a full flash tier may have no room for it.
+        while !self.load.overdraws && !self.store.make_room_alone(&mut self.counters) {
             self.store.set_time((self.pause)());
         }
     }
