@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::Read;
 use std::process::Command;
+use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -70,6 +71,7 @@ fn a_second_authority_is_trusted_or_its_line_is_named() {
         pem[..200].to_owned(),
         pem.replacen("MII", "M", 1),
         format!("second: {pem}"),
+        format!("# second\n{pem}").replace('\n', " "),
     ];
     for rest in unusable {
         fs::write(own.path("ca.pem"), format!("{first}{rest}")).unwrap();
@@ -140,7 +142,11 @@ fn the_clients_that_memcached_serves_are_served_and_no_others() {
         |params: &mut CertificateParams| params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     let (own, stranger, expired) = (Authority::new(), Authority::new(), Authority::with(expire));
     let pinned = Authority::with(|params| params.is_ca = IsCa::ExplicitNoCa);
-    fs::write(own.path("ca.pem"), [&own, &expired, &pinned].map(|it| it.issuer.pem()).concat()).unwrap();
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, "a leaf without constraints");
+    let leaf = CertifiedIssuer::signed_by(params, KeyPair::generate().unwrap(), &stranger.issuer).unwrap();
+    fs::write(own.path("ca.pem"), [&own, &expired, &pinned].map(|it| it.issuer.pem()).concat() + &leaf.pem())
+        .unwrap();
     let server = start_strict(&own, "auto");
 
     let version_1 = |issuer: &Issuer<KeyPair>| as_version_1(issue(issuer, |_| ()), issuer.key());
@@ -178,6 +184,7 @@ fn the_clients_that_memcached_serves_are_served_and_no_others() {
             ("an unlisted authority", itself(&stranger), false),
             ("for servers only", issue(&own.issuer, for_servers), false),
             ("from an expired authority", issue(&expired.issuer, |_| ()), false),
+            ("from a listed leaf", issue(&leaf, |_| ()), false),
             ("from a listed client", issue(&pinned.issuer, |_| ()), false),
         ];
         for (name, identity, expected) in cases {
@@ -219,6 +226,26 @@ fn a_removed_authority_loses_its_connections_its_sessions_and_its_handshakes() {
         assert_eq!(halfway.into_iter().map(is_served).collect::<Vec<_>>(), [true, true, false, false]);
         assert_eq!(revoked.map(open).map(is_served), [false; 2]);
     });
+}
+
+#[test]
+fn a_renewed_authority_keeps_its_connections() {
+    let mut params = CertificateParams::default();
+    let (own, removed) = (Authority::with(|own| params = own.clone()), Authority::new());
+    fs::write(own.path("ca.pem"), own.issuer.pem() + &removed.issuer.pem()).unwrap();
+    let server = start_strict(&own, "auto");
+    let open = |by: &Authority| own.connect_as(server.address(), &TLS13, Some(by.issue()));
+    let [mut kept, mut closed] = [&own, &removed].map(open);
+    assert!(is_served(&mut kept) && is_served(&mut closed));
+
+    let seconds = || UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let renewed_at = seconds() + 1;
+    params.not_before = (UNIX_EPOCH + Duration::from_secs(renewed_at)).into();
+    eventually(PATIENCE, || seconds() >= renewed_at);
+    fs::write(own.path("ca.pem"), params.self_signed(own.issuer.key()).unwrap().pem()).unwrap();
+    server.signal(Signal::SIGHUP);
+    assert_eq!(closed.read_to_end(&mut Vec::new()).unwrap(), 0);
+    assert!((0..3).all(|_| is_served(&mut kept)));
 }
 
 #[test]

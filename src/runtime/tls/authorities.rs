@@ -54,8 +54,13 @@ impl Terms {
         let facts = certificate.tbs_certificate();
         let [from, until] = [facts.validity().not_before, facts.validity().not_after]
             .map(|time| time.to_unix_duration().as_secs());
-        let constraints = facts.get_extension::<BasicConstraints>().ok().flatten();
-        Self { valid: from..=until, is_authority: constraints.is_none_or(|(_, constraints)| constraints.ca) }
+        let is_authority = match facts.get_extension::<BasicConstraints>() {
+            Ok(Some((_, constraints))) => constraints.ca,
+            // As in OpenSSL, only an old root may leave that unsaid.
+            Ok(None) => facts.issuer() == facts.subject(),
+            Err(_) => false,
+        };
+        Self { valid: from..=until, is_authority }
     }
 }
 

@@ -12,6 +12,7 @@ use rustls::sign::SingleCertAndKey;
 use super::authorities::{Authorities, ClientVerifier};
 use super::identity;
 use super::pem::Role;
+use super::tickets::PeriodicTickets;
 use crate::config::{Security, Tls};
 
 #[derive(Debug)]
@@ -102,7 +103,8 @@ impl Configs {
         let config = |verifier: Arc<dyn ClientCertVerifier>, identity: Arc<dyn ResolvesServerCert>| {
             let mut config = builder.clone().with_client_cert_verifier(verifier).with_cert_resolver(identity);
             // The client keeps a ticket, so any number of sessions can be resumed at no cost in memory.
-            config.ticketer = ring::Ticketer::new().map_err(|error| error.to_string())?;
+            let tickets = ring::Ticketer::new().map_err(|error| error.to_string())?;
+            config.ticketer = Arc::new(PeriodicTickets::new(tickets));
             Ok::<_, String>(Arc::new(config))
         };
         let anonymous = config(WebPkiClientVerifier::no_client_auth(), identity.clone())?;

@@ -9,6 +9,7 @@ mod p521;
 mod pem;
 mod refusals;
 mod session;
+mod tickets;
 
 pub use certificates::{AuthorityRemovals, Certificates};
 pub use client::client_config;

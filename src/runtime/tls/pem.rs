@@ -67,8 +67,8 @@ fn blocks(file: &[u8]) -> Result<Vec<Block<'_>>, String> {
         let begin = find(text, BEGIN);
         let before = without_fillers(&text[..begin.unwrap_or(text.len())]);
         let mut taken = rest.len().min(text.len() + 1);
-        if before.starts_with(b"#") {
-            // A comment.
+        if before.starts_with(b"#") && !(begin.is_some() && find(text, END).is_some()) {
+            // A comment, unless a whole block follows it because line ends were lost.
         } else if before.windows(2).any(|pair| pair[0] == 0 && pair[1] != 0) {
             return Err(error("this is not text; save the file as PEM in UTF-8"));
         } else if find(&before, b"--END").is_some() {

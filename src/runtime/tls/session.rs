@@ -60,8 +60,10 @@ impl Session {
         let authorities = self.remaining_authorities.take_if(|_| !self.connection.is_handshaking());
         match authorities.zip(self.connection.peer_certificates()) {
             // As of its handshake: that a certificate has expired since is no reason to close now.
+            // Or as of now, since a renewed authority may be valid only from today.
             Some((authorities, [leaf, intermediates @ ..])) => {
-                authorities.verify(leaf, intermediates, self.began)
+                let verify = |time| authorities.verify(leaf, intermediates, time);
+                verify(self.began).or_else(|_| verify(UnixTime::now()))
             }
             _ => Ok(()),
         }
