@@ -41,17 +41,17 @@ impl Piece {
         matches!(self, Self::Unloaded(..))
     }
 
-    /// The bytes of a value that has left the cache.
-    pub fn orphaned_bytes(&self) -> usize {
+    /// Its value, if that has left the cache.
+    pub fn orphan(&self) -> Option<&Arc<Body>> {
         match self {
-            Self::Body(body, _) if body.is_orphan() => body.len(),
-            _ => 0,
+            Self::Body(body, _) if body.is_orphan() => Some(body),
+            _ => None,
         }
     }
 
     /// Whether it has such a value, and cannot read it from flash again.
     pub fn has_last_copy(&self) -> bool {
-        matches!(self, Self::Body(body, _) if body.is_orphan() && body.source().is_none())
+        self.orphan().is_some_and(|body| body.source().is_none())
     }
 
     /// Lets go of a value's pages if it can be read from flash again.

@@ -121,9 +121,14 @@ fn a_slow_get_of_the_whole_cache_delays_no_set_and_evicts_nothing() {
 fn clients_that_begin_to_read_late_get_every_value_and_delay_nobody_meanwhile() {
     let mut server = Server::filled(256, 70, 1_500_000);
     // The last ones are in RAM when they are asked for, and move to flash while the replies hold them.
-    let gets: Vec<_> = (0..48).map(|number| server.get(20 + number..23 + number)).collect();
+    let gets: Vec<_> = (0..48).map(|number| server.get(19 + number..22 + number)).collect();
     let mut readers: Vec<_> =
         (0..).zip(&gets).map(|(number, get)| (server.open_reader(number % 2, &get.0), &get.1[..])).collect();
+    // This one is overwritten there, so its replies have the last copy.
+    let (request, reply) = server.get(69..70);
+    readers.extend((0..4).map(|_| (server.open_reader(0, &request), &reply[..])));
+    server.pass_millis(1);
+    server.set(69);
     for id in 0..20 {
         server.pass_millis(100);
         let (request, reply) = server.get(id..id + 1);

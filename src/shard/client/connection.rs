@@ -37,7 +37,7 @@ use crate::shard::context::Context;
 use crate::shard::output::Output;
 use crate::shard::piece::Piece;
 use crate::shard::route::Router;
-use crate::store::Pass;
+use crate::store::{Body, Pass};
 use crate::transfer::formats::handover::Session;
 use crate::transfer::handover::{Detached, DetachedBytes, InheritedState};
 
@@ -502,7 +502,7 @@ impl Connection {
     pub fn can_unload(&self, now_micros: u64) -> bool {
         !self.awaits_send
             && self.pace.idle_micros(now_micros) >= UNLOAD_MICROS << self.reloads
-            && self.backlog.iter().any(|piece| piece.orphaned_bytes() > 0)
+            && self.backlog.iter().any(|piece| piece.orphan().is_some())
             && !self.backlog.iter().any(Piece::has_last_copy)
     }
 
@@ -562,10 +562,10 @@ impl Connection {
         }
     }
 
-    /// The bytes of values that have left the cache, if only closing it can free them.
-    pub fn orphaned_bytes(&self) -> usize {
+    /// The values that have left the cache, if only closing it can free them.
+    pub fn orphans(&self) -> impl Iterator<Item = &Arc<Body>> {
         let is_needed = self.backlog.iter().any(Piece::has_last_copy);
-        if is_needed { self.backlog.iter().map(Piece::orphaned_bytes).sum() } else { 0 }
+        self.backlog.iter().filter(move |_| is_needed).filter_map(Piece::orphan)
     }
 
     /// Frees its transfer's memory. False if that takes closing the connection.

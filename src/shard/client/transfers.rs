@@ -174,13 +174,16 @@ impl Transfers {
             connection.is_slow(now_micros, is_crowded)
         };
         // Slow clients that hold little between them are in nobody's way.
-        let is_wanted_back = [Kind::Upload, Kind::Line].map(|kind| {
-            let slow =
-                self.holders.keys().map(|&id| &connections[id]).filter(|connection| is_slow(connection));
-            allowance.is_contested(kind)
-                && slow.map(|connection| held_bytes(connection, kind)).sum::<usize>()
-                    >= allowance.share(kind) / 8 / allowance.pool().budget.shards()
+        let slow =
+            || self.holders.keys().map(|&id| &connections[id]).filter(|connection| is_slow(connection));
+        let part = |kind| allowance.share(kind) / allowance.pool().budget.shards();
+        let orphaned_bytes = if allowance.is_contested(Kind::Upload) { orphaned_bytes(slow()) } else { 0 };
+        let is_wanted_back = [(Kind::Upload, orphaned_bytes), (Kind::Line, 0)].map(|(kind, more)| {
+            let holds = slow().filter_map(Connection::hold).filter(|hold| hold.kind() == kind);
+            allowance.is_contested(kind) && holds.map(Hold::bytes).sum::<usize>() + more >= part(kind) / 8
         });
+        // A reply can be dropped only with its connection, so that waits until replies alone fill the share.
+        let are_replies_wanted_back = orphaned_bytes >= part(Kind::Upload);
         let is_in_the_way = |hold: &Hold| {
             hold.bytes() > 0 && is_wanted_back[hold.kind() as usize]
                 || hold.has_pass() && allowance.is_contested(hold.kind())
@@ -195,7 +198,7 @@ impl Transfers {
                 actions.push((id, Action::Unload));
             }
             let has_replies_in_the_way = || {
-                is_wanted_back[Kind::Upload as usize] && connection.orphaned_bytes() > 0
+                are_replies_wanted_back && connection.orphans().next().is_some()
                     || are_buffers_full && connection.buffered_bytes() > BUFFERED_BYTES_EACH_MAX
             };
             let action = if !is_slow(connection) {
@@ -214,7 +217,8 @@ impl Transfers {
     }
 }
 
-fn held_bytes(connection: &Connection, kind: Kind) -> usize {
-    let orphaned = if kind == Kind::Upload { connection.orphaned_bytes() } else { 0 };
-    orphaned + connection.hold().filter(|hold| hold.kind() == kind).map_or(0, Hold::bytes)
+/// A value that several replies hold counts once.
+fn orphaned_bytes<'a>(connections: impl Iterator<Item = &'a Connection>) -> usize {
+    let orphans = connections.flat_map(Connection::orphans).map(|body| (Arc::as_ptr(body), body.len()));
+    orphans.collect::<BTreeMap<_, _>>().values().sum()
 }
