@@ -64,6 +64,23 @@ fn the_curve_foretells_other_limits() {
 }
 
 #[test]
+fn the_miniatures_keep_sessions_through_floods() {
+    let (stores, miss_ratio) = run(LIMIT, |stores, _, round| {
+        if round % 600 < 50 {
+            for mut ids in [20 * (round % 600).., 20 * (round % 600)..] {
+                read_through(stores, || ids.next().unwrap(), |_| 4_200);
+            }
+        } else {
+            (0..6).for_each(|number| stores.set(round << 20 | number, 100_000));
+        }
+    });
+    // Storing the sessions makes 5% of the reads miss, and so does each of nine floods that takes them.
+    assert!(miss_ratio < 0.06, "{miss_ratio}");
+    let estimates = stores.pool.curve().miss_ratios.unwrap();
+    assert!(estimates.iter().all(|ratio| (0.02..0.15).contains(ratio)), "{estimates:?}");
+}
+
+#[test]
 fn old_traffic_fades() {
     let (mut stores, mut rng) = (Stores::new(LIMIT, 2, 1), Rng::with_seed(1));
     (0..10_000).for_each(|_| read_through(&mut stores, || rng.u64(..1 << 30), |_| 8_200));

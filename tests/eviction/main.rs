@@ -2,6 +2,7 @@
 
 mod cache;
 mod curve;
+mod floods;
 mod lru;
 mod retention;
 mod search;

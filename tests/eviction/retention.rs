@@ -10,26 +10,26 @@ use shardcached::base::holdings::Queue;
 use crate::cache::{Cache, MIB, Stores};
 use crate::workload::{Request, play};
 
-const LIMIT: usize = 64 * MIB;
-const OTHER_IDS: u64 = 1 << 40;
+pub const LIMIT: usize = 64 * MIB;
+pub const OTHER_IDS: u64 = 1 << 40;
 
-fn set_all(stores: &mut Stores, ids: Range<u64>, size: usize) {
+pub fn set_all(stores: &mut Stores, ids: Range<u64>, size: usize) {
     ids.for_each(|id| stores.set(id, size));
 }
 
-fn count_hits(stores: &mut Stores, ids: Range<u64>) -> usize {
+pub fn count_hits(stores: &mut Stores, ids: Range<u64>) -> usize {
     ids.filter(|&id| stores.get(id)).count()
 }
 
 /// Skewed reads, which leave probation short.
-fn favour_protected(stores: &mut Stores, size: usize) {
+pub fn favour_protected(stores: &mut Stores, size: usize) {
     let (mut rng, items) = (Rng::with_seed(1), LIMIT / size);
     let read = |_| Request::Get(OTHER_IDS + (20.0 * items as f64).powf(rng.f64().sqrt()) as u64, size);
     play(stores, &(0..8 * items).map(read).collect::<Vec<_>>(), true);
 }
 
 /// The miss ratio in the third and fourth turnover, when each item is read once, `delay_bytes` later.
-fn late_misses(stores: &mut Stores, size: usize, delay_bytes: Range<usize>, refills: bool) -> f64 {
+pub fn late_misses(stores: &mut Stores, size: usize, delay_bytes: Range<usize>, refills: bool) -> f64 {
     let (mut rng, mut due) = (Rng::with_seed(2), BTreeMap::<u64, Vec<u64>>::new());
     let mut two_turnovers = |half: u64| {
         let (items, mut requests) = ((2 * LIMIT / size) as u64, Vec::new());

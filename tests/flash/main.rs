@@ -7,6 +7,7 @@ mod capacity;
 mod commands;
 mod faults;
 mod files;
+mod floods;
 mod restart;
 mod without_evictions;
 

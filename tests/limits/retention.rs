@@ -23,6 +23,21 @@ fn a_cache_full_of_small_items_makes_room_for_larger_ones() {
     });
 }
 
+#[test]
+fn sessions_that_were_read_outlast_a_flood_of_unread_values() {
+    for (shards, reads) in [(1, 2), (2, 1), (16, 2)] {
+        with_server(&format!("-t {shards} -m 64"), |server| {
+            let mut client = server.client();
+            store(&mut client, 0..50_000, 200);
+            (0..reads).for_each(|_| assert_eq!(count_present(&mut client, 0..50_000, 200), 50_000));
+            store(&mut server.client(), 100_000..106_000, 50_000);
+            let kept = count_present(&mut client, 0..50_000, 200);
+            assert!(kept >= 45_000, "{kept}");
+            assert_eq!(count_present(&mut client, 105_800..106_000, 50_000), 200);
+        });
+    }
+}
+
 /// Overwrites, deletes and appends at random, with live data just under 80% of `memory_bytes`.
 fn churn(client: &mut Client, memory_bytes: usize, size_max: usize) {
     let live_bytes_max = memory_bytes * 79 / 100;

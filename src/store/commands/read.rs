@@ -33,6 +33,9 @@ fn note_miss(tx: &mut Transaction, key: Key) {
 fn after_use(tx: &mut Transaction, found: &Found) -> Header {
     let (mut header, address) = (found.header, found.address);
     tx.sample(found.hash, |items| describe_hit(items, address));
+    if !header.is(FETCHED) {
+        tx.note_first_read(found);
+    }
     header.set_mark(tx.note_use(found));
     header.set(FETCHED);
     header.last_access = tx.now.seconds;

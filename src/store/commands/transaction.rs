@@ -109,6 +109,11 @@ impl<'a> Transaction<'a> {
         }
     }
 
+    #[inline(always)]
+    pub fn note_first_read(&mut self, found: &Found) {
+        self.housekeeper.evictor_mut().note_first_read(self.context.items, found.address);
+    }
+
     /// The mark of an item that is being used.
     #[inline(always)]
     pub fn note_use(&mut self, found: &Found) -> Use {

@@ -20,7 +20,7 @@ use crate::store::log::record::{FETCHED, Header, ON_FLASH, PUBLISHED};
 use crate::store::log::{Address, Cursor, Log, Place, QueuedAt};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
-use crate::store::policy::{Policy, QueueState, Use};
+use crate::store::policy::{Policy, QueueState, Terms, Use};
 
 /// After this many segments in a row of nothing but used items, one is evicted regardless, so that
 /// a write never waits for a pass over the whole cache.
@@ -31,6 +31,7 @@ const SLICE_HEADERS: usize = 256;
 /// The oldest items of a queue, while they are being judged.
 struct Victims {
     queue: Queue,
+    terms: Terms,
     targets: SpillTargets,
     spares_used: bool,
     arrival: QueuedAt,
@@ -59,8 +60,11 @@ impl Victims {
     fn destination(&self, items: &Items, found: &Found) -> Option<Queue> {
         // Reads from the hot table leave no mark, so such an item gets a second chance outside the table.
         let least = if found.header.is(PUBLISHED) { Use::Early } else { Use::Never };
-        match Policy::destination(found.header.mark().max(least)) {
-            Some(_) if self.spares_used && found.header.is(ON_FLASH) => Some(Queue::Cold),
+        let mark = found.header.mark().max(least);
+        if found.header.is(ON_FLASH) {
+            return (self.spares_used && mark != Use::Never || self.targets.cold).then_some(Queue::Cold);
+        }
+        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.size(found)) {
             Some(to) if self.spares_used => Some(to),
             _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
         }
@@ -98,6 +102,15 @@ impl Evictor {
         self.policy.admit(self.ghosts.take(hash), size, |queue| log.age(queue))
     }
 
+    /// Call it before `note_use`, when a value is read for the first time.
+    #[inline(never)]
+    pub fn note_first_read(&mut self, items: &Items, address: Address) {
+        let found = items.at(0, address);
+        if found.header.mark() == Use::Never && items.queue_of(&found) == Queue::Probation {
+            self.policy.note_first_read(items.size(&found));
+        }
+    }
+
     /// The mark of an item that is being used in the second `now`.
     #[inline(always)]
     pub fn note_use(&mut self, items: &Items, found: &Found, now: u32) -> Use {
@@ -126,6 +139,7 @@ impl Evictor {
     pub fn note_miss(&mut self, counters: &mut Counters, hash: u64) {
         const EVENTS: [Event; 3] =
             [Event::ProbationGhostHit, Event::SecondChanceGhostHit, Event::ProtectedGhostHit];
+        self.policy.note_miss();
         self.ghosts.update(hash, |ghost| {
             if self.policy.note_ghost_hit(ghost) {
                 counters.count(EVENTS[ghost.queue() as usize]);
@@ -197,7 +211,9 @@ impl Evictor {
         let next_queue = || self.next_queue(log, now_micros);
         // A promotion frees nothing, so the turn lasts until room has been made for it.
         let is_unfinished = self.reprieves > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
-        let judged = self.judged_micros.filter(|_| is_unfinished);
+        // If a flood lies in other partitions alone, the room is theirs to make.
+        let is_bystander = self.policy.is_flooded() && first(Queue::Probation).is_none();
+        let judged = self.judged_micros.filter(|_| is_unfinished && !is_bystander);
         // Evicting a cold item frees little, so that comes last, and only where they are what fills RAM.
         let budget = &items.pool().budget;
         let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.shards() / 4;
@@ -241,8 +257,12 @@ impl Evictor {
             self.judged_micros = Some(arrival.micros);
         }
         let stage = Stage::Reading { bound_for: [0; 4], count: 0, body_len: 0 };
-        let cursor = log.cursor(oldest);
-        self.judge(cx, items, Victims { queue, targets, spares_used: may_keep, arrival, cursor, stage })
+        let (cursor, terms) = (log.cursor(oldest), self.policy.terms(queue, log.bytes_in(queue) as u64));
+        self.judge(
+            cx,
+            items,
+            Victims { queue, terms, targets, spares_used: may_keep, arrival, cursor, stage },
+        )
     }
 
     fn judge(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, mut victims: Victims) -> bool {
@@ -381,7 +401,7 @@ impl Evictor {
             cx.counters.count_item(Event::EvictedUnfetched, size);
         }
         if cx.counters.removals.wants_eviction() {
-            let was_used = Policy::destination(header.mark()).is_some();
+            let was_used = header.mark() != Use::Never;
             let cause = if was_used { Cause::Forced(queue) } else { Cause::Unused(queue) };
             list_removal(cx.counters, cx.items, found, cause);
         }

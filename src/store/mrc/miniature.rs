@@ -13,20 +13,24 @@ const CONSULTS_PER_TURNOVER: u64 = 32;
 const NONE: u16 = u16::MAX;
 
 /// ```text
-///  15     14  13 12  11 10           0
-/// | 1    | queue | mark | arrival tick |   held
-/// | 0    |             ghost, or zero  |   not held
+///  15     14  13   12  11 10           0
+/// | queue+1 | read | mark | arrival tick |   held
+/// | 0       |            ghost, or zero  |   not held
 /// ```
 #[derive(Clone, Copy, Default)]
 struct NodeState(u16);
 
 impl NodeState {
-    fn held(queue: Queue, mark: Use, tick: u16) -> Self {
-        Self(1 << 15 | (queue as u16) << 13 | (mark as u16) << 11 | tick & TICK_MASK)
+    fn held(queue: Queue, was_read: bool, mark: Use, tick: u16) -> Self {
+        Self((queue as u16 + 1) << 14 | u16::from(was_read) << 13 | (mark as u16) << 11 | tick & TICK_MASK)
     }
 
     fn queue(self) -> Option<Queue> {
-        (self.0 >> 15 == 1).then(|| Queue::ALL[usize::from(self.0 >> 13 & 3)])
+        usize::from(self.0 >> 14).checked_sub(1).map(|queue| Queue::ALL[queue])
+    }
+
+    fn was_read(self) -> bool {
+        self.0 >> 13 & 1 == 1
     }
 
     fn mark(self) -> Use {
@@ -103,19 +107,30 @@ impl Miniature {
         self.age(self.lists[queue as usize].oldest)
     }
 
-    /// Marks a key as used, or lets the policy learn from its ghost. True if it is held.
-    pub fn look_up(&mut self, slot: usize, is_burst: bool) -> bool {
+    /// Marks a key as used, if it is held. A write leaves a value that has not been read.
+    pub fn note_use(&mut self, slot: usize, is_read: bool, is_burst: bool) {
+        let state = self.nodes[slot].state;
+        let Some(queue) = state.queue() else { return };
+        let mut mark = state.mark();
+        if mark != Use::Late {
+            let age = |slot| self.age(slot).unwrap_or(0);
+            let (age, queue_age) = (age(slot as u16), age(self.lists[queue as usize].oldest));
+            mark = self.policy.note_use(mark, is_burst, || Position { queue, age, queue_age });
+        }
+        self.nodes[slot].state = NodeState::held(queue, is_read, mark, state.0);
+    }
+
+    /// Reads a key, or lets the policy learn from its ghost. True if it is held.
+    pub fn look_up(&mut self, slot: usize, size: u32, is_burst: bool) -> bool {
         let state = self.nodes[slot].state;
         if let Some(queue) = state.queue() {
-            if state.mark() != Use::Late {
-                let age = |slot| self.age(slot).unwrap_or(0);
-                let (age, queue_age) = (age(slot as u16), age(self.lists[queue as usize].oldest));
-                let mark =
-                    self.policy.note_use(state.mark(), is_burst, || Position { queue, age, queue_age });
-                self.nodes[slot].state = NodeState::held(queue, mark, state.0);
+            if queue == Queue::Probation && !state.was_read() && state.mark() == Use::Never {
+                self.policy.note_first_read(size);
             }
+            self.note_use(slot, true, is_burst);
             return true;
         }
+        self.policy.note_miss();
         if let Some(mut ghost) = state.ghost() {
             self.policy.note_ghost_hit(&mut ghost);
             self.nodes[slot].state = NodeState(ghost.bits());
@@ -141,7 +156,7 @@ impl Miniature {
         let queue =
             self.policy.admit(self.nodes[slot].state.ghost(), sizes[slot], |queue| ages[queue as usize]);
         self.expiries[slot] = expiry;
-        self.push(slot, queue, sizes[slot]);
+        self.push(slot, queue, false, sizes[slot]);
         // As in a partition, what takes the place of deleted items ages nothing.
         if self.is_overfull() {
             self.clock += f64::from(sizes[slot]) / self.capacity as f64;
@@ -167,10 +182,11 @@ impl Miniature {
         };
         let queue = self.policy.next_queue(state).expect("it holds too much");
         let slot = usize::from(self.lists[queue as usize].oldest);
-        let mark = self.nodes[slot].state.mark();
+        let state = self.nodes[slot].state;
+        let terms = self.policy.terms(queue, self.lists[queue as usize].bytes);
         self.remove(slot, sizes[slot]);
-        match Policy::destination(mark) {
-            Some(to) => self.push(slot, to, sizes[slot]),
+        match terms.destination(state.mark(), state.was_read(), sizes[slot]) {
+            Some(to) => self.push(slot, to, state.was_read(), sizes[slot]),
             None => {
                 self.unweighed_bytes += u64::from(sizes[slot]);
                 self.nodes[slot].state = NodeState(self.policy.note_eviction(queue, sizes[slot]).bits());
@@ -196,8 +212,8 @@ impl Miniature {
         }
     }
 
-    fn push(&mut self, slot: usize, queue: Queue, size: u32) {
-        self.nodes[slot].state = NodeState::held(queue, Use::Never, self.tick());
+    fn push(&mut self, slot: usize, queue: Queue, was_read: bool, size: u32) {
+        self.nodes[slot].state = NodeState::held(queue, was_read, Use::Never, self.tick());
         self.lists[queue as usize].bytes += u64::from(size);
         self.join(queue, self.lists[queue as usize].newest, slot as u16);
         self.join(queue, slot as u16, NONE);

@@ -192,7 +192,7 @@ impl Simulation {
                         miniature.add(slot, fresh_expiry, &self.sizes);
                     } else if !is_refill {
                         // A cache that had not missed would not have been refilled.
-                        miniature.look_up(slot, is_burst);
+                        miniature.note_use(slot, false, is_burst);
                         expiry.inspect(|&expiry| miniature.set_expiry(slot, expiry));
                     }
                 }
@@ -210,7 +210,7 @@ impl Simulation {
         tally.reads += 1.0;
         let missed_in = &mut self.habits[slot].missed_in;
         for (point, miniature) in self.miniatures.iter_mut().enumerate() {
-            if *missed_in >> point & 1 == 0 && !miniature.look_up(slot, is_burst) {
+            if *missed_in >> point & 1 == 0 && !miniature.look_up(slot, self.sizes[slot], is_burst) {
                 *missed_in |= 1 << point;
                 refill_expiry.inspect(|&expiry| miniature.add(slot, expiry, &self.sizes));
             }

@@ -24,7 +24,10 @@ const IDLE_TURNOVERS: f32 = 0.25;
 /// The other queues count as of no use while they see less than one in this many evictions.
 const IDLE_EVICTIONS_PER_USE: f32 = 100.0;
 /// It leaves the rest, which is as much as memcached protects from a scan.
-const IDLE_SHARE_MAX: f32 = 0.6;
+pub const IDLE_SHARE_MAX: f32 = 0.6;
+
+/// A flood that one partition reports holds for all during this many turnovers.
+const FLOOD_TURNOVERS: f32 = 0.25;
 
 /// By queue.
 #[derive(Clone, Copy)]
@@ -68,6 +71,10 @@ pub struct Evidence {
     pub evicted_bytes: [u64; 3],
     /// Uses of items that would otherwise have been evicted at the end of their queue.
     pub first_uses: [u64; 3],
+    /// Nobody has looked for the new values, before or after they were stored.
+    pub is_unwanted: bool,
+    /// They belong to a flood that other partitions may not notice.
+    pub reports_flood: bool,
     ghost_hits: [f32; 3],
     ghost_weights: [f32; 3],
 }
@@ -93,12 +100,19 @@ pub struct Balance {
     first_uses: [f32; 3],
     ghost_hits: [f32; 3],
     idle_turnovers: f32,
+    flood_turnovers: f32,
 }
 
 impl Balance {
+    pub(super) fn has_flood(&self) -> bool {
+        self.flood_turnovers > 0.0
+    }
+
     pub(super) fn weigh(&mut self, new: Evidence, capacity: u64) -> Shares {
         let turnovers = new.evicted_bytes.iter().sum::<u64>() as f32 / capacity as f32;
         self.remember(&new, 1.0 / (1.0 + turnovers / MEMORY_TURNOVERS));
+        self.flood_turnovers =
+            if new.reports_flood { FLOOD_TURNOVERS } else { (self.flood_turnovers - turnovers).max(0.0) };
 
         let item_share = (self.added_bytes / self.added_items / capacity as f32).min(1.0 / ITEMS_MIN);
         let earned = |queue: usize| self.first_uses[queue] + self.ghost_hits[queue];
@@ -112,7 +126,10 @@ impl Balance {
         let uses: f32 = (1..3).map(|queue| new.first_uses[queue] as f32 + new.ghost_hits[queue]).sum();
         self.idle_turnovers = self.idle_turnovers.min(IDLE_TURNOVERS) + turnovers;
         self.idle_turnovers = (self.idle_turnovers - uses * IDLE_EVICTIONS_PER_USE * item_share).max(0.0);
-        if self.idle_turnovers > IDLE_TURNOVERS && self.shares.of(Queue::Probation) < IDLE_SHARE_MAX {
+        if !new.is_unwanted
+            && self.idle_turnovers > IDLE_TURNOVERS
+            && self.shares.of(Queue::Probation) < IDLE_SHARE_MAX
+        {
             self.shares.grow(Queue::Probation as usize, turnovers);
         }
         self.shares

@@ -4,6 +4,8 @@
 //!  9         8       7 6    0
 //! | counted | queue+1 | tick |
 //! ```
+//!
+//! In place of the queue, zero stands for a value of a flood, which was on probation.
 
 use crate::base::holdings::Queue;
 
@@ -27,10 +29,16 @@ impl Ghost {
         Self((queue as u16 + 1) << QUEUE_SHIFT | tick as u16 & TICK)
     }
 
+    #[inline]
+    pub(super) fn of_flood(tick: u64) -> Self {
+        // A tick older, rather than no ghost at all.
+        Self(if tick as u16 & TICK == 0 { TICK } else { tick as u16 & TICK })
+    }
+
     /// Ignores the bits above its own. Zero is no ghost.
     #[inline]
     pub fn from_bits(bits: u16) -> Option<Self> {
-        (bits >> QUEUE_SHIFT & 3 != 0).then_some(Self(bits & ((1 << Self::BITS) - 1)))
+        Some(Self(bits & ((1 << Self::BITS) - 1))).filter(|ghost| ghost.0 != 0)
     }
 
     #[inline]
@@ -40,7 +48,11 @@ impl Ghost {
 
     /// The queue that evicted it.
     pub fn queue(self) -> Queue {
-        Queue::ALL[usize::from(self.0 >> QUEUE_SHIFT & 3) - 1]
+        Queue::ALL[usize::from(self.0 >> QUEUE_SHIFT & 3).saturating_sub(1)]
+    }
+
+    pub(super) fn is_of_flood(self) -> bool {
+        self.0 >> QUEUE_SHIFT & 3 == 0
     }
 
     /// How long ago it was evicted, unless that is too long to matter.

@@ -8,14 +8,18 @@
 //!                          +--> used early --> second chance -> protected if used again
 //!                          +--> unused ------> evicted, and a ghost remembers it
 //! ```
+//!
+//! During a [`flood`] of values that nobody reads, what has been read is protected instead.
 
 mod balance;
+mod flood;
 mod ghost;
 
 use std::mem;
 
 pub use self::balance::Balance;
-use self::balance::{Evidence, Shares};
+use self::balance::{Evidence, IDLE_SHARE_MAX, Shares};
+use self::flood::Flood;
 pub use self::ghost::Ghost;
 use self::ghost::TICKS_PER_TURNOVER;
 use crate::base::holdings::Queue;
@@ -24,6 +28,12 @@ use crate::base::holdings::Queue;
 const NEW_PART: u64 = 64;
 /// No item stands in a queue for longer. It takes two passes to evict one that was in use.
 const AGE_MAX_TURNOVERS: f32 = 2.75;
+/// The most of the cache that a flood can claim, unless it consists of refills.
+const FLOOD_SHARE_MAX: f32 = 0.125;
+/// A key that nobody refills misses again and again. So many of those misses count for each ghost that
+/// is hit, and so many can be saved up, lest one hot key decide the shares.
+const REPEATS_PER_GHOST: u32 = 4;
+const REPEATS_MAX: u32 = 256;
 
 /// When an item was last used since it joined its queue. LRU would keep it for that much longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,6 +74,31 @@ pub struct QueueState {
     pub is_recent: bool,
 }
 
+/// How the oldest items of a queue are judged.
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    /// A value below this size that has been read is protected, whatever its mark.
+    read_bytes_end: u32,
+    /// So is any unused item below this size.
+    unused_bytes_end: u32,
+    /// From this size on, writes alone are no use.
+    written_bytes_min: Option<u32>,
+}
+
+impl Terms {
+    /// Where an item goes from the end of its queue. `None` is out of the cache.
+    #[inline(always)]
+    pub fn destination(&self, mark: Use, was_read: bool, bytes: u32) -> Option<Queue> {
+        match mark {
+            _ if was_read && bytes < self.read_bytes_end => Some(Queue::Protected),
+            Use::Never => (bytes < self.unused_bytes_end).then_some(Queue::Protected),
+            _ if !was_read && self.written_bytes_min.is_some_and(|min| bytes >= min) => None,
+            Use::Early => Some(Queue::SecondChance),
+            Use::Late => Some(Queue::Protected),
+        }
+    }
+}
+
 /// The policy's state for one partition.
 #[derive(Default)]
 pub struct Policy {
@@ -73,6 +108,10 @@ pub struct Policy {
     /// All evictions so far, in units of `capacity`.
     turnovers: f64,
     evidence: Evidence,
+    /// How many more misses may count on ghosts that were hit before.
+    repeats_left: u32,
+    flood: Flood,
+    is_flooded_elsewhere: bool,
 }
 
 impl Policy {
@@ -83,7 +122,10 @@ impl Policy {
 
     /// Tells `balance`, which `partitions` have in common, what has happened, and adopts its shares.
     pub fn consult(&mut self, balance: &mut Balance, partitions: usize) {
+        self.evidence.is_unwanted = self.is_flooded() && !self.flood.is_of_refills();
+        self.evidence.reports_flood = self.evidence.added_items > 0 && self.flood.is_sparse(self.capacity);
         self.shares = balance.weigh(mem::take(&mut self.evidence), self.capacity * partitions as u64);
+        self.is_flooded_elsewhere = partitions > 1 && balance.has_flood();
     }
 
     /// Items that are judged together may differ in age by this much, which leaves the youngest a turnover.
@@ -91,8 +133,34 @@ impl Policy {
         ((AGE_MAX_TURNOVERS - 1.0) * self.capacity as f32) as u64
     }
 
+    #[inline]
+    pub fn is_flooded(&self) -> bool {
+        self.capacity > 0 && self.flood.is_on(self.capacity) || self.is_flooded_elsewhere
+    }
+
     fn target_bytes(&self, queue: Queue) -> u64 {
-        (self.shares.of(queue) * self.capacity as f32) as u64
+        let share = match queue {
+            // The shares were earned by other traffic, and hold again when the flood is over.
+            Queue::SecondChance if self.is_flooded() => self.shares.of(queue).min(FLOOD_SHARE_MAX / 2.0),
+            Queue::Protected if self.is_flooded() => {
+                let most = if self.flood.is_of_refills() { IDLE_SHARE_MAX } else { FLOOD_SHARE_MAX };
+                self.shares.of(queue).max(1.0 - most)
+            }
+            _ => self.shares.of(queue),
+        };
+        (share * self.capacity as f32) as u64
+    }
+
+    /// An item on probation that has no mark is read for the first time.
+    #[inline]
+    pub fn note_first_read(&mut self, bytes: u32) {
+        self.flood.note_read(bytes);
+    }
+
+    /// A read has missed, with or without a ghost.
+    #[inline]
+    pub fn note_miss(&mut self) {
+        self.flood.note_miss();
     }
 
     /// What an item's mark becomes when it is used. `is_burst` says that it was used a moment ago.
@@ -113,13 +181,27 @@ impl Policy {
         if queue == Queue::SecondChance || 2 * age >= queue_age { Use::Late } else { Use::Early }
     }
 
-    /// Where an item goes from the end of its queue. `None` is out of the cache.
-    #[inline]
-    pub fn destination(mark: Use) -> Option<Queue> {
-        match mark {
-            Use::Never => None,
-            Use::Early => Some(Queue::SecondChance),
-            Use::Late => Some(Queue::Protected),
+    /// The terms for the oldest items of `queue`, which holds `bytes`.
+    pub fn terms(&mut self, queue: Queue, bytes: u64) -> Terms {
+        let is_flooded = self.is_flooded();
+        let end = self.flood.draw_spared_bytes();
+        let sparing = Terms { read_bytes_end: end, unused_bytes_end: end, written_bytes_min: None };
+        match queue {
+            Queue::Probation if is_flooded => Terms {
+                read_bytes_end: u32::MAX,
+                unused_bytes_end: 0,
+                written_bytes_min: Some(self.flood.small_bytes_max()),
+            },
+            // An item here was used, even if its present value has not been read.
+            Queue::SecondChance if is_flooded => Terms { read_bytes_end: u32::MAX, ..sparing },
+            Queue::Cold if is_flooded => Terms { unused_bytes_end: 0, ..sparing },
+            // It is due for its age alone, and a flood has made it old.
+            Queue::Protected
+                if (is_flooded || self.flood.is_recent()) && bytes <= self.target_bytes(queue) =>
+            {
+                sparing
+            }
+            _ => Terms::default(),
         }
     }
 
@@ -129,7 +211,7 @@ impl Policy {
         let age_max = (AGE_MAX_TURNOVERS * self.capacity as f32) as u64;
         let is_due = |queue| {
             state(queue).is_some_and(|state| match queue {
-                Queue::Probation => state.age >= self.capacity / NEW_PART,
+                Queue::Probation => state.age >= self.capacity / NEW_PART || self.is_flooded(),
                 // One whose share is small is meant to be passed quickly.
                 _ if state.is_recent && self.shares.of(queue) > 0.125 => false,
                 _ => state.bytes > self.target_bytes(queue) || state.age > age_max,
@@ -145,7 +227,8 @@ impl Policy {
     pub fn note_eviction(&mut self, queue: Queue, bytes: u32) -> Ghost {
         self.evidence.evicted_bytes[queue as usize] += u64::from(bytes);
         self.turnovers += f64::from(bytes) / self.capacity as f64;
-        Ghost::new(queue, self.tick())
+        let is_of_flood = queue == Queue::Probation && self.is_flooded() && self.flood.is_typical(bytes);
+        if is_of_flood { Ghost::of_flood(self.tick()) } else { Ghost::new(queue, self.tick()) }
     }
 
     #[inline]
@@ -153,13 +236,20 @@ impl Policy {
         (self.turnovers * f64::from(TICKS_PER_TURNOVER)) as u64
     }
 
-    /// A read has missed a key that has a ghost. Only the first such read of a ghost counts.
+    /// A read has missed a key that has a ghost. True if it is the first such read of that ghost.
     pub fn note_ghost_hit(&mut self, ghost: &mut Ghost) -> bool {
-        let Some(turnovers) = ghost.turnovers(self.tick()).filter(|_| ghost.count_once()) else {
+        let Some(turnovers) = ghost.turnovers(self.tick()) else { return false };
+        let is_first = ghost.count_once();
+        if is_first {
+            self.repeats_left = REPEATS_MAX.min(self.repeats_left + REPEATS_PER_GHOST);
+            self.flood.note_ghost_hit(ghost.is_of_flood());
+        } else if self.repeats_left > 0 {
+            self.repeats_left -= 1;
+        } else {
             return false;
-        };
+        }
         self.evidence.add_ghost_hit(ghost.queue(), turnovers, &self.shares);
-        true
+        is_first
     }
 
     /// The queue for an item whose key has none. `age` gives that of the oldest item of a queue.
@@ -167,10 +257,16 @@ impl Policy {
     pub fn admit(&mut self, ghost: Option<Ghost>, bytes: u32, age: impl Fn(Queue) -> Option<u64>) -> Queue {
         self.evidence.added_items += 1;
         self.evidence.added_bytes += u64::from(bytes);
+        self.flood.note_value(bytes, self.capacity);
         let Some((turnovers, ghost)) = ghost.and_then(|ghost| ghost.turnovers(self.tick()).zip(Some(ghost)))
         else {
             return Queue::Probation;
         };
+        if ghost.was_read() {
+            self.flood.note_read(bytes);
+        } else if self.is_flooded() {
+            return Queue::Probation;
+        }
         // As in LIRS, a key is protected if it came back sooner than the protected ones have to.
         let is_soon = turnovers < 1.0
             && (turnovers * self.capacity as f32) as u64 <= age(Queue::Protected).unwrap_or(u64::MAX);
