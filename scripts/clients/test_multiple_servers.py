@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -92,7 +93,7 @@ def test_twemproxy_brings_no_deleted_key_back(servers: list[Server], tmp_path: P
 
 
 def test_replacing_a_node_behind_twemproxy(servers: list[Server], tmp_path: Path) -> None:
-    fill, switch, finish = code_blocks("multiple-servers.md", "Replacing a node", "sh")
+    fill, switch, finish = code_blocks("moving-a-cache.md", "Replacing a node", "sh")
     with reserved_port() as port, following_steps(servers[0], tmp_path) as (run_steps, _):
         (tmp_path / "nutcracker.yml").write_text(documented_config(servers, port))
         with twemproxy(tmp_path, port) as client:
@@ -117,9 +118,39 @@ def test_moving_from_memcached(tmp_path: Path) -> None:
         following_steps(old, tmp_path) as (run_steps, address),
     ):
         assert pymemcache.Client(old.address, default_noreply=False).set_many(ITEMS) == []
-        run_steps(code_blocks("peer-fill.md", "Moving from memcached", "sh")[0])
+        fill, _, finish = code_blocks("moving-a-cache.md", "Replacing a node", "sh")
+        run_steps(fill)
+        deleted, *kept = ITEMS
+        assert pymemcache.Client(old.address, default_noreply=False).delete(deleted)
+        assert run_steps(finish) == "OK\n"
         old.kill()
-        assert pymemcache.Client(address).get_many(ITEMS) == ITEMS
+        assert pymemcache.Client(address).get_many(ITEMS) == {key: ITEMS[key] for key in kept}
+
+
+def test_failing_over_to_a_standby_behind_twemproxy(servers: list[Server], tmp_path: Path) -> None:
+    config = tmp_path / "nutcracker.yml"
+    with reserved_port() as port, shardcached("--warm-from", servers[0].address) as standby:
+        config.write_text(documented_config(servers, port))
+        with twemproxy(tmp_path, port) as client:
+            assert client.set_many(ITEMS) == []
+            own = keys_on(servers[0])
+            eventually(lambda: keys_on(standby) == own)
+            latest, replaced_at = dict(ITEMS), {}
+            for number, key in enumerate(list(ITEMS) * 5):
+                old, latest[key] = latest[key], f"version {number}".encode()
+                assert client.set(key, latest[key])
+                replaced_at[key, old] = time.monotonic()
+            # The standby's own word on the last moment of the source.
+            asked_at = time.monotonic()
+            lag = float(pymemcache.Client(standby.address).stats()[b"warm_lag"])
+            servers[0].kill()
+        config.write_text(documented_config([standby, *servers[1:]], port))
+        with twemproxy(tmp_path, port) as client:
+            found = client.get_many(ITEMS)
+    assert set(found) == set(ITEMS)
+    old_values = [(key, value) for key, value in found.items() if value != latest[key]]
+    print(f"{len(old_values)} of the {len(own)} values are old, at a lag of {lag} s")
+    assert all(replaced_at[old] > asked_at - lag for old in old_values)
 
 
 def test_pymemcache_hash_client(servers: list[Server]) -> None:

@@ -26,7 +26,6 @@ use crate::store::SHARD_BYTES_MIN;
 use crate::sys::heap;
 use crate::transfer::follow::Restored;
 use crate::transfer::formats::feed::Origin;
-use crate::transfer::formats::handover::Following;
 
 const SIGNALS: [Signal; 6] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP, Signal::SIGUSR2, Signal::SIGCHLD];
@@ -118,9 +117,9 @@ impl Server {
         let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
         let follower = if let Some(load) = restart.load.clone() {
             threads.start(listeners, datagram_sockets, restart);
-            load.finish(|| match load.is_intact() {
-                true => begin_transfers(Origin::Saved, Restored::Items(Following::Nobody)),
-                false => begin_transfers(Origin::Empty, Restored::Nothing),
+            load.finish(|| match load.following() {
+                Some(following) => begin_transfers(Origin::Saved, Restored::Items(following)),
+                None => begin_transfers(Origin::Empty, Restored::Nothing),
             })
         } else {
             let follower = match &item_receiver {

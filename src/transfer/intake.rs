@@ -120,7 +120,7 @@ impl Intake {
         }
     }
 
-    /// Call it as a client's `delete_prefix` begins. False if there are too many: a fill then ends, and
+    /// Call it as a client's `delete_prefix` begins. False if there are too many: a fill then stores no more, and
     /// during a handover the command must not be answered before the last item has arrived.
     pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, partition_bytes: usize) -> bool {
         if !warming.is_taking_over.load(Relaxed) && !warming.fill_state().is_active() {
@@ -130,6 +130,9 @@ impl Intake {
         let has_room =
             self.deleted.count() <= PREFIXES_MIN.max(partition_bytes / PREFIX_SHARE / PREFIX_BYTES);
         warming.copies.note_write(has_room);
+        if !has_room && !warming.is_taking_over.load(Relaxed) {
+            self.deleted.add(Arc::default());
+        }
         has_room
     }
 

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use super::formats::handover::Following;
-use crate::store::CopyState;
+use crate::base::operation::Now;
+use crate::store::{CopyState, Pool};
 
 /// Where `--warm-from` stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,22 +114,30 @@ impl Warming {
         (now_micros + self.lag_micros_max.load(Relaxed)).saturating_sub(self.copies.visible_until())
     }
 
-    /// The follower asks for nothing more, so the source has sent at most one reply beyond this place.
-    pub(super) fn hand_over(&self, now_micros: u64) -> Following {
+    /// For a successor or a saved cache, once no client is served. The follower asks for nothing more, so the
+    /// source has sent at most one reply beyond this place.
+    pub fn pass_on(&self, pool: &Pool, now: Now) -> Following {
         // Before the lock, which the follower takes between one request and the next.
         self.is_handed_over.store(true, Relaxed);
         let following = *self.following.lock().expect("a panic aborts the process");
         let (is_written, until) =
             (self.copies.has_writes() || self.is_written.load(Relaxed), self.copies.visible_until());
-        match following {
-            Following::At { source, ticket, replies, .. } if !self.is_takeover_broken.load(Relaxed) => {
-                let visible_micros = if until == u64::MAX { until } else { until.saturating_sub(now_micros) };
+        let is_flushed = is_written && self.copies.are_hidden(now.micros);
+        let following = match following {
+            Following::At { source, ticket, replies, .. }
+                if !is_flushed && !self.is_takeover_broken.load(Relaxed) =>
+            {
+                let visible_micros = if until == u64::MAX { until } else { until.saturating_sub(now.micros) };
                 Following::At { source, ticket, replies, visible_micros, is_written }
             }
             Following::Ended => following,
-            // A new copy would undo those writes, since a successor does not know their keys.
-            _ if is_written => Following::Ended,
+            _ if is_written => Following::Written,
             _ => Following::Nobody,
+        };
+        // The next server may take the items for the better ones, and would serve the copies among them.
+        if is_flushed {
+            pool.flushes.request(0, now.seconds);
         }
+        following
     }
 }

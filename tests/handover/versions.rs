@@ -9,7 +9,7 @@ use shardcached::sys::descriptors;
 use shardcached::transfer::formats::frame;
 
 use crate::relay::{Relay, THROUGH_RELAY};
-use crate::support::Client;
+use crate::support::{Client, Server};
 use crate::{Site, await_log, value};
 
 const RECORDED: &[u8] = include_bytes!("version-1.stream");
@@ -37,7 +37,9 @@ fn a_server_of_version_1_is_taken_over_from() {
             .is_ok()
     );
     std::fs::write(site.path("users"), "ann:secret\n").unwrap();
-    let new = site.spawn("-Y users");
+    // It cannot say whether it has items that its source lacks, so they stay.
+    let source = Server::start(&[]);
+    let new = site.spawn(&format!("-Y users --warm-from {}", source.address()));
     let (mut socket, mut recorded) = (handover.accept().unwrap().0, RECORDED);
     handover.set_nonblocking(true).unwrap();
 
@@ -66,6 +68,7 @@ fn a_server_of_version_1_is_taken_over_from() {
     assert_eq!(client.line("mg plain f c s"), "HD f77 c1234 s1");
     assert!((4900..=5000).contains(&client.line("mg plain t")[4..].parse::<u32>().unwrap()));
     assert_eq!(client.line("mg stale"), "HD X W");
+    assert_eq!(client.stats().text("warm_state"), "off");
     assert_eq!(
         Client::over(TcpStream::connect(site.port.address()).unwrap()).line("mn"),
         "CLIENT_ERROR unauthenticated"

@@ -97,3 +97,16 @@ fn a_restart_after_the_cut_over_brings_no_deleted_key_back() {
         await_state(&mut start_from(source.address(), "").client(), "following");
     }
 }
+
+#[test]
+fn a_cache_that_was_saved_after_the_cut_over_stays_when_the_mark_is_lost() {
+    let (source, site) = (start(""), Site::new());
+    let flags = format!("-e cache --warm-from {}", source.address());
+    fill(&mut source.client(), 0..10, 10);
+    let mut node = site.start(&flags);
+    await_current(&mut site.client());
+    assert_eq!([site.client().line("warm_stop"), source.client().line("flush_all")], ["OK", "OK"]);
+    assert!(node.stop(Signal::SIGTERM).success());
+    let (_node, mut client) = (site.start(&flags), site.client());
+    assert_eq!((client.stats().text("warm_state"), count_held(&mut client, 0..10, 10)), ("off", 10));
+}

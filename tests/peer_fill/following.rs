@@ -202,3 +202,17 @@ fn a_key_that_is_set_after_its_prefix_was_deleted_arrives() {
     await_current(&mut client);
     assert_eq!(client.stat("curr_items"), 1000);
 }
+
+#[test]
+fn too_many_writes_here_leave_no_old_copy_while_the_source_is_in_use() {
+    let source = start("");
+    let node = start_from(source.address(), "-m 2");
+    let (mut client, mut writer) = (node.client(), source.client());
+    await_current(&mut client);
+    writer.set("k", "old");
+    await_current(&mut client);
+    client.send((0..40_000).map(|number| format!("delete {} noreply\r\n", key(number))).collect::<String>());
+    await_state(&mut client, "failed");
+    writer.set("k", "new");
+    eventually(PATIENCE, || client.get("k") != Some("old".into()));
+}

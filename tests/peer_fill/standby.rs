@@ -115,3 +115,30 @@ fn a_node_whose_source_dies_in_the_middle_of_the_copy_is_not_ready() {
     await_state(&mut client, "failed");
     assert!(readiness(&metrics) == "503" && count_held(&mut client, 0..10_000, 3000) > 0);
 }
+
+#[test]
+fn a_node_that_starts_over_is_not_ready_until_it_has_the_items_again() {
+    let (site, metrics) = (Site::new(), Port::reserve());
+    let mut source = site.start("--handover handover");
+    let node = start_from(site.address(), &format!("--warm-rate 1 --metrics 127.0.0.1:{metrics}"));
+    let mut client = node.client();
+    await_current(&mut client);
+    fill(&mut site.client(), 0..10_000, 4000);
+    let _successor = site.start("--handover handover");
+    assert!(source.wait().success());
+    eventually(PATIENCE, || client.stat("warm_restarts") > 0 && readiness(&metrics) == "503");
+}
+
+#[test]
+fn two_servers_that_follow_each_other_recover_when_both_have_hidden_their_copies() {
+    let sites = [Site::new(), Site::new()];
+    let _first = sites[0].start(&format!("--warm-max-lag 1 --warm-from {}", sites[1].address()));
+    let mut client = sites[0].client();
+    await_state(&mut client, "source_gone");
+    let second = sites[1].start(&format!("--warm-max-lag 1 --warm-from {}", sites[0].address()));
+    sites.iter().for_each(|site| await_current(&mut site.client()));
+    second.signal(Signal::SIGSTOP);
+    eventually(PATIENCE, || client.stat("warm_hidden") == 1);
+    second.signal(Signal::SIGCONT);
+    sites.iter().for_each(|site| await_current(&mut site.client()));
+}

@@ -14,7 +14,7 @@ use shardcached::config::Config;
 use shardcached::transfer::follow::Restored;
 use shardcached::transfer::formats::feed::Origin;
 use shardcached::transfer::formats::frame;
-use shardcached::transfer::formats::handover::{END, Following, Frozen};
+use shardcached::transfer::formats::handover::{END, Frozen};
 use shardcached::transfer::formats::saved::{HEADER_BYTES, Header};
 use shardcached::transfer::handover::{self, Estate, Taker, Wanted};
 use shardcached::transfer::link::block_on;
@@ -113,6 +113,7 @@ impl Process {
         let (shared, now, len) =
             (Arc::clone(&process.cluster.shared), process.cluster.now(), file.get().len());
         let header = Header::decode(&file.get()[..HEADER_BYTES], len as u64).unwrap();
+        let following = header.following;
         let (loading, mut stores, pause) =
             (Loading::new(file, header, &shared.pool, &shared.config), shared.idle_stores(), || now);
         let new = |(number, store)| ShardLoader::new(&loading, number, store, &pause);
@@ -125,13 +126,14 @@ impl Process {
         }
         loaders.into_iter().for_each(ShardLoader::finish);
         drop(stores);
-        process.begin_transfers(Origin::Saved, Restored::Items(Following::Nobody), random);
+        process.begin_transfers(Origin::Saved, Restored::Items(following), random);
         process
     }
 
     pub fn save(mut self) -> File {
         let (shared, now) = (Arc::clone(&self.cluster.shared), self.cluster.now());
-        let draft = Draft::new(File::default(), 1, now.unix, None, &shared.pool, shared.config.memory_bytes);
+        let (following, flag_bytes) = (shared.warming.pass_on(&shared.pool, now), shared.config.memory_bytes);
+        let draft = Draft::new(File::default(), 1, now.unix, None, &shared.pool, flag_bytes, following);
         for number in 0..shared.shards() {
             self.cluster.shard(number).set_time(now);
             self.cluster.shard(number).with_store(|store| draft.write_store(number, store, &|_| {}));

@@ -16,6 +16,7 @@ use crate::config::Failure;
 use crate::runtime::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::store::Store;
+use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::saved::{HEADER_BYTES, Header};
 use crate::transfer::saved::{Block, Loading, ShardLoader};
 
@@ -115,8 +116,9 @@ impl Load {
         result
     }
 
-    pub fn is_intact(&self) -> bool {
-        self.loading.damage.get().is_none()
+    /// `None` if the file was damaged.
+    pub fn following(&self) -> Option<Following> {
+        self.loading.damage.get().is_none().then_some(self.loading.header.following)
     }
 
     pub fn flash_seal(&self) -> Option<u64> {

@@ -11,6 +11,7 @@ use crate::config::Failure;
 use crate::runtime::clock::Clock;
 use crate::runtime::flash::{FlashFiles, SealRecipient};
 use crate::shard::{Shard, Shared};
+use crate::transfer::formats::handover::Following;
 use crate::transfer::saved::Draft;
 
 pub struct Save {
@@ -18,6 +19,7 @@ pub struct Save {
     flash: Option<Arc<FlashFiles>>,
     shared: Arc<Shared>,
     all_stopped: Barrier,
+    following: OnceLock<Following>,
     /// Made by the first shard to need it.
     draft: OnceLock<io::Result<(Draft<SavedFile>, ProgressLog)>>,
 }
@@ -30,6 +32,7 @@ impl Save {
             flash: flash.cloned(),
             shared: Arc::clone(shared),
             all_stopped,
+            following: OnceLock::new(),
             draft: OnceLock::new(),
         })
     }
@@ -39,20 +42,31 @@ impl Save {
         // No client may still be answered, from a copy say, about an item that is being taken apart.
         self.all_stopped.wait();
         shard.finish_removals();
+        let following =
+            *self.following.get_or_init(|| self.shared.warming.pass_on(&self.shared.pool, clock.now()));
         shard.with_store(|store| {
             store.set_time(clock.now());
-            if let Ok((draft, progress)) = self.draft.get_or_init(|| self.begin(store.now().unix)) {
+            if let Ok((draft, progress)) = self.draft.get_or_init(|| self.begin(store.now().unix, following))
+            {
                 progress.total_items.fetch_add(store.items() as u64, Relaxed);
                 draft.write_store(number, store, &|items| progress.advance(items));
             }
         });
     }
 
-    fn begin(&self, saved_at: u32) -> io::Result<(Draft<SavedFile>, ProgressLog)> {
+    fn begin(&self, saved_at: u32, following: Following) -> io::Result<(Draft<SavedFile>, ProgressLog)> {
         log::info!("saving the cache to {:?}", self.files.path);
         let seal = self.flash.as_ref().map(|files| files.seal(SealRecipient::SavedCache));
         let (file, id) = (self.files.create_draft()?, RandomState::new().hash_one("id"));
-        let draft = Draft::new(file, id, saved_at, seal, &self.shared.pool, self.shared.config.memory_bytes);
+        let draft = Draft::new(
+            file,
+            id,
+            saved_at,
+            seal,
+            &self.shared.pool,
+            self.shared.config.memory_bytes,
+            following,
+        );
         Ok((draft, ProgressLog::start("saving", 0)))
     }
 

@@ -228,12 +228,13 @@ impl Followers {
         if mem::take(&mut follower.must_repeat) {
             return Err(follower.last_reply.clone());
         }
-        // Its keys would be missed by `mg`. A follower of version 1 takes no such answer.
-        if warming.copies.are_hidden(asked.micros) && follower.server() != 0 {
+        let is_own_source = follower.server() == warming.source().max(1);
+        // Its keys would be missed by `mg`. A follower of version 1 takes no such answer, and its own source
+        // may be waiting for this server in turn.
+        if warming.copies.are_hidden(asked.micros) && follower.server() != 0 && !is_own_source {
             return Err(line("BUSY it is behind its own source"));
         }
         (follower.has_all, follower.is_being_answered) = (follower.has_been_sent_all, true);
-        let is_own_source = follower.server() == warming.source.load(Relaxed).max(1);
         let own_lag_micros = if is_own_source { 0 } else { warming.spent_micros(asked.micros) };
         Ok(Arc::new(FeedRequest {
             subscription: Arc::clone(subscription),

@@ -22,8 +22,12 @@ use crate::transfer::warming::{FillState, Warming};
 /// The rate limit allows the bytes of this long at once.
 const BURST_MICROS: f64 = 100_000.0;
 const LOG_INTERVAL_MICROS: u64 = 5 * SECOND_MICROS;
+/// How long the mark outlasts a follower whose fill has not ended, since its writes may have been strays.
+const MARK_SECONDS: u32 = 600;
 /// How long to wait when the flash tier is behind.
 const FLASH_PAUSE_MICROS: u64 = 500;
+
+const LOST_TRACK: &str = "clients have written more keys here than it can keep apart from the copies";
 
 pub struct Copier {
     pub sink: Sink,
@@ -140,7 +144,13 @@ impl Copier {
             log::warn!("peer fill: dropping the copies, because {why}");
             self.followers.spare(self.warming.source(), || self.sink.flush_cache());
             self.warming.fill_restarts.fetch_add(1, Relaxed);
+            self.note_incomplete();
         }
+    }
+
+    /// A server that clients use stays ready.
+    pub fn note_incomplete(&self) {
+        self.warming.is_incomplete.fetch_or(!self.service.is_written(), Relaxed);
     }
 
     pub fn begin_copy(&mut self) {
@@ -150,6 +160,7 @@ impl Copier {
         self.followers.note_source(self.warming.source());
         // Copies that stay are only as current as they were.
         if !std::mem::replace(&mut self.has_copies, true) {
+            self.note_incomplete();
             self.serve_from(now);
             self.warming.current_micros.store(0, Relaxed);
         }
@@ -246,24 +257,36 @@ impl Copier {
             Err(ending("it is the successor's now"))
         } else if self.sink.was_flushed() {
             Err(ending("a client has flushed this server"))
-        } else if self.warming.copies.has_lost_track() {
-            Err(ending("clients have written more keys here than it can keep apart from the copies"))
-        } else {
+        } else if !self.warming.copies.has_lost_track() {
             Ok(())
+        } else if self.service.is_source_in_use(self.sink.now().micros) {
+            if self.warming.fill_state() != FillState::Failed {
+                log::warn!("peer fill: {LOST_TRACK}, so the source's changes now only remove copies");
+                self.warming.set_fill_state(FillState::Failed);
+            }
+            Ok(())
+        } else {
+            Err(ending(LOST_TRACK))
         }
     }
 
     /// Leaves the mark on the source, or takes it back. No reply may be awaited.
     pub async fn update_mark(&mut self, link: &mut Link, is_ending: bool) -> io::Result<()> {
-        let wants_mark = self.service.wants_mark(is_ending, self.sink.now().micros);
-        if wants_mark != self.service.has_marked && !self.warming.is_handed_over.load(Relaxed) {
-            let request =
-                if wants_mark { format!("set {MARK} 0 0 1\r\n1\r\n") } else { format!("delete {MARK}\r\n") };
+        let (now, is_for_good) =
+            (self.micros(), is_ending && !self.service.is_mutual && !self.sink.was_flushed());
+        let due = if is_for_good { Some(true) } else { self.service.due_mark(now) };
+        if let Some(wants_mark) = due.filter(|_| !self.warming.is_handed_over.load(Relaxed)) {
+            let ttl = if is_for_good { 0 } else { MARK_SECONDS };
+            let request = if wants_mark {
+                format!("set {MARK} 0 {ttl} 1\r\n1\r\n")
+            } else {
+                format!("delete {MARK}\r\n")
+            };
             let line = link.ask(request).await?;
             if is_error(line) {
                 log::warn!("peer fill: cannot change the key {MARK} on the source: {}", unexpected(line));
             }
-            self.service.has_marked = wants_mark;
+            self.service.marked_at = wants_mark.then_some(now);
         }
         Ok(())
     }

@@ -150,8 +150,7 @@ impl Feed {
                 received => received?,
             }
             // The source then makes the next slice meanwhile. Its reply would come before any other.
-            let service = &copier.service;
-            if service.has_marked == service.wants_mark(false, request.asked.micros)
+            if copier.service.due_mark(request.asked.micros).is_none()
                 && request.scan_bytes == SCAN_BYTES_MAX
                 && self.is_copying
                 && copier.check().is_ok()

@@ -43,6 +43,8 @@ pub struct Follower {
     listing: Option<Listing>,
     /// A source has been found not to be superseded.
     has_had_source: bool,
+    /// Clients had written on the server that saved the items, so a mark may be that server's.
+    is_written_before: bool,
     /// Nothing has answered at the address since it was found empty.
     is_gone: bool,
     /// The present connection has come as far as following.
@@ -67,6 +69,7 @@ impl Follower {
             feed: Feed::default(),
             listing: None,
             has_had_source: false,
+            is_written_before: false,
             is_gone: false,
             is_open: false,
             last_complaint: String::new(),
@@ -80,7 +83,9 @@ impl Follower {
         }
         match restored {
             Restored::Items(Following::Ended) => {
-                log::info!("--warm-from has no effect: clients had moved to the predecessor");
+                log::warn!(
+                    "--warm-from has no effect: clients may have moved to the server that left these items"
+                );
                 return None;
             }
             Restored::Items(Following::At { source, ticket, replies, visible_micros, is_written }) => {
@@ -95,6 +100,11 @@ impl Follower {
                 follower.is_gone = visible_micros == u64::MAX;
             }
             _ => {
+                follower.is_written_before = matches!(restored, Restored::Items(Following::Written));
+                warming.is_written.store(follower.is_written_before, Relaxed);
+                if follower.is_written_before {
+                    copier.service.note_write(now.max(1));
+                }
                 warming.is_incomplete.store(true, Relaxed);
                 warming.is_undecided.store(copier.has_copies, Relaxed);
                 warming.copies.set_visible_until(if copier.has_copies { 0 } else { now + lag_micros_max });
@@ -179,6 +189,9 @@ impl Follower {
             self.note_gone();
         } else if is_refusal {
             self.note_present();
+            if !self.copier.has_copies {
+                self.copier.note_incomplete();
+            }
             if self.is_open && error.kind() == ErrorKind::InvalidData && self.copier.may_start_over().is_ok()
             {
                 (self.feed, self.listing) = Default::default();
@@ -222,7 +235,7 @@ impl Follower {
             let reason =
                 format!("clients have left it for another server. To copy it anyway, delete its key {MARK}");
             // Without items of its own, this server must not pass for a warm one.
-            let kind = if self.copier.has_copies { ErrorKind::AlreadyExists } else { ErrorKind::Other };
+            let kind = if self.is_written_before { ErrorKind::AlreadyExists } else { ErrorKind::Other };
             return Err(io::Error::new(kind, reason));
         }
         let outcome = self.follow(&mut link).await;
@@ -263,6 +276,7 @@ impl Follower {
             return Err(io::Error::new(ErrorKind::AlreadyExists, "that is this server"));
         }
         let is_new = self.copier.warming.source.swap(source, Relaxed) != source;
+        self.copier.service.is_mutual &= !is_new || self.copier.service.has_taken_over();
         if is_new && greeting.is_some_and(|greeting| greeting.is_follower) {
             self.copier.service.unmarked_until = self.copier.micros() + 2 * SILENCE_MICROS;
         }

@@ -26,6 +26,8 @@ const QUEUE_SHARE: usize = 32;
 const QUEUE_BYTES: RangeInclusive<usize> = 4 << 20..=256 << 20;
 /// What `Listing::known` takes for each key, in a table that is between half full and full.
 const KNOWN_BYTES: usize = 24;
+/// It takes no new key beyond one part in this many of the limit, which evicted copies could fill.
+const KNOWN_SHARE: usize = 2;
 /// The values of one pipeline. With extstore, memcached makes room for all of them at once, by evicting.
 const FETCH_BYTES: usize = 512 << 10;
 /// What a value on flash counts for at least, since its size is not listed.
@@ -103,6 +105,8 @@ pub struct Listing {
     last_cas: Option<u64>,
     is_copying: bool,
     missing_passes: u32,
+    /// Those since the last whose changes were all stored.
+    listings_begun: u32,
     flash_value_bytes: Option<usize>,
 }
 
@@ -115,6 +119,7 @@ impl Listing {
             last_cas: None,
             is_copying: true,
             missing_passes: 0,
+            listings_begun: 0,
             flash_value_bytes: None,
         }
     }
@@ -131,15 +136,18 @@ impl Listing {
             let (is_last, started) = (copier.stop_at().is_some(), copier.micros());
             let began_hidden = copier.warming.copies.are_hidden(started);
             copier.warming.source_items.store(self.process.items, Relaxed);
+            let is_repeated = self.listings_begun > 0;
+            self.listings_begun += 1;
             let [changes, read, others] = self.list(link, copier).await?;
             let listing_micros = copier.micros() - started;
             self.drop_unlisted(copier).await;
             self.fetch(link, &changes, Rule::Change, u64::MAX, copier).await?;
             copier.store(true).await;
             copier.note_current_at(started);
+            self.listings_begun = 0;
             // After a silence, a pass that began before it proves nothing.
             let now = copier.micros();
-            let is_sound = began_hidden || !copier.warming.copies.are_hidden(now);
+            let is_sound = began_hidden || is_repeated || !copier.warming.copies.are_hidden(now);
             copier.serve_from(if is_sound { now } else { started });
             if is_last {
                 return Err(ending("it was told to stop"));
@@ -162,10 +170,10 @@ impl Listing {
             let until =
                 copier.micros() + if self.is_copying { 0 } else { PAUSE_MICROS.max(2 * listing_micros) };
             while copier.micros() < until && copier.stop_at().is_none() {
-                tend(link, copier).await?;
+                self.tend(link, copier).await?;
                 copier.sink.sleep(SLEEP_MICROS).await;
             }
-            tend(link, copier).await?;
+            self.tend(link, copier).await?;
         }
     }
 
@@ -191,12 +199,14 @@ impl Listing {
             let listed = Listed::parse(line, &mut key).ok_or_else(|| unexpected(line))?;
             last_cas = last_cas.max(listed.cas);
             let digest = FixedState::default().hash_one((listed.cas, listed.expiry)) as u32 | LISTED;
+            let has_no_room = self.known.len() * KNOWN_BYTES > self.pool.budget.limit() / KNOWN_SHARE;
             let known = self.known.get_mut(&copier.sink.hasher.hash(&key));
             let queue = match &known {
                 _ if key == MARK.as_bytes() => continue,
                 // Without CAS values, any item may have changed.
                 Some(old) if old.digest | LISTED == digest && listed.cas != 0 => None,
                 Some(_) => Some(0),
+                None if has_no_room => None,
                 None if self.last_cas.is_some_and(|last| listed.cas > last) => Some(0),
                 None if copier.is_full() => None,
                 None => Some(if listed.is_fetched { 1 } else { 2 }),
@@ -218,11 +228,26 @@ impl Listing {
             }
             known.into_iter().for_each(|known| known.digest |= LISTED);
             if count % 4096 == 0 {
-                note_progress(copier);
+                self.note_progress(copier);
             }
         }
         self.last_cas = Some(last_cas);
         Ok(queues)
+    }
+
+    /// A pass takes as long as the source is large, so the limit on the lag applies to its silence.
+    fn note_progress(&self, copier: &mut Copier) {
+        let now = copier.micros();
+        // After a pass that has broken off, or once copies are hidden, only a whole pass counts.
+        if self.listings_begun <= 1 && !copier.warming.copies.are_hidden(now) {
+            copier.serve_from(now);
+        }
+    }
+
+    async fn tend(&self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
+        self.note_progress(copier);
+        copier.check()?;
+        copier.update_mark(link, false).await
     }
 
     fn remember(&mut self, hash: u64, known: Option<Known>) {
@@ -257,7 +282,7 @@ impl Listing {
         let (mut keys, mut items) = (&queue.keys[..], &queue.items[..]);
         let mut left = if queue.is_cut { Left::Keys } else { Left::Nothing };
         while !items.is_empty() {
-            tend(link, copier).await?;
+            self.tend(link, copier).await?;
             if rule == Rule::Copy
                 && (copier.micros() > deadline || copier.stop_at().is_some() || copier.is_full())
             {
@@ -315,21 +340,6 @@ enum Left {
     /// Listed keys had no item when they were fetched.
     Missing,
     Keys,
-}
-
-/// A pass takes as long as the source is large, so the limit on the lag applies to its silence.
-fn note_progress(copier: &mut Copier) {
-    let now = copier.micros();
-    // Hidden copies stay so until a pass has checked them.
-    if !copier.warming.copies.are_hidden(now) {
-        copier.serve_from(now);
-    }
-}
-
-async fn tend(link: &mut Link, copier: &mut Copier) -> io::Result<()> {
-    note_progress(copier);
-    copier.check()?;
-    copier.update_mark(link, false).await
 }
 
 struct Listed {

@@ -17,7 +17,8 @@ pub struct Service {
     was_gone: bool,
     /// The source follows this server too, and so has its writes.
     pub is_mutual: bool,
-    pub has_marked: bool,
+    /// When it last left or renewed the mark.
+    pub marked_at: Option<u64>,
     /// Until then the source may yet turn out to follow this server.
     pub unmarked_until: u64,
     /// Clients have written on a predecessor, and the keys are not known here.
@@ -47,7 +48,16 @@ impl Service {
         self.written_at.is_some_and(|at| self.changed_at < at + STRAY_MICROS)
     }
 
-    pub fn wants_mark(&self, is_ending: bool, now_micros: u64) -> bool {
-        !self.is_mutual && (is_ending || self.is_written() && now_micros >= self.unmarked_until)
+    /// Whether the source has been changed of late.
+    pub fn is_source_in_use(&self, now_micros: u64) -> bool {
+        self.changed_at > 0 && now_micros < self.changed_at + STRAY_MICROS
+    }
+
+    /// Whether the mark is to be left or renewed, or else taken back. `None` if neither is due.
+    pub fn due_mark(&self, now_micros: u64) -> Option<bool> {
+        match !self.is_mutual && self.is_written() && now_micros >= self.unmarked_until {
+            true => self.marked_at.is_none_or(|at| now_micros > at + STRAY_MICROS).then_some(true),
+            false => self.marked_at.map(|_| false),
+        }
     }
 }

@@ -151,6 +151,8 @@ pub enum Following {
     /// It has no complete copy of any.
     #[default]
     Nobody,
+    /// The same, and clients have written on it of late.
+    Written,
     /// Clients have moved to it, so it has items that the source lacks.
     Ended,
     At {
@@ -176,7 +178,7 @@ impl Frozen {
         put_number(&mut bytes, 7, self.flag_bytes as u64);
         match self.following {
             Following::Nobody => {}
-            Following::Ended => put(&mut bytes, 8, &[]),
+            Following::Written | Following::Ended => put(&mut bytes, 8, &[]),
             Following::At { source, ticket, replies, visible_micros, is_written } => {
                 let numbers = [source, ticket, replies, visible_micros, is_written.into()];
                 (9..).zip(numbers).for_each(|(tag, number)| put_number(&mut bytes, tag, number));
@@ -195,10 +197,11 @@ impl Frozen {
             held_bytes: fields.number(5)?,
             flash_seal: fields.bytes(6).map(|_| fields.number(6)).transpose()?,
             flag_bytes: fields.number(7)?,
-            following: match (fields.bytes(8), fields.number(9)?) {
-                (Some(_), _) => Following::Ended,
-                (None, 0) => Following::Nobody,
-                (None, source) => Following::At {
+            // 0.2.0 does not say whether clients have moved to it, and its own successor would not copy again.
+            following: match (fields.bytes(8).is_some() || fields.bytes(7).is_none(), fields.number(9)?) {
+                (true, _) => Following::Ended,
+                (false, 0) => Following::Nobody,
+                (false, source) => Following::At {
                     source,
                     ticket: fields.number(10)?,
                     replies: fields.number(11)?,

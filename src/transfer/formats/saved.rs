@@ -4,6 +4,8 @@ use std::io;
 
 use bytes::{Buf, BufMut};
 
+use super::handover::Following;
+
 /// How many degrees of recency the header tells apart.
 pub const RANKS: usize = 480;
 
@@ -54,6 +56,7 @@ pub struct Header {
     /// What `-m` said, and the limit, which `cache_memlimit` may have made another. 0.2.0 left both zero.
     pub flag_bytes: usize,
     pub limit_bytes: usize,
+    pub following: Following,
 }
 
 impl Header {
@@ -68,6 +71,11 @@ impl Header {
         self.histogram.iter().for_each(|&field| bytes.put_u64_le(field));
         let rest = [self.flash_seal.unwrap_or(0), self.flag_bytes as u64, self.limit_bytes as u64];
         rest.into_iter().for_each(|field| bytes.put_u64_le(field));
+        bytes.put_u8(match self.following {
+            Following::Ended => 0,
+            Following::Written | Following::At { is_written: true, .. } => 1,
+            Following::Nobody | Following::At { .. } => 2,
+        });
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
@@ -93,6 +101,11 @@ impl Header {
             flash_seal: (version > 1).then_some(fields.get_u64_le()),
             flag_bytes: fields.get_u64_le() as usize,
             limit_bytes: fields.get_u64_le() as usize,
+            following: match fields.get_u8() {
+                0 => Following::Ended,
+                1 => Following::Written,
+                _ => Following::Nobody,
+            },
         };
         if header.writers == 0 || header.last_cas > u64::MAX / 2 {
             return Err(Damage::Header);

@@ -13,7 +13,7 @@ use crate::base::operation::{Key, NEVER, Now};
 use crate::base::prefix_set::PrefixSet;
 use crate::store::{Body, Pool, Portable, Store, WorkLeft};
 use crate::transfer::formats::frame::{self, malformed};
-use crate::transfer::formats::handover::{self, Following, Frozen};
+use crate::transfer::formats::handover::{self, Frozen};
 use crate::transfer::formats::item::{self, Encoded};
 use crate::transfer::link::{Link, SECOND_MICROS};
 use crate::transfer::warming::Warming;
@@ -39,11 +39,12 @@ pub struct Estate {
 pub async fn give(
     mut link: Link,
     mut stores: Vec<impl DerefMut<Target = Store>>,
-    Estate { connections, mut deleted, flash_seal, flag_bytes }: Estate,
+    Estate { connections, deleted, flash_seal, flag_bytes }: Estate,
     warming: &Warming,
     mut clock: impl FnMut() -> Now,
 ) -> io::Result<u64> {
     let (now, pool) = (clock(), Arc::clone(stores[0].pool()));
+    let following = warming.pass_on(&pool, now);
     stores.iter_mut().for_each(|store| store.set_time(now));
     let items = stores.iter().map(|store| store.items() as u64).sum();
     let frozen = Frozen {
@@ -54,12 +55,8 @@ pub async fn give(
         held_bytes: pool.budget.used(),
         flash_seal,
         flag_bytes,
-        following: warming.hand_over(now.micros),
+        following,
     };
-    if frozen.following == Following::Ended && warming.copies.are_hidden(now.micros) {
-        // The successor would serve them.
-        deleted.add(Arc::default());
-    }
     link.limit_silence(|| GIVING_TIMEOUT_MICROS);
     link.send_frame(handover::FROZEN, &frozen.encode())?;
     let item_bytes =

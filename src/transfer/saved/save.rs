@@ -7,6 +7,7 @@ use std::{io, mem};
 use super::recency;
 use crate::base::operation::NEVER;
 use crate::store::{Body, Pool, Portable, Store};
+use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::item::{self, Encoded};
 use crate::transfer::formats::saved::{
     BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header, Histogram, RANKS,
@@ -34,6 +35,7 @@ impl<S: Storage> Draft<S> {
         flash_seal: Option<u64>,
         pool: &Pool,
         flag_bytes: usize,
+        following: Following,
     ) -> Self {
         let header = Header {
             writers: pool.budget.shards() as u32,
@@ -47,6 +49,7 @@ impl<S: Storage> Draft<S> {
             flash_seal,
             flag_bytes,
             limit_bytes: pool.budget.limit(),
+            following,
         };
         let end = AtomicU64::new(HEADER_BYTES as u64);
         Self { file, id, end, header: Mutex::new(header), saved_at, failure: OnceLock::new() }
