@@ -21,7 +21,7 @@ pub fn least_room(sizes: Sizes) -> usize {
 
 /// Items get `room` bytes for each shard. The rest of the limit is charged to the budget, and never used.
 ///
-/// Also returns how many keys it has stored, from the highest down, which is somewhat more than fit.
+/// Also returns how many keys it has stored, which is somewhat more than fit. The lowest are among the newest.
 pub fn fill(shards: usize, sizes: Sizes, room: usize) -> (Load, usize) {
     let config = Config { memory_bytes: shards * SHARD_BYTES, ..Config::default() };
     let mut load = Load::empty(shards, config, sizes);
@@ -30,11 +30,15 @@ pub fn fill(shards: usize, sizes: Sizes, room: usize) -> (Load, usize) {
     (load.may_miss, load.sweep_micros) = (true, SWEEP_MICROS);
 
     let item_bytes = sizes.key + sizes.value + 20;
-    let (stored, at_once) = (shards * (room - UNUSED_BYTES) / item_bytes, shards * (64 << 10) / item_bytes);
+    let (mut stored, at_once) =
+        (shards * (room - UNUSED_BYTES) / item_bytes, shards * (64 << 10) / item_bytes);
     for first in (0..stored).step_by(at_once).rev() {
         load.store((first..stored.min(first + at_once)).rev());
     }
-    assert!(load.cluster.total(Event::Evicted) > 0, "the cache is not full");
+    while load.cluster.total(Event::Evicted) < at_once as u64 {
+        load.store(stored..stored + at_once);
+        stored += at_once;
+    }
     // As in a large cache, the partitions' oldest items are then of about one age.
     load.cluster.advance(60 * SECOND_MICROS);
     load.connect(shards * CONNECTIONS_PER_SHARD);

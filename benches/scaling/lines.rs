@@ -7,7 +7,6 @@ use shardcached::base::counters::Event;
 use crate::cluster::Cluster;
 use crate::full_cache;
 use crate::load::Sizes;
-use crate::model::RELOADS_PER_WRITE;
 use crate::tracer::{self, Tracer};
 
 const SHARDS: usize = 64;
@@ -50,7 +49,7 @@ pub fn play(case: usize) -> Vec<f64> {
     tracer::start(&load.cluster, None);
     load.run(COUNTED, 1, tracer::turn, &mut pick);
     let before = load.cluster.total(Event::Request);
-    let counts = tracer::count(RELOADS_PER_WRITE, || load.run(COUNTED, 1, tracer::turn, pick));
+    let counts = tracer::count(&mut load, |load| load.run(COUNTED, 1, tracer::turn, pick));
     let requests = (load.cluster.total(Event::Request) - before) as f64;
     let sums = [counts.all.writes, counts.all.reloads, counts.atomics, counts.global_atomics];
     sums.map(|sum| sum as f64 / requests).into()

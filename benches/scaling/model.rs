@@ -4,7 +4,7 @@
 //! latch and no single line is busy more than all of the time. Each connection has one request in flight.
 
 use crate::profile::Profile;
-use crate::tracer::{Counts, Moves, Stays};
+use crate::tracer::{Counts, Moves, RELOADS_PER_WRITE, Stays};
 
 /// Assumed: a line from another core.
 const LINE: f64 = 90.0;
@@ -13,8 +13,7 @@ const LINES_IN_FLIGHT: f64 = 10.0;
 /// Assumed: a contended latch or mutex passes to the next thread.
 const HANDOFF: f64 = 3.0 * LINE;
 /// Assumed: a line is busy this long for each shard that reloads it.
-const RELOAD: f64 = 10.0;
-pub const RELOADS_PER_WRITE: usize = (LINE / RELOAD) as usize;
+const RELOAD: f64 = LINE / RELOADS_PER_WRITE as f64;
 /// Assumed: memcached's work under a lock.
 const LOCKED_WORK: f64 = 30.0;
 /// Measured on one core: the kernel's part of a round, each server's own part of a key, and a byte.

@@ -11,7 +11,7 @@ use shardcached::base::operation::PAGE_BYTES;
 use crate::cluster::{Cluster, SECOND_MICROS};
 use crate::full_cache;
 use crate::load::{Sizes, busiest_since, partition_requests, requests_in};
-use crate::model::{self, RELOADS_PER_WRITE};
+use crate::model;
 use crate::profile::Profile;
 use crate::tracer::{self, Stays, Tracer};
 use crate::workloads::Zipf;
@@ -50,7 +50,7 @@ pub fn play(profile: &Profile, shards: usize, explains: bool) -> Vec<f64> {
         groups += u32::from(requests_in(cluster, busiest) > before);
         was_due
     };
-    let counts = tracer::count(RELOADS_PER_WRITE, || load.run(shards * COUNTED, 1, turn, pick));
+    let counts = tracer::count(&mut load, |load| load.run(shards * COUNTED, 1, turn, pick));
     let [requests, sets] = [0, 1].map(|at| totals(&mut load.cluster)[at] - totals_before[at]);
     let share = busiest_since(&load.cluster, &before).1 as f64 / requests;
     let in_groups = (requests_in(&load.cluster, busiest) - before[busiest]) as f64;
@@ -84,7 +84,7 @@ pub fn play(profile: &Profile, shards: usize, explains: bool) -> Vec<f64> {
     load.cluster.advance(SECOND_MICROS);
     let mut new_keys = keys..;
     let set_new = |_: &mut Rng| (new_keys.next().expect("it has no end"), true);
-    let evicting = tracer::count(RELOADS_PER_WRITE, || load.run(NEW_KEYS, 1, tracer::turn, set_new));
+    let evicting = tracer::count(&mut load, |load| load.run(NEW_KEYS, 1, tracer::turn, set_new));
     if explains && evicting.longest_stay > counts.longest_stay {
         eprint!("With new keys, in a new second. ");
         tracer::explain(false);

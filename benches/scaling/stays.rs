@@ -8,7 +8,7 @@ use fastrand::Rng;
 use crate::cluster::{Cluster, SECOND_MICROS};
 use crate::full_cache::{self, SHARD_BYTES};
 use crate::load::Sizes;
-use crate::model::{INSTRUCTION, RELOADS_PER_WRITE};
+use crate::model::INSTRUCTION;
 use crate::tracer::{self, Tracer};
 
 const SHARDS: usize = 2;
@@ -31,7 +31,7 @@ pub fn play(value: usize, explains: bool) -> Vec<f64> {
     load.run(stored, 1, Cluster::turn, &mut pick);
     tracer::start(&load.cluster, explains.then_some(0));
     let requests = COUNTED.min(16 * stored);
-    let counts = tracer::count(RELOADS_PER_WRITE, || {
+    let counts = tracer::count(&mut load, |load| {
         for _ in 0..SECONDS {
             load.cluster.advance(SECOND_MICROS);
             load.run(requests / SECONDS, 1, tracer::turn, &mut pick);

@@ -48,9 +48,10 @@ typedef struct Page { struct Page *next; Addr number; Line lines[64]; } Page;
 static Page *buckets[BUCKETS];
 static Counts counts;
 static Bool is_on, explains, is_in_heap;
+static UInt ratio;  // A write keeps a line busy as long as this many reloads do.
 static UInt phase, shard, shards, held;
 static UInt epoch = 1;  // Changes with the shard, and at each end of a stay.
-static ULong turn, last_turns[SHARDS_MAX], instructions, stay_start;
+static ULong sets, turn, last_turns[SHARDS_MAX], instructions, stay_start;
 static Addr latches[SHARDS_MAX], stack_top, stack_bytes, recent[4];
 // Where the current stay and the longest one were, every 512 instructions.
 static struct { UInt count; ExeContext *at[SAMPLES_MAX]; } samples, longest;
@@ -146,14 +147,16 @@ static void on_access(Addr address, UWord bytes, UWord kind) {
     for (Addr number = address / 64; number <= (address + bytes - 1) / 64; number++) touch(number, kind & ~IN_LIBC);
 }
 
+// A shard's own line, to which others give memory back, has many writers too. But it moves only for that
+// shard's sets, so at most twice for each of them.
 static Bool is_global(const Line *line) {
     UInt writers = 0;
     for (UInt word = 0; word < WORDS; word++) writers += __builtin_popcountll(line->writers[word]);
-    return 2 * writers > shards && line->latch == NONE && (line->home == SEVERAL || line->at_home <= 0);
+    if (2 * writers <= shards || (ULong)line->writes * shards <= 2 * sets) return False;
+    return line->latch == NONE && (line->home == SEVERAL || line->at_home <= 0);
 }
 
-// A write keeps a line busy as long as `ratio` reloads do.
-static void sum_up(UWord ratio) {
+static void sum_up(void) {
     Transfers *busiest = &counts.busiest_line;
     FOR_EACH_LINE(line) {
         ULong writes = line->writes;
@@ -235,6 +238,7 @@ static Bool on_request(ThreadId thread, UWord *words, UWord *result) {
         page_of(first / 64, True)->lines[first / 64 % 64].latch = shards;
         break;
     case RESET:
+        ratio = first;
         VG_(memset)(&counts, 0, sizeof counts);
         VG_(memset)(sites, 0, sizeof sites);
         FOR_EACH_LINE(line) line->writes = line->reloads = line->atomics = 0;
@@ -256,7 +260,8 @@ static Bool on_request(ThreadId thread, UWord *words, UWord *result) {
             if ((page = page_of(number, False))) page->lines[number % 64] = (Line){0};
         break;
     case READ:
-        sum_up(second);
+        sets = second;
+        sum_up();
         *(Counts *)first = counts;
         break;
     case EXPLAIN:

@@ -9,10 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs, ptr};
 
 use anyhow::{Context, Result, ensure};
+use shardcached::base::counters::Event;
 use tempfile::TempDir;
 
 use crate::cluster::Cluster;
+use crate::load::Load;
 
+/// A write keeps a line busy as long as this many reloads do, which decides what the busiest line is.
+pub const RELOADS_PER_WRITE: usize = 9;
 const SHARDS_MAX: usize = 192;
 const LINE_BYTES: usize = 64;
 /// Valgrind counts an instruction for each byte of a `rep movsb`, and is slow at fused arithmetic.
@@ -74,7 +78,7 @@ pub struct Counts {
     pub busiest_line: Transfers,
     pub moves: Moves,
     pub atomics: u64,
-    /// On lines that most shards write, and that are not one partition's.
+    /// On lines that most shards write, and that are not one partition's or one shard's.
     pub global_atomics: u64,
     /// In instructions.
     pub longest_stay: u64,
@@ -130,13 +134,15 @@ pub fn turn(cluster: &mut Cluster, shard: usize) -> bool {
     was_due.is_some()
 }
 
-/// Counts what `work` does. In choosing the busiest line, a write weighs as much as `write_weight` reloads.
-pub fn count(write_weight: usize, work: impl FnOnce()) -> Counts {
-    ask(Request::Reset, 0, 0);
-    work();
+/// Counts what `work` does.
+pub fn count(load: &mut Load, work: impl FnOnce(&mut Load)) -> Counts {
+    let before = load.cluster.total(Event::Set);
+    ask(Request::Reset, RELOADS_PER_WRITE, 0);
+    work(load);
+    let sets = load.cluster.total(Event::Set) - before;
     // SAFETY: it is made of integers.
     let mut counts: Counts = unsafe { std::mem::zeroed() };
-    ask(Request::Read, (&raw mut counts).expose_provenance(), write_weight);
+    ask(Request::Read, (&raw mut counts).expose_provenance(), sets as usize);
     counts
 }
 
