@@ -4,7 +4,11 @@
 //! has no public interface.
 //!
 //! ```text
-//! runtime    sockets, threads, signals and files
+//! runtime    the process: start-up, threads and signals
+//! net        listeners, and the two drivers between a shard and its sockets
+//! disk       the flash files and the saved cache
+//! host       the clock, secrets from files, and the service manager
+//! tls        certificates and sessions
 //! shard      connections, and the route of their requests to the partitions
 //! observe    stats and metrics
 //! protocol   bytes <-> requests and replies
@@ -40,6 +44,11 @@ pub mod store;
 pub mod sys;
 #[doc(hidden)]
 pub mod transfer;
+
+mod disk;
+mod host;
+mod net;
+mod tls;
 
 /// The lock-free modules take their atomics from here, so that the loom tests can supply others.
 mod sync {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 /// From the bottom up. The first two import nothing.
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 15] = [
     "base",
     "sys",
     "access",
@@ -16,6 +16,10 @@ const LAYERS: [&str; 11] = [
     "protocol",
     "observe",
     "shard",
+    "tls",
+    "host",
+    "disk",
+    "net",
     "runtime",
 ];
 

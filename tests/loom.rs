@@ -28,7 +28,7 @@ use loom::{model, thread};
 
 use budget::{Budget, HAS_NOTHING, HAS_WASTE};
 use flushes::Flushes;
-use inbox::{Inbox, Letter};
+use inbox::{Envelope, Inbox};
 use latch::Latch;
 use slot::Slot;
 use transit::{Pass, Transit};
@@ -43,22 +43,22 @@ fn beside<S: 'static, T: 'static>(
 }
 
 /// loom fails a model in which the cell is read without this write having been published.
-fn letter(number: u32) -> Letter<Cell<u32>> {
-    let letter = Letter::new(Cell::new(0));
-    letter.set(number);
-    letter
+fn envelope(number: u32) -> Envelope<Cell<u32>> {
+    let envelope = Envelope::new(Cell::new(0));
+    envelope.set(number);
+    envelope
 }
 
 fn read(inbox: &Inbox<Cell<u32>>) -> impl Iterator<Item = u32> {
-    inbox.collect().map(|letter| letter.get())
+    inbox.collect().map(|envelope| envelope.get())
 }
 
 #[test]
 fn letters_arrive_once_whole_and_in_each_senders_order() {
     model(|| {
         let inbox = Arc::new(Inbox::default());
-        let first = beside(&inbox, |inbox| inbox.post(letter(1)) | inbox.post(letter(2)));
-        let second = beside(&inbox, |inbox| inbox.post(letter(9)));
+        let first = beside(&inbox, |inbox| inbox.post(envelope(1)) | inbox.post(envelope(2)));
+        let second = beside(&inbox, |inbox| inbox.post(envelope(9)));
         let mut numbers: Vec<_> = read(&inbox).collect();
         assert!(!first.join().unwrap() && !second.join().unwrap(), "an owner that is awake was woken");
         numbers.extend(read(&inbox));
@@ -76,7 +76,7 @@ fn a_sleeping_owner_is_woken_exactly_once() {
         let (inbox, (wake, sleep)) = (Arc::new(Inbox::default()), mpsc::channel());
         let senders = [1, 2].map(|number| {
             let wake = wake.clone();
-            beside(&inbox, move |inbox| inbox.post(letter(number)).then(|| wake.send(()).unwrap()))
+            beside(&inbox, move |inbox| inbox.post(envelope(number)).then(|| wake.send(()).unwrap()))
         });
         let (mut sum, mut sleeps) = (0, 0);
         while sum < 3 {
@@ -96,7 +96,7 @@ fn an_owner_that_woke_by_itself_misses_no_letter_when_it_sleeps_again() {
     model(|| {
         let inbox = Arc::new(Inbox::default());
         assert!(inbox.try_sleep());
-        let sender = beside(&inbox, |inbox| inbox.post(letter(1)));
+        let sender = beside(&inbox, |inbox| inbox.post(envelope(1)));
         let has_read = read(&inbox).count() == 1;
         let is_asleep = inbox.try_sleep();
         let is_woken = sender.join().unwrap();
@@ -110,7 +110,7 @@ fn a_nudge_is_not_lost_and_publishes_what_came_before_it() {
     model(|| {
         let (inboxes, (wake, sleep)) = (Arc::new([Inbox::default(), Inbox::default()]), mpsc::channel());
         let sender = beside(&inboxes, move |[inbox, returns]| {
-            _ = returns.post(letter(1));
+            _ = returns.post(envelope(1));
             inbox.nudge().then(|| wake.send(()).unwrap());
         });
         let [inbox, returns] = &*inboxes;
@@ -134,15 +134,15 @@ impl Partition {
         Arc::new(Self { latch: Latch::new(Cell::new(0)), channel: Inbox::default() })
     }
 
-    /// Adds `number` if the latch is free. Then it does the duties of leaving, but for waking the owner.
+    /// Adds `number` if the latch is free. Then it does the pending of leaving, but for waking the owner.
     fn visit(&self, mut number: u32) -> Option<bool> {
         let mut wakes_owner = None;
         while let Some(mut sum) = self.latch.try_enter() {
             let mail = if sum.take_mail() { read(&self.channel).sum() } else { 0 };
             sum.set(sum.get() + std::mem::take(&mut number) + mail);
-            let duties = sum.release();
-            wakes_owner = Some(duties.wakes_owner);
-            if !duties.has_mail {
+            let pending = sum.release();
+            wakes_owner = Some(pending.wakes_owner);
+            if !pending.has_mail {
                 break;
             }
         }
@@ -151,7 +151,7 @@ impl Partition {
 
     fn add(&self, number: u32) {
         if self.visit(number).is_none() {
-            _ = self.channel.post(letter(number));
+            _ = self.channel.post(envelope(number));
             self.latch.announce_mail();
             self.visit(0);
         }

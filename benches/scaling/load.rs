@@ -48,7 +48,7 @@ impl Sizes {
         move |key| {
             name.clear();
             self.put_key(&mut name, key);
-            hasher.shard(hasher.hash(&name))
+            hasher.partition(hasher.hash(&name))
         }
     }
 }

@@ -49,7 +49,7 @@ pub fn run(programs: &Programs, options: &Options) -> Result<()> {
 
 fn measure_cost(program: &Program, repeats: usize) -> Result<()> {
     let mut table = Table::new(
-        "CPU of a source with one shard, at 10% writes".into(),
+        "CPU of a source with one shard, at 10% writes",
         &["In flight", "Alone, ns a key", "Followed, ns a key", "Cost"],
     );
     let source = program.start("-t 1 -m 256")?;

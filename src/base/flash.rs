@@ -54,7 +54,7 @@ impl ExtentStatus {
 }
 
 #[derive(Clone, Debug)]
-pub struct Status {
+pub struct FlashStatus {
     pub settings: Settings,
     pub extent_bytes: u64,
     pub extents: Vec<ExtentStatus>,

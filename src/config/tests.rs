@@ -14,10 +14,10 @@ fn parsed(line: &str) -> Result<Config, Failure> {
 }
 
 /// How a command line differs from the defaults.
-type Change = fn(&mut Config);
+type ConfigChange = fn(&mut Config);
 
 /// Compares every field but the notes, so that a flag that sets too much fails too.
-fn assert_changes(cases: &[(&str, Change)]) {
+fn assert_changes(cases: &[(&str, ConfigChange)]) {
     for (line, change) in cases {
         let config = parsed(line).unwrap_or_else(|failure| panic!("{line}: {failure}"));
         let mut expected = Config { notes: config.notes.clone(), ..Config::default() };
@@ -41,7 +41,7 @@ fn tls(key: &str, ca_cert: Option<&str>, verify_mode: u8, tls13_only: bool) -> O
 
 #[test]
 fn each_flag_sets_its_field_under_both_names() {
-    let cases: &[(&str, &str, Change)] = &[
+    let cases: &[(&str, &str, ConfigChange)] = &[
         ("-p 1", "--port=1", |c| c.tcp_port = Some(1)),
         ("-U 2", "--udp-port=2", |c| (c.udp_port, c.tcp_port) = (Some(2), Some(2))),
         ("-s /s", "--unix-socket=/s", |c| c.unix_socket = Some("/s".into())),

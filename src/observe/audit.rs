@@ -10,7 +10,7 @@ const LINES_PER_PERIOD: u64 = 10;
 const PERIOD_SECONDS: u32 = 10;
 
 #[derive(Clone, Copy)]
-pub enum Action {
+pub enum AuditedAction {
     Flush,
     DeletePrefix,
     MemoryLimit,
@@ -40,7 +40,7 @@ pub struct Audit([AtomicU64; NAMES.len()]);
 
 impl Audit {
     /// Any bytes of users in `outcome` must be escaped.
-    pub fn log(&self, action: Action, peer: &Peer, outcome: impl Display) {
+    pub fn log(&self, action: AuditedAction, peer: &Peer, outcome: impl Display) {
         if self.0[action as usize].fetch_add(1, Relaxed) < LINES_PER_PERIOD {
             log::info!("{} by {peer}: {outcome}", NAMES[action as usize]);
         }

@@ -13,7 +13,7 @@ const SAMPLES_PER_GAP: u32 = 1024;
 const MEAN_GAP_MAX: u32 = 256;
 
 #[derive(Clone, Default)]
-struct Slot {
+struct HotKeyCount {
     key: Vec<u8>,
     lead: u64,
     /// In the window before this one, and in this one.
@@ -26,13 +26,13 @@ pub struct HotKeys {
     samples: u32,
     /// Random gaps keep a client's periodic pattern from hiding a key.
     random: fastrand::Rng,
-    slots: Vec<Slot>,
+    slots: Vec<HotKeyCount>,
     window_starts: [u64; 2],
 }
 
 impl HotKeys {
     pub fn new(now_micros: u64, seed: u64) -> Self {
-        let (random, slots) = (fastrand::Rng::with_seed(seed), vec![Slot::default(); SLOTS]);
+        let (random, slots) = (fastrand::Rng::with_seed(seed), vec![HotKeyCount::default(); SLOTS]);
         Self { countdown: 1, mean_gap: 1, samples: 0, random, slots, window_starts: [now_micros; 2] }
     }
 

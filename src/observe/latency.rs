@@ -7,7 +7,7 @@ use std::ops::AddAssign;
 use crate::base::operation::Op;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RequestKind {
     Get,
     Set,
     Delete,
@@ -16,7 +16,7 @@ pub enum Kind {
     Other,
 }
 
-impl Kind {
+impl RequestKind {
     pub const COUNT: usize = 6;
     pub const NAMES: [&str; Self::COUNT] = ["get", "set", "delete", "arithmetic", "touch", "other"];
 
@@ -34,7 +34,7 @@ impl Kind {
 }
 
 /// The index of the waits for clients, which follows those of the kinds.
-pub const CLIENT_WAIT: usize = Kind::COUNT;
+pub const CLIENT_WAIT: usize = RequestKind::COUNT;
 const SERIES: usize = CLIENT_WAIT + 1;
 
 /// Four to each doubling, from a microsecond to half a minute.
@@ -66,9 +66,9 @@ impl Default for Latency {
 
 impl Latency {
     #[inline]
-    pub fn record(&mut self, commands: [u16; Kind::COUNT], micros: u64) {
+    pub fn record(&mut self, commands: [u16; RequestKind::COUNT], micros: u64) {
         let counts = &mut self.counts[bucket_of(micros)];
-        for kind in 0..Kind::COUNT {
+        for kind in 0..RequestKind::COUNT {
             counts[kind] += u64::from(commands[kind]);
             self.total_micros[kind] += u64::from(commands[kind]) * micros;
         }
@@ -80,7 +80,7 @@ impl Latency {
         self.total_micros[CLIENT_WAIT] += micros;
     }
 
-    /// The counts of the kind with this index in `Kind::NAMES`, or of `CLIENT_WAIT`, by bucket.
+    /// The counts of the kind with this index in `RequestKind::NAMES`, or of `CLIENT_WAIT`, by bucket.
     pub fn buckets(&self, kind: usize) -> impl Iterator<Item = u64> {
         self.counts.iter().map(move |counts| counts[kind])
     }

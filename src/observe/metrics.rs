@@ -9,19 +9,19 @@ use prometheus::TextEncoder;
 use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily};
 
-use super::latency::{BUCKETS, CLIENT_WAIT, Kind, Latency, bucket_end_micros};
+use super::latency::{BUCKETS, CLIENT_WAIT, Latency, RequestKind, bucket_end_micros};
 use super::report::Report;
-use super::stats::{self, Row, Server};
+use super::stats::{self, Row, ServerFacts};
 use crate::base::holdings::Queue;
 use crate::protocol::{Group, VERSION};
 
 pub const CONTENT_TYPE: &str = prometheus::TEXT_FORMAT;
 
 /// A stat, the name of its metric, and its help.
-type Table = &'static [(&'static str, &'static str, &'static str)];
+type MetricTable = &'static [(&'static str, &'static str, &'static str)];
 
 #[rustfmt::skip]
-const GENERAL: Table = &[
+const GENERAL: MetricTable = &[
     ("uptime", "memcached_uptime_seconds", "Time since the start."),
     ("time", "memcached_time_seconds", "The server's Unix time."),
     ("rusage_user", "memcached_process_user_cpu_seconds_total", "CPU time in user space."),
@@ -77,7 +77,7 @@ const GENERAL: Table = &[
 
 /// Those that not every server has.
 #[rustfmt::skip]
-const OPTIONAL: Table = &[
+const OPTIONAL: MetricTable = &[
     ("resident_bytes", "shardcached_resident_memory_bytes", "Memory of the process that is in RAM."),
     ("ssl_cert_expiry", "shardcached_tls_certificate_expiry_timestamp_seconds", "When the chain expires."),
     ("extstore_compact_lost", "memcached_extstore_compact_lost_total", "Values lost while being rewritten."),
@@ -118,7 +118,7 @@ const OPTIONAL: Table = &[
 ];
 
 #[rustfmt::skip]
-const ITEMS: Table = &[
+const ITEMS: MetricTable = &[
     ("number", "memcached_slab_current_items", "Items held in a size class."),
     ("age", "memcached_slab_items_age_seconds", "How long an unused item stays, in any class."),
     ("mem_requested", "memcached_slab_mem_requested_bytes", "Size of the items held."),
@@ -132,7 +132,7 @@ const ITEMS: Table = &[
 ];
 
 #[rustfmt::skip]
-const SLABS: Table = &[
+const SLABS: MetricTable = &[
     ("chunk_size", "memcached_slab_chunk_size_bytes", "The largest item size of a class."),
     ("chunks_per_page", "memcached_slab_chunks_per_page", "Items of that size in a MiB."),
     ("total_pages", "memcached_slab_current_pages", "Size of the items held, in whole MiB."),
@@ -143,7 +143,7 @@ const SLABS: Table = &[
 ];
 
 #[rustfmt::skip]
-const SHARDS: Table = &[
+const SHARDS: MetricTable = &[
     ("connections", "shardcached_shard_connections", "Connections that a shard serves."),
     ("items", "shardcached_shard_items", "Items that a shard owns."),
     ("bytes", "shardcached_shard_bytes", "Size of the items that a shard owns."),
@@ -157,7 +157,7 @@ const SHARDS: Table = &[
 
 /// Each stat's name starts with that of a queue.
 #[rustfmt::skip]
-const QUEUES: Table = &[
+const QUEUES: MetricTable = &[
     ("bytes", "shardcached_queue_bytes", "Size of the items in an eviction queue."),
     ("age", "shardcached_queue_age_seconds", "How long the oldest item has stood in the queue."),
     ("ghost_hits", "shardcached_queue_ghost_hits_total", "Misses on keys that the queue evicted lately."),
@@ -191,9 +191,9 @@ const COMMANDS: &[(&str, &str, &str)] = &[
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-pub fn render(report: &Report, server: &Server) -> String {
+pub fn render(report: &Report, server: &ServerFacts) -> String {
     let view = |group| stats::view(group, report, server);
-    let mut page = Page::default();
+    let mut page = MetricsPage::default();
     page.add("memcached_up", "1 whenever every shard answers.", &[], 1.0);
     page.add("memcached_version", "The memcached protocol level.", &[("version", VERSION)], 1.0);
     let build = [("version", env!("CARGO_PKG_VERSION")), ("io_driver", server.process.io_driver)];
@@ -242,10 +242,10 @@ fn number(row: &Row, stat: &str) -> f64 {
 }
 
 #[derive(Default)]
-struct Page(BTreeMap<&'static str, MetricFamily>);
+struct MetricsPage(BTreeMap<&'static str, MetricFamily>);
 
-impl Page {
-    fn add_table(&mut self, table: Table, row: &Row, labels: Labels) {
+impl MetricsPage {
+    fn add_table(&mut self, table: MetricTable, row: &Row, labels: Labels) {
         table.iter().for_each(|&(stat, name, help)| self.add(name, help, labels, number(row, stat)));
     }
 
@@ -263,7 +263,7 @@ impl Page {
     }
 
     fn add_latency(&mut self, latency: &Latency) {
-        for (kind, name) in Kind::NAMES.iter().enumerate() {
+        for (kind, name) in RequestKind::NAMES.iter().enumerate() {
             let help = "Time from reading a command until its reply is offered to the socket.";
             self.add_histogram(
                 "shardcached_command_duration_seconds",

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::detail::Detail;
 use super::peer::{CloseReason, Peer};
 use super::usage::{Grouping, Samples, Usage};
-use super::watch::lines::{self, Access};
+use super::watch::lines::{self, ObservedRequest};
 use super::watch::{Audience, Publisher, Watcher};
 use crate::base::countdown::Countdown;
 use crate::base::counters::Counters;
@@ -39,7 +39,7 @@ impl Interest {
 
 /// What a key held around a request, as far as its [`Interest`] needs that.
 #[derive(Default)]
-pub struct Change {
+pub struct KeyChange {
     pub before: Option<Item<'static>>,
     pub after: Option<Item<'static>>,
     pub offered_len: usize,
@@ -91,8 +91,8 @@ impl Observer {
         }
     }
 
-    pub fn record(&mut self, interest: Interest, access: &Access, change: &Change) {
-        let Access { key, options, outcome, now, .. } = *access;
+    pub fn record(&mut self, interest: Interest, access: &ObservedRequest, change: &KeyChange) {
+        let ObservedRequest { key, options, outcome, now, .. } = *access;
         if options.op.is_read() {
             let is_hit = matches!(outcome, Outcome::Found(item) if !item.created);
             self.read_samples.add(key, self.reads.restart(), is_hit);

@@ -7,7 +7,7 @@ use crossbeam_utils::CachePadded;
 use super::one::Partition;
 use crate::base::operation::Now;
 use crate::store::{Pool, Rules, Store};
-use crate::sys::inbox::{Delivery, Inbox, Letter};
+use crate::sys::inbox::{Envelope, Envelopes, Inbox};
 
 pub struct Partitions<M: Send> {
     partitions: Box<[Partition<M>]>,
@@ -18,7 +18,7 @@ pub struct Partitions<M: Send> {
 
 impl<M: Send> Partitions<M> {
     pub fn new(pool: &Arc<Pool>, rules: Rules, shares_hot_items: bool) -> Self {
-        let numbers = 0..pool.budget.shards();
+        let numbers = 0..pool.budget.partitions();
         // A lone shard never finds its latch taken.
         let shares_hot_items = shares_hot_items && numbers.len() > 1;
         let partition =
@@ -46,11 +46,11 @@ impl<M: Send> Partitions<M> {
     }
 
     /// The caller must then nudge that shard.
-    pub fn send_back(&self, shard: usize, mail: Letter<M>) {
+    pub fn send_back(&self, shard: usize, mail: Envelope<M>) {
         _ = self.returns[shard].post(mail);
     }
 
-    pub fn collect_returns(&self, shard: usize) -> Delivery<M> {
+    pub fn collect_returns(&self, shard: usize) -> Envelopes<M> {
         self.returns[shard].collect()
     }
 }

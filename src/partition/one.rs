@@ -9,7 +9,7 @@ use crossbeam_utils::CachePadded;
 
 use super::stay::{Contended, Held, Stay};
 use crate::store::{HotTable, IndexHint, Store};
-use crate::sys::inbox::{Inbox, Letter};
+use crate::sys::inbox::{Envelope, Inbox};
 use crate::sys::latch::Latch;
 use crate::sys::preemption;
 
@@ -90,7 +90,7 @@ impl<M: Send> Partition<M> {
     }
 
     /// The sender must then try to enter, in case the holder has left.
-    pub fn post(&self, mail: Letter<M>) {
+    pub fn post(&self, mail: Envelope<M>) {
         _ = self.contended.channel.post(mail);
         preemption::point();
         self.latch().announce_mail();

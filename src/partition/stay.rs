@@ -5,8 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::store::Store;
-use crate::sys::inbox::{Inbox, Letter};
-use crate::sys::latch::{Duties, Guard, Latch};
+use crate::sys::inbox::{Envelope, Inbox};
+use crate::sys::latch::{Guard, Latch, PendingWork};
 
 /// In this order, so that all that every visit writes lies in one cache line.
 #[repr(C)]
@@ -22,7 +22,7 @@ pub(super) struct Contended<M: Send> {
 pub struct Held<M> {
     pub(super) store: Store,
     /// Mail that has left the channel, and that earlier stays had no time for.
-    pub(super) backlog: VecDeque<Letter<M>>,
+    pub(super) backlog: VecDeque<Envelope<M>>,
 }
 
 pub struct Stay<'a, M: Send> {
@@ -49,7 +49,7 @@ impl<'a, M: Send> Stay<'a, M> {
 
     /// Hands `run` the mail, oldest first, until it gives some back. That waits for the next stay, and
     /// releasing the latch then reports it.
-    pub fn read_mail(&mut self, mut run: impl FnMut(&mut Self, Letter<M>) -> Option<Letter<M>>) {
+    pub fn read_mail(&mut self, mut run: impl FnMut(&mut Self, Envelope<M>) -> Option<Envelope<M>>) {
         if self.guard.take_mail() {
             self.guard.backlog.extend(self.partition.channel.collect());
         }
@@ -62,7 +62,7 @@ impl<'a, M: Send> Stay<'a, M> {
     }
 
     #[inline(always)]
-    pub fn release(self) -> Duties {
+    pub fn release(self) -> PendingWork {
         self.guard.release()
     }
 }

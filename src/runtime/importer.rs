@@ -6,9 +6,9 @@ use std::task::Poll;
 use std::thread;
 use std::time::Duration;
 
-use super::clock::Clock;
-use super::worker::WorkerGroup;
 use crate::base::operation::Now;
+use crate::host::clock::Clock;
+use crate::net::WorkerGroup;
 use crate::shard::Message;
 use crate::transfer::intake::{Delivery, Receipt};
 use crate::transfer::link::Local;

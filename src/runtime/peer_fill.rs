@@ -13,7 +13,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 use crate::access::password_file;
 use crate::config::{Failure, WarmFrom};
-use crate::runtime::tls;
+use crate::tls;
 use crate::transfer::follow::Follower;
 use crate::transfer::link::{Link, Remote, WAIT_MICROS, block_on};
 
@@ -87,15 +87,15 @@ impl Source {
         }
         socket.set_read_timeout(Some(Duration::from_micros(WAIT_MICROS)))?;
         Ok(match tls {
-            Some(tls) => Link::new(Stream(StreamOwned::new(tls, socket))),
-            None => Link::new(Stream(socket)),
+            Some(tls) => Link::new(SourceStream(StreamOwned::new(tls, socket))),
+            None => Link::new(SourceStream(socket)),
         })
     }
 }
 
-struct Stream<S>(S);
+struct SourceStream<S>(S);
 
-impl<S: Read + Write + Send> Remote for Stream<S> {
+impl<S: Read + Write + Send> Remote for SourceStream<S> {
     fn send(&mut self, bytes: &[u8], _: &[OwnedFd]) -> io::Result<()> {
         self.0.write_all(bytes).and_then(|()| self.0.flush())
     }

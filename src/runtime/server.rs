@@ -8,21 +8,22 @@ use std::{io, panic, process};
 
 use nix::sys::signal::{SigSet, Signal};
 
-use super::clock::Clock;
-use super::flash::SealRecipient;
-use super::handover::{self, Event, HandoverListener, ItemReceiver, Program};
-use super::host::System;
+use super::handover::{self, HandoverEvent, HandoverListener, ItemReceiver, Program};
 use super::peer_fill::Source;
-use super::secrets::Reloader;
-use super::snapshot::{Load, MemoryFile, Save};
 use super::startup::{PidFile, Predecessor, Prepared};
 use super::threads::{Restart, ShardThreads};
-use super::{importer, monitor, notify, startup};
+use super::{importer, monitor, startup};
 use crate::config::{Config, Failure};
+use crate::disk::flash::SealRecipient;
+use crate::disk::saved::{Load, MemoryFile, Save};
+use crate::host::clock::Clock;
+use crate::host::notify;
+use crate::host::secrets::Reloader;
+use crate::host::system::System;
 use crate::observe::log_level;
 use crate::shard::Shared;
+use crate::store::PARTITION_BYTES_MIN;
 use crate::store::Pool;
-use crate::store::SHARD_BYTES_MIN;
 use crate::sys::heap;
 use crate::transfer::follow::Restored;
 use crate::transfer::formats::feed::Origin;
@@ -169,15 +170,15 @@ impl Server {
                 || self.item_receiver.as_ref().is_some_and(|item_receiver| !item_receiver.is_over());
             let event = match &mut self.handover {
                 Some(listener) => listener.wait(self.threads.context(), is_taking_over),
-                None => Event::Signal(signals.wait().unwrap_or(Signal::SIGTERM)),
+                None => HandoverEvent::Signal(signals.wait().unwrap_or(Signal::SIGTERM)),
             };
             match event {
-                Event::Signal(Signal::SIGHUP) => self.reloader.request(),
-                Event::Signal(Signal::SIGUSR2) if self.handover.is_some() => program.start(),
-                Event::Signal(Signal::SIGUSR2) => log::warn!("ignoring SIGUSR2: it needs --handover"),
-                Event::Signal(Signal::SIGCHLD) => program.reap(),
-                Event::Signal(_) => return self.stop(),
-                Event::Successor(successor) => {
+                HandoverEvent::Signal(Signal::SIGHUP) => self.reloader.request(),
+                HandoverEvent::Signal(Signal::SIGUSR2) if self.handover.is_some() => program.start(),
+                HandoverEvent::Signal(Signal::SIGUSR2) => log::warn!("ignoring SIGUSR2: it needs --handover"),
+                HandoverEvent::Signal(Signal::SIGCHLD) => program.reap(),
+                HandoverEvent::Signal(_) => return self.stop(),
+                HandoverEvent::Successor(successor) => {
                     self.handover = None;
                     return handover::give(successor, self.threads.context(), self.clock);
                 }
@@ -203,7 +204,7 @@ impl Server {
 
 fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
     let shards = prepared.cpus.len();
-    let limit = config.memory_bytes.max(shards * SHARD_BYTES_MIN);
+    let limit = config.memory_bytes.max(shards * PARTITION_BYTES_MIN);
     if limit > config.memory_bytes {
         log::warn!("{shards} shards need {} KiB, so that is the memory limit", limit >> 10);
     }

@@ -30,7 +30,7 @@ pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use message::{Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
-pub use route::Batch;
+pub use route::RoundBatch;
 pub use shared::{Host, Shared};
 
 use self::client::{Clients, Work};
@@ -263,8 +263,8 @@ impl Shard {
 
     #[inline]
     fn read_mail(&mut self) {
-        for letter in self.shared.inbox(self.number).collect() {
-            match letter.open() {
+        for envelope in self.shared.inbox(self.number).collect() {
+            match envelope.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
                 Message::Task(requester, task) => self.tasks.add(requester, task, &self.shared),
                 Message::Delivery(delivery) => {

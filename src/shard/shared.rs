@@ -7,17 +7,17 @@ use crossbeam_utils::CachePadded;
 
 use super::context::{Context, Notice};
 use super::message::Message;
-use super::route::{Batch, Partitions};
+use super::route::{RoundBatch, RoutedPartitions};
 use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Config;
 use crate::observe::audit::Audit;
-use crate::observe::stats::{Process, Server};
+use crate::observe::stats::{Process, ServerFacts};
 use crate::observe::watch::Watchers;
 use crate::partition::Stay;
 use crate::store::{Pool, Rules};
-use crate::sys::inbox::{Inbox, Letter};
+use crate::sys::inbox::{Envelope, Inbox};
 use crate::transfer::feed::Followers;
 use crate::transfer::follow::{Follower, Restored};
 use crate::transfer::formats::feed::Origin;
@@ -47,7 +47,7 @@ impl Host for Process {
 pub struct Shared {
     pub config: Config,
     pub pool: Arc<Pool>,
-    pub partitions: Arc<Partitions>,
+    pub partitions: Arc<RoutedPartitions>,
     /// `None` if nobody need log in.
     pub accounts: Option<Arc<Accounts>>,
     pub host: Box<dyn Host>,
@@ -80,9 +80,9 @@ impl Shared {
         accounts: Option<Arc<Accounts>>,
         host: Box<dyn Host>,
     ) -> Arc<Self> {
-        let shards = pool.budget.shards();
+        let shards = pool.budget.partitions();
         Arc::new(Self {
-            partitions: Arc::new(Partitions::new(&pool, rules(&config), config.hot_copies)),
+            partitions: Arc::new(RoutedPartitions::new(&pool, rules(&config), config.hot_copies)),
             records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
@@ -104,7 +104,7 @@ impl Shared {
     }
 
     /// The partitions, while no shard runs.
-    pub fn idle_stores(&self) -> Vec<Stay<'_, Batch>> {
+    pub fn idle_stores(&self) -> Vec<Stay<'_, RoundBatch>> {
         let enter = |partition| self.partitions.get(partition).try_enter_first(false).expect("no shard runs");
         (0..self.shards()).map(enter).collect()
     }
@@ -139,7 +139,7 @@ impl Shared {
     /// For senders that are not shards. True if the shard must be woken.
     #[must_use]
     pub fn post(&self, shard: usize, message: Message) -> bool {
-        self.inbox(shard).post(Letter::new(message))
+        self.inbox(shard).post(Envelope::new(message))
     }
 
     /// The same for a shard, whose driver does the waking.
@@ -174,8 +174,8 @@ impl Shared {
     }
 
     /// All that the stats need beside the shards' reports.
-    pub fn describe(&self, now: Now) -> Server<'_> {
-        Server {
+    pub fn describe(&self, now: Now) -> ServerFacts<'_> {
+        ServerFacts {
             config: &self.config,
             process: self.host.describe(),
             now,

@@ -226,7 +226,7 @@ impl Items {
     }
 
     pub fn share_hot_items(&mut self) -> Arc<HotTable> {
-        Arc::clone(self.hot.insert(Admission::new(self.pool.budget.shards())).table())
+        Arc::clone(self.hot.insert(Admission::new(self.pool.budget.partitions())).table())
     }
 
     #[inline]

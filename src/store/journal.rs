@@ -53,7 +53,7 @@ fn key_at(list: &[u8], place: usize) -> &[u8] {
 }
 
 fn bytes_max(pool: &Pool) -> usize {
-    (pool.budget.limit() / LIMIT_SHARE).clamp(*ALL_BYTES.start(), *ALL_BYTES.end()) / pool.budget.shards()
+    (pool.budget.limit() / LIMIT_SHARE).clamp(*ALL_BYTES.start(), *ALL_BYTES.end()) / pool.budget.partitions()
 }
 
 impl Journal {
@@ -62,8 +62,8 @@ impl Journal {
         Self {
             lease: None,
             hasher: pool.hasher(),
-            bytes_max: FIRST_BYTES / pool.budget.shards(),
-            changes_left: FIRST_CHANGES / pool.budget.shards(),
+            bytes_max: FIRST_BYTES / pool.budget.partitions(),
+            changes_left: FIRST_CHANGES / pool.budget.partitions(),
             incoming: Vec::new(),
             places: HashTable::new(),
             outgoing: Vec::new(),

@@ -37,7 +37,7 @@ pub use memory::body::Body;
 pub use memory::hasher::KeyHasher;
 pub use memory::page_cache::PageCache;
 pub use memory::pool::Pool;
-pub use memory::transit::{Pass, Transit};
+pub use memory::transit::{Permit, Transit};
 pub use portable::Portable;
 pub use scan::{Verdict, Walk};
 pub use survey::Survey;
@@ -51,7 +51,7 @@ use self::flash_read::Read;
 use self::housekeeping::Housekeeper;
 use self::items::Items;
 use self::memory::flushes::FlushState;
-use self::mrc::Access;
+use self::mrc::SampledAccess;
 use self::sampler::Sampler;
 use self::tracking::{Tracking, Written};
 use crate::base::counters::Counters;
@@ -60,7 +60,7 @@ use crate::base::holdings::Holdings;
 use crate::base::operation::{Item, Key, Now, Op, Outcome, SizeLimit};
 
 /// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
-pub const SHARD_BYTES_MIN: usize = 256 << 10;
+pub const PARTITION_BYTES_MIN: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Rules {
@@ -97,7 +97,7 @@ impl Store {
             now,
             flushes,
             pool: Arc::clone(pool),
-            cas: CasSequence::new(number, pool.budget.shards(), rules.cas),
+            cas: CasSequence::new(number, pool.budget.partitions(), rules.cas),
             size_limit: rules.size_limit,
             parts: Box::new(Parts {
                 items,
@@ -241,7 +241,7 @@ impl Store {
     pub fn read_flash(&mut self, key: Key) -> Option<(Read, bool)> {
         let items = &mut self.parts.items;
         let read = items.start_read(&items.find(key).filter(|found| items.locator(found).is_some())?);
-        let room = self.pool.budget.limit() / self.pool.budget.shards() / read.locator().len as usize;
+        let room = self.pool.budget.limit() / self.pool.budget.partitions() / read.locator().len as usize;
         let is_read_often = match items.flash().map(|flash| flash.tuning.get(Setting::RecacheRate)) {
             Some(rate @ ..=1) => rate == 1,
             _ => items.stubs_mut().note_read(key.hash, room),
@@ -382,7 +382,7 @@ impl Store {
     pub fn walk(&mut self, walk: &mut Walk, mut visit: impl FnMut(&[u8], &Item) -> Verdict) {
         let Parts { items, sampler, .. } = &mut *self.parts;
         let visit = |items: &Items, found: &_| visit(items.key(found), &items.view(found).0);
-        walk.run_slice(items, self.now, visit, |hash| sampler.record(hash, Access::Delete, self.now));
+        walk.run_slice(items, self.now, visit, |hash| sampler.record(hash, SampledAccess::Delete, self.now));
     }
 
     /// The same with all that there is to an item, which `visit` may not remove.

@@ -121,7 +121,7 @@ pub fn import(
     let Portable { key, item, used, protected } = portable;
     let pages = item.inline.len() / PAGE_BYTES;
     tx.prepare_write();
-    // A shard with waste may be waiting for this one, and frees it only afterwards.
+    // A partition with waste may be waiting for this one, and frees it only afterwards.
     let stub_len =
         item.on_flash.then(|| Locator::decode(item.inline).map_or(u32::MAX, |locator| locator.len));
     if !tx.size_limit().admits(key.len(), item.flags, stub_len.unwrap_or(item.value_len) as usize)

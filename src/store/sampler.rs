@@ -2,7 +2,7 @@
 
 use super::access::StoreAccess;
 use super::items::Items;
-use super::mrc::{Access, BATCH_SAMPLES, Sample, Update};
+use super::mrc::{BATCH_SAMPLES, Sample, SampledAccess, Update};
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 
@@ -40,7 +40,7 @@ impl Sampler {
     }
 
     /// Keeps an access to a sampled key for the next batch.
-    pub fn record(&mut self, hash: u64, access: Access, now: Now) {
+    pub fn record(&mut self, hash: u64, access: SampledAccess, now: Now) {
         if self.wants(hash) && self.samples.len() < SAMPLES_MAX {
             self.samples.push(Sample { rank: rank(hash), micros: now.micros as u32, access });
         }
@@ -48,7 +48,7 @@ impl Sampler {
 
     /// The same, for a request that `wants` has chosen. It hands full batches over.
     #[cold]
-    pub fn sample(&mut self, cx: StoreAccess, hash: u64, access: Access) {
+    pub fn sample(&mut self, cx: StoreAccess, hash: u64, access: SampledAccess) {
         if self.samples.len() >= BATCH_SAMPLES {
             self.hand_over(cx.items, cx.counters, cx.now);
         }

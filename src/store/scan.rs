@@ -18,7 +18,7 @@ pub enum Verdict {
     Enough,
 }
 
-enum Phase {
+enum WalkPhase {
     /// The next bucket of a table, and how often the index had changed shape at the first.
     Listing { bucket: usize, reshapes: u64 },
     /// The next range.
@@ -29,7 +29,7 @@ pub struct Walk {
     /// All items before it have been visited. `None` at the end.
     cursor: Option<u64>,
     /// `None` between tables.
-    phase: Option<Phase>,
+    phase: Option<WalkPhase>,
     /// How many leading bits the positions of the table have in common.
     table_bits: u32,
     ranges: Vec<Vec<u64>>,
@@ -60,8 +60,8 @@ impl Walk {
     ) {
         let Some(cursor) = self.cursor else { return };
         match self.phase {
-            Some(Phase::Visiting(range)) => self.visit(range, (items, now), visit, on_removal),
-            Some(Phase::Listing { bucket, reshapes }) if reshapes == items.index().reshapes() => {
+            Some(WalkPhase::Visiting(range)) => self.visit(range, (items, now), visit, on_removal),
+            Some(WalkPhase::Listing { bucket, reshapes }) if reshapes == items.index().reshapes() => {
                 self.list(cursor, bucket, items)
             }
             _ => {
@@ -80,7 +80,8 @@ impl Walk {
             }
         });
         let reshapes = items.index().reshapes();
-        self.phase = Some(next.map_or(Phase::Visiting(0), |bucket| Phase::Listing { bucket, reshapes }));
+        self.phase =
+            Some(next.map_or(WalkPhase::Visiting(0), |bucket| WalkPhase::Listing { bucket, reshapes }));
     }
 
     fn visit(
@@ -117,6 +118,6 @@ impl Walk {
             }
         }
         // A position's low bits are zero, so this stays within the table.
-        (self.cursor, self.phase) = (Some(last + 1), Some(Phase::Visiting(range)));
+        (self.cursor, self.phase) = (Some(last + 1), Some(WalkPhase::Visiting(range)));
     }
 }

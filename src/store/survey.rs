@@ -52,7 +52,7 @@ pub struct Survey {
 
 impl Survey {
     pub(super) fn new(items: &Items, now: Now) -> Self {
-        let count = (SEGMENTS / items.pool().budget.shards()).clamp(SEGMENTS_EACH.0, SEGMENTS_EACH.1);
+        let count = (SEGMENTS / items.pool().budget.partitions()).clamp(SEGMENTS_EACH.0, SEGMENTS_EACH.1);
         let (step, mut random) =
             ((items.log().live_bytes() / count) as u64, fastrand::Rng::with_seed(now.micros));
         Self {

@@ -10,7 +10,7 @@ use super::memory::pool::Pool;
 use crate::base::following::MARK;
 use crate::base::operation::{Key, Mode, Now, Op, Outcome, Ttl};
 
-/// With many tables, none is large enough for its growth to stall a shard.
+/// With many tables, none is large enough for its growth to stall its partition.
 const TABLES: usize = 64;
 /// A hash, in a table that is between half full and full.
 const WRITTEN_KEY_BYTES: usize = 16;
@@ -173,7 +173,8 @@ impl Written {
             self.len += 1;
             let budget = &self.pool.budget;
             budget.charge(WRITTEN_KEY_BYTES);
-            self.is_full = self.len * WRITTEN_KEY_BYTES * budget.shards() > budget.limit() / WRITTEN_SHARE;
+            self.is_full =
+                self.len * WRITTEN_KEY_BYTES * budget.partitions() > budget.limit() / WRITTEN_SHARE;
         }
         if bytes != MARK.as_bytes() {
             self.state.note_write(!self.is_full);

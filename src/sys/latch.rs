@@ -38,7 +38,7 @@ pub struct Guard<'a, T> {
 /// What the thread that has released a latch must still do.
 #[derive(Clone, Copy)]
 #[must_use]
-pub struct Duties {
+pub struct PendingWork {
     /// Try again, to take the mail. If the latch is held by then, the duty has passed to its holder.
     pub has_mail: bool,
     pub wakes_owner: bool,
@@ -100,10 +100,10 @@ impl<T> Guard<'_, T> {
     }
 
     #[inline(always)]
-    pub fn release(self) -> Duties {
+    pub fn release(self) -> PendingWork {
         let state = self.latch.state.fetch_sub(HELD, Release);
         mem::forget(self);
-        Duties { has_mail: state & HAS_MAIL != 0, wakes_owner: state & RESERVED != 0 }
+        PendingWork { has_mail: state & HAS_MAIL != 0, wakes_owner: state & RESERVED != 0 }
     }
 }
 

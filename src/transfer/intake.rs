@@ -13,7 +13,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
 use crate::config::Config;
-use crate::store::{Body, Pool, SHARD_BYTES_MIN, Store, Verdict, Walk};
+use crate::store::{Body, PARTITION_BYTES_MIN, Pool, Store, Verdict, Walk};
 
 /// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
 const PREFIX_SHARE: usize = 32;
@@ -36,8 +36,8 @@ pub enum Rule {
 }
 
 pub enum Delivery {
-    Batch(Batch),
-    Sweep(Arc<Sweep>, Sender<Receipt>),
+    Batch(IntakeBatch),
+    Sweep(Arc<Prune>, Sender<Receipt>),
     /// The items that this many of the shard's waiting rounds have asked for are in.
     Moved(usize),
     /// The copies have been certain to stay visible, and are so no longer.
@@ -47,8 +47,8 @@ pub enum Delivery {
     EndOfFill,
 }
 
-pub struct Batch {
-    pub entries: VecDeque<Entry>,
+pub struct IntakeBatch {
+    pub entries: VecDeque<IntakeEntry>,
     /// The record of each entry, without the part of its value that is in a body.
     pub bytes: Vec<u8>,
     /// That of the flushes. In any other the batch is void.
@@ -56,7 +56,7 @@ pub struct Batch {
     pub done: Sender<Receipt>,
 }
 
-pub struct Entry {
+pub struct IntakeEntry {
     pub hash: u64,
     pub len: usize,
     pub body: Option<Body>,
@@ -64,7 +64,7 @@ pub struct Entry {
 }
 
 /// The items that a source no longer has.
-pub enum Sweep {
+pub enum Prune {
     Prefixes(PrefixSet),
     Hashes(HashSet<u64>),
 }
@@ -82,7 +82,7 @@ pub struct Receipt {
 /// cache must keep them all.
 pub fn inherit_limit(pool: &Pool, config: &Config, flag_bytes: usize, limit_bytes: usize) -> bool {
     if flag_bytes == config.memory_bytes && limit_bytes != flag_bytes {
-        pool.budget.set_limit(limit_bytes.max(pool.budget.shards() * SHARD_BYTES_MIN));
+        pool.budget.set_limit(limit_bytes.max(pool.budget.partitions() * PARTITION_BYTES_MIN));
     }
     !config.evictions && limit_bytes <= pool.budget.limit()
 }
@@ -91,8 +91,8 @@ pub fn inherit_limit(pool: &Pool, config: &Config, flag_bytes: usize, limit_byte
 pub struct Intake {
     deleted: PrefixSet,
     /// With how many of its bytes are done, and to what effect.
-    batches: VecDeque<(Batch, usize, Receipt)>,
-    sweep: Option<(Arc<Sweep>, Walk, Sender<Receipt>)>,
+    batches: VecDeque<(IntakeBatch, usize, Receipt)>,
+    sweep: Option<(Arc<Prune>, Walk, Sender<Receipt>)>,
     may_hide: bool,
     has_ended: bool,
     /// The evictions of this thread as of the last slice.
@@ -185,7 +185,7 @@ impl Intake {
     #[inline]
     fn store(
         &self,
-        (Entry { hash, body, rule, .. }, bytes): (Entry, &[u8]),
+        (IntakeEntry { hash, body, rule, .. }, bytes): (IntakeEntry, &[u8]),
         source: u64,
         store: &mut Store,
         counters: &mut Counters,
@@ -213,7 +213,7 @@ impl Intake {
     }
 }
 
-impl Sweep {
+impl Prune {
     /// Followers of this server hear of prefixes from the sender, and of single keys from their journals.
     fn run_slice(&self, walk: &mut Walk, source: u64, store: &mut Store) {
         let (hasher, mut gone) = (store.pool().hasher(), Vec::new());

@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use std::{io, mem};
 
 use super::formats::item::{Encoded, record_bytes};
-use super::intake::{Batch, Delivery, Entry, Receipt, Rule, Sweep};
+use super::intake::{Delivery, IntakeBatch, IntakeEntry, Prune, Receipt, Rule};
 use super::link::{Link, Local};
 use crate::base::operation::{Item, Now, PAGE_BYTES};
 use crate::store::{Body, KeyHasher, Pool, Portable};
@@ -24,7 +24,7 @@ pub struct Sink {
     /// That of the flushes which the items belong to.
     generation: u32,
     /// By shard.
-    batches: Vec<(VecDeque<Entry>, Vec<u8>)>,
+    batches: Vec<(VecDeque<IntakeEntry>, Vec<u8>)>,
     unsent_bytes: usize,
     piece: Vec<u8>,
     done: mpsc::Sender<Receipt>,
@@ -44,7 +44,7 @@ impl Sink {
             pool: Arc::clone(pool),
             hasher: pool.hasher(),
             item_bytes_max,
-            batches: (0..pool.budget.shards()).map(|_| Default::default()).collect(),
+            batches: (0..pool.budget.partitions()).map(|_| Default::default()).collect(),
             unsent_bytes: 0,
             piece: Vec::new(),
             done,
@@ -83,10 +83,10 @@ impl Sink {
     #[inline]
     pub fn add(&mut self, record: &Portable, body: Option<Body>, rule: Rule) {
         let hash = self.hasher.hash(record.key);
-        let (entries, bytes) = &mut self.batches[self.hasher.shard(hash)];
+        let (entries, bytes) = &mut self.batches[self.hasher.partition(hash)];
         let start = bytes.len();
         Encoded::new(record, None).put(bytes);
-        entries.push_back(Entry { hash, len: bytes.len() - start, body, rule });
+        entries.push_back(IntakeEntry { hash, len: bytes.len() - start, body, rule });
         self.unsent_bytes += record_bytes(record);
     }
 
@@ -134,8 +134,10 @@ impl Sink {
             let room =
                 (VecDeque::with_capacity(batch.0.len() * 5 / 4), Vec::with_capacity(batch.1.len() * 5 / 4));
             let ((entries, bytes), done) = (mem::replace(batch, room), self.done.clone());
-            self.local
-                .deliver(shard, Delivery::Batch(Batch { entries, bytes, generation: self.generation, done }));
+            self.local.deliver(
+                shard,
+                Delivery::Batch(IntakeBatch { entries, bytes, generation: self.generation, done }),
+            );
             self.away += 1;
         }
         self.unsent_bytes = 0;
@@ -156,7 +158,7 @@ impl Sink {
     }
 
     /// Returns once the items are gone.
-    pub async fn sweep(&mut self, sweep: Sweep) {
+    pub async fn sweep(&mut self, sweep: Prune) {
         self.store_all().await;
         let (sweep, done) = (Arc::new(sweep), self.done.clone());
         self.tell_all(|| Delivery::Sweep(Arc::clone(&sweep), done.clone()));

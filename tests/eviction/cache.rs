@@ -84,7 +84,8 @@ impl Stores {
             assert!(body.grow(size / PAGE_BYTES));
             body
         });
-        let (store, inline) = (&mut self.stores[self.pool.hasher().shard(hash)], &ZEROS[..size % PAGE_BYTES]);
+        let (store, inline) =
+            (&mut self.stores[self.pool.hasher().partition(hash)], &ZEROS[..size % PAGE_BYTES]);
         store.set_time(time(self.micros));
         let (outcome, _) = store.apply(&mut self.counters, op, Key { bytes, hash }, inline, body);
         let is_found = matches!(outcome, Outcome::Found(_));

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use shardcached::access::{Accounts, password_file};
 use shardcached::config::{Config, Protocol};
 use shardcached::protocol::udp;
-use shardcached::store::SHARD_BYTES_MIN;
+use shardcached::store::PARTITION_BYTES_MIN;
 
 use self::cluster::{Client, Cluster, SECOND_MICROS};
 
@@ -69,7 +69,7 @@ impl Options {
 
     fn start(self) -> Cluster {
         let config = Config {
-            memory_bytes: if self.is_crowded { self.shards * SHARD_BYTES_MIN } else { 64 << 20 },
+            memory_bytes: if self.is_crowded { self.shards * PARTITION_BYTES_MIN } else { 64 << 20 },
             item_bytes_max: ITEM_BYTES_MAX,
             evictions: self.evictions,
             cas: self.cas,

@@ -49,7 +49,7 @@ fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
 
 fn feed_of(frames: &[u8]) -> Vec<u8> {
     let mut all = Vec::new();
-    frame::put(&mut all, feed::STATUS, &feed::Status { is_copying: true, ..Default::default() }.encode());
+    frame::put(&mut all, feed::STATUS, &feed::FeedStatus { is_copying: true, ..Default::default() }.encode());
     [format!("FEED {}\r\n", all.len() + frames.len()).as_bytes(), &all, frames, b"\r\n"].concat()
 }
 

@@ -13,7 +13,7 @@ use crate::cluster::{Client, Cluster, SECOND_MICROS};
 pub fn key_of_shard(cluster: &Cluster, shard: usize) -> String {
     let hasher = cluster.shared.pool.hasher();
     let mut keys = (0..).map(|key: u32| key.to_string());
-    keys.find(|key| hasher.shard(hasher.hash(key.as_bytes())) == shard).unwrap()
+    keys.find(|key| hasher.partition(hasher.hash(key.as_bytes())) == shard).unwrap()
 }
 
 /// Runs only these shards, for as long as one of them is due. The others are descheduled.

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use shardcached::base::flash::Settings;
 use shardcached::config::Config;
-use shardcached::store::SHARD_BYTES_MIN;
+use shardcached::store::PARTITION_BYTES_MIN;
 
 use crate::disk::DiskPlan;
 
@@ -89,7 +89,7 @@ impl Scenario {
     pub fn new(random: &mut Rng) -> Self {
         let shards = random.among([1, 2, 2, 3, 3, 4, 4, 7, 16]);
         // The least that the server accepts, or enough that a miss has no excuse.
-        let tiny_bytes = (shards * SHARD_BYTES_MIN).max(1 << 20);
+        let tiny_bytes = (shards * PARTITION_BYTES_MIN).max(1 << 20);
         let is_tiny = !random.one_in(4);
         let mixed = Self {
             shards,

@@ -91,7 +91,7 @@ impl Rig {
             let name =
                 format!("{number:0width$}", width = if number % 50 == 7 { 250 } else { 1 }).into_bytes();
             let hash = pool.hasher().hash(&name);
-            let shard = pool.hasher().shard(hash);
+            let shard = pool.hasher().partition(hash);
             Slot { name, hash, shard, entry: None, evictions_seen: 0, visits: 0, has_stayed: false }
         };
         let mut stores: Vec<_> =

@@ -120,7 +120,7 @@ impl Cluster {
     }
 
     pub fn with_pool(config: Config, pool: Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
-        let shards = pool.budget.shards();
+        let shards = pool.budget.partitions();
         let process = Process { listeners: vec![(3, "listener".into())], ..Process::default() };
         let shared = Shared::new(config, pool, accounts, Box::new(process));
         let now = Now { micros: 0, seconds: FIRST_SECOND, unix: FIRST_SECOND };

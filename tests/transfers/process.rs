@@ -15,10 +15,10 @@ use shardcached::transfer::follow::Restored;
 use shardcached::transfer::formats::feed::Origin;
 use shardcached::transfer::formats::frame;
 use shardcached::transfer::formats::handover::{END, Frozen};
-use shardcached::transfer::formats::saved::{HEADER_BYTES, Header};
-use shardcached::transfer::handover::{self, Estate, Taker, Wanted};
+use shardcached::transfer::formats::saved::{HEADER_BYTES, SavedHeader};
+use shardcached::transfer::handover::{self, Outgoing, Taker, Wanted};
 use shardcached::transfer::link::block_on;
-use shardcached::transfer::saved::{Block, Draft, Loading, ShardLoader};
+use shardcached::transfer::saved::{Block, Loading, SavedDraft, ShardLoader};
 use shardcached::transfer::sink::Sink;
 
 use crate::cluster::{Client, Cluster};
@@ -112,7 +112,7 @@ impl Process {
         };
         let (shared, now, len) =
             (Arc::clone(&process.cluster.shared), process.cluster.now(), file.get().len());
-        let header = Header::decode(&file.get()[..HEADER_BYTES], len as u64).unwrap();
+        let header = SavedHeader::decode(&file.get()[..HEADER_BYTES], len as u64).unwrap();
         let following = header.following;
         let (loading, mut stores, pause) =
             (Loading::new(file, header, &shared.pool, &shared.config), shared.idle_stores(), || now);
@@ -133,7 +133,7 @@ impl Process {
     pub fn save(mut self) -> File {
         let (shared, now) = (Arc::clone(&self.cluster.shared), self.cluster.now());
         let (following, flag_bytes) = (shared.warming.pass_on(&shared.pool, now), shared.config.memory_bytes);
-        let draft = Draft::new(File::default(), 1, now.unix, None, &shared.pool, flag_bytes, following);
+        let draft = SavedDraft::new(File::default(), 1, now.unix, None, &shared.pool, flag_bytes, following);
         for number in 0..shared.shards() {
             self.cluster.shard(number).set_time(now);
             self.cluster.shard(number).with_store(|store| draft.write_store(number, store, &|_| {}));
@@ -150,9 +150,9 @@ impl Process {
         let (link, mut own_link) = (wire.other_end().link(&clock), wire.link(&clock));
         let giving = async move {
             let (connections, deleted) = Default::default();
-            let estate =
-                Estate { connections, deleted, flash_seal: None, flag_bytes: shared.config.memory_bytes };
-            _ = handover::give(link, shared.idle_stores(), estate, &shared.warming, || *clock.get()).await;
+            let outgoing =
+                Outgoing { connections, deleted, flash_seal: None, flag_bytes: shared.config.memory_bytes };
+            _ = handover::give(link, shared.idle_stores(), outgoing, &shared.warming, || *clock.get()).await;
         };
         self.machines.insert(0, Box::pin(giving));
         self.is_frozen = true;
@@ -252,7 +252,7 @@ impl Process {
     pub fn peek(&mut self, bytes: &[u8]) -> Option<u32> {
         let hasher = self.cluster.shared.pool.hasher();
         let (key, now) = (Key { bytes, hash: hasher.hash(bytes) }, self.cluster.now());
-        let shard = self.cluster.shard(hasher.shard(key.hash));
+        let shard = self.cluster.shard(hasher.partition(key.hash));
         shard.set_time(now);
         shard.with_store(|store| store.peek(key)).map(|item| item.flags)
     }

@@ -2,7 +2,7 @@
 
 use super::values::{Stats, Value};
 use crate::base::counters::Event;
-use crate::base::flash::{Setting, Status};
+use crate::base::flash::{FlashStatus, Setting};
 use crate::observe::report::Report;
 
 const COUNTED: &[(&str, Event)] = &[
@@ -24,7 +24,7 @@ const COUNTED: &[(&str, Event)] = &[
     ("flash_throttled_rounds", Event::FlashThrottled),
 ];
 
-pub fn general(stats: &mut Stats, report: &Report, status: &Status) {
+pub fn general(stats: &mut Stats, report: &Report, status: &FlashStatus) {
     let (total, extents) = (|event| report.counters.total(event), || status.extents.iter());
     COUNTED.iter().for_each(|&(name, event)| stats.add(name, total(event)));
     stats.add("extstore_objects_written", total(Event::FlashWritten) + total(Event::FlashRewritten));
@@ -45,7 +45,7 @@ pub fn general(stats: &mut Stats, report: &Report, status: &Status) {
     stats.add("cold_bytes", report.holdings.cold_bytes);
 }
 
-pub fn settings(stats: &mut Stats, status: &Status) {
+pub fn settings(stats: &mut Stats, status: &FlashStatus) {
     let setting = |setting: Setting| status.settings.0[setting as usize];
     stats.add("ext_item_size", setting(Setting::ItemSize));
     stats.add("ext_item_age", setting(Setting::ItemAge));
@@ -56,7 +56,7 @@ pub fn settings(stats: &mut Stats, status: &Status) {
 }
 
 /// `stats extstore`
-pub fn extents(stats: &mut Stats, status: &Status) {
+pub fn extents(stats: &mut Stats, status: &FlashStatus) {
     for (number, extent) in status.extents.iter().enumerate() {
         let row = stats.add_row(number);
         row.add("version", extent.sequence);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::flash;
 use super::mrc::mrc;
 use super::prefixes::prefixes;
-use super::server::Server;
+use super::server::ServerFacts;
 use super::settings::settings;
 use super::values::{Stats, Value};
 use super::warming::warming;
@@ -13,13 +13,13 @@ use crate::base::classes::{CLASSES, class_bytes_max};
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
 use crate::observe::escape::escape;
-use crate::observe::latency::Kind;
+use crate::observe::latency::RequestKind;
 use crate::observe::report::Report;
 use crate::protocol::{Group, VERSION};
 
 const HOT_KEYS_SHOWN: usize = 20;
 
-pub fn view(group: Group, report: &Report, server: &Server) -> Stats {
+pub fn view(group: Group, report: &Report, server: &ServerFacts) -> Stats {
     let mut stats = Stats::default();
     match group {
         Group::General => general(&mut stats, report, server),
@@ -109,7 +109,7 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("wakeups_sent", &[Event::WakeSent]),
 ];
 
-fn general(stats: &mut Stats, report: &Report, server: &Server) {
+fn general(stats: &mut Stats, report: &Report, server: &ServerFacts) {
     let (process, holdings) = (&server.process, &report.holdings);
     stats.add("pid", process.pid);
     stats.add("uptime", server.now.micros / 1_000_000);
@@ -179,7 +179,7 @@ fn items(report: &Report) -> Stats {
     stats
 }
 
-fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
+fn slabs(stats: &mut Stats, report: &Report, server: &ServerFacts) {
     const PAGE_BYTES: u64 = 1 << 20;
     let events = [
         ("get_hits", Event::GetHit),
@@ -212,7 +212,7 @@ fn slabs(stats: &mut Stats, report: &Report, server: &Server) {
     stats.add("total_malloced", server.used_bytes);
 }
 
-fn connections(stats: &mut Stats, report: &Report, server: &Server) {
+fn connections(stats: &mut Stats, report: &Report, server: &ServerFacts) {
     let listeners = &server.process.listeners;
     for (descriptor, name) in listeners {
         let row = stats.add_row(*descriptor as usize);
@@ -236,7 +236,7 @@ fn connections(stats: &mut Stats, report: &Report, server: &Server) {
 
 fn latency(stats: &mut Stats, report: &Report) {
     let percentiles = [("p50", 500), ("p90", 900), ("p99", 990), ("p999", 999), ("max", 1000)];
-    for (kind, name) in Kind::NAMES.iter().chain(&["client_wait"]).enumerate() {
+    for (kind, name) in RequestKind::NAMES.iter().chain(&["client_wait"]).enumerate() {
         stats.add(format!("{name}_count"), report.latency.buckets(kind).sum::<u64>());
         for (percentile, thousandths) in percentiles {
             stats.add(format!("{name}_{percentile}_us"), report.latency.percentile_micros(kind, thousandths));

@@ -10,6 +10,6 @@ mod values;
 mod warming;
 
 pub use groups::view;
-pub use server::{Process, Server};
+pub use server::{Process, ServerFacts};
 pub use settings::settings;
 pub use values::{Row, Stats};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::base::curve::Curve;
-use crate::base::flash::Status;
+use crate::base::flash::FlashStatus;
 use crate::base::operation::Now;
 use crate::config::Config;
 use crate::transfer::warming::Warming;
@@ -28,7 +28,7 @@ pub struct Process {
     pub listeners: Vec<(i32, String)>,
 }
 
-pub struct Server<'a> {
+pub struct ServerFacts<'a> {
     pub config: &'a Config,
     pub process: Process,
     pub now: Now,
@@ -46,5 +46,5 @@ pub struct Server<'a> {
     pub used_bytes: usize,
     pub transit_bytes: usize,
     pub curve: Curve,
-    pub flash: Option<Status>,
+    pub flash: Option<FlashStatus>,
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::flash;
-use super::server::Server;
+use super::server::ServerFacts;
 use super::values::{Stats, Value};
 use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::config::Protocol;
@@ -22,7 +22,7 @@ fn port(port: Option<u16>) -> Value {
     if port == Some(0) { "-1".into() } else { port.unwrap_or(0).into() }
 }
 
-pub fn settings(server: &Server) -> Stats {
+pub fn settings(server: &ServerFacts) -> Stats {
     let (config, mut stats) = (server.config, Stats::default());
     let hosts: Vec<_> = config.listen.iter().filter_map(|listen| listen.host.as_deref()).collect();
     stats.add("maxbytes", server.limit_bytes);

@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::server::Server;
+use super::server::ServerFacts;
 use super::values::{Stats, Value};
 
-pub fn warming(stats: &mut Stats, server: &Server) {
+pub fn warming(stats: &mut Stats, server: &ServerFacts) {
     let warming = server.warming;
     stats.add("taking_over", u8::from(warming.is_taking_over.load(Relaxed)));
     stats.add("followers", server.followers);

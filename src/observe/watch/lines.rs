@@ -12,7 +12,7 @@ use crate::protocol::{Dialect, Options};
 use crate::store::HEADER_BYTES;
 
 /// A request that has run.
-pub struct Access<'a> {
+pub struct ObservedRequest<'a> {
     pub key: &'a [u8],
     pub options: &'a Options,
     pub outcome: &'a Outcome<'a>,
@@ -55,9 +55,9 @@ fn command(options: &Options) -> &'static str {
 }
 
 /// The lookup with which any request begins, and what the key held then.
-pub fn item_get(access: &Access, before: Option<Item>) -> impl Display {
+pub fn item_get(access: &ObservedRequest, before: Option<Item>) -> impl Display {
     from_fn(move |out| {
-        let Access { key, options, peer, now, .. } = access;
+        let ObservedRequest { key, options, peer, now, .. } = access;
         let live = before.filter(|item| item.expiry > now.seconds);
         let status = match (before, live) {
             (None, _) => "not_found",
@@ -71,9 +71,9 @@ pub fn item_get(access: &Access, before: Option<Item>) -> impl Display {
 }
 
 /// `offered_len` is that of the value in the request, and `after` what the key holds now.
-pub fn item_store(access: &Access, offered_len: usize, after: Option<Item>) -> impl Display {
+pub fn item_store(access: &ObservedRequest, offered_len: usize, after: Option<Item>) -> impl Display {
     from_fn(move |out| {
-        let Access { key, options, outcome, peer, now } = access;
+        let ObservedRequest { key, options, outcome, peer, now } = access;
         let status = match outcome {
             Outcome::Stored { .. } | Outcome::Counted { .. } => "stored",
             Outcome::Exists => "exists",
@@ -102,9 +102,9 @@ pub fn item_store(access: &Access, offered_len: usize, after: Option<Item>) -> i
     })
 }
 
-pub fn deleted(access: &Access, before: Option<Item>) -> impl Display {
+pub fn deleted(access: &ObservedRequest, before: Option<Item>) -> impl Display {
     from_fn(move |out| {
-        let (Access { key, options, peer, .. }, (class, len)) = (access, class_and_len(before));
+        let (ObservedRequest { key, options, peer, .. }, (class, len)) = (access, class_and_len(before));
         write!(out, "type=deleted key={} cmd={} clsid={class} size={len} ", escape(key), command(options))?;
         write!(out, "cfd={} {}", peer.descriptor, client(peer))
     })

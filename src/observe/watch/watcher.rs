@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use crossbeam_utils::CachePadded;
 
 use crate::protocol::{Topics, Watch};
-use crate::sys::inbox::{Inbox, Letter};
+use crate::sys::inbox::{Envelope, Inbox};
 
 /// As in memcached.
 const WATCHERS_MAX: usize = 20;
@@ -61,7 +61,7 @@ impl Watchers {
 }
 
 #[derive(Default)]
-struct Queue {
+struct WatchQueue {
     chunks: Inbox<Box<[u8]>>,
     /// Those in `chunks`, and those that shards have yet to post.
     bytes: AtomicUsize,
@@ -79,7 +79,7 @@ pub struct Watcher {
     is_closed: AtomicBool,
     has_offered_place: AtomicBool,
     queued_bytes_max: usize,
-    queue: CachePadded<Queue>,
+    queue: CachePadded<WatchQueue>,
 }
 
 impl Watcher {
@@ -101,7 +101,7 @@ impl Watcher {
     pub(super) fn post(&self, lines: Vec<u8>, skipped: u64) -> bool {
         let has_lines = !lines.is_empty();
         if has_lines {
-            _ = self.queue.chunks.post(Letter::new(lines.into()));
+            _ = self.queue.chunks.post(Envelope::new(lines.into()));
         }
         (skipped > 0 && self.queue.skipped.fetch_add(skipped, Relaxed) == 0) || has_lines
     }

@@ -1,8 +1,8 @@
 //! Requests of the binary protocol.
 
 use super::admin;
-use super::data::Storage;
-use super::state::State;
+use super::data::StorageCommand;
+use super::state::ParserState;
 use super::words::Words;
 use crate::base::operation::{
     Count, Delete, KEY_BYTES_MAX, Lifetime, Mode, Op, PAGE_BYTES, SizeLimit, Ttl, Write,
@@ -35,7 +35,7 @@ fn has_right_shape(verb: Verb, extras_len: usize, key_len: usize, value_len: usi
 }
 
 #[inline(always)]
-pub fn parse<'a>(state: &mut State, limit: SizeLimit, locked: bool, input: &'a [u8]) -> Parsed<'a> {
+pub fn parse<'a>(state: &mut ParserState, limit: SizeLimit, locked: bool, input: &'a [u8]) -> Parsed<'a> {
     if input[0] != REQUEST_MAGIC {
         return Some((Command::Close(None), input.len()));
     }
@@ -74,7 +74,7 @@ pub fn parse<'a>(state: &mut State, limit: SizeLimit, locked: bool, input: &'a [
                 Write { mode, flags, ttl: ttl_at(4), compare, removes_if_refused, ..Write::default() }
             };
             let options = Options::new(Op::Write(write), dialect);
-            return Storage { key, key_len, options, value_len }.with_data(state, limit, input, taken);
+            return StorageCommand { key, key_len, options, value_len }.with_data(state, limit, input, taken);
         }
         Verb::Delete => Op::Delete(Delete { compare, ..Delete::default() }),
         Verb::Increment | Verb::Decrement => Op::Count(Count {
@@ -93,7 +93,7 @@ pub fn parse<'a>(state: &mut State, limit: SizeLimit, locked: bool, input: &'a [
             return Some((Command::Admin(login, dialect), taken + value_len));
         }
         Verb::Unknown => {
-            *state = State::skipping(value_len);
+            *state = ParserState::skipping(value_len);
             return Some((Command::Answer(Answer::status(Status::UnknownCommand), dialect), taken));
         }
         _ => return Some((keyless(verb, quiet, dialect, extras, key), taken)),

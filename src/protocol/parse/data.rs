@@ -1,13 +1,13 @@
 //! The data block that follows a storage command, in any protocol.
 
-use super::state::State;
+use super::state::ParserState;
 use crate::base::operation::{Op, PAGE_BYTES, Refusal, SizeLimit};
 use crate::protocol::answer::Answer;
 use crate::protocol::command::{Command, Parsed};
 use crate::protocol::request::{Options, Request};
 
 /// A storage command without its data.
-pub struct Storage<'a> {
+pub struct StorageCommand<'a> {
     pub key: &'a [u8],
     /// What the key's length will be once it is decoded.
     pub key_len: usize,
@@ -15,16 +15,22 @@ pub struct Storage<'a> {
     pub value_len: usize,
 }
 
-impl<'a> Storage<'a> {
+impl<'a> StorageCommand<'a> {
     /// Completes a command that took the first `taken` bytes of `input`.
     #[inline(always)]
-    pub fn with_data(self, state: &mut State, limit: SizeLimit, input: &'a [u8], taken: usize) -> Parsed<'a> {
+    pub fn with_data(
+        self,
+        state: &mut ParserState,
+        limit: SizeLimit,
+        input: &'a [u8],
+        taken: usize,
+    ) -> Parsed<'a> {
         let Self { key, key_len, mut options, value_len } = self;
         let block_len = value_len + options.dialect.terminator().len();
         if let Op::Write(write) = options.op
             && !limit.admits(key_len, write.flags, value_len)
         {
-            *state = State::skipping(block_len);
+            *state = ParserState::skipping(block_len);
             options.op = Op::Refuse(write.refused(Refusal::TooLarge, value_len));
             return Some((Command::keyed(key, options), taken));
         }

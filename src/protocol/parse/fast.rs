@@ -6,7 +6,7 @@
 //! It stays because a pipelined key would take half as many instructions again without it:
 //! `cargo bench --bench scaling -- grammar`.
 
-use super::state::{Keys, LINE_BYTES_MAX, State};
+use super::state::{Keys, LINE_BYTES_MAX, ParserState};
 use super::words::{leading_number, token_len};
 use crate::base::operation::{KEY_BYTES_MAX, PAGE_BYTES, SizeLimit, Ttl};
 use crate::protocol::dialect::ECHO_NUMBERS;
@@ -17,7 +17,7 @@ use crate::protocol::request::{Form, OPAQUE_BYTES_MAX, Request};
 pub type Taken<'a> = Option<(Request<'a>, &'a [u8])>;
 
 #[inline(always)]
-pub fn text<'a>(state: &mut State, limit: SizeLimit, input: &'a [u8]) -> Taken<'a> {
+pub fn text<'a>(state: &mut ParserState, limit: SizeLimit, input: &'a [u8]) -> Taken<'a> {
     match input {
         [b'g', b'e', b't', b' ', rest @ ..] => get(state, rest),
         [b'm', b'g', b' ', rest @ ..] => meta_get(rest),
@@ -27,14 +27,14 @@ pub fn text<'a>(state: &mut State, limit: SizeLimit, input: &'a [u8]) -> Taken<'
 }
 
 #[inline(always)]
-pub fn listed_key<'a>(state: &mut State, keys: Keys, input: &'a [u8]) -> Taken<'a> {
+pub fn listed_key<'a>(state: &mut ParserState, keys: Keys, input: &'a [u8]) -> Taken<'a> {
     let (key, is_last, taken) = keys.take(state, input);
     let form = Form::Get { with_cas: keys.with_cas, is_last };
     Some((Request { form, key, data: &[] }, &input[taken..]))
 }
 
 #[inline(always)]
-fn get<'a>(state: &mut State, input: &'a [u8]) -> Taken<'a> {
+fn get<'a>(state: &mut ParserState, input: &'a [u8]) -> Taken<'a> {
     match split_key(input)? {
         (key, [b'\r', b'\n', rest @ ..]) => {
             Some((Request { form: Form::Get { with_cas: false, is_last: true }, key, data: &[] }, rest))

@@ -1,7 +1,7 @@
 //! The meta commands and their flags.
 
-use super::data::Storage;
-use super::state::State;
+use super::data::StorageCommand;
+use super::state::ParserState;
 use super::words::{self, BAD_FORMAT, Words, number};
 use crate::base::operation::{
     Count, Delete, Fetch, KEY_BYTES_MAX, Lifetime, Mode, Op, SizeLimit, Ttl, Write,
@@ -14,7 +14,7 @@ const BAD_TOKEN: &str = "CLIENT_ERROR bad token in command line format";
 const BAD_OPAQUE: &str = "CLIENT_ERROR opaque token too long";
 
 #[derive(Default)]
-struct Flags<'a> {
+struct MetaFlags<'a> {
     key: &'a [u8],
     decoded_key_len: usize,
     wants: Wants,
@@ -42,7 +42,7 @@ fn checked<T>(token: Option<T>, error: &mut Option<&'static str>, complaint: &'s
     token
 }
 
-impl<'a> Flags<'a> {
+impl<'a> MetaFlags<'a> {
     #[inline(always)]
     fn parse(key: Option<&'a [u8]>, words: Words<'a>) -> Result<Self, &'static str> {
         let key = key.filter(|key| key.len() <= KEY_BYTES_MAX).ok_or(BAD_FORMAT)?;
@@ -153,10 +153,10 @@ fn decoded_len(key: &[u8]) -> Option<usize> {
 
 #[inline(always)]
 pub fn get(mut words: Words) -> Command {
-    match Flags::parse(words.next(), words) {
+    match MetaFlags::parse(words.next(), words) {
         Ok(mut flags) => {
             flags.wants.known_cas = flags.compare.unwrap_or(0);
-            let Flags { lifetime, recache, recache_after_touch, leave_no_trace, new_cas, .. } = flags;
+            let MetaFlags { lifetime, recache, recache_after_touch, leave_no_trace, new_cas, .. } = flags;
             flags.request(Op::Fetch(Fetch {
                 lifetime,
                 recache,
@@ -170,8 +170,8 @@ pub fn get(mut words: Words) -> Command {
 }
 
 pub fn delete(mut words: Words) -> Command {
-    Flags::parse(words.next(), words).map_or_else(Command::say, |flags| {
-        let Flags { compare, invalidate, new_cas, .. } = flags;
+    MetaFlags::parse(words.next(), words).map_or_else(Command::say, |flags| {
+        let MetaFlags { compare, invalidate, new_cas, .. } = flags;
         let (empty, ttl) = (flags.empty.then_some(flags.client_flags), flags.lifetime.touch);
         flags.request(Op::Delete(Delete { compare, invalidate, empty, ttl, new_cas }))
     })
@@ -179,7 +179,7 @@ pub fn delete(mut words: Words) -> Command {
 
 pub fn arithmetic(mut words: Words) -> Command {
     let Some(key) = words.next() else { return Command::say(BAD_FORMAT) };
-    let Ok(flags) = Flags::parse(Some(key), words) else {
+    let Ok(flags) = MetaFlags::parse(Some(key), words) else {
         return Command::say("CLIENT_ERROR invalid or duplicate flag");
     };
     let down = match flags.mode {
@@ -200,12 +200,12 @@ pub fn arithmetic(mut words: Words) -> Command {
 pub fn debug(mut words: Words) -> Command {
     let key = words.next();
     let only_b = words.next().filter(|flag| flag == b"b").unwrap_or_default();
-    Flags::parse(key, Words(only_b)).map_or(Command::say(BAD_FORMAT), |flags| flags.request(Op::Inspect))
+    MetaFlags::parse(key, Words(only_b)).map_or(Command::say(BAD_FORMAT), |flags| flags.request(Op::Inspect))
 }
 
 #[inline(always)]
 pub fn set<'a>(
-    state: &mut State,
+    state: &mut ParserState,
     limit: SizeLimit,
     mut words: Words<'a>,
     input: &'a [u8],
@@ -214,19 +214,23 @@ pub fn set<'a>(
     let (key, Some(len)) = (words.next(), words.next().and_then(words::data_len)) else {
         return Some((Command::say(BAD_FORMAT), taken));
     };
-    let error = match Flags::parse(key, words) {
+    let error = match MetaFlags::parse(key, words) {
         Ok(flags) => match flags.write() {
             Ok(write) => {
                 let dialect = Dialect::Meta(Wants { offered_len: len as u32, ..flags.wants });
                 let options = Options::new(Op::Write(write), dialect).with_opaque(flags.opaque);
-                let storage =
-                    Storage { key: flags.key, key_len: flags.decoded_key_len, options, value_len: len };
+                let storage = StorageCommand {
+                    key: flags.key,
+                    key_len: flags.decoded_key_len,
+                    options,
+                    value_len: len,
+                };
                 return storage.with_data(state, limit, input, taken);
             }
             Err(line) => line,
         },
         Err(line) => line,
     };
-    *state = State::skipping(len + 2);
+    *state = ParserState::skipping(len + 2);
     Some((Command::say(error), taken))
 }

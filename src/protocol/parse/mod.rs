@@ -10,7 +10,7 @@ mod text;
 mod watch;
 mod words;
 
-use self::state::State;
+use self::state::ParserState;
 use super::command::{Command, Parsed};
 use super::packet::REQUEST_MAGIC;
 use crate::base::operation::SizeLimit;
@@ -20,7 +20,7 @@ use crate::transfer::formats::handover::Skip;
 /// The protocol state of one connection.
 #[derive(Clone, Copy)]
 pub struct Parser {
-    state: State,
+    state: ParserState,
     protocol: Protocol,
     size_limit: SizeLimit,
     /// Only logging in is allowed.
@@ -29,7 +29,7 @@ pub struct Parser {
 
 impl Parser {
     pub fn new(protocol: Protocol, size_limit: SizeLimit, locked: bool) -> Self {
-        Self { state: State::START, protocol, size_limit, locked }
+        Self { state: ParserState::START, protocol, size_limit, locked }
     }
 
     pub fn unlock(&mut self) {
@@ -40,10 +40,10 @@ impl Parser {
     /// input, and make a command of the keys that are left of a line.
     pub fn suspend(&self) -> (Protocol, Skip, Vec<u8>) {
         let (skip, start) = match self.state {
-            State::Command { .. } => (Skip::Bytes(0), String::new()),
-            State::Skip(bytes) => (Skip::Bytes(bytes), String::new()),
-            State::SkipLine => (Skip::Line, String::new()),
-            State::Keys(keys) => {
+            ParserState::Command { .. } => (Skip::Bytes(0), String::new()),
+            ParserState::Skip(bytes) => (Skip::Bytes(bytes), String::new()),
+            ParserState::SkipLine => (Skip::Line, String::new()),
+            ParserState::Keys(keys) => {
                 let suffix = if keys.with_cas { "s" } else { "" };
                 let touching = keys.touch.map(|ttl| format!("gat{suffix} {} ", ttl.0));
                 (Skip::Bytes(0), touching.unwrap_or_else(|| format!("get{suffix} ")))
@@ -63,35 +63,35 @@ impl Parser {
     }
 
     pub fn skip(&mut self, bytes: usize) {
-        self.state = State::skipping(bytes);
+        self.state = ParserState::skipping(bytes);
     }
 
     /// Gives up the unfinished line. The caller drops the part of it that it holds.
     pub fn skip_line(&mut self) {
-        self.state = State::SkipLine;
+        self.state = ParserState::SkipLine;
     }
 
     /// How much has come of a line that has not ended. Only the caller limits a line of keys, to under 4 GiB.
     #[inline]
     pub fn unfinished_line_len(&self) -> usize {
-        if let State::Command { searched } = self.state { searched } else { 0 }
+        if let ParserState::Command { searched } = self.state { searched } else { 0 }
     }
 
     #[inline]
     pub fn is_between_keys(&self) -> bool {
-        matches!(self.state, State::Keys(_))
+        matches!(self.state, ParserState::Keys(_))
     }
 
     /// Does what `parse` would if the next request is one of the usual ones, and nothing otherwise.
     #[inline(always)]
     pub fn parse_fast<'a>(&mut self, input: &'a [u8]) -> fast::Taken<'a> {
         match (self.state, self.protocol) {
-            (State::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
+            (ParserState::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
                 fast::listed_key(&mut self.state, keys, input)
             }
             _ if self.locked => None,
-            (State::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
-            (State::Command { searched: 0 }, Protocol::Text) => {
+            (ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
+            (ParserState::Command { searched: 0 }, Protocol::Text) => {
                 fast::text(&mut self.state, self.size_limit, input)
             }
             _ => None,
@@ -104,8 +104,8 @@ impl Parser {
         let first = *input.first()?;
         let Self { state, protocol, size_limit, locked } = self;
         match *state {
-            State::Keys(keys) => Some(text::next_key(state, keys, input)),
-            State::Command { searched } => {
+            ParserState::Keys(keys) => Some(text::next_key(state, keys, input)),
+            ParserState::Command { searched } => {
                 if *protocol == Protocol::Auto {
                     *protocol = if first == REQUEST_MAGIC { Protocol::Binary } else { Protocol::Text };
                 }
@@ -115,13 +115,13 @@ impl Parser {
                     text::parse(state, *size_limit, *locked, input, searched)
                 }
             }
-            State::Skip(bytes) => {
+            ParserState::Skip(bytes) => {
                 let taken = bytes.min(input.len());
-                *state = State::skipping(bytes - taken);
+                *state = ParserState::skipping(bytes - taken);
                 Some((Command::Skipped, taken))
             }
-            State::SkipLine => {
-                let end = memchr::memchr(b'\n', input).inspect(|_| *state = State::START);
+            ParserState::SkipLine => {
+                let end = memchr::memchr(b'\n', input).inspect(|_| *state = ParserState::START);
                 Some((Command::Skipped, end.map_or(input.len(), |end| end + 1)))
             }
         }

@@ -7,7 +7,7 @@ use crate::base::operation::{KEY_BYTES_MAX, Ttl};
 pub const LINE_BYTES_MAX: usize = 2 << 10;
 
 #[derive(Clone, Copy)]
-pub enum State {
+pub enum ParserState {
     /// The start of a command, of which `searched` bytes are known to hold no line end.
     Command {
         searched: usize,
@@ -19,7 +19,7 @@ pub enum State {
     SkipLine,
 }
 
-impl State {
+impl ParserState {
     pub const START: Self = Self::Command { searched: 0 };
 
     pub fn skipping(bytes: usize) -> Self {
@@ -49,15 +49,15 @@ impl Keys {
 
     /// The key at the start of `input`, whether it is the last, and the bytes that it took.
     #[inline(always)]
-    pub fn take<'a>(self, state: &mut State, input: &'a [u8]) -> (&'a [u8], bool, usize) {
+    pub fn take<'a>(self, state: &mut ParserState, input: &'a [u8]) -> (&'a [u8], bool, usize) {
         let end = self.keys_len as usize;
         let (key, rest) = input[..end].split_at(words::word_len(&input[..end]));
         let rest = words::skip_spaces(rest);
         if rest.is_empty() {
-            *state = State::START;
+            *state = ParserState::START;
             return (key, true, end + self.ending_len as usize);
         }
-        *state = State::Keys(Keys { keys_len: rest.len() as u32, ..self });
+        *state = ParserState::Keys(Keys { keys_len: rest.len() as u32, ..self });
         (key, false, end - rest.len())
     }
 }

@@ -1,7 +1,7 @@
 //! Lines, and the classic commands.
 
-use super::data::Storage;
-use super::state::{Keys, LINE_BYTES_MAX, State};
+use super::data::StorageCommand;
+use super::state::{Keys, LINE_BYTES_MAX, ParserState};
 use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use super::{admin, meta};
 use crate::base::operation::{Count, Delete, KEY_BYTES_MAX, Mode, Op, PAGE_BYTES, SizeLimit, Ttl, Write};
@@ -17,7 +17,7 @@ fn say_unless<'a>(noreply: bool, line: &'static str) -> Command<'a> {
 
 #[inline(always)]
 pub fn parse<'a>(
-    state: &mut State,
+    state: &mut ParserState,
     limit: SizeLimit,
     locked: bool,
     input: &'a [u8],
@@ -28,10 +28,10 @@ pub fn parse<'a>(
         return Some((Command::Close(None), input.len()));
     }
     let Some(end) = end else {
-        *state = State::Command { searched: input.len() };
+        *state = ParserState::Command { searched: input.len() };
         return None;
     };
-    *state = State::START;
+    *state = ParserState::START;
     let line = input[..end].strip_suffix(b"\r").unwrap_or(&input[..end]);
     let taken = end + 1;
     match line {
@@ -53,7 +53,7 @@ fn is_line_of_keys(input: &[u8]) -> bool {
 
 #[inline(never)]
 fn parse_rarer<'a>(
-    state: &mut State,
+    state: &mut ParserState,
     limit: SizeLimit,
     line: &'a [u8],
     input: &'a [u8],
@@ -100,7 +100,7 @@ fn parse_rarer<'a>(
 
 #[inline(always)]
 fn start_keys<'a>(
-    state: &mut State,
+    state: &mut ParserState,
     touch: Option<Ttl>,
     with_cas: bool,
     keys: &[u8],
@@ -118,7 +118,7 @@ fn start_keys<'a>(
 }
 
 #[inline(always)]
-pub fn next_key<'a>(state: &mut State, keys: Keys, input: &'a [u8]) -> (Command<'a>, usize) {
+pub fn next_key<'a>(state: &mut ParserState, keys: Keys, input: &'a [u8]) -> (Command<'a>, usize) {
     let (key, is_last, taken) = keys.take(state, input);
     let op = keys.touch.map_or(Op::Get, Op::Touch);
     let dialect = Dialect::Retrieval { with_cas: keys.with_cas, is_last };
@@ -127,7 +127,7 @@ pub fn next_key<'a>(state: &mut State, keys: Keys, input: &'a [u8]) -> (Command<
 
 #[inline(always)]
 fn parse_storage<'a>(
-    state: &mut State,
+    state: &mut ParserState,
     limit: SizeLimit,
     mode: Mode,
     compares: bool,
@@ -145,12 +145,12 @@ fn parse_storage<'a>(
     let (Some(flags), Some(ttl), Some(compare), ..=KEY_BYTES_MAX) =
         (words::storage_flags(flags), words::storage_ttl(ttl), compare, key.len())
     else {
-        *state = State::skipping(len + 2);
+        *state = ParserState::skipping(len + 2);
         return Some((say_unless(noreply, BAD_FORMAT), taken));
     };
     let write = Write { mode, flags, ttl, compare, ..Write::default() };
     let options = Options::new(Op::Write(write), Dialect::Text { noreply });
-    Storage { key, key_len: key.len(), options, value_len: len }.with_data(state, limit, input, taken)
+    StorageCommand { key, key_len: key.len(), options, value_len: len }.with_data(state, limit, input, taken)
 }
 
 fn with_argument<'a>(

@@ -6,11 +6,11 @@ use socket2::SockRef;
 
 use super::listener::Successor;
 use crate::config::Failure;
-use crate::runtime::clock::Clock;
-use crate::runtime::flash::SealRecipient;
-use crate::runtime::notify;
-use crate::runtime::worker::WorkerGroup;
-use crate::transfer::handover::{self, Estate, GIVING_TIMEOUT_MICROS};
+use crate::disk::flash::SealRecipient;
+use crate::host::clock::Clock;
+use crate::host::notify;
+use crate::net::WorkerGroup;
+use crate::transfer::handover::{self, GIVING_TIMEOUT_MICROS, Outgoing};
 use crate::transfer::link::block_on;
 
 /// A key that a client waits for queues behind what the socket holds, which the kernel makes twice this.
@@ -26,12 +26,12 @@ pub fn give(
     let (connections, deleted) = context.freeze();
     let flash_seal = context.flash().map(|(files, _)| files.seal(SealRecipient::Successor));
     let (count, flag_bytes) = (connections.len(), shared.config.memory_bytes);
-    let estate = Estate { connections, deleted, flash_seal, flag_bytes };
+    let outgoing = Outgoing { connections, deleted, flash_seal, flag_bytes };
     let items = socket
         .set_write_timeout(Some(Duration::from_micros(GIVING_TIMEOUT_MICROS)))
         .and_then(|()| SockRef::from(&socket).set_send_buffer_size(SOCKET_BYTES))
         .and_then(|()| {
-            block_on(handover::give(link, shared.idle_stores(), estate, &shared.warming, || clock.now()))
+            block_on(handover::give(link, shared.idle_stores(), outgoing, &shared.warming, || clock.now()))
         })
         .map_err(|error| Failure::system(format!("the handover to process {pid} broke off: {error}")))?;
     let seconds = started.elapsed().as_secs_f64();

@@ -12,9 +12,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 
+use crate::host::clock::Clock;
+use crate::net::WorkerGroup;
 use crate::runtime::channel;
-use crate::runtime::clock::Clock;
-use crate::runtime::worker::WorkerGroup;
 use crate::transfer::formats::frame::malformed;
 use crate::transfer::formats::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
 use crate::transfer::link::{Link, block_on};
@@ -32,7 +32,7 @@ pub struct Successor {
     pub link: Link,
 }
 
-pub enum Event {
+pub enum HandoverEvent {
     Signal(Signal),
     /// It is ready to serve, and the shards are ready to freeze.
     Successor(Successor),
@@ -67,16 +67,16 @@ impl HandoverListener {
     }
 
     /// Callers are left waiting while `is_busy`.
-    pub fn wait(&mut self, context: &WorkerGroup, is_busy: impl Fn() -> bool) -> Event {
+    pub fn wait(&mut self, context: &WorkerGroup, is_busy: impl Fn() -> bool) -> HandoverEvent {
         loop {
             if let Ok(Some(signal)) = self.signals.read_signal()
                 && let Ok(signal) = Signal::try_from(signal.ssi_signo.cast_signed())
             {
-                return Event::Signal(signal);
+                return HandoverEvent::Signal(signal);
             }
             let is_busy = is_busy();
             match self.advance(context, is_busy) {
-                Ok(Some(successor)) => return Event::Successor(successor),
+                Ok(Some(successor)) => return HandoverEvent::Successor(successor),
                 Ok(None) => self.sleep(is_busy),
                 Err(error) => {
                     log::warn!("a successor did not take over, so this server goes on: {error}");

@@ -6,6 +6,6 @@ mod program;
 mod taking;
 
 pub use giving::give;
-pub use listener::{Event, HandoverListener};
+pub use listener::{HandoverEvent, HandoverListener};
 pub use program::Program;
 pub use taking::{ItemReceiver, Takeover};

@@ -9,11 +9,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::config::Security;
-use crate::runtime::clock::Clock;
-use crate::runtime::flash::SealRecipient;
+use crate::disk::flash::SealRecipient;
+use crate::host::clock::Clock;
+use crate::net::Listener;
+use crate::net::WorkerGroup;
 use crate::runtime::importer;
-use crate::runtime::startup::{Listener, Predecessor};
-use crate::runtime::worker::WorkerGroup;
+use crate::runtime::startup::Predecessor;
 use crate::shard::{AcceptedSocket, Message};
 use crate::transfer::formats::frame;
 use crate::transfer::formats::handover::{END, Following};

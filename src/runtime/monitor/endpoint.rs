@@ -11,11 +11,11 @@ use socket2::SockRef;
 
 use super::http::{self, Response};
 use crate::config::Failure;
+use crate::host::clock::Clock;
+use crate::net::{Phase, WorkerGroup};
 use crate::observe::metrics;
 use crate::observe::report::Report;
 use crate::protocol::Group;
-use crate::runtime::clock::Clock;
-use crate::runtime::worker::{Phase, WorkerGroup};
 use crate::shard::{Message, Requester, Task, TaskResult};
 
 /// How long a request waits for the shards before it gets a 503.
@@ -41,7 +41,7 @@ pub fn start(
         return Ok(ports);
     }
     let (answers, results) = mpsc::channel();
-    let mut endpoint = Endpoint { context: Arc::clone(context), clock, answers, results, awaited: 0 };
+    let mut endpoint = Monitor { context: Arc::clone(context), clock, answers, results, awaited: 0 };
     let context = Arc::clone(context);
     let is_open = move || context.phase() != Phase::Freezing;
     let serve = move || {
@@ -53,7 +53,7 @@ pub fn start(
         .map_err(|error| Failure::system(format!("cannot start the metrics thread: {error}")))
 }
 
-struct Endpoint {
+struct Monitor {
     context: Arc<WorkerGroup>,
     clock: Clock,
     answers: mpsc::Sender<TaskResult>,
@@ -62,7 +62,7 @@ struct Endpoint {
     awaited: usize,
 }
 
-impl Endpoint {
+impl Monitor {
     fn respond(&mut self, path: &str, deadline: Instant) -> Response {
         let response = match path {
             "/readyz"

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use super::{shards, sockets, user};
 use crate::config::{Config, Failure};
-use crate::runtime::flash;
-use crate::runtime::secrets::Secrets;
+use crate::disk::flash;
+use crate::host::secrets::Secrets;
 
 pub fn check(config: &Config) -> Result<(), Failure> {
     for note in &config.notes {

@@ -14,5 +14,4 @@ mod user;
 pub use check::check;
 pub use predecessor::Predecessor;
 pub use sequence::{Prepared, prepare};
-pub use sockets::Listener;
 pub use status_files::PidFile;

@@ -13,8 +13,8 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{geteuid, getppid};
 
 use crate::config::Config;
+use crate::host::clock::Clock;
 use crate::runtime::channel;
-use crate::runtime::clock::Clock;
 use crate::transfer::formats::frame::malformed;
 use crate::transfer::formats::handover::{
     FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION,

@@ -13,13 +13,14 @@ use std::sync::Arc;
 
 use super::daemon::{self, Ready};
 use super::predecessor::{HANDOVER_SOCKET, Inheritance, MEMORY_FILE_LOCK, Predecessor};
-use super::sockets::{self, Listener};
+use super::sockets;
 use super::status_files::StatusFiles;
 use super::{limits, shards, user};
 use crate::config::{Config, Failure, Security};
-use crate::runtime::flash::FlashFiles;
-use crate::runtime::secrets::Secrets;
-use crate::runtime::snapshot::MemoryFile;
+use crate::disk::flash::FlashFiles;
+use crate::disk::saved::MemoryFile;
+use crate::host::secrets::Secrets;
+use crate::net::Listener;
 
 pub struct Prepared {
     /// One entry for each shard: the CPU to pin it to.

@@ -12,30 +12,14 @@ use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::predecessor::{HANDOVER_SOCKET, Inheritance};
-use crate::config::{Config, Failure, Listen, Protocol, Security};
+use crate::config::{Config, Failure, Listen, Security};
+use crate::net::Listener;
 
 /// A listener in an io_uring outlives a killed server by tens of milliseconds.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 const BUSY_PAUSE: Duration = Duration::from_millis(10);
 /// The kernel lowers this to `net.core.wmem_max`.
 const DATAGRAM_SEND_BUFFER_BYTES: usize = 256 << 20;
-
-pub struct Listener {
-    /// Listening and non-blocking. Accepted TCP sockets inherit NODELAY and KEEPALIVE from it.
-    pub socket: Socket,
-    /// As `stats conns` shows it: `tcp:127.0.0.1:11211`, `tcp6:[::1]:11211` or `unix:/path`.
-    pub name: String,
-    pub protocol: Protocol,
-    pub security: Security,
-    unix_identity: Option<String>,
-}
-
-impl Listener {
-    /// Its name in a handover, which does not depend on how a path is spelt.
-    pub fn identity(&self) -> &str {
-        self.unix_identity.as_ref().unwrap_or(&self.name)
-    }
-}
 
 fn unix_identity(path: &Path) -> Option<String> {
     fs::canonicalize(path).ok().map(|path| format!("unix:{}", path.display()))

@@ -7,8 +7,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io, process};
 
-use super::sockets::Listener;
 use crate::config::Config;
+use crate::net::Listener;
 
 /// Removes the pid file when dropped. The Unix socket stays, as memcached's does: a successor may
 /// have replaced it already.

@@ -8,10 +8,10 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::shard_thread::{Restart, ShardThread};
 use crate::config::{Failure, Io, Pinning};
-use crate::runtime::clock::Clock;
-use crate::runtime::host::System;
-use crate::runtime::startup::Listener;
-use crate::runtime::worker::{Assignment, Waker, WorkerGroup};
+use crate::host::clock::Clock;
+use crate::host::system::System;
+use crate::net::Listener;
+use crate::net::{Assignment, Waker, WorkerGroup};
 use crate::shard::Shared;
 
 pub struct ShardThreads {

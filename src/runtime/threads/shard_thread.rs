@@ -7,10 +7,10 @@ use std::thread::{self, JoinHandle};
 use core_affinity::CoreId;
 
 use super::executor::Executor;
-use crate::runtime::clock::Clock;
+use crate::disk::saved::{Load, Save};
+use crate::host::clock::Clock;
+use crate::net::{Assignment, Driver, Waker, Worker};
 use crate::runtime::handover::Takeover;
-use crate::runtime::snapshot::{Load, Save};
-use crate::runtime::worker::{Assignment, Driver, Waker, Worker};
 use crate::shard::{Shard, Shared};
 
 /// What the shards do before and after serving, under `-e` and `--handover`.

@@ -14,7 +14,7 @@ use super::hold::Allowance;
 use super::input::InputBuffers;
 use super::reader::Work;
 use super::traffic::WINDOW_MICROS;
-use super::transfers::{Action, Transfers};
+use super::transfers::{TransferAction, Transfers};
 use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
@@ -61,7 +61,7 @@ pub struct Clients {
     buffers: InputBuffers,
     allowance: Arc<Allowance>,
     transfers: Transfers,
-    actions: Vec<(ConnectionId, Action)>,
+    actions: Vec<(ConnectionId, TransferAction)>,
     watchers: Vec<(ConnectionId, Arc<Watcher>)>,
     accounts: Option<Arc<Accounts>>,
     /// The version of the accounts that has the users of all connections.
@@ -397,14 +397,14 @@ impl Clients {
         for (id, action) in actions.drain(..) {
             let connection = &mut self.connections[id];
             match action {
-                Action::Resume(pass) => connection.resume(pass, cx.now.micros),
-                Action::Probe => self.note_writable(id),
-                Action::Unload if self.is_frozen => {}
-                Action::Unload => connection.unload(),
-                Action::RefuseTransfer | Action::Close => {
+                TransferAction::Resume(permit) => connection.resume(permit, cx.now.micros),
+                TransferAction::Probe => self.note_writable(id),
+                TransferAction::Unload if self.is_frozen => {}
+                TransferAction::Unload => connection.unload(),
+                TransferAction::RefuseTransfer | TransferAction::Close => {
                     log::debug!("{}: dropping a slow transfer", cx.peers[id]);
                     cx.counters.count(Event::StalledDrop);
-                    if matches!(action, Action::Close) || !connection.refuse_transfer() {
+                    if matches!(action, TransferAction::Close) || !connection.refuse_transfer() {
                         self.close(id, Some(CloseReason::Stalled), cx);
                     }
                 }

@@ -28,7 +28,7 @@ use super::traffic::Traffic;
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
 use crate::observe::clients::ClientRow;
-use crate::observe::latency::Kind;
+use crate::observe::latency::RequestKind;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
@@ -37,8 +37,8 @@ use crate::shard::context::Context;
 use crate::shard::output::Output;
 use crate::shard::piece::Piece;
 use crate::shard::route::Router;
-use crate::store::{Body, Pass};
-use crate::transfer::formats::handover::Session;
+use crate::store::{Body, Permit};
+use crate::transfer::formats::handover::ConnectionState;
 use crate::transfer::handover::{Detached, DetachedBytes, InheritedState};
 
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
@@ -161,7 +161,7 @@ pub struct Connection {
     reply_len: u16,
     /// The requests and commands of the round under way.
     requests: u16,
-    kinds: [u16; Kind::COUNT],
+    kinds: [u16; RequestKind::COUNT],
     round_started: u64,
     last_active: u64,
     /// When the socket first refused a part of the replies under way.
@@ -197,7 +197,7 @@ impl Connection {
             reloads: 0,
             reply_len: FIRST_REPLY_LEN,
             requests: 0,
-            kinds: [0; Kind::COUNT],
+            kinds: [0; RequestKind::COUNT],
             round_started: now_micros,
             last_active: now_micros,
             blocked_at: None,
@@ -363,7 +363,7 @@ impl Connection {
             return (Work::Nothing, round.taken);
         }
         (self.state, self.requests, self.kinds) = (State::Running, round.requests as u16, round.kinds);
-        (self.round_started, self.is_writer) = (now_micros, round.kinds[Kind::Set as usize] > 0);
+        (self.round_started, self.is_writer) = (now_micros, round.kinds[RequestKind::Set as usize] > 0);
         self.traffic.requests += round.requests as u64;
         match round.admin {
             Some((command, dialect)) => {
@@ -545,9 +545,9 @@ impl Connection {
     }
 
     /// Ends a wait for memory. The time that it took does not count against the client.
-    pub fn resume(&mut self, pass: Option<Pass>, now_micros: u64) {
+    pub fn resume(&mut self, permit: Option<Permit>, now_micros: u64) {
         assert_eq!(self.state, State::Waiting, "only a waiting connection is in a queue for memory");
-        self.transfer.as_mut().expect("it waits for its transfer").hold.resume(pass);
+        self.transfer.as_mut().expect("it waits for its transfer").hold.resume(permit);
         (self.state, self.needs_input, self.last_active) = (State::Idle, false, now_micros);
         self.pace.restart(now_micros);
     }
@@ -691,7 +691,7 @@ impl Connection {
             Piece::Body(body, offset) => Some(DetachedBytes::Pages(Arc::clone(&body), offset..body.len())),
             _ => None,
         });
-        let session = Session {
+        let session = ConnectionState {
             listener: peer.listener?,
             peer: peer.address,
             protocol,

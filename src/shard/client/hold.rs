@@ -1,16 +1,16 @@
 //! The memory that one transfer holds, and the rules for taking more.
 //!
 //! A transfer is charged for the bytes that have arrived. Transfers together may use a share of `-m`,
-//! and uploads also what is free. Beyond that they wait, and finish one by one with a [`Pass`].
+//! and uploads also what is free. Beyond that they wait, and finish one by one with a [`Permit`].
 
 use std::sync::Arc;
 
-use crate::store::{PageCache, Pass, Pool, Transit};
+use crate::store::{PageCache, Permit, Pool, Transit};
 
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum HoldKind {
     /// A large value on its way in. Values that only a reply still holds count among these.
     Upload,
     /// A long line of keys.
@@ -21,7 +21,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     /// Room among the transfers of its kind.
-    Room(Kind),
+    Room(HoldKind),
     /// Pages, which housekeeping is freeing.
     Memory,
 }
@@ -56,16 +56,16 @@ impl Allowance {
         self.evictions
     }
 
-    pub fn transit(&self, kind: Kind) -> &Transit {
+    pub fn transit(&self, kind: HoldKind) -> &Transit {
         match kind {
-            Kind::Upload => &self.pool.transit,
-            Kind::Line => &self.pool.long_lines,
+            HoldKind::Upload => &self.pool.transit,
+            HoldKind::Line => &self.pool.long_lines,
         }
     }
 
     /// What transfers may hold even in a full cache.
-    pub fn share(&self, kind: Kind) -> usize {
-        self.pool.transit_share() / if kind == Kind::Upload { 1 } else { 4 }
+    pub fn share(&self, kind: HoldKind) -> usize {
+        self.pool.transit_share() / if kind == HoldKind::Upload { 1 } else { 4 }
     }
 
     pub fn line_bytes_max(&self) -> usize {
@@ -74,20 +74,22 @@ impl Allowance {
 
     /// More than the little that each eviction leaves over.
     fn has_free_memory(&self) -> bool {
-        self.pool.budget.has_room(self.share(Kind::Upload) / 8)
+        self.pool.budget.has_room(self.share(HoldKind::Upload) / 8)
     }
 
     /// What transfers may hold now.
-    pub fn limit(&self, kind: Kind) -> usize {
-        // The rest is for those with a pass, which must be able to finish.
+    pub fn limit(&self, kind: HoldKind) -> usize {
+        // The rest is for those with a permit, which must be able to finish.
         let when_free = (self.pool.budget.limit() / 4 * 3).saturating_sub(self.item_bytes_max);
-        self.share(kind).max(if kind == Kind::Upload && self.has_free_memory() { when_free } else { 0 })
+        self.share(kind).max(if kind == HoldKind::Upload && self.has_free_memory() { when_free } else { 0 })
     }
 
     /// Whether others need the room that transfers hold: transfers that wait, or the cache's items.
-    pub fn is_contested(&self, kind: Kind) -> bool {
+    pub fn is_contested(&self, kind: HoldKind) -> bool {
         self.transit(kind).waiting() > 0
-            || kind == Kind::Upload && self.pool.transit.bytes() > self.share(kind) && !self.has_free_memory()
+            || kind == HoldKind::Upload
+                && self.pool.transit.bytes() > self.share(kind)
+                && !self.has_free_memory()
     }
 
     /// Whether pages are short and some are going to be freed, so that waiting for them helps.
@@ -95,30 +97,30 @@ impl Allowance {
         let Pool { budget, transit, .. } = &*self.pool;
         !budget.has_room(0)
             && (budget.can_any_free_memory()
-                || self.evictions && transit.orphaned() > self.share(Kind::Upload))
+                || self.evictions && transit.orphaned() > self.share(HoldKind::Upload))
     }
 }
 
 pub struct Hold {
     allowance: Arc<Allowance>,
-    kind: Kind,
+    kind: HoldKind,
     bytes: usize,
     /// The part of them that only its shard counts.
     own_bytes: usize,
-    pass: Option<Pass>,
+    permit: Option<Permit>,
     /// It has taken something or has had its turn in the queue, and so is no newcomer.
     has_started: bool,
     shortage: Option<Shortage>,
 }
 
 impl Hold {
-    pub fn new(allowance: &Arc<Allowance>, kind: Kind) -> Self {
+    pub fn new(allowance: &Arc<Allowance>, kind: HoldKind) -> Self {
         Self {
             allowance: Arc::clone(allowance),
             kind,
             bytes: 0,
             own_bytes: 0,
-            pass: None,
+            permit: None,
             has_started: false,
             shortage: None,
         }
@@ -128,7 +130,7 @@ impl Hold {
         &self.allowance
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> HoldKind {
         self.kind
     }
 
@@ -136,8 +138,8 @@ impl Hold {
         self.bytes
     }
 
-    pub fn has_pass(&self) -> bool {
-        self.pass.is_some()
+    pub fn has_permit(&self) -> bool {
+        self.permit.is_some()
     }
 
     pub fn shortage(&self) -> Option<Shortage> {
@@ -153,7 +155,7 @@ impl Hold {
             || allowance.limit(self.kind) / if self.has_started || transit.waiting() == 0 { 1 } else { 2 };
         if transit.try_take_own(allowance.pages.shard(), more, allowance.pool.own_transit_bytes_max()) {
             self.own_bytes += more;
-        } else if self.pass.is_some() {
+        } else if self.permit.is_some() {
             transit.take(more);
         } else if !transit.try_take(more, limit()) {
             self.shortage = Some(Shortage::Room(self.kind));
@@ -182,9 +184,9 @@ impl Hold {
         self.shortage = Some(Shortage::Memory);
     }
 
-    /// Ends a wait. The hold returns the pass when it ends.
-    pub fn resume(&mut self, pass: Option<Pass>) {
-        (self.shortage, self.has_started, self.pass) = (None, true, self.pass.or(pass));
+    /// Ends a wait. The hold returns the permit when it ends.
+    pub fn resume(&mut self, permit: Option<Permit>) {
+        (self.shortage, self.has_started, self.permit) = (None, true, self.permit.or(permit));
     }
 
     pub fn release(&mut self) {
@@ -195,8 +197,8 @@ impl Hold {
         if self.own_bytes > 0 {
             transit.give_back_own(self.allowance.pages.shard(), self.own_bytes);
         }
-        self.pass.inspect(|&pass| transit.give_back_pass(pass));
-        (self.bytes, self.own_bytes, self.pass, self.shortage) = (0, 0, None, None);
+        self.permit.inspect(|&permit| transit.give_back_permit(permit));
+        (self.bytes, self.own_bytes, self.permit, self.shortage) = (0, 0, None, None);
     }
 }
 

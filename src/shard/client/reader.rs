@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::hold::{Allowance, Hold, Kind as TransferKind};
+use super::hold::{Allowance, Hold, HoldKind};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
 use crate::base::counters::Event;
-use crate::observe::latency::Kind;
+use crate::observe::latency::RequestKind;
 use crate::protocol::{Admin, Answer, Command, Dialect, Parser};
 use crate::shard::context::Context;
 use crate::shard::route::Router;
@@ -49,7 +49,7 @@ pub enum Stop {
 pub struct ParsedRound<'a> {
     pub taken: usize,
     pub requests: usize,
-    pub kinds: [u16; Kind::COUNT],
+    pub kinds: [u16; RequestKind::COUNT],
     pub admin: Option<(Admin<'a>, Dialect)>,
     pub stop: Stop,
 }
@@ -63,7 +63,7 @@ pub struct Reader<'r, 'a> {
     rest: &'a [u8],
     requests: usize,
     commands: usize,
-    kinds: [u16; Kind::COUNT],
+    kinds: [u16; RequestKind::COUNT],
 }
 
 impl<'r, 'a> Reader<'r, 'a> {
@@ -75,7 +75,7 @@ impl<'r, 'a> Reader<'r, 'a> {
         router: &'r mut Router,
         cx: &'r mut Context,
     ) -> Self {
-        let kinds = [0; Kind::COUNT];
+        let kinds = [0; RequestKind::COUNT];
         Self { parser, router, cx, limits, input, rest: input, requests: 0, commands: 0, kinds }
     }
 
@@ -111,7 +111,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                     if !(self.limits.skips_reads && options.op.is_read_only()) {
                         self.router.stage_with_options(Some(self.input), request, (&options, None), self.cx);
                     }
-                    self.count(Kind::of(&options.op));
+                    self.count(RequestKind::of(&options.op));
                 }
                 Command::Answer(answer, dialect) => self.answer(answer, dialect),
                 Command::Quit(last_words) | Command::Close(last_words) => {
@@ -122,7 +122,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                 Command::Admin(..) if self.requests > 0 => break Stop::Enough,
                 Command::Admin(command, dialect) => {
                     (self.rest, admin) = (&self.rest[taken..], Some((command, dialect)));
-                    self.count(Kind::Other);
+                    self.count(RequestKind::Other);
                     break if self.rest.is_empty() { Stop::NeedsInput } else { Stop::Enough };
                 }
                 Command::Upload { key, options, value_len } => {
@@ -148,7 +148,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     }
 
     #[inline(always)]
-    fn count(&mut self, kind: Kind) {
+    fn count(&mut self, kind: RequestKind) {
         self.requests += 1;
         if !self.parser.is_between_keys() {
             self.commands += 1;
@@ -158,7 +158,7 @@ impl<'r, 'a> Reader<'r, 'a> {
 
     fn answer(&mut self, answer: Answer, dialect: Dialect) {
         self.router.stage_answer(answer, dialect);
-        self.count(Kind::Other);
+        self.count(RequestKind::Other);
     }
 
     #[inline(never)]
@@ -170,7 +170,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             if !(self.limits.skips_reads && request.form.is_read()) {
                 self.router.stage(self.input, request, self.cx);
             }
-            self.count(if request.form.is_read() { Kind::Get } else { Kind::Set });
+            self.count(if request.form.is_read() { RequestKind::Get } else { RequestKind::Set });
             rest = after;
         }
         self.rest = rest;
@@ -199,7 +199,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                     }
                     Err((answer, dialect)) => self.router.stage_answer(answer, dialect),
                 }
-                self.count(Kind::Set);
+                self.count(RequestKind::Set);
             }
         }
         *slot = None;
@@ -215,7 +215,7 @@ impl<'r, 'a> Reader<'r, 'a> {
             return false;
         }
         let start = || {
-            let hold = Hold::new(allowance, TransferKind::Line);
+            let hold = Hold::new(allowance, HoldKind::Line);
             Box::new(Transfer { hold, content: Content::Line { is_refused: false } })
         };
         let hold = &mut slot.get_or_insert_with(start).hold;

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use slab::Slab;
 
 use super::connection::Connection;
-use super::hold::{Allowance, Hold, Kind, Shortage};
+use super::hold::{Allowance, Hold, HoldKind, Shortage};
 use crate::shard::context::ConnectionId;
-use crate::store::Pass;
+use crate::store::Permit;
 
 /// Room comes free on any shard, and nothing announces it. Polling also gives every shard an equal chance.
 const ROOM_POLL_MICROS: u64 = 1_000;
@@ -26,8 +26,8 @@ const STEP_BYTES: usize = 256 << 10;
 /// While a shard's buffers are over their limit, a client that holds this much of them is in the way.
 const BUFFERED_BYTES_EACH_MAX: usize = 32 << 10;
 
-pub enum Action {
-    Resume(Option<Pass>),
+pub enum TransferAction {
+    Resume(Option<Permit>),
     /// Offer the socket its backlog again: it may have room without having said so.
     Probe,
     /// Let go of the values that can be read from flash again.
@@ -41,8 +41,8 @@ pub struct Transfers {
     /// By kind, oldest first.
     awaiting_room: [VecDeque<ConnectionId>; 2],
     awaiting_memory: Vec<ConnectionId>,
-    /// The pass goes to the oldest and the newest in turn, so that neither waits for a whole crowd.
-    passes_newest: bool,
+    /// The permit goes to the oldest and the newest in turn, so that neither waits for a whole crowd.
+    permits_newest: bool,
     /// By kind. A crowd lasts until nobody waits.
     is_crowded: [bool; 2],
     poll_at: u64,
@@ -58,7 +58,7 @@ impl Transfers {
             allowance: Arc::clone(allowance),
             awaiting_room,
             awaiting_memory,
-            passes_newest: false,
+            permits_newest: false,
             is_crowded: [false; 2],
             poll_at: 0,
             holders,
@@ -108,18 +108,18 @@ impl Transfers {
         connections: &Slab<Connection>,
         are_buffers_full: bool,
         now_micros: u64,
-        actions: &mut Vec<(ConnectionId, Action)>,
+        actions: &mut Vec<(ConnectionId, TransferAction)>,
     ) {
         if now_micros >= self.check_at {
             self.check_at = now_micros + CHECK_MICROS;
             self.check_holders(connections, are_buffers_full, now_micros, actions);
         }
         if !self.awaiting_memory.is_empty() && !self.allowance.is_freeing_memory() {
-            actions.extend(self.awaiting_memory.drain(..).map(|id| (id, Action::Resume(None))));
+            actions.extend(self.awaiting_memory.drain(..).map(|id| (id, TransferAction::Resume(None))));
         }
         if now_micros >= self.poll_at {
             self.poll_at = now_micros + ROOM_POLL_MICROS;
-            [Kind::Upload, Kind::Line]
+            [HoldKind::Upload, HoldKind::Line]
                 .into_iter()
                 .for_each(|kind| self.give_room(kind, connections, actions));
         }
@@ -127,31 +127,31 @@ impl Transfers {
 
     fn give_room(
         &mut self,
-        kind: Kind,
+        kind: HoldKind,
         connections: &Slab<Connection>,
-        actions: &mut Vec<(ConnectionId, Action)>,
+        actions: &mut Vec<(ConnectionId, TransferAction)>,
     ) {
         let (queue, transit) = (&mut self.awaiting_room[kind as usize], self.allowance.transit(kind));
         if queue.is_empty() {
             return;
         }
-        let mut resume = |id, pass| {
+        let mut resume = |id, permit| {
             transit.stop_waiting();
-            actions.push((id, Action::Resume(pass)));
+            actions.push((id, TransferAction::Resume(permit)));
         };
-        if transit.try_take_pass(Pass::Any) {
-            let id = if self.passes_newest { queue.pop_back() } else { queue.pop_front() };
-            self.passes_newest = !self.passes_newest;
-            resume(id.expect("checked above"), Some(Pass::Any));
+        if transit.try_take_permit(Permit::Any) {
+            let id = if self.permits_newest { queue.pop_back() } else { queue.pop_front() };
+            self.permits_newest = !self.permits_newest;
+            resume(id.expect("checked above"), Some(Permit::Any));
         }
         // Two of the very largest values could not both finish within `-m`.
-        let may_pass = |&id: &ConnectionId| {
+        let may_permit = |&id: &ConnectionId| {
             connections[id].was_answered() && connections[id].upload_len() <= self.allowance.share(kind) / 2
         };
-        if let Some(place) = queue.iter().rposition(may_pass)
-            && transit.try_take_pass(Pass::Known)
+        if let Some(place) = queue.iter().rposition(may_permit)
+            && transit.try_take_permit(Permit::Known)
         {
-            resume(queue.remove(place).expect("it was found there"), Some(Pass::Known));
+            resume(queue.remove(place).expect("it was found there"), Some(Permit::Known));
         }
         let steps = self.allowance.limit(kind).saturating_sub(transit.bytes()) / STEP_BYTES;
         queue.drain(..steps.min(queue.len())).for_each(|id| resume(id, None));
@@ -162,11 +162,11 @@ impl Transfers {
         connections: &Slab<Connection>,
         are_buffers_full: bool,
         now_micros: u64,
-        actions: &mut Vec<(ConnectionId, Action)>,
+        actions: &mut Vec<(ConnectionId, TransferAction)>,
     ) {
         self.holders.retain(|&id, _| connections[id].holds_memory());
         let allowance = &self.allowance;
-        for (kind, is_crowded) in [Kind::Upload, Kind::Line].into_iter().zip(&mut self.is_crowded) {
+        for (kind, is_crowded) in [HoldKind::Upload, HoldKind::Line].into_iter().zip(&mut self.is_crowded) {
             *is_crowded = allowance.transit(kind).waiting() >= if *is_crowded { 1 } else { CROWD };
         }
         let is_slow = |connection: &Connection| {
@@ -176,26 +176,27 @@ impl Transfers {
         // Slow clients that hold little between them are in nobody's way.
         let slow =
             || self.holders.keys().map(|&id| &connections[id]).filter(|connection| is_slow(connection));
-        let part = |kind| allowance.share(kind) / allowance.pool().budget.shards();
-        let orphaned_bytes = if allowance.is_contested(Kind::Upload) { orphaned_bytes(slow()) } else { 0 };
-        let is_wanted_back = [(Kind::Upload, orphaned_bytes), (Kind::Line, 0)].map(|(kind, more)| {
+        let part = |kind| allowance.share(kind) / allowance.pool().budget.partitions();
+        let orphaned_bytes =
+            if allowance.is_contested(HoldKind::Upload) { orphaned_bytes(slow()) } else { 0 };
+        let is_wanted_back = [(HoldKind::Upload, orphaned_bytes), (HoldKind::Line, 0)].map(|(kind, more)| {
             let holds = slow().filter_map(Connection::hold).filter(|hold| hold.kind() == kind);
             allowance.is_contested(kind) && holds.map(Hold::bytes).sum::<usize>() + more >= part(kind) / 8
         });
         // A reply can be dropped only with its connection, so that waits until replies alone fill the share.
-        let are_replies_wanted_back = orphaned_bytes >= part(Kind::Upload);
+        let are_replies_wanted_back = orphaned_bytes >= part(HoldKind::Upload);
         let is_in_the_way = |hold: &Hold| {
             hold.bytes() > 0 && is_wanted_back[hold.kind() as usize]
-                || hold.has_pass() && allowance.is_contested(hold.kind())
+                || hold.has_permit() && allowance.is_contested(hold.kind())
         };
         let has_flash = allowance.pool().flash().is_some();
-        let unloads = has_flash && allowance.is_contested(Kind::Upload);
+        let unloads = has_flash && allowance.is_contested(HoldKind::Upload);
         for (&id, was_in_the_way) in &mut self.holders {
             let connection = &connections[id];
             if has_flash && !connection.try_unpin() {
-                actions.push((id, Action::Probe));
+                actions.push((id, TransferAction::Probe));
             } else if unloads && connection.can_unload(now_micros) {
-                actions.push((id, Action::Unload));
+                actions.push((id, TransferAction::Unload));
             }
             let has_replies_in_the_way = || {
                 are_replies_wanted_back && connection.orphans().next().is_some()
@@ -204,13 +205,13 @@ impl Transfers {
             let action = if !is_slow(connection) {
                 None
             } else if connection.hold().is_some_and(is_in_the_way) {
-                Some(Action::RefuseTransfer)
+                Some(TransferAction::RefuseTransfer)
             } else {
-                (connection.is_blocked() && has_replies_in_the_way()).then_some(Action::Close)
+                (connection.is_blocked() && has_replies_in_the_way()).then_some(TransferAction::Close)
             };
             match (mem::replace(was_in_the_way, action.is_some()), action) {
                 (true, Some(action)) => actions.push((id, action)),
-                (false, Some(_)) if connection.is_blocked() => actions.push((id, Action::Probe)),
+                (false, Some(_)) if connection.is_blocked() => actions.push((id, TransferAction::Probe)),
                 _ => {}
             }
         }

@@ -4,7 +4,7 @@ use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
-use super::hold::{Allowance, Hold, Kind};
+use super::hold::{Allowance, Hold, HoldKind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
 use crate::store::Body;
@@ -52,7 +52,7 @@ impl Upload {
             value_len,
             received: 0,
         };
-        (upload, Hold::new(allowance, Kind::Upload))
+        (upload, Hold::new(allowance, HoldKind::Upload))
     }
 
     pub fn value_len(&self) -> usize {

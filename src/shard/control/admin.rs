@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::broadcasts::Broadcasts;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
-use crate::observe::audit::Action;
+use crate::observe::audit::AuditedAction;
 use crate::observe::dump::Listing;
 use crate::observe::peer::Peer;
 use crate::observe::stats;
@@ -16,7 +16,7 @@ use crate::shard::client::Reply;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::message::Task;
 use crate::shard::shared::Shared;
-use crate::store::SHARD_BYTES_MIN;
+use crate::store::PARTITION_BYTES_MIN;
 
 fn refusal(line: &'static str, status: Status) -> Answer {
     Answer::line(line).with_status(status)
@@ -41,7 +41,11 @@ pub fn administer(
                 let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
                 shared.pool.flushes.request(at, cx.now.seconds);
                 let delay = if at > cx.now.seconds { at + 1 - cx.now.seconds } else { 0 };
-                shared.audit.log(Action::Flush, &cx.peers[id], format_args!("all items go in {delay} s"));
+                shared.audit.log(
+                    AuditedAction::Flush,
+                    &cx.peers[id],
+                    format_args!("all items go in {delay} s"),
+                );
                 cx.observer.note_purge(b"", cx.now, lines::flush_all(delay, &cx.peers[id]));
                 Answer::OK
             } else {
@@ -109,7 +113,7 @@ pub fn administer(
         Admin::OpenFeed(opening) => match broadcasts.open_feed(id, opening, shared, cx) {
             Ok(reply) => {
                 shared.audit.log(
-                    Action::Replicate,
+                    AuditedAction::Replicate,
                     &cx.peers[id],
                     "it copies the cache and follows its changes",
                 );
@@ -119,7 +123,11 @@ pub fn administer(
         },
         Admin::Feed { scan_bytes } => return broadcasts.feed(id, scan_bytes as usize, shared, cx),
         Admin::StopFill if shared.warming.stop_fill() => {
-            shared.audit.log(Action::StopFill, &cx.peers[id], "the fill takes the last changes, and ends");
+            shared.audit.log(
+                AuditedAction::StopFill,
+                &cx.peers[id],
+                "the fill takes the last changes, and ends",
+            );
             return broadcast(Task::AwaitEndOfFill, Answer::OK, cx);
         }
         Admin::StopFill => Answer::line("NOT_FOUND"),
@@ -138,7 +146,7 @@ pub fn administer(
         Admin::MemoryLimit { mebibytes } => {
             let limit = (mebibytes as usize) << 20;
             let (is_too_low, limit) =
-                (limit < 2 * config.item_bytes_max, limit.max(shared.shards() * SHARD_BYTES_MIN));
+                (limit < 2 * config.item_bytes_max, limit.max(shared.shards() * PARTITION_BYTES_MIN));
             if is_too_low {
                 Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
             } else if !config.flush_enabled && limit < shared.pool.budget.limit() {
@@ -147,7 +155,7 @@ pub fn administer(
             } else {
                 shared.pool.budget.set_limit(limit);
                 shared.audit.log(
-                    Action::MemoryLimit,
+                    AuditedAction::MemoryLimit,
                     &cx.peers[id],
                     format_args!("the limit is {} MiB", limit >> 20),
                 );
@@ -159,7 +167,7 @@ pub fn administer(
         }
         Admin::Shutdown { is_well_formed: false } => Answer::line("CLIENT_ERROR invalid shutdown mode"),
         Admin::Shutdown { is_well_formed: true } => {
-            shared.audit.log(Action::Shutdown, &cx.peers[id], "the server stops");
+            shared.audit.log(AuditedAction::Shutdown, &cx.peers[id], "the server stops");
             shared.host.shut_down();
             return Reply::Close;
         }
@@ -181,7 +189,7 @@ pub fn administer(
 
 fn refresh_certificates(peer: &Peer, shared: &Shared) -> Result<(), String> {
     let outcome = shared.host.refresh_certificates();
-    let action = Action::RefreshCertificates;
+    let action = AuditedAction::RefreshCertificates;
     match &outcome {
         Ok(()) => shared.audit.log(action, peer, "reloaded the certificates"),
         Err(cause) => shared.audit.log(action, peer, format_args!("keeping the old certificates: {cause}")),
@@ -222,7 +230,7 @@ fn log_in(
     } else {
         cx.counters.count(Event::LoginFailed);
         // Not the name, which may be a password in the wrong field.
-        shared.audit.log(Action::FailedLogin, &cx.peers[id], "wrong user or password");
+        shared.audit.log(AuditedAction::FailedLogin, &cx.peers[id], "wrong user or password");
         let answer = refusal("CLIENT_ERROR authentication failure", Status::AuthFailure);
         Reply::Whole(reply::answer_bytes(&answer, dialect))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::base::following::Opening;
-use crate::observe::audit::Action;
+use crate::observe::audit::AuditedAction;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
 use crate::observe::{escape, stats};
@@ -260,12 +260,14 @@ impl Broadcasts {
 fn log_removal(task: &Task, removed: u64, peer: &Peer, shared: &Shared) {
     let (action, outcome) = match task {
         Task::DeletePrefix(prefix) => {
-            (Action::DeletePrefix, format!("removed {removed} items under {}", escape(prefix)))
+            (AuditedAction::DeletePrefix, format!("removed {removed} items under {}", escape(prefix)))
         }
         Task::CloseClient(_) if removed == 0 => return,
-        Task::CloseClient(ClientName::Address(address)) => (Action::CloseClient, format!("closed {address}")),
+        Task::CloseClient(ClientName::Address(address)) => {
+            (AuditedAction::CloseClient, format!("closed {address}"))
+        }
         Task::CloseClient(ClientName::Descriptor(number)) => {
-            (Action::CloseClient, format!("closed connection {number}"))
+            (AuditedAction::CloseClient, format!("closed connection {number}"))
         }
         _ => return,
     };

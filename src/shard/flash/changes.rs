@@ -14,7 +14,7 @@ use crate::store::flash_read::Read;
 /// No further read starts while this much is being read.
 const READING_BYTES_MAX: usize = 1 << 20;
 
-struct Waiting {
+struct WaitingChange {
     round: Box<Round>,
     since_micros: u64,
     bytes: usize,
@@ -22,9 +22,9 @@ struct Waiting {
 
 #[derive(Default)]
 pub struct Changes {
-    queued: VecDeque<(Waiting, Read)>,
+    queued: VecDeque<(WaitingChange, Read)>,
     /// Oldest first.
-    reading: BTreeMap<u64, Waiting>,
+    reading: BTreeMap<u64, WaitingChange>,
     reading_bytes: usize,
     last_number: u64,
 }
@@ -34,13 +34,15 @@ impl Changes {
     pub fn start(&mut self, router: &mut Router, jobs: &mut Jobs, is_room: bool, cx: &mut Context) {
         let now_micros = cx.now.micros;
         while let Some((round, read)) = router.pop_blocked() {
-            self.queued
-                .push_back((Waiting { round, since_micros: now_micros, bytes: read.page_bytes() }, read));
+            self.queued.push_back((
+                WaitingChange { round, since_micros: now_micros, bytes: read.page_bytes() },
+                read,
+            ));
         }
         while let Some(first) = self.reading.first_entry()
             && now_micros >= first.get().since_micros + READ_TIMEOUT_MICROS
         {
-            let Waiting { round, bytes, .. } = first.remove();
+            let WaitingChange { round, bytes, .. } = first.remove();
             self.reading_bytes -= bytes;
             cx.counters.count(Event::FlashAbandoned);
             router.unblock(round, None);
@@ -55,7 +57,7 @@ impl Changes {
             }
             self.last_number += 1;
             self.reading_bytes += waiting.bytes;
-            self.reading.insert(self.last_number, Waiting { since_micros: now_micros, ..waiting });
+            self.reading.insert(self.last_number, WaitingChange { since_micros: now_micros, ..waiting });
             jobs.start(Owner::Change(self.last_number), read, now_micros);
         }
     }
@@ -69,7 +71,7 @@ impl Changes {
     }
 
     pub fn finish(&mut self, number: u64, read: Read, router: &mut Router) {
-        if let Some(Waiting { round, bytes, .. }) = self.reading.remove(&number) {
+        if let Some(WaitingChange { round, bytes, .. }) = self.reading.remove(&number) {
             self.reading_bytes -= bytes;
             router.unblock(round, Some(read));
         }

@@ -17,7 +17,7 @@ const RESCUES_MAX: usize = 32;
 const RESCUE_BYTES_MAX: usize = 512 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum ReclaimState {
     Scanning {
         cursor: u32,
     },
@@ -39,7 +39,7 @@ pub struct Reclaim {
     victim: Option<Victim>,
     /// That of the victim.
     device: usize,
-    state: State,
+    state: ReclaimState,
     unstarted: Vec<Read>,
     reading: Slab<Reading>,
     finished: VecDeque<Read>,
@@ -50,7 +50,7 @@ pub struct Reclaim {
 impl Reclaim {
     pub fn new(shard: usize) -> Self {
         let (unstarted, reading, finished) = Default::default();
-        let (victim, state) = (None, State::Done);
+        let (victim, state) = (None, ReclaimState::Done);
         Self { shard, victim, device: 0, state, unstarted, reading, finished, is_kept_waiting: false }
     }
 
@@ -94,7 +94,8 @@ impl Reclaim {
         self.finished.clear();
         self.victim = flash.victim();
         self.device = self.victim.map_or(0, |victim| flash.layout().device_of(victim.extent));
-        self.state = if self.victim.is_some() { State::Scanning { cursor: 0 } } else { State::Done };
+        self.state =
+            if self.victim.is_some() { ReclaimState::Scanning { cursor: 0 } } else { ReclaimState::Done };
     }
 
     /// The sizes of the rescues that have started and are not rewritten yet, but for those that hang elsewhere.
@@ -114,9 +115,9 @@ impl Reclaim {
     fn needs_partition(&self) -> bool {
         !self.finished.is_empty()
             || match self.state {
-                State::Scanning { .. } => self.unstarted.is_empty(),
-                State::Rescuing => !self.has_rescues(),
-                State::Done => false,
+                ReclaimState::Scanning { .. } => self.unstarted.is_empty(),
+                ReclaimState::Rescuing => !self.has_rescues(),
+                ReclaimState::Done => false,
             }
     }
 
@@ -126,13 +127,13 @@ impl Reclaim {
         let victim =
             self.victim.filter(|&victim| store.has_stubs_in(victim.extent) && flash.is_current(victim));
         self.state = match (victim, self.state) {
-            (None, _) => State::Done,
-            (Some(victim), State::Scanning { cursor }) if self.unstarted.is_empty() => {
+            (None, _) => ReclaimState::Done,
+            (Some(victim), ReclaimState::Scanning { cursor }) if self.unstarted.is_empty() => {
                 let next = store.reclaim(counters, victim, cursor, &mut self.unstarted);
                 self.unstarted.reverse();
-                next.map_or(State::Rescuing, |cursor| State::Scanning { cursor })
+                next.map_or(ReclaimState::Rescuing, |cursor| ReclaimState::Scanning { cursor })
             }
-            (_, State::Rescuing) if !self.has_rescues() => State::Scanning { cursor: 0 },
+            (_, ReclaimState::Rescuing) if !self.has_rescues() => ReclaimState::Scanning { cursor: 0 },
             (_, state) => state,
         };
         self.finished.is_empty()

@@ -25,7 +25,7 @@ const SMALL_READS_BYTES: usize = 64 << 10;
 /// Twice what a successor takes of unsent values at least.
 const FROZEN_BYTES_MIN: usize = 16 << 20;
 
-struct Waiting {
+struct WaitingReply {
     connection: ConnectionId,
     replies: Replies,
     /// How many of its reads are out.
@@ -39,12 +39,12 @@ pub struct WaitingReplies {
     pool: Arc<Pool>,
     hasher: KeyHasher,
     /// They wait only for a place in the disk's queue.
-    small: VecDeque<Waiting>,
-    large: VecDeque<Waiting>,
+    small: VecDeque<WaitingReply>,
+    large: VecDeque<WaitingReply>,
     /// Room goes to the oldest and the newest in turn, so that neither waits for a whole crowd.
     takes_newest: bool,
-    reading: BTreeMap<u64, Waiting>,
-    ready: VecDeque<Waiting>,
+    reading: BTreeMap<u64, WaitingReply>,
+    ready: VecDeque<WaitingReply>,
     last_number: u64,
     checked_second: u32,
     /// It counts among the transfers that wait for room, so that stalled ones make way.
@@ -76,7 +76,7 @@ impl WaitingReplies {
         for (connection, mut replies) in output.drain_unready() {
             let bytes = replies.reads().flat_map(|(_, read)| read.as_ref().map(Read::page_bytes)).sum();
             let queue = if bytes > SMALL_READS_BYTES { &mut self.large } else { &mut self.small };
-            queue.push_back(Waiting { connection, replies, unfinished: 0, bytes, progress_micros: 0 });
+            queue.push_back(WaitingReply { connection, replies, unfinished: 0, bytes, progress_micros: 0 });
         }
     }
 
@@ -85,7 +85,8 @@ impl WaitingReplies {
         let (now_micros, share) = (cx.now.micros, self.pool.transit_share());
         if mem::replace(&mut self.checked_second, cx.now.seconds) != cx.now.seconds {
             // A reply that has lost its read becomes a miss.
-            let is_overdue = |waiting: &Waiting| now_micros >= waiting.progress_micros + READ_TIMEOUT_MICROS;
+            let is_overdue =
+                |waiting: &WaitingReply| now_micros >= waiting.progress_micros + READ_TIMEOUT_MICROS;
             let overdue = self.reading.extract_if(.., |_, waiting| is_overdue(waiting));
             self.ready.extend(overdue.map(|(_, waiting)| waiting));
         }
@@ -117,7 +118,7 @@ impl WaitingReplies {
         }
     }
 
-    fn start_reads(&mut self, mut waiting: Waiting, jobs: &mut Jobs, now_micros: u64) {
+    fn start_reads(&mut self, mut waiting: WaitingReply, jobs: &mut Jobs, now_micros: u64) {
         self.pool.transit.take(waiting.bytes);
         self.pool.transit.add_flash(waiting.bytes);
         (self.last_number, waiting.progress_micros) = (self.last_number + 1, now_micros);
@@ -225,7 +226,7 @@ fn put_range(read: Read, range: Range<usize>, output: &mut Output) {
 
 /// False if the partition is taken.
 fn recache(read: &Read, hasher: &KeyHasher, router: &mut Router, cx: &mut Context) -> bool {
-    let partition = hasher.shard(read.key().hash);
+    let partition = hasher.partition(read.key().hash);
     router
         .visit(partition, Attempt::Spinning, cx, |store, cx| store.recache(&mut cx.counters, read))
         .is_some()

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::steps::StepExtras;
 use crate::base::counters::Event;
 use crate::base::operation::{Item, Key, Now, Outcome};
-use crate::observe::observer::Change;
+use crate::observe::observer::KeyChange;
 use crate::observe::peer::Peer;
-use crate::observe::watch::lines::Access;
+use crate::observe::watch::lines::ObservedRequest;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
@@ -45,14 +45,14 @@ fn render<'a>(
 
 /// Whose request it is.
 #[derive(Clone, Copy)]
-pub enum Origin<'a> {
+pub enum RequestOrigin<'a> {
     /// A connection of the running thread.
     Own(ConnectionId),
     /// A parked round, which any thread may run.
     Parked(&'a Peer),
 }
 
-impl<'a> Origin<'a> {
+impl<'a> RequestOrigin<'a> {
     fn peer(self, peers: &'a [Peer]) -> &'a Peer {
         match self {
             Self::Own(connection) => &peers[connection],
@@ -66,7 +66,7 @@ pub fn in_store<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (request, extras): (Request, Option<&mut StepExtras>),
-    (hash, origin): (u64, Origin),
+    (hash, origin): (u64, RequestOrigin),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     let key = Key { bytes: request.key, hash };
@@ -93,7 +93,7 @@ pub fn in_store<'a>(
 fn with_options<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
-    (options, origin): (&Options, Origin),
+    (options, origin): (&Options, RequestOrigin),
     key: Key,
     (value, body): (&[u8], &mut Option<Body>),
     room: &mut ReplyBuffer,
@@ -118,7 +118,7 @@ fn with_options<'a>(
 fn observed<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
-    (options, origin): (&Options, Origin),
+    (options, origin): (&Options, RequestOrigin),
     key: Key,
     (value, body): (&[u8], Option<Body>),
     room: &mut ReplyBuffer,
@@ -126,7 +126,7 @@ fn observed<'a>(
     let (Context { observer, counters, peers, .. }, now) = (cx, store.now());
     observer.take_removals(counters, now);
     let (interest, peer) = (observer.expect(key.bytes, &options.op), origin.peer(peers));
-    let mut change = Change {
+    let mut change = KeyChange {
         before: if interest.needs_before() { store.peek(key) } else { None },
         after: None,
         offered_len: value.len() + body.as_ref().map_or(0, Body::len),
@@ -134,11 +134,19 @@ fn observed<'a>(
     if interest.needs_after() {
         let outcome = store.apply(counters, &options.op, key, value, body).0.without_value();
         change.after = store.peek(key);
-        observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
+        observer.record(
+            interest,
+            &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
+            &change,
+        );
         return render(room, key.bytes, options, (outcome, None), now);
     }
     let (outcome, body) = store.apply(counters, &options.op, key, value, body);
-    observer.record(interest, &Access { key: key.bytes, options, outcome: &outcome, peer, now }, &change);
+    observer.record(
+        interest,
+        &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
+        &change,
+    );
     render(room, key.bytes, options, (outcome, body), now)
 }
 
@@ -148,7 +156,7 @@ pub fn from_hot_table(
     item: Item,
     cx: &mut Context,
     (key, options): (&[u8], &Options),
-    origin: Origin,
+    origin: RequestOrigin,
     room: &mut ReplyBuffer,
 ) -> Rendered {
     cx.counters.count(Event::HotRead);
@@ -161,14 +169,19 @@ pub fn from_hot_table(
 
 #[cold]
 #[inline(never)]
-fn observe_hot_read(item: Item, cx: &mut Context, key: &[u8], options: &Options, origin: Origin) {
-    let access =
-        Access { key, options, outcome: &Outcome::Found(item), peer: origin.peer(&cx.peers), now: cx.now };
+fn observe_hot_read(item: Item, cx: &mut Context, key: &[u8], options: &Options, origin: RequestOrigin) {
+    let access = ObservedRequest {
+        key,
+        options,
+        outcome: &Outcome::Found(item),
+        peer: origin.peer(&cx.peers),
+        now: cx.now,
+    };
     let interest = cx.observer.expect(key, &options.op);
     cx.observer.record(
         interest,
         &access,
-        &Change { before: Some(item.without_value()), ..Change::default() },
+        &KeyChange { before: Some(item.without_value()), ..KeyChange::default() },
     );
 }
 

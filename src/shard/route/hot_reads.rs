@@ -1,6 +1,6 @@
 //! Finds the keys that this shard reads often, and answers reads from the partitions' hot tables.
 
-use super::execute::{self, Origin};
+use super::execute::{self, RequestOrigin};
 use super::steps::{Heat, StepExtras, Target};
 use crate::base::operation::{Item, Key, PAGE_BYTES};
 use crate::partition::Partitions;
@@ -70,7 +70,7 @@ impl HotReads {
         &mut self,
         (partitions, target): (&Partitions<impl Send>, Target),
         (request, extras): (Request, Option<&StepExtras>),
-        (origin, cx): (Origin, &mut Context),
+        (origin, cx): (RequestOrigin, &mut Context),
         (room, has_room_for_pages): (&mut ReplyBuffer, bool),
     ) -> Option<(Rendered, &[u8])> {
         let options = match extras {

@@ -22,7 +22,7 @@ pub const SLICES_PER_TURN: usize = 48;
 const PAUSE_SPINS: u32 = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum HousekeepingState {
     Done,
     HasMore,
     /// Memory is short, and the partition that could free some is taken or waits for flash.
@@ -32,7 +32,7 @@ enum State {
 pub struct Housekeeping {
     shard: usize,
     pool: Arc<Pool>,
-    state: State,
+    state: HousekeepingState,
     kept_out_since: Option<u64>,
     due_at: u64,
 }
@@ -72,7 +72,7 @@ impl OwnPartition<'_> {
     /// Call it between two visits.
     pub fn let_others_in(&mut self, cx: &mut Context) {
         self.router.revisit(cx);
-        if self.housekeeping.pool.budget.shards() > 1 {
+        if self.housekeeping.pool.budget.partitions() > 1 {
             (0..PAUSE_SPINS).for_each(|_| hint::spin_loop());
         }
     }
@@ -80,7 +80,7 @@ impl OwnPartition<'_> {
     /// Does some slices of housekeeping, here or wherever memory is to be freed.
     pub fn keep_house(&mut self, cx: &mut Context) {
         let keep_house = |store: &mut Store, cx: &mut Context| store.keep_house(&mut cx.counters);
-        let (mut elsewhere, mut state) = (None, State::HasMore);
+        let (mut elsewhere, mut state) = (None, HousekeepingState::HasMore);
         for _ in 0..SLICES_PER_TURN {
             self.housekeeping.pool.update_curve();
             let work_left = match elsewhere {
@@ -93,10 +93,12 @@ impl OwnPartition<'_> {
                 (Some(WorkLeft::More), Some(_)) if !self.housekeeping.pool.budget.has_room(0) => {}
                 (Some(WorkLeft::More | WorkLeft::None), Some(_)) => elsewhere = None,
                 (Some(WorkLeft::Elsewhere(partition)), None) => elsewhere = Some(partition),
-                (Some(WorkLeft::None), None) => state = State::Done,
-                (Some(WorkLeft::Elsewhere(_) | WorkLeft::Waiting) | None, _) => state = State::Waiting,
+                (Some(WorkLeft::None), None) => state = HousekeepingState::Done,
+                (Some(WorkLeft::Elsewhere(_) | WorkLeft::Waiting) | None, _) => {
+                    state = HousekeepingState::Waiting
+                }
             }
-            if state != State::HasMore {
+            if state != HousekeepingState::HasMore {
                 break;
             }
             self.let_others_in(cx);
@@ -124,7 +126,13 @@ impl OwnPartition<'_> {
 
 impl Housekeeping {
     pub fn new(shard: usize, pool: &Arc<Pool>) -> Self {
-        Self { shard, pool: Arc::clone(pool), state: State::Done, kept_out_since: None, due_at: 0 }
+        Self {
+            shard,
+            pool: Arc::clone(pool),
+            state: HousekeepingState::Done,
+            kept_out_since: None,
+            due_at: 0,
+        }
     }
 
     #[inline]
@@ -138,12 +146,12 @@ impl Housekeeping {
 
     #[inline]
     pub fn is_due(&self, now_micros: u64) -> bool {
-        self.state != State::Done || now_micros >= self.due_at || !self.pool.budget.has_room(0)
+        self.state != HousekeepingState::Done || now_micros >= self.due_at || !self.pool.budget.has_room(0)
     }
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.state == State::HasMore
+        self.state == HousekeepingState::HasMore
     }
 
     #[inline]
@@ -152,6 +160,6 @@ impl Housekeeping {
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
-        if self.state == State::Done && !self.is_kept_out() { u64::MAX } else { RETRY_MICROS }
+        if self.state == HousekeepingState::Done && !self.is_kept_out() { u64::MAX } else { RETRY_MICROS }
     }
 }

@@ -11,6 +11,6 @@ mod steps;
 mod visitor;
 
 pub use housekeeping::{Housekeeping, OwnPartition, SLICES_PER_TURN};
-pub use round::{Batch, Partitions, Round};
+pub use round::{Round, RoundBatch, RoutedPartitions};
 pub use router::{Router, Staged};
 pub use visitor::Attempt;

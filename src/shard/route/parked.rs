@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
 use super::hot_reads::HotReads;
-use super::round::{Batch, Round};
+use super::round::{Round, RoundBatch};
 use super::visitor::{Attempt, STAY_REQUESTS_MAX, Visitor};
 use crate::base::counters::Event;
 use crate::partition::Stay;
@@ -21,7 +21,7 @@ use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::Output;
 use crate::shard::piece::Piece;
-use crate::sys::inbox::Letter;
+use crate::sys::inbox::Envelope;
 
 /// What a shard may have parked, as requests and as the bytes that they and their replies should take.
 const REQUESTS_MAX: usize = 2048;
@@ -40,7 +40,7 @@ pub struct Runner<'a> {
 }
 
 #[derive(Default)]
-struct Queue {
+struct ParkedQueue {
     rounds: Vec<Box<Round>>,
     batches_away: u32,
 }
@@ -49,7 +49,7 @@ pub struct Parked {
     shard: usize,
     always_forwards: bool,
     /// By partition.
-    queues: Vec<Queue>,
+    queues: Vec<ParkedQueue>,
     /// The partitions that have rounds, so that a sweep's cost does not grow with idle ones.
     due: VecDeque<usize>,
     /// They have ended or must pause, and their replies are to be written.
@@ -65,7 +65,7 @@ pub struct Parked {
     requests: usize,
     bytes: usize,
     spare_rounds: Vec<Box<Round>>,
-    spare_batches: Vec<Letter<Batch>>,
+    spare_batches: Vec<Envelope<RoundBatch>>,
 }
 
 impl Parked {
@@ -73,7 +73,7 @@ impl Parked {
         Self {
             shard,
             always_forwards,
-            queues: (0..partitions).map(|_| Queue::default()).collect(),
+            queues: (0..partitions).map(|_| ParkedQueue::default()).collect(),
             due: VecDeque::new(),
             complete: VecDeque::new(),
             paused: BTreeMap::new(),
@@ -119,7 +119,7 @@ impl Parked {
     /// A holder that has outlasted one spin may not be running, and is not waited for again.
     #[inline(always)]
     pub fn attempt_for(&self, partition: usize) -> Attempt {
-        let is_slow = |queue: &Queue| !queue.rounds.is_empty() || queue.batches_away > 0;
+        let is_slow = |queue: &ParkedQueue| !queue.rounds.is_empty() || queue.batches_away > 0;
         if !self.is_empty() && is_slow(&self.queues[partition]) { Attempt::Once } else { Attempt::Spinning }
     }
 
@@ -220,7 +220,7 @@ impl Parked {
     }
 
     /// Moves the rounds on that have had their turn in a batch.
-    fn unpack(&mut self, batch: &mut Batch, is_visit: bool, runner: &mut Runner) {
+    fn unpack(&mut self, batch: &mut RoundBatch, is_visit: bool, runner: &mut Runner) {
         let (partition, (requests, rounds)) = (batch.partition, batch.take_done());
         self.count_forwarded(partition, requests, is_visit, runner.cx);
         rounds.for_each(|round| self.move_on(round, runner));
@@ -242,7 +242,7 @@ impl Parked {
             self.spare_batches.push(batch);
         }
         while let Some(partition) = self.due.pop_front() {
-            let mut batch = self.spare_batches.pop().unwrap_or_else(|| Letter::new(Batch::default()));
+            let mut batch = self.spare_batches.pop().unwrap_or_else(|| Envelope::new(RoundBatch::default()));
             mem::swap(&mut batch.rounds, &mut self.queues[partition].rounds);
             (batch.origin, batch.partition) = (self.shard, partition);
             self.visit(&mut batch, runner);
@@ -259,7 +259,7 @@ impl Parked {
     }
 
     /// Runs a batch in as few stays as it can, and leaves in it the rounds that did not get in.
-    fn visit(&mut self, batch: &mut Batch, runner: &mut Runner) {
+    fn visit(&mut self, batch: &mut RoundBatch, runner: &mut Runner) {
         let partition = batch.partition;
         let attempt = if self.queues[partition].batches_away > 0 { Attempt::Once } else { Attempt::Patient };
         while !batch.rounds.is_empty() && !self.must_wait(partition, &runner.visitor, false) {
@@ -272,7 +272,7 @@ impl Parked {
         }
     }
 
-    fn post(&mut self, mut batch: Letter<Batch>, Runner { visitor, cx, .. }: &mut Runner) {
+    fn post(&mut self, mut batch: Envelope<RoundBatch>, Runner { visitor, cx, .. }: &mut Runner) {
         let partition = batch.partition;
         if self.batches_away == 0 {
             self.retry_at = cx.now.micros + RETRY_MICROS;

@@ -3,7 +3,7 @@
 //! The round itself travels to the partition of its next request, so no request can overtake another,
 //! and its replies gather in order wherever it goes.
 
-use super::execute::{self, Executed, Origin};
+use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::steps::{Heat, StepExtras, Steps, Target};
 use crate::base::operation::{Key, Now, Op, Refusal, Refused};
@@ -14,7 +14,7 @@ use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Replies;
 use crate::store::flash_read::Read;
 
-pub type Partitions = crate::partition::Partitions<Batch>;
+pub type RoutedPartitions = crate::partition::Partitions<RoundBatch>;
 
 /// With more replies than this, a round copies no large value from a hot table.
 const COPIED_BYTES_MAX: usize = 128 << 10;
@@ -36,7 +36,7 @@ pub struct Round {
 
 /// Rounds whose next requests are for one partition, on their way through its channel and back.
 #[derive(Default)]
-pub struct Batch {
+pub struct RoundBatch {
     pub origin: usize,
     pub partition: usize,
     /// The later of the clocks of the two ends.
@@ -48,7 +48,7 @@ pub struct Batch {
     requests: usize,
 }
 
-impl Batch {
+impl RoundBatch {
     /// Runs the next requests of its rounds, for as long as the stay has `requests_left`.
     pub fn run(
         &mut self,
@@ -84,7 +84,7 @@ impl Round {
     /// `None` at the end of the round. The thread must be in no partition.
     pub fn run_locally(
         &mut self,
-        (hot_reads, partitions): (&mut HotReads, &Partitions),
+        (hot_reads, partitions): (&mut HotReads, &RoutedPartitions),
         cx: &mut Context,
         room: &mut ReplyBuffer,
     ) -> Option<usize> {
@@ -99,7 +99,7 @@ impl Round {
                 && let Some((rendered, pages)) = hot_reads.answer(
                     (partitions, target),
                     (request, extras.as_deref()),
-                    (Origin::Parked(&self.peer), cx),
+                    (RequestOrigin::Parked(&self.peer), cx),
                     (room, self.replies.len() < COPIED_BYTES_MAX),
                 )
             {
@@ -116,7 +116,7 @@ impl Round {
     /// Runs the next request and those that follow it in the same partition, and counts them.
     pub fn run_in(
         &mut self,
-        store: &mut Stay<Batch>,
+        store: &mut Stay<RoundBatch>,
         requests_max: usize,
         cx: &mut Context,
         room: &mut ReplyBuffer,
@@ -130,7 +130,13 @@ impl Round {
                 self.refuse_next();
             }
             let (request, extras) = self.steps.get(self.next, &[]);
-            match execute::in_store(store, cx, (request, extras), (hash, Origin::Parked(&self.peer)), room) {
+            match execute::in_store(
+                store,
+                cx,
+                (request, extras),
+                (hash, RequestOrigin::Parked(&self.peer)),
+                room,
+            ) {
                 Executed::Answered(len, body) => self.replies.push(&room[..len], body),
                 Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, hash)),
                 Executed::Blocked(read) => {

@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 use super::awaited::Awaited;
-use super::execute::{self, Executed, Origin};
+use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::parked::{Parked, Runner};
-use super::round::{Partitions, Round};
+use super::round::{Round, RoutedPartitions};
 use super::steps::{Heat, StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor, VisitorState};
 use crate::base::counters::Event;
@@ -64,7 +64,7 @@ impl Staged<'_> {
 
 pub struct Router {
     shard: usize,
-    partitions: Arc<Partitions>,
+    partitions: Arc<RoutedPartitions>,
     hasher: KeyHasher,
     always_forwards: bool,
     steps: Steps,
@@ -78,7 +78,7 @@ pub struct Router {
 }
 
 impl Router {
-    pub fn new(shard: usize, partitions: &Arc<Partitions>, pool: &Arc<Pool>, config: &Config) -> Self {
+    pub fn new(shard: usize, partitions: &Arc<RoutedPartitions>, pool: &Arc<Pool>, config: &Config) -> Self {
         Self {
             shard,
             partitions: Arc::clone(partitions),
@@ -88,7 +88,7 @@ impl Router {
             hot_reads: HotReads::new(),
             parked: Parked::new(
                 shard,
-                pool.budget.shards(),
+                pool.budget.partitions(),
                 config.always_forward,
                 VALUE_BYTES_MAX.min(pool.transit_share() / 16),
             ),
@@ -101,7 +101,7 @@ impl Router {
     #[inline(always)]
     fn target(&mut self, key: &[u8], is_read: bool, cx: &mut Context) -> Target {
         let hash = self.hasher.hash(key);
-        let number = self.hasher.shard(hash);
+        let number = self.hasher.partition(hash);
         cx.hot_keys.see(key, hash);
         let partition = self.partitions.get(number);
         let heat =
@@ -187,7 +187,7 @@ impl Router {
                 let target = steps.target(next);
                 let (partition, (request, extras)) = (target.partition.into(), steps.get(next, round.input));
                 let (key, origin) =
-                    (Key { bytes: request.key, hash: target.hash }, Origin::Own(round.connection));
+                    (Key { bytes: request.key, hash: target.hash }, RequestOrigin::Own(round.connection));
                 if target.is_answer() {
                     let len = execute::answer(extras, output.room());
                     output.commit(len, None);

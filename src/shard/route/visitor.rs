@@ -2,7 +2,7 @@
 
 use std::hint;
 
-use super::round::{Batch, Partitions};
+use super::round::{RoundBatch, RoutedPartitions};
 use crate::base::counters::Event;
 use crate::partition::Stay;
 use crate::shard::context::Context;
@@ -51,21 +51,21 @@ impl VisitorState {
 }
 
 pub struct Visitor<'a> {
-    partitions: &'a Partitions,
+    partitions: &'a RoutedPartitions,
     state: &'a mut VisitorState,
-    stay: Option<Stay<'a, Batch>>,
+    stay: Option<Stay<'a, RoundBatch>>,
     partition: usize,
     has_written: bool,
 }
 
 impl<'a> Visitor<'a> {
     #[inline(always)]
-    pub fn new(partitions: &'a Partitions, state: &'a mut VisitorState) -> Self {
+    pub fn new(partitions: &'a RoutedPartitions, state: &'a mut VisitorState) -> Self {
         Self { partitions, state, stay: None, partition: NOWHERE, has_written: false }
     }
 
     #[inline(always)]
-    pub fn partitions(&self) -> &'a Partitions {
+    pub fn partitions(&self) -> &'a RoutedPartitions {
         self.partitions
     }
 
@@ -115,7 +115,7 @@ impl<'a> Visitor<'a> {
     }
 
     #[inline(always)]
-    pub fn store(&mut self) -> &mut Stay<'a, Batch> {
+    pub fn store(&mut self) -> &mut Stay<'a, RoundBatch> {
         self.stay.as_mut().expect("it has entered a partition")
     }
 
@@ -136,7 +136,7 @@ impl<'a> Visitor<'a> {
         partition: usize,
         attempt: Attempt,
         cx: &mut Context,
-        work: impl FnOnce(&mut Stay<Batch>, &mut Context) -> T,
+        work: impl FnOnce(&mut Stay<RoundBatch>, &mut Context) -> T,
     ) -> Option<T> {
         self.enter(partition, attempt, cx).then(|| {
             self.synchronize(cx);
@@ -158,11 +158,11 @@ impl<'a> Visitor<'a> {
         }
         let has_chores = self.has_written && end_writes(&mut stay, &mut self.state.chores);
         preemption::point();
-        let duties = stay.release();
-        if duties.has_mail || duties.wakes_owner {
+        let pending = stay.release();
+        if pending.has_mail || pending.wakes_owner {
             hint::cold_path();
-            self.state.to_revisit.extend(duties.has_mail.then_some(self.partition));
-            cx.to_nudge.extend(duties.wakes_owner.then_some(self.partition));
+            self.state.to_revisit.extend(pending.has_mail.then_some(self.partition));
+            cx.to_nudge.extend(pending.wakes_owner.then_some(self.partition));
         }
         (self.partition, self.has_written) = (NOWHERE, false);
         preemption::point();
@@ -179,7 +179,7 @@ fn end_writes(store: &mut Store, chores: &mut Chores) -> bool {
 
 /// Runs a few of the requests in the channel. The rest wait for the next stay.
 #[cold]
-fn run_channel(partitions: &Partitions, stay: &mut Stay<Batch>, cx: &mut Context) {
+fn run_channel(partitions: &RoutedPartitions, stay: &mut Stay<RoundBatch>, cx: &mut Context) {
     let mut requests_left = STAY_REQUESTS_MAX;
     stay.read_mail(|stay, mut batch| {
         // A batch may be younger than this thread's reading of the clock.

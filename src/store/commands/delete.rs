@@ -4,7 +4,7 @@ use super::transaction::Transaction;
 use crate::base::counters::Event;
 use crate::base::operation::{Delete, Key, NEVER, Outcome, Refusal};
 use crate::store::log::record::{CLAIMED, Draft, STALE};
-use crate::store::mrc::Access;
+use crate::store::mrc::SampledAccess;
 
 pub fn delete(mut tx: Transaction, delete: &Delete, key: Key) -> Outcome<'static> {
     if delete.empty.is_some() {
@@ -37,7 +37,7 @@ pub fn delete(mut tx: Transaction, delete: &Delete, key: Key) -> Outcome<'static
         tx.items.amend(&found, header);
     } else {
         tx.items.remove(&found);
-        tx.sample(key.hash, |_| Access::Delete);
+        tx.sample(key.hash, |_| SampledAccess::Delete);
     }
     if !delete.invalidate {
         tx.counters.count_item(Event::DeleteHit, size);

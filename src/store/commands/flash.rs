@@ -6,7 +6,7 @@ use crate::base::holdings::Queue;
 use crate::base::operation::PAGE_BYTES;
 use crate::base::removals::Cause;
 use crate::store::access::list_removal;
-use crate::store::flash::{Locator, Purpose, Refusal, Victim};
+use crate::store::flash::{FlashRefusal, Locator, Purpose, Victim};
 use crate::store::flash_read::{Read, ReadFailure};
 use crate::store::items::Found;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, STALE};
@@ -23,7 +23,7 @@ fn find_stub(tx: &Transaction, read: &Read) -> Option<Found> {
 pub fn can_grow(tx: &mut Transaction, bytes: usize) -> bool {
     let makes_room = |tx: &Transaction| {
         let readiness = tx.items.flash().map(|flash| flash.readiness(Purpose::Spill, tx.now.micros));
-        matches!(readiness, Some(Ok(()) | Err(Refusal::Busy)))
+        matches!(readiness, Some(Ok(()) | Err(FlashRefusal::Busy)))
     };
     tx.can_afford(bytes) || makes_room(tx)
 }
@@ -128,7 +128,7 @@ pub fn rewrite(mut tx: Transaction, read: &Read) -> bool {
     let flash = tx.items.flash().expect("it has stubs");
     let append = || flash.append((old.len as usize, read.value()), Purpose::Rewrite, tx.now.micros);
     match (read.outcome() == Some(Ok(()))).then(append) {
-        Some(Err(refusal)) if refusal == Refusal::Busy || !flash.must_evict_for_room(tx.now.micros) => {
+        Some(Err(refusal)) if refusal == FlashRefusal::Busy || !flash.must_evict_for_room(tx.now.micros) => {
             return false;
         }
         // The next pass reads it again.

@@ -11,7 +11,7 @@ use crate::store::items::Found;
 use crate::store::log::record::{Draft, HEADER_BYTES};
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
-use crate::store::mrc::Access;
+use crate::store::mrc::SampledAccess;
 
 /// Appends or prepends. The parts give their pages to the result, unless a reply still refers to them.
 #[inline(never)]
@@ -85,7 +85,7 @@ pub fn join(
     let address = tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);
     tx.items.note_return(slice, key.hash, address);
     let size = (HEADER_BYTES + key.bytes.len() + value_len) as u32;
-    tx.sample(key.hash, |_| Access::Store { size, expiry: None });
+    tx.sample(key.hash, |_| SampledAccess::Store { size, expiry: None });
     tx.counters.count(Event::ItemStored);
     Outcome::Stored { cas: draft.cas, value_len: value_len as u32 }
 }

@@ -7,7 +7,7 @@ use crate::store::access::StoreAccess;
 use crate::store::items::{Found, Items};
 use crate::store::log::Address;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
-use crate::store::mrc::Access;
+use crate::store::mrc::SampledAccess;
 
 #[inline(always)]
 fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
@@ -17,16 +17,16 @@ fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
 
 /// Reads the header again, so that the caller's can stay in registers.
 #[cold]
-fn describe_hit(items: &Items, address: Address) -> Access {
+fn describe_hit(items: &Items, address: Address) -> SampledAccess {
     let found = items.at(0, address);
     let size = items.size(&found) + items.locator(&found).map_or(0, |locator| locator.len);
-    Access::Hit { size, expiry: found.header.expiry }
+    SampledAccess::Hit { size, expiry: found.header.expiry }
 }
 
 #[inline(always)]
 fn note_miss(tx: &mut Transaction, key: Key) {
     tx.note_miss(key);
-    tx.sample(key.hash, |_| Access::Miss);
+    tx.sample(key.hash, |_| SampledAccess::Miss);
 }
 
 #[inline(always)]
@@ -84,7 +84,7 @@ pub fn touch<'a>(mut tx: Transaction<'a>, ttl: Ttl, key: Key) -> Applied<'a> {
     let Some(found) = tx.find(key) else { return miss(tx, key, Event::TouchMiss) };
     let mut header = after_use(&mut tx, &found);
     header.expiry = ttl.expiry(tx.now);
-    tx.sample(key.hash, |_| Access::Touch { expiry: header.expiry });
+    tx.sample(key.hash, |_| SampledAccess::Touch { expiry: header.expiry });
     tx.items.amend(&found, header);
     let size = tx.items.size(&found);
     tx.counters.count_item(Event::TouchHit, size);
@@ -101,7 +101,7 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
     let mut header = if fetch.leave_no_trace { old } else { after_use(&mut tx, &found) };
     header.expiry = fetch.lifetime.touch.map_or(old.expiry, |ttl| ttl.expiry(tx.now));
     if fetch.lifetime.touch.is_some() {
-        tx.sample(key.hash, |_| Access::Touch { expiry: header.expiry });
+        tx.sample(key.hash, |_| SampledAccess::Touch { expiry: header.expiry });
     }
 
     let judged_expiry = if fetch.recache_after_touch { header.expiry } else { old.expiry };

@@ -12,7 +12,7 @@ use crate::store::housekeeping::Housekeeper;
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
-use crate::store::mrc::Access;
+use crate::store::mrc::SampledAccess;
 use crate::store::policy::Use;
 use crate::store::sampler::Sampler;
 
@@ -101,7 +101,7 @@ impl<'a> Transaction<'a> {
 
     /// Tells the miss-ratio curve of an access, if the key is in its sample.
     #[inline(always)]
-    pub fn sample(&mut self, hash: u64, access: impl FnOnce(&Items) -> Access) {
+    pub fn sample(&mut self, hash: u64, access: impl FnOnce(&Items) -> SampledAccess) {
         if self.sampler.wants(hash) {
             let StoreAccess { items, counters, now } = &mut self.context;
             let access = access(items);
@@ -136,7 +136,7 @@ impl<'a> Transaction<'a> {
     /// A key that is not there is no longer wanted.
     pub fn forget(&mut self, key: Key) {
         self.housekeeper.evictor_mut().forget(key.hash);
-        self.sample(key.hash, |_| Access::Delete);
+        self.sample(key.hash, |_| SampledAccess::Delete);
     }
 
     /// False if there is no memory for it, which only happens with evictions turned off.
@@ -145,7 +145,7 @@ impl<'a> Transaction<'a> {
         let size =
             (HEADER_BYTES + key.bytes.len() + draft.inline.len() + body.as_ref().map_or(0, Body::len)) as u32;
         let is_new = |&expiry: &u32| old.is_none_or(|old| old.header.expiry != expiry);
-        self.sample(key.hash, |_| Access::Store { size, expiry: Some(draft.expiry).filter(is_new) });
+        self.sample(key.hash, |_| SampledAccess::Store { size, expiry: Some(draft.expiry).filter(is_new) });
         if let (Some(old), None) = (old, &body) {
             // It keeps its place in the queue, so the write counts as a use.
             let state = draft.state | mark_state(self.note_use(old));

@@ -10,13 +10,13 @@ use super::layout::BLOCK_BYTES;
 use crate::sys::mapping::Mapping;
 
 /// Bytes for one write.
-pub struct Batch {
+pub struct WriteBatch {
     pub(super) address: u64,
     memory: Mapping,
     len: usize,
 }
 
-impl Batch {
+impl WriteBatch {
     /// Whole blocks, at an aligned address.
     pub fn bytes(&self) -> &[u8] {
         &self.memory.bytes()[..self.len.next_multiple_of(BLOCK_BYTES)]
@@ -34,9 +34,9 @@ impl Batch {
 
 pub struct Buffers {
     buffer_bytes: usize,
-    filling: Option<Batch>,
+    filling: Option<WriteBatch>,
     /// By device, oldest first. The first is being written.
-    queued: Vec<VecDeque<Arc<Batch>>>,
+    queued: Vec<VecDeque<Arc<WriteBatch>>>,
     spare: Vec<Mapping>,
 }
 
@@ -56,7 +56,7 @@ impl Buffers {
         let spare = self.spare.pop();
         let memory =
             spare.or_else(|| Mapping::try_new(len.next_multiple_of(BLOCK_BYTES).max(self.buffer_bytes)));
-        self.filling = memory.map(|memory| Batch { address, memory, len: 0 });
+        self.filling = memory.map(|memory| WriteBatch { address, memory, len: 0 });
         self.filling.is_some()
     }
 
@@ -70,14 +70,14 @@ impl Buffers {
     }
 
     /// Queues the batch that is being filled, if there is one.
-    pub fn end(&mut self, device: usize) -> Option<&Batch> {
+    pub fn end(&mut self, device: usize) -> Option<&WriteBatch> {
         let mut batch = self.filling.take()?;
         batch.memory.bytes_mut()[batch.len..batch.len.next_multiple_of(BLOCK_BYTES)].fill(0);
         self.queued[device].push_back(Arc::new(batch));
         self.queued[device].back().map(|batch| &**batch)
     }
 
-    pub fn first(&self, device: usize) -> Option<Arc<Batch>> {
+    pub fn first(&self, device: usize) -> Option<Arc<WriteBatch>> {
         self.queued[device].front().cloned()
     }
 

@@ -19,11 +19,11 @@ mod stubs;
 mod tier;
 mod tuning;
 
-pub use buffers::Batch;
+pub use buffers::WriteBatch;
 pub use device::HUNG_MICROS;
 pub use extents::Victim;
 pub use layout::{BLOCK_BYTES, Layout};
 pub use locator::Locator;
 pub use pinned::Pinned;
 pub use stubs::Stubs;
-pub use tier::{Flash, Purpose, Refusal};
+pub use tier::{Flash, FlashRefusal, Purpose};

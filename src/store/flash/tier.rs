@@ -12,13 +12,13 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, fence};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 
-use super::buffers::{Batch, Buffers};
+use super::buffers::{Buffers, WriteBatch};
 use super::device::Device;
 use super::extents::{Extents, PIN, Victim};
 use super::layout::{BLOCK_BYTES, Layout};
 use super::locator::Locator;
 use super::tuning::Tuning;
-use crate::base::flash::{ExtentStatus, Setting, Settings, Status};
+use crate::base::flash::{ExtentStatus, FlashStatus, Setting, Settings};
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// The buffers that may wait, divided among the devices. With half of them, writers are slowed.
@@ -44,7 +44,7 @@ pub enum Purpose {
 
 /// Why a value was not taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum FlashRefusal {
     /// Try again soon.
     Busy,
     /// It has been busy for too long, is full and may not evict, or has just failed a write.
@@ -61,7 +61,7 @@ struct OpenExtent {
     value_bytes: usize,
 }
 
-struct Log {
+struct ExtentLog {
     /// By device.
     open: Vec<Option<OpenExtent>>,
     /// That of the batch that is being filled.
@@ -78,7 +78,7 @@ pub struct Flash {
     pub tuning: Tuning,
     evicts: bool,
     extents: Extents,
-    log: Mutex<Log>,
+    log: Mutex<ExtentLog>,
     buffer_bytes: usize,
     devices: Box<[Device]>,
     /// For each device.
@@ -118,7 +118,7 @@ impl Flash {
             tuning: Tuning::new(settings),
             evicts,
             extents: Extents::new(&layout),
-            log: Mutex::new(Log {
+            log: Mutex::new(ExtentLog {
                 open: vec![None; devices],
                 device: 0,
                 buffers: Buffers::new(devices, buffer_bytes),
@@ -232,10 +232,14 @@ impl Flash {
     }
 
     /// Whether `append` would probably take a value now.
-    pub fn readiness(&self, purpose: Purpose, now_micros: u64) -> Result<(), Refusal> {
+    pub fn readiness(&self, purpose: Purpose, now_micros: u64) -> Result<(), FlashRefusal> {
         if self.are_all_resting(now_micros) {
             let has_given_up = now_micros.saturating_sub(self.failing_since.load(Relaxed)) > FAILED_MICROS;
-            Err(if has_given_up || self.is_closed.load(Relaxed) { Refusal::Failed } else { Refusal::Stalled })
+            Err(if has_given_up || self.is_closed.load(Relaxed) {
+                FlashRefusal::Failed
+            } else {
+                FlashRefusal::Stalled
+            })
         } else if self.are_queues_longer(self.queued_bytes_max, now_micros)
             || purpose == Purpose::Spill && !self.has_extent_for_spills(now_micros)
         {
@@ -251,11 +255,11 @@ impl Flash {
         self.free_count(now_micros) > 0 && !self.is_full() && (is_any_open() || may_open())
     }
 
-    fn refuse(&self, now_micros: u64) -> Refusal {
+    fn refuse(&self, now_micros: u64) -> FlashRefusal {
         if self.blocked_since.fetch_min(now_micros, Relaxed) == NOT_BLOCKED {
             self.wake_writers();
         }
-        if self.is_stalled(now_micros) { Refusal::Stalled } else { Refusal::Busy }
+        if self.is_stalled(now_micros) { FlashRefusal::Stalled } else { FlashRefusal::Busy }
     }
 
     fn is_stalled(&self, now_micros: u64) -> bool {
@@ -278,7 +282,7 @@ impl Flash {
     pub fn is_behind(&self, now_micros: u64) -> bool {
         (self.are_queues_longer(self.queued_bytes_max / 2, now_micros) || self.free_count(now_micros) == 0)
             && !self.are_all_resting(now_micros)
-            && self.refuse(now_micros) == Refusal::Busy
+            && self.refuse(now_micros) == FlashRefusal::Busy
     }
 
     /// Whether a rewrite that has stalled can go on only if its item is evicted, and may be.
@@ -292,16 +296,16 @@ impl Flash {
         (len, value): (usize, impl Iterator<Item = &'a [u8]>),
         purpose: Purpose,
         now_micros: u64,
-    ) -> Result<u64, Refusal> {
+    ) -> Result<u64, FlashRefusal> {
         self.readiness(purpose, now_micros)?;
-        let log = &mut *self.try_lock().ok_or(Refusal::Busy)?;
+        let log = &mut *self.try_lock().ok_or(FlashRefusal::Busy)?;
         self.catch_up_with_flushes(log, now_micros);
         if !(self.fits(log, log.device, len) && log.buffers.fits(len)) {
             self.end_batch(log, now_micros);
             let open =
                 self.find_room(log, len, purpose, now_micros).ok_or_else(|| self.refuse(now_micros))?;
             if !log.buffers.begin(self.layout.address(open.number, open.filled_bytes), len) {
-                return Err(Refusal::Stalled);
+                return Err(FlashRefusal::Stalled);
             }
         }
         log.buffers.push(value);
@@ -317,12 +321,18 @@ impl Flash {
         Ok(self.layout.address(number, filled_bytes))
     }
 
-    fn fits(&self, log: &Log, device: usize, len: usize) -> bool {
+    fn fits(&self, log: &ExtentLog, device: usize, len: usize) -> bool {
         log.open[device].is_some_and(|open| open.filled_bytes + len <= self.layout.extent_bytes())
     }
 
     /// Chooses the device for the next batch, and returns its open extent.
-    fn find_room(&self, log: &mut Log, len: usize, purpose: Purpose, now_micros: u64) -> Option<OpenExtent> {
+    fn find_room(
+        &self,
+        log: &mut ExtentLog,
+        len: usize,
+        purpose: Purpose,
+        now_micros: u64,
+    ) -> Option<OpenExtent> {
         if purpose == Purpose::Spill {
             self.last_spill_bytes.store(len, Relaxed);
             // Another shard has just taken the last, and now only rewrites are let in.
@@ -359,13 +369,13 @@ impl Flash {
         log.open[device]
     }
 
-    fn set_open(&self, log: &mut Log, device: usize, open: OpenExtent) {
+    fn set_open(&self, log: &mut ExtentLog, device: usize, open: OpenExtent) {
         self.devices[device].set_room_bytes((self.layout.extent_bytes() - open.filled_bytes).max(1));
         log.open[device] = Some(open);
     }
 
     /// No batch may be being filled for it.
-    fn close_extent(&self, log: &mut Log, device: usize) {
+    fn close_extent(&self, log: &mut ExtentLog, device: usize) {
         let Some(open) = log.open[device].take() else { return };
         self.devices[device].set_room_bytes(0);
         self.extents.close(open.number, open.value_bytes);
@@ -374,7 +384,7 @@ impl Flash {
     }
 
     /// Keeps the values from before a flush in extents of their own, so that a stop can erase them.
-    fn catch_up_with_flushes(&self, log: &mut Log, now_micros: u64) {
+    fn catch_up_with_flushes(&self, log: &mut ExtentLog, now_micros: u64) {
         let generation = self.generation.load(Relaxed);
         if log.generation != generation {
             self.end_batch(log, now_micros);
@@ -404,11 +414,11 @@ impl Flash {
     }
 
     /// Outlasts a holder that is copying a small value.
-    fn try_lock(&self) -> Option<MutexGuard<'_, Log>> {
+    fn try_lock(&self) -> Option<MutexGuard<'_, ExtentLog>> {
         (0..64).find_map(|_| self.log.try_lock().inspect_err(|_| std::hint::spin_loop()).ok())
     }
 
-    fn end_batch(&self, log: &mut Log, now_micros: u64) {
+    fn end_batch(&self, log: &mut ExtentLog, now_micros: u64) {
         let (device, Some(open)) = (log.device, log.open[log.device]) else { return };
         if let Some(batch) = log.buffers.end(device) {
             self.extents.hold(open.number, PIN);
@@ -521,14 +531,14 @@ impl Flash {
     }
 
     /// The next batch for a device, and its offset in the file. It stays the next until `finish_write`.
-    pub fn next_write(&self, device: usize) -> Option<(Arc<Batch>, u64)> {
+    pub fn next_write(&self, device: usize) -> Option<(Arc<WriteBatch>, u64)> {
         let batch = self.log.lock().expect(NO_PANIC).buffers.first(device)?;
         let (_, offset) = self.layout.place(batch.address);
         Some((batch, offset))
     }
 
     /// The values of a batch that failed are lost. Each is found out by its checksum.
-    pub fn finish_write(&self, batch: Arc<Batch>, has_failed: bool, now_micros: u64) {
+    pub fn finish_write(&self, batch: Arc<WriteBatch>, has_failed: bool, now_micros: u64) {
         let (extent, len, capacity) =
             (self.layout.extent_of(batch.address), batch.bytes().len(), batch.capacity());
         let device = self.layout.device_of(extent);
@@ -691,10 +701,10 @@ impl Flash {
         self.extents.statuses().map(|extent| extent.sequence).collect()
     }
 
-    pub fn status(&self, now_micros: u64) -> Status {
+    pub fn status(&self, now_micros: u64) -> FlashStatus {
         let (extents_opened, extents_freed) = self.extents.turnover();
         let queued_bytes: usize = self.devices.iter().map(Device::queued_bytes).sum();
-        Status {
+        FlashStatus {
             settings: self.tuning.all(),
             extent_bytes: self.layout.extent_bytes() as u64,
             extents: self.extents.statuses().collect(),

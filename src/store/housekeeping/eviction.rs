@@ -14,7 +14,7 @@ use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
 use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
-use crate::store::flash::Refusal;
+use crate::store::flash::FlashRefusal;
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{FETCHED, Header, ON_FLASH, PUBLISHED};
 use crate::store::log::{Address, Cursor, Log, Place, QueuedAt};
@@ -78,7 +78,7 @@ pub struct Evictor {
     /// Under `-M` it only moves values to flash.
     evicts: bool,
     victims: Option<Victims>,
-    reprieves: u32,
+    segments_kept: u32,
     /// When the items that left probation last had joined it.
     judged_micros: Option<u64>,
 }
@@ -91,7 +91,7 @@ impl Evictor {
             planner: Planner::default(),
             evicts,
             victims: None,
-            reprieves: 0,
+            segments_kept: 0,
             judged_micros: None,
         }
     }
@@ -210,13 +210,14 @@ impl Evictor {
         let first = |queue| log.first_arrival(queue).map(|arrival| arrival.micros);
         let next_queue = || self.next_queue(log, now_micros);
         // A promotion frees nothing, so the turn lasts until room has been made for it.
-        let is_unfinished = self.reprieves > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
+        let is_unfinished =
+            self.segments_kept > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
         // If a flood lies in other partitions alone, the room is theirs to make.
         let is_bystander = self.policy.is_flooded() && first(Queue::Probation).is_none();
         let judged = self.judged_micros.filter(|_| is_unfinished && !is_bystander);
         // Evicting a cold item frees little, so that comes last, and only where they are what fills RAM.
         let budget = &items.pool().budget;
-        let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.shards() / 4;
+        let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.partitions() / 4;
         let cold = || (self.evicts && is_cold_large()).then_some(now_micros);
         judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?)).or_else(cold)
     }
@@ -235,9 +236,9 @@ impl Evictor {
         cx.items.log_mut().close_older_than(self.policy.batch_span_max());
         let pool = cx.items.pool();
         if let Ok(mut balance) = pool.balance.try_lock() {
-            self.policy.consult(&mut balance, pool.budget.shards());
+            self.policy.consult(&mut balance, pool.budget.partitions());
         }
-        let (may_keep, now_micros) = (self.reprieves < KEPT_SEGMENTS_MAX, cx.now.micros);
+        let (may_keep, now_micros) = (self.segments_kept < KEPT_SEGMENTS_MAX, cx.now.micros);
         let plan =
             cx.items.flash().map(|flash| self.planner.plan(cx.items, flash, capacity, may_keep, now_micros));
         let due = self.next_queue(cx.items.log(), now_micros);
@@ -312,10 +313,10 @@ impl Evictor {
         victims.cursor = log.cursor(cursor.segment);
 
         let is_most = |part: usize| part * 8 > count * 7;
-        // An unused item joins the cold queue only once, so that is no reprieve.
-        let reprieved =
+        // An unused item joins the cold queue only once, so that is no reinsertion.
+        let reinserted =
             if queue == Queue::Cold { &bound_for[..] } else { &bound_for[..Queue::Cold as usize] };
-        self.reprieves = if is_most(reprieved.iter().sum()) { self.reprieves + 1 } else { 0 };
+        self.segments_kept = if is_most(reinserted.iter().sum()) { self.segments_kept + 1 } else { 0 };
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
@@ -370,10 +371,12 @@ impl Evictor {
         let size = cx.items.size(found);
         match spill::spill(cx, found) {
             Ok(()) => _ = self.policy.note_eviction(queue, size),
-            Err(Refusal::Stalled | Refusal::Failed) if self.evicts => self.evict_item(cx, found, queue),
+            Err(FlashRefusal::Stalled | FlashRefusal::Failed) if self.evicts => {
+                self.evict_item(cx, found, queue)
+            }
             Err(_) => return false,
         }
-        self.reprieves = 0;
+        self.segments_kept = 0;
         true
     }
 
@@ -382,7 +385,7 @@ impl Evictor {
         let (pool, live) = (items.pool(), items.log().live_bytes());
         // The system may give less than the limit.
         let memory = pool.budget.limit().min(pool.budget.used() + pool.budget.reserve());
-        let part = memory.saturating_sub(pool.slack_bytes()) / pool.budget.shards();
+        let part = memory.saturating_sub(pool.slack_bytes()) / pool.budget.partitions();
         let taken = live + items.log().garbage_bytes() + items.index().resident() + self.resident();
         (part as f64 * (live as f64 / taken as f64).max(0.5)) as u64
     }

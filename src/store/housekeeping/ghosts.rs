@@ -21,7 +21,7 @@ pub struct Ghosts {
     wanted_buckets: usize,
 }
 
-/// Mixed, because the keys of one shard agree in some of the high bits.
+/// Mixed, because the keys of one partition agree in some of the high bits.
 #[inline]
 fn fingerprint(hash: u64) -> u64 {
     (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - FINGERPRINT_BITS)).max(1)

@@ -12,7 +12,7 @@ use crate::base::holdings::Queue;
 use crate::base::operation::Key;
 use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
-use crate::store::flash::{Flash, Locator, Pinned, Purpose, Refusal};
+use crate::store::flash::{Flash, FlashRefusal, Locator, Pinned, Purpose};
 use crate::store::items::{Found, Items};
 use crate::store::log::Place;
 use crate::store::log::record::HEADER_BYTES;
@@ -51,10 +51,10 @@ impl Planner {
         let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
         let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
         let fixed = cold.max(live - self.movable_bytes(items, flash));
-        let is_crowded = readiness == Err(Refusal::Failed) || fixed > capacity - capacity / LEAST_PART;
+        let is_crowded = readiness == Err(FlashRefusal::Failed) || fixed > capacity - capacity / LEAST_PART;
         if cold == live || is_crowded && cold > capacity / LEAST_PART {
             Plan::EvictCold
-        } else if readiness == Err(Refusal::Busy) {
+        } else if readiness == Err(FlashRefusal::Busy) {
             Plan::Wait
         } else {
             Plan::Judge(SpillTargets { flash: readiness.is_ok(), cold: may_keep && !is_crowded })
@@ -84,7 +84,7 @@ impl Planner {
 /// Whether flash takes values now or soon.
 pub fn is_open(items: &Items, now_micros: u64) -> bool {
     let readiness = items.flash().map(|flash| flash.readiness(Purpose::Spill, now_micros));
-    matches!(readiness, Some(Ok(()) | Err(Refusal::Busy)))
+    matches!(readiness, Some(Ok(()) | Err(FlashRefusal::Busy)))
 }
 
 /// Whether the item's value is in RAM and belongs on flash.
@@ -95,7 +95,7 @@ pub fn is_movable(items: &Items, found: &Found) -> bool {
 }
 
 /// Moves the value of an item that `is_movable`.
-pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Refusal> {
+pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), FlashRefusal> {
     let (flash, (item, body)) = (cx.items.flash().expect("the item is movable"), cx.items.view(found));
     let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
     let len = item.value_len;

@@ -46,17 +46,17 @@ impl Entry {
 }
 
 /// Hands out its slot once. A table that outgrows it, through very bad luck, moves to the heap.
-pub struct Slot {
+pub struct TableSpace {
     start: NonNull<u8>,
     taken: Cell<bool>,
 }
 
 // SAFETY: the memory at `start` belongs to this slot alone, and to no thread in particular.
-unsafe impl Send for Slot {}
+unsafe impl Send for TableSpace {}
 
 // SAFETY: the slot is `SLOT_BYTES` of mapped memory, aligned to `SLOT_ALIGN`, that `Tables` gives to
 // this allocator alone and keeps until the table is dropped. `taken` hands it out at most once.
-unsafe impl Allocator for Slot {
+unsafe impl Allocator for TableSpace {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
         if layout.size() <= SLOT_BYTES && layout.align() <= SLOT_ALIGN && !self.taken.replace(true) {
             return Ok(NonNull::slice_from_raw_parts(self.start, layout.size()));
@@ -73,17 +73,17 @@ unsafe impl Allocator for Slot {
 }
 
 /// A copy can free what the original has handed out, but only the original hands out the slot.
-impl Clone for Slot {
+impl Clone for TableSpace {
     fn clone(&self) -> Self {
         Self { start: self.start, taken: Cell::new(true) }
     }
 }
 
-pub type Table = HashTable<Entry, Slot>;
+pub type Table = HashTable<Entry, TableSpace>;
 
 /// An empty table outside any arena.
 pub fn on_heap() -> Table {
-    HashTable::with_capacity_in(CAPACITY, Slot { start: NonNull::dangling(), taken: Cell::new(true) })
+    HashTable::with_capacity_in(CAPACITY, TableSpace { start: NonNull::dangling(), taken: Cell::new(true) })
 }
 
 /// A stack of tables. None is lent mutably, so none can be moved away from its arena.
@@ -174,7 +174,7 @@ impl Tables {
     pub fn push(&mut self) {
         self.reserve();
         let offset = slot_offset(self.tables.len());
-        let slot = Slot { start: self.arena.pointer(offset), taken: Cell::new(false) };
+        let slot = TableSpace { start: self.arena.pointer(offset), taken: Cell::new(false) };
         self.tables.push(HashTable::with_capacity_in(CAPACITY, slot));
     }
 

@@ -82,7 +82,7 @@ impl Frames {
         std::iter::from_fn(|| self.holes.pop()).find(|&frame| (frame as usize) < frames)
     }
 
-    pub fn house(&mut self, segment: u32) {
+    pub fn assign(&mut self, segment: u32) {
         let frame = match self.pop_hole() {
             Some(hole) => {
                 self.vacant -= 1;
@@ -118,14 +118,14 @@ impl Frames {
     /// Gives a slice of the spare memory beyond `keep` frames back to the system.
     pub fn trim(&mut self, keep: usize, scratch: &mut Vec<u8>) {
         for _ in 0..self.vacant.saturating_sub(keep).min(TRIMMED_FRAMES_MIN) {
-            let tenant = self.tenant_of.pop().expect("a vacant frame implies a frame");
-            if tenant == VACANT {
+            let occupant = self.tenant_of.pop().expect("a vacant frame implies a frame");
+            if occupant == VACANT {
                 self.vacant -= 1;
             } else {
                 scratch.clear();
-                scratch.extend_from_slice(&self.bytes(tenant, 0)[..self.frame_bytes]);
-                self.house(tenant);
-                self.bytes_mut(tenant, 0)[..scratch.len()].copy_from_slice(scratch);
+                scratch.extend_from_slice(&self.bytes(occupant, 0)[..self.frame_bytes]);
+                self.assign(occupant);
+                self.bytes_mut(occupant, 0)[..scratch.len()].copy_from_slice(scratch);
                 break;
             }
         }

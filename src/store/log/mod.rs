@@ -15,7 +15,7 @@ use super::memory::pool::Pool;
 use super::policy::Position;
 use crate::base::holdings::Queue;
 
-/// A segment number above a 16-bit offset. Forty bits in all, so a shard can hold a terabyte.
+/// A segment number above a 16-bit offset. Forty bits in all, so a partition can hold a terabyte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address(pub u64);
 
@@ -311,9 +311,9 @@ impl Log {
             self.segments.push(segment);
             self.segments.len() as u32 - 1
         });
-        assert!(number < 1 << 24, "a shard holds at most 2^24 segments; use more shards");
+        assert!(number < 1 << 24, "a partition holds at most 2^24 segments; use more shards");
         self.segments[number as usize] = segment;
-        self.frames.house(number);
+        self.frames.assign(number);
         self.frames.grow_ahead();
         self.link_after(older, number);
         number

@@ -1,4 +1,4 @@
-//! The one limit that all shards draw from, and whose turn it is to free memory.
+//! The one limit that all partitions draw from, and whose turn it is to free memory.
 //!
 //! ```text
 //! 0 ............ soft ...... limit ...... limit + overdraft
@@ -12,14 +12,14 @@ use crossbeam_utils::CachePadded;
 
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-/// What a shard has to offer. Lower goes first; between the two ends it is the time at which the
-/// shard's oldest item on probation was stored.
+/// What a partition has to offer. Lower goes first; between the two ends it is the time at which the
+/// partition's oldest item on probation was stored.
 pub type ReclaimRank = u64;
 /// It can free memory without evicting: garbage, expired items or slack.
 pub const HAS_WASTE: ReclaimRank = 0;
 pub const HAS_NOTHING: ReclaimRank = u64::MAX;
 
-const RESERVE_BYTES_PER_SHARD: usize = 512 << 10;
+const RESERVE_BYTES_PER_PARTITION: usize = 512 << 10;
 
 pub struct Budget {
     used: CachePadded<AtomicUsize>,
@@ -28,24 +28,24 @@ pub struct Budget {
     ceiling: AtomicUsize,
     /// What the shards' page caches hold on average. It is counted as used, and is a part of the reserve.
     credit: AtomicUsize,
-    wasteful_shards: CachePadded<AtomicUsize>,
+    wasteful_partitions: CachePadded<AtomicUsize>,
     /// Each is written only from within its partition.
     standings: Box<[CachePadded<AtomicU64>]>,
 }
 
 impl Budget {
-    pub fn new(limit: usize, shards: usize) -> Self {
+    pub fn new(limit: usize, partitions: usize) -> Self {
         Self {
             used: CachePadded::new(AtomicUsize::new(0)),
             limit: AtomicUsize::new(limit),
             ceiling: AtomicUsize::new(limit),
             credit: AtomicUsize::new(0),
-            wasteful_shards: CachePadded::new(AtomicUsize::new(0)),
-            standings: (0..shards).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
+            wasteful_partitions: CachePadded::new(AtomicUsize::new(0)),
+            standings: (0..partitions).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
         }
     }
 
-    pub fn shards(&self) -> usize {
+    pub fn partitions(&self) -> usize {
         self.standings.len()
     }
 
@@ -86,13 +86,13 @@ impl Budget {
         self.ceiling.load(Relaxed).max(self.limit())
     }
 
-    /// Kept free, so that writes need not wait while another shard frees memory.
+    /// Kept free, so that writes need not wait while another partition frees memory.
     pub fn reserve(&self) -> usize {
         self.reserve_of(self.limit())
     }
 
     pub fn reserve_of(&self, limit: usize) -> usize {
-        (limit / 64).min(self.shards() * RESERVE_BYTES_PER_SHARD)
+        (limit / 64).min(self.partitions() * RESERVE_BYTES_PER_PARTITION)
     }
 
     pub fn has_room(&self, bytes: usize) -> bool {
@@ -101,7 +101,7 @@ impl Budget {
 
     /// The credit that a shard may have. Twice that for each still fits in the reserve.
     pub fn credit_each(&self) -> usize {
-        self.reserve() / self.shards() / 2
+        self.reserve() / self.partitions() / 2
     }
 
     pub fn grant_credit(&self, bytes: usize) {
@@ -116,18 +116,18 @@ impl Budget {
         self.used() > self.ceiling() + self.reserve()
     }
 
-    /// Replaces `old`, which must be what this shard published last.
-    pub fn publish(&self, shard: usize, old: ReclaimRank, new: ReclaimRank) {
-        self.standings[shard].store(new, Relaxed);
+    /// Replaces `old`, which must be what this partition published last.
+    pub fn publish(&self, partition: usize, old: ReclaimRank, new: ReclaimRank) {
+        self.standings[partition].store(new, Relaxed);
         match (old == HAS_WASTE, new == HAS_WASTE) {
-            (false, true) => _ = self.wasteful_shards.fetch_add(1, Relaxed),
-            (true, false) => _ = self.wasteful_shards.fetch_sub(1, Relaxed),
+            (false, true) => _ = self.wasteful_partitions.fetch_add(1, Relaxed),
+            (true, false) => _ = self.wasteful_partitions.fetch_sub(1, Relaxed),
             _ => {}
         }
     }
 
     pub fn has_waste(&self) -> bool {
-        self.wasteful_shards.load(Relaxed) > 0
+        self.wasteful_partitions.load(Relaxed) > 0
     }
 
     pub fn can_any_free_memory(&self) -> bool {

@@ -9,9 +9,9 @@ const SLICE_BODIES: usize = 256;
 
 /// The lock is only ever tried.
 #[derive(Clone)]
-pub struct FlushedMemory(Arc<Mutex<Parts>>);
+pub struct FlushedMemory(Arc<Mutex<RetiredParts>>);
 
-struct Parts {
+struct RetiredParts {
     arenas: Vec<Arena>,
     bodies: Box<dyn ExactSizeIterator<Item = Arc<Body>> + Send>,
 }
@@ -21,7 +21,7 @@ impl FlushedMemory {
         arenas: Vec<Arena>,
         bodies: impl ExactSizeIterator<Item = Arc<Body>> + Send + 'static,
     ) -> Self {
-        Self(Arc::new(Mutex::new(Parts { arenas, bodies: Box::new(bodies) })))
+        Self(Arc::new(Mutex::new(RetiredParts { arenas, bodies: Box::new(bodies) })))
     }
 
     /// Does nothing if another thread is at it.

@@ -1,4 +1,4 @@
-//! The hash of keys, which also picks their shard.
+//! The hash of keys, which also picks their partition.
 
 use std::hash::Hasher;
 
@@ -9,21 +9,25 @@ use foldhash::quality::FoldHasher;
 ///
 /// ```text
 ///  63     57 56          36 35          12 11       0
-/// | tag     | shard        | index table  | bucket   |
+/// | tag     | partition        | index table  | bucket   |
 /// ```
 #[derive(Clone)]
 pub struct KeyHasher {
     start: u64,
     /// With foldhash's public constants, a client could zero a factor and so cancel `start`.
     constants: SharedSeed,
-    shards: u64,
+    partitions: u64,
 }
 
 impl KeyHasher {
-    /// `seed` must be secret, or a client could aim its keys at one shard and one table.
-    pub fn new(seed: u64, shards: usize) -> Self {
+    /// `seed` must be secret, or a client could aim its keys at one partition and one table.
+    pub fn new(seed: u64, partitions: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        Self { start: random.u64(..), constants: SharedSeed::from_u64(random.u64(..)), shards: shards as u64 }
+        Self {
+            start: random.u64(..),
+            constants: SharedSeed::from_u64(random.u64(..)),
+            partitions: partitions as u64,
+        }
     }
 
     #[inline]
@@ -34,7 +38,7 @@ impl KeyHasher {
     }
 
     #[inline]
-    pub fn shard(&self, hash: u64) -> usize {
-        ((((hash >> 36) & 0x1f_ffff) * self.shards) >> 21) as usize
+    pub fn partition(&self, hash: u64) -> usize {
+        ((((hash >> 36) & 0x1f_ffff) * self.partitions) >> 21) as usize
     }
 }

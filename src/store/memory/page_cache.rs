@@ -17,11 +17,11 @@ pub struct PageCache {
     pool: Arc<Pool>,
     shard: usize,
     /// Only ever tried. Whoever finds it taken deals with the pool.
-    stock: CachePadded<Mutex<Stock>>,
+    free: CachePadded<Mutex<FreeList>>,
 }
 
 #[derive(Default)]
-struct Stock {
+struct FreeList {
     /// The next to be taken is last.
     pages: Vec<Page>,
     /// How many bodies' overhead is paid for.
@@ -32,7 +32,7 @@ struct Stock {
 
 impl PageCache {
     pub fn new(pool: &Arc<Pool>, shard: usize) -> Arc<Self> {
-        Arc::new(Self { pool: Arc::clone(pool), shard, stock: CachePadded::default() })
+        Arc::new(Self { pool: Arc::clone(pool), shard, free: CachePadded::default() })
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -45,66 +45,66 @@ impl PageCache {
 
     /// Pays for a body that will have `pages`. False if that is too many for it.
     pub(super) fn start_body(&self, pages: usize) -> bool {
-        let (Ok(mut stock), budget) = (self.stock.try_lock(), &self.pool.budget) else { return false };
-        if stock.bundle_pages == 0 && pages * PAGE_COST_BYTES <= budget.credit_each() {
-            stock.bundle_pages = budget.credit_each() / PAGE_COST_BYTES;
-            budget.grant_credit(stock.bundle_pages * PAGE_COST_BYTES);
+        let (Ok(mut free), budget) = (self.free.try_lock(), &self.pool.budget) else { return false };
+        if free.bundle_pages == 0 && pages * PAGE_COST_BYTES <= budget.credit_each() {
+            free.bundle_pages = budget.credit_each() / PAGE_COST_BYTES;
+            budget.grant_credit(free.bundle_pages * PAGE_COST_BYTES);
         }
-        if pages > stock.bundle_pages || stock.bundle_pages == 0 {
+        if pages > free.bundle_pages || free.bundle_pages == 0 {
             return false;
         }
-        if stock.bodies == 0 {
+        if free.bodies == 0 {
             budget.charge(BUNDLE_BODIES * BODY_OVERHEAD_BYTES);
-            stock.bodies = BUNDLE_BODIES;
+            free.bodies = BUNDLE_BODIES;
         }
-        stock.bodies -= 1;
+        free.bodies -= 1;
         true
     }
 
     /// Appends `count` pages that have been charged, or else none.
     pub(super) fn take(&self, count: usize, into: &mut Vec<Page>) -> bool {
-        let Some(mut stock) = self.stock.try_lock().ok().filter(|stock| count <= stock.bundle_pages) else {
+        let Some(mut free) = self.free.try_lock().ok().filter(|free| count <= free.bundle_pages) else {
             return false;
         };
-        if stock.pages.len() < count {
-            let (more, mut bundle) = (stock.bundle_pages + count - stock.pages.len(), Vec::new());
+        if free.pages.len() < count {
+            let (more, mut bundle) = (free.bundle_pages + count - free.pages.len(), Vec::new());
             if !self.pool.try_take_pages(more, &mut bundle) {
                 return false;
             }
-            stock.pages.splice(..0, bundle.into_iter().rev());
+            free.pages.splice(..0, bundle.into_iter().rev());
         }
-        let kept = stock.pages.len() - count;
-        into.extend(stock.pages.drain(kept..).rev());
+        let kept = free.pages.len() - count;
+        into.extend(free.pages.drain(kept..).rev());
         true
     }
 
     /// Takes the pages of a body that has gone, and its charge. False if it leaves them.
     pub(super) fn end_body(&self, pages: &mut Vec<Page>) -> bool {
-        let Some(mut stock) = self.stock.try_lock().ok().filter(|stock| stock.bundle_pages > 0) else {
+        let Some(mut free) = self.free.try_lock().ok().filter(|free| free.bundle_pages > 0) else {
             return false;
         };
-        stock.pages.extend(pages.drain(..).rev());
-        stock.bodies += 1;
-        if stock.pages.len() > 2 * stock.bundle_pages || stock.bodies > 4 * BUNDLE_BODIES {
-            let kept_pages = stock.bundle_pages;
-            self.give_back(&mut stock, kept_pages, BUNDLE_BODIES);
+        free.pages.extend(pages.drain(..).rev());
+        free.bodies += 1;
+        if free.pages.len() > 2 * free.bundle_pages || free.bodies > 4 * BUNDLE_BODIES {
+            let kept_pages = free.bundle_pages;
+            self.give_back(&mut free, kept_pages, BUNDLE_BODIES);
         }
         true
     }
 
     /// The pages that stay are those that were used last, and may be in a processor's cache.
-    fn give_back(&self, stock: &mut Stock, kept_pages: usize, kept_bodies: usize) {
+    fn give_back(&self, free: &mut FreeList, kept_pages: usize, kept_bodies: usize) {
         let (pages, bodies) =
-            (stock.pages.len().saturating_sub(kept_pages), stock.bodies.saturating_sub(kept_bodies));
-        stock.bodies -= bodies;
-        self.pool.give_back_pages(stock.pages.drain(..pages).rev().collect(), bodies * BODY_OVERHEAD_BYTES);
+            (free.pages.len().saturating_sub(kept_pages), free.bodies.saturating_sub(kept_bodies));
+        free.bodies -= bodies;
+        self.pool.give_back_pages(free.pages.drain(..pages).rev().collect(), bodies * BODY_OVERHEAD_BYTES);
     }
 
     /// Gives all back to the pool, and takes nothing until it is next used. Call it once a second.
     pub fn empty(&self) {
-        if let Some(mut stock) = self.stock.try_lock().ok().filter(|stock| stock.bundle_pages > 0) {
-            self.give_back(&mut stock, 0, 0);
-            self.pool.budget.end_credit(std::mem::take(&mut stock.bundle_pages) * PAGE_COST_BYTES);
+        if let Some(mut free) = self.free.try_lock().ok().filter(|free| free.bundle_pages > 0) {
+            self.give_back(&mut free, 0, 0);
+            self.pool.budget.end_credit(std::mem::take(&mut free.bundle_pages) * PAGE_COST_BYTES);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! All that the shards' stores have in common.
+//! All that the partitions' stores have in common.
 
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
@@ -56,9 +56,9 @@ pub struct Pool {
     shortage_warning: Once,
 }
 
-/// A shard keeps up to ten segments open or spare, which must stay a small part of its memory.
-fn segment_bytes(shard_bytes: usize) -> usize {
-    (shard_bytes / 128).next_power_of_two().clamp(8 << 10, 64 << 10)
+/// A partition keeps up to ten segments open or spare, which must stay a small part of its memory.
+fn segment_bytes(partition_bytes: usize) -> usize {
+    (partition_bytes / 128).next_power_of_two().clamp(8 << 10, 64 << 10)
 }
 
 impl Pool {
@@ -101,18 +101,18 @@ impl Pool {
 
     /// What a shard may have in transit before it counts where all shards see it.
     pub fn own_transit_bytes_max(&self) -> usize {
-        OWN_TRANSIT_BYTES_MAX.min(self.transit_share() / OWN_TRANSIT_SHARE / self.budget.shards())
+        OWN_TRANSIT_BYTES_MAX.min(self.transit_share() / OWN_TRANSIT_SHARE / self.budget.partitions())
     }
 
     /// The most that a full cache keeps empty: the reserve, and segments that are open or spare.
     pub fn slack_bytes(&self) -> usize {
-        self.budget.reserve() + self.budget.shards() * 10 * self.segment_bytes
+        self.budget.reserve() + self.budget.partitions() * 10 * self.segment_bytes
     }
 
     /// Whether `bytes` more can be stored without any eviction, if values can move to flash for them.
     pub fn has_free_room(&self, bytes: usize) -> bool {
         self.flash().is_some_and(|flash| !flash.is_full())
-            || self.budget.has_room(bytes + self.budget.shards() * 2 * self.segment_bytes)
+            || self.budget.has_room(bytes + self.budget.partitions() * 2 * self.segment_bytes)
             || self.budget.has_waste()
     }
 
@@ -120,9 +120,9 @@ impl Pool {
     pub(in crate::store) fn capacity(&self, limit: usize, item_bytes: usize) -> usize {
         /// A place in the index, and a ghost.
         const ITEM_OVERHEAD_BYTES: f64 = 13.0;
-        let (shards, item_bytes) = (self.budget.shards(), item_bytes as f64);
+        let (shards, item_bytes) = (self.budget.partitions(), item_bytes as f64);
         let segment_bytes = segment_bytes(limit / shards);
-        // Spare and open segments, and the part of the index that even an empty shard has.
+        // Spare and open segments, and the part of the index that even an empty partition has.
         let slack = self.budget.reserve_of(limit) + shards * (4 * segment_bytes + (16 << 10));
         // Half a record is lost at the end of each segment.
         let inline = item_bytes.min(PAGE_BYTES as f64);
@@ -153,7 +153,7 @@ impl Pool {
 
     /// Call it before the shards start. The error says which limit is too low for them, and by how much.
     pub fn check_system_limits(&self) -> Result<(), String> {
-        let shards = self.budget.shards();
+        let shards = self.budget.partitions();
         let writable = self.headroom_bytes() + shards * SHARD_START_BYTES;
         let address = writable + shards * (FIRST_REGIONS_PER_SHARD + SPARE_REGIONS_PER_SHARD) * REGION_BYTES;
         for (flag, needed, left) in
@@ -183,11 +183,11 @@ impl Pool {
     }
 
     pub(super) fn has_address_space(&self, bytes: usize) -> bool {
-        address_bytes_left() >= bytes + self.budget.shards() * SPARE_REGIONS_PER_SHARD * REGION_BYTES
+        address_bytes_left() >= bytes + self.budget.partitions() * SPARE_REGIONS_PER_SHARD * REGION_BYTES
     }
 
     fn headroom_bytes(&self) -> usize {
-        HEADROOM_BYTES + self.budget.shards() * HEADROOM_BYTES_PER_SHARD
+        HEADROOM_BYTES + self.budget.partitions() * HEADROOM_BYTES_PER_SHARD
     }
 
     pub(super) fn warn_of_shortage(&self) {

@@ -9,7 +9,7 @@ use crate::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 /// Lets one transfer grow beyond the share. Without that, half-finished ones could fill the share and
 /// all wait for each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
+pub enum Permit {
     /// For any transfer, so that none starves.
     Any,
     /// For a client that has been answered before, so that it need not wait for a crowd of strangers.
@@ -24,7 +24,7 @@ pub struct Transit {
     /// The part of both that is values read from flash.
     from_flash: AtomicUsize,
     waiting: AtomicUsize,
-    passes: [AtomicBool; 2],
+    permits: [AtomicBool; 2],
     /// By shard, a few bytes more. No decision takes them into account, so no other shard reads them.
     own: Box<[CachePadded<AtomicUsize>]>,
 }
@@ -72,12 +72,12 @@ impl Transit {
         self.held.fetch_sub(bytes, Relaxed);
     }
 
-    pub fn try_take_pass(&self, pass: Pass) -> bool {
-        !self.passes[pass as usize].swap(true, Relaxed)
+    pub fn try_take_permit(&self, permit: Permit) -> bool {
+        !self.permits[permit as usize].swap(true, Relaxed)
     }
 
-    pub fn give_back_pass(&self, pass: Pass) {
-        self.passes[pass as usize].store(false, Relaxed);
+    pub fn give_back_permit(&self, permit: Permit) {
+        self.permits[permit as usize].store(false, Relaxed);
     }
 
     pub fn add_orphan(&self, bytes: usize) {

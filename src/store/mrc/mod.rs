@@ -14,8 +14,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crossbeam_queue::ArrayQueue;
 
-pub use self::simulation::{Access, Sample};
-use self::simulation::{REAL, Simulation, Tally};
+use self::simulation::{MissTally, REAL, Simulation};
+pub use self::simulation::{Sample, SampledAccess};
 use crate::base::curve::{Curve, POINTS};
 
 /// The simulation takes one part in this many of the limit, within the bounds below.
@@ -64,7 +64,7 @@ pub struct Estimator {
 
 struct EstimatorState {
     simulation: Simulation,
-    tally: Tally,
+    tally: MissTally,
     rate: f64,
     reads: f64,
     misses: f64,
@@ -84,7 +84,7 @@ impl Estimator {
         let slots = (limit / MEMORY_PART / Simulation::SLOT_BYTES).clamp(SLOTS_MIN, SLOTS_MAX);
         let state = EstimatorState {
             simulation: Simulation::new(slots),
-            tally: Tally::default(),
+            tally: MissTally::default(),
             rate: 1.0,
             reads: 0.0,
             misses: 0.0,

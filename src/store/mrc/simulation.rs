@@ -17,7 +17,7 @@ const VACANT: u64 = u64::MAX;
 
 /// What the real cache did with a request.
 #[derive(Clone, Copy)]
-pub enum Access {
+pub enum SampledAccess {
     Hit {
         size: u32,
         expiry: u32,
@@ -41,7 +41,7 @@ pub struct Sample {
     pub rank: u64,
     /// The low bits of its time.
     pub micros: u32,
-    pub access: Access,
+    pub access: SampledAccess,
 }
 
 /// How the client treats a key.
@@ -60,7 +60,7 @@ struct KeyHistory {
 
 /// Of sampled keys. The owner lets these fade.
 #[derive(Default)]
-pub struct Tally {
+pub struct MissTally {
     pub reads: f64,
     pub misses: [f64; POINTS],
     /// Keys that the real cache missed, and those of them that were then stored.
@@ -68,7 +68,7 @@ pub struct Tally {
     refills: f64,
 }
 
-impl Tally {
+impl MissTally {
     pub fn fade(&mut self, factor: f64) {
         let sums = [&mut self.reads, &mut self.wanted, &mut self.refills];
         sums.into_iter().chain(&mut self.misses).for_each(|sum| *sum *= factor);
@@ -155,16 +155,16 @@ impl Simulation {
         slot
     }
 
-    pub fn play(&mut self, Sample { rank, micros, access }: Sample, now: u32, tally: &mut Tally) {
+    pub fn play(&mut self, Sample { rank, micros, access }: Sample, now: u32, tally: &mut MissTally) {
         let slot = self.slot_of(rank);
         let habit = &mut self.habits[slot];
         let idle_micros = micros.wrapping_sub(mem::replace(&mut habit.micros, micros));
         let is_burst = idle_micros < 1_000_000;
-        if idle_micros >= REFILL_MICROS_MIN || matches!(access, Access::Store { .. }) {
+        if idle_micros >= REFILL_MICROS_MIN || matches!(access, SampledAccess::Store { .. }) {
             habit.missed_in = 0;
         }
         match access {
-            Access::Hit { size, expiry } => {
+            SampledAccess::Hit { size, expiry } => {
                 // It was stored before it was sampled, and a larger cache would have kept it too.
                 if self.sizes[slot] == 0 {
                     self.sizes[slot] = size;
@@ -174,12 +174,12 @@ impl Simulation {
                 let refills = self.habits[slot].was_refilled || 2.0 * tally.refills >= tally.wanted;
                 self.read(slot, is_burst, refills.then(|| self.expiry_from(slot, now)), tally);
             }
-            Access::Miss => {
+            SampledAccess::Miss => {
                 tally.wanted += f64::from(!self.habits[slot].is_wanted);
                 self.habits[slot].is_wanted = true;
                 self.read(slot, is_burst, None, tally);
             }
-            Access::Store { size, expiry } => {
+            SampledAccess::Store { size, expiry } => {
                 expiry.inspect(|&expiry| self.note_expiry(slot, expiry, now));
                 let is_refill = mem::take(&mut self.habits[slot].is_wanted);
                 self.habits[slot].was_refilled |= is_refill;
@@ -197,16 +197,16 @@ impl Simulation {
                     }
                 }
             }
-            Access::Touch { expiry } => {
+            SampledAccess::Touch { expiry } => {
                 self.note_expiry(slot, expiry, now);
                 self.miniatures.iter_mut().for_each(|miniature| miniature.set_expiry(slot, expiry));
             }
-            Access::Delete => self.vacate(slot),
+            SampledAccess::Delete => self.vacate(slot),
         }
     }
 
     /// With a `refill_expiry`, a miniature that misses stores the item, as the client would have.
-    fn read(&mut self, slot: usize, is_burst: bool, refill_expiry: Option<u32>, tally: &mut Tally) {
+    fn read(&mut self, slot: usize, is_burst: bool, refill_expiry: Option<u32>, tally: &mut MissTally) {
         tally.reads += 1.0;
         let missed_in = &mut self.habits[slot].missed_in;
         for (point, miniature) in self.miniatures.iter_mut().enumerate() {

@@ -13,7 +13,7 @@ use crate::base::following::{Opening, Start};
 use crate::base::operation::Now;
 use crate::base::prefix_set::PrefixSet;
 use crate::store::{Lease, Pool};
-use crate::transfer::formats::feed::{self, Greeting, Origin, Status};
+use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
 use crate::transfer::formats::frame;
 use crate::transfer::warming::Warming;
 
@@ -70,7 +70,7 @@ impl Backlog {
 }
 
 #[derive(Default)]
-struct Follower {
+struct Subscriber {
     ticket: u64,
     /// Its id, or zero. The partitions keep its journals for as long as this exists.
     server: Arc<AtomicU64>,
@@ -90,7 +90,7 @@ struct Follower {
     has_all: bool,
 }
 
-impl Follower {
+impl Subscriber {
     fn server(&self) -> u64 {
         self.server.load(Relaxed)
     }
@@ -101,22 +101,22 @@ impl Follower {
 }
 
 #[derive(Default)]
-struct State {
+struct FeedState {
     id: u64,
     origin: Origin,
     /// Since the start of this server.
     backlog: Option<Backlog>,
-    all: Vec<Follower>,
+    all: Vec<Subscriber>,
     last_ticket: u64,
     is_closing: bool,
 }
 
-impl State {
-    fn find(&mut self, subscription: &Arc<Subscription>) -> Option<&mut Follower> {
+impl FeedState {
+    fn find(&mut self, subscription: &Arc<Subscription>) -> Option<&mut Subscriber> {
         self.all.iter_mut().find(|follower| follower.subscription.as_ptr() == Arc::as_ptr(subscription))
     }
 
-    fn resume(&mut self, ticket: u64, replies: u64) -> Result<&mut Follower, &'static str> {
+    fn resume(&mut self, ticket: u64, replies: u64) -> Result<&mut Subscriber, &'static str> {
         let follower = self.all.iter_mut().find(|it| it.ticket == ticket).ok_or(UNKNOWN)?;
         if follower.is_being_answered {
             return Err("BUSY its last request is still being answered");
@@ -126,15 +126,15 @@ impl State {
         Ok(follower)
     }
 
-    fn add(&mut self, server: u64, backlog: Backlog, second: u32) -> Result<&mut Follower, &'static str> {
+    fn add(&mut self, server: u64, backlog: Backlog, second: u32) -> Result<&mut Subscriber, &'static str> {
         // One without an id cannot come back.
         self.all.retain(|it| if it.server() == 0 { it.is_connected() } else { it.server() != server });
         if self.all.len() == FOLLOWERS_MAX {
-            let is_away = |it: &Follower| !it.is_connected() || it.heard_at + SILENCE_SECONDS_MAX < second;
+            let is_away = |it: &Subscriber| !it.is_connected() || it.heard_at + SILENCE_SECONDS_MAX < second;
             self.all.remove(self.all.iter().position(is_away).ok_or("SERVER_ERROR too many followers")?);
         }
         self.last_ticket += 1;
-        Ok(self.all.push_mut(Follower { ticket: self.last_ticket, backlog, ..Follower::default() }))
+        Ok(self.all.push_mut(Subscriber { ticket: self.last_ticket, backlog, ..Subscriber::default() }))
     }
 
     /// Each with the id of its follower.
@@ -145,16 +145,17 @@ impl State {
 }
 
 #[derive(Default)]
-pub struct Followers(Mutex<State>);
+pub struct Followers(Mutex<FeedState>);
 
 impl Followers {
-    fn lock(&self) -> MutexGuard<'_, State> {
+    fn lock(&self) -> MutexGuard<'_, FeedState> {
         self.0.lock().expect("a panic aborts the process")
     }
 
     /// Call it before any client is served. `id` is random, and above 1.
     pub fn begin(&self, id: u64, origin: Origin, generation: u32) {
-        *self.lock() = State { id, origin, backlog: Some(Backlog::new(generation)), ..State::default() };
+        *self.lock() =
+            FeedState { id, origin, backlog: Some(Backlog::new(generation)), ..FeedState::default() };
     }
 
     pub fn id(&self) -> u64 {
@@ -176,7 +177,7 @@ impl Followers {
 
     /// The reply to `replicate start` for version 2.
     pub fn greet(&self, warming: &Warming, second: u32) -> String {
-        let State { id, origin, .. } = *self.lock();
+        let FeedState { id, origin, .. } = *self.lock();
         Greeting { id, second, origin, is_follower: warming.fill_state().is_active() }.encode()
     }
 
@@ -257,7 +258,7 @@ impl Followers {
             follower.backlog.prefixes = None;
             return line(TOO_FAR_BEHIND);
         };
-        let status = Status {
+        let status = FeedStatus {
             second: asked.seconds,
             items: slices.iter().map(|slice| slice.items).sum(),
             lag_micros: if oldest == u64::MAX { 0 } else { asked.micros.saturating_sub(oldest).max(1) },

@@ -35,7 +35,7 @@ struct Scan {
     walk: Walk,
 }
 
-struct Job<R> {
+struct SliceJob<R> {
     requester: R,
     request: Arc<FeedRequest>,
     slice: FeedSlice,
@@ -48,7 +48,7 @@ struct Job<R> {
 /// `R` says who gets a slice.
 pub struct Feeds<R> {
     scans: Vec<Scan>,
-    jobs: VecDeque<Job<R>>,
+    jobs: VecDeque<SliceJob<R>>,
 }
 
 impl<R> Default for Feeds<R> {
@@ -78,7 +78,7 @@ impl<R> Feeds<R> {
     }
 
     pub fn add(&mut self, requester: R, request: Arc<FeedRequest>) {
-        self.jobs.push_back(Job {
+        self.jobs.push_back(SliceJob {
             requester,
             request,
             slice: FeedSlice::default(),
@@ -89,8 +89,8 @@ impl<R> Feeds<R> {
 
     /// Returns a slice, if this step completes one.
     pub fn step(&mut self, store: &mut Store) -> Option<(R, FeedSlice)> {
-        let Job { request, slice, bytes, scan_room, .. } = self.jobs.front_mut()?;
-        let (lease, shards) = (&request.subscription.lease, store.pool().budget.shards());
+        let SliceJob { request, slice, bytes, scan_room, .. } = self.jobs.front_mut()?;
+        let (lease, shards) = (&request.subscription.lease, store.pool().budget.partitions());
         let bytes_max = (SLICES_BYTES / shards).clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end());
         let scan =
             self.scans.iter_mut().find(|scan| scan.lease.ptr_eq(lease) && scan.phase != ScanPhase::Over);

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use super::copier::{Copier, ending};
 use crate::base::operation::{KEY_BYTES_MAX, Now};
 use crate::base::prefix_set::PrefixSet;
-use crate::transfer::formats::feed::{self, Greeting, Origin, Status};
+use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
 use crate::transfer::formats::frame::{self, malformed};
 use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::item;
-use crate::transfer::intake::{Rule, Sweep};
+use crate::transfer::intake::{Prune, Rule};
 use crate::transfer::link::{Link, number, unexpected, words};
 use crate::transfer::warming::FillState;
 
@@ -49,7 +49,7 @@ pub struct Feed {
 }
 
 #[derive(Clone, Copy)]
-struct Request {
+struct PendingPoll {
     asked: Now,
     scan_bytes: usize,
     /// When `warm_stop` was first noticed, if that was before it.
@@ -186,13 +186,13 @@ impl Feed {
         io::Error::new(ErrorKind::ResourceBusy, why)
     }
 
-    fn ask(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<Request> {
+    fn ask(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<PendingPoll> {
         let stop_at = copier.stop_at();
         let scan_bytes =
             if self.is_copying && stop_at.is_none() { copier.allowance().min(SCAN_BYTES_MAX) } else { 0 };
         let asked = copier.sink.now();
         link.send(format!("replicate next {scan_bytes}\r\n"))?;
-        Ok(Request { asked, scan_bytes, stop_at })
+        Ok(PendingPoll { asked, scan_bytes, stop_at })
     }
 
     async fn receive(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
@@ -214,18 +214,18 @@ impl Feed {
     async fn apply(
         &mut self,
         link: &mut Link,
-        Request { asked, .. }: Request,
+        PendingPoll { asked, .. }: PendingPoll,
         copier: &mut Copier,
-    ) -> io::Result<Status> {
+    ) -> io::Result<FeedStatus> {
         let mut frames = &self.frames[..];
         let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
-        let (status, mut deleted) = (Status::decode(status)?, Vec::<Arc<[u8]>>::new());
+        let (status, mut deleted) = (FeedStatus::decode(status)?, Vec::<Arc<[u8]>>::new());
         copier.serve_no_longer_than_from(asked.micros.saturating_sub(status.own_lag_micros));
         while frames.first() == Some(&feed::DELETED_PREFIX) {
             deleted.push(frame::take(&mut frames)?.1.into());
         }
         if !deleted.is_empty() {
-            copier.sink.sweep(Sweep::Prefixes(deleted.iter().cloned().collect::<PrefixSet>())).await;
+            copier.sink.sweep(Prune::Prefixes(deleted.iter().cloned().collect::<PrefixSet>())).await;
             deleted.iter().for_each(|prefix| copier.followers.note_deleted(prefix, self.source));
             copier.note_changes(deleted.len());
         }
@@ -260,7 +260,7 @@ impl Feed {
     }
 
     /// False if the reply was a repeated one, which says nothing about the lag.
-    fn note_stored(&mut self, request: Request, status: Status, copier: &mut Copier) -> bool {
+    fn note_stored(&mut self, request: PendingPoll, status: FeedStatus, copier: &mut Copier) -> bool {
         self.replies += 1;
         if let Some(ticket) = self.ticket.filter(|_| !self.is_copying && self.missed.is_empty()) {
             let (source, replies) = (self.source, self.replies);

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::copier::{Copier, ending};
 use super::feed::Feed;
-use super::listing::{Listing, Process};
+use super::listing::{SourceListing, SourceProcess};
 use crate::base::following::MARK;
 use crate::config::WarmFrom;
 use crate::transfer::feed::Followers;
@@ -40,7 +40,7 @@ pub struct Follower {
     login: Option<Vec<u8>>,
     copier: Copier,
     feed: Feed,
-    listing: Option<Listing>,
+    listing: Option<SourceListing>,
     /// A source has been found not to be superseded.
     has_had_source: bool,
     /// Clients had written on the server that saved the items, so a mark may be that server's.
@@ -281,12 +281,12 @@ impl Follower {
             self.copier.service.unmarked_until = self.copier.micros() + 2 * SILENCE_MICROS;
         }
         if is_memcached {
-            let process = Process::ask(link).await?;
+            let process = SourceProcess::ask(link).await?;
             if !self.listing.as_ref().is_some_and(|listing| listing.is_of(process)) {
                 self.copier.may_start_over()?;
                 self.copier.drop_copies("the source cannot say what it has changed");
                 (self.feed, self.listing) =
-                    (Feed::default(), Some(Listing::new(process, &self.copier.sink.pool)));
+                    (Feed::default(), Some(SourceListing::new(process, &self.copier.sink.pool)));
                 self.copier.begin_copy();
             }
         } else {

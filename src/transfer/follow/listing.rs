@@ -17,14 +17,14 @@ use super::copier::{Copier, ending};
 use crate::base::following::MARK;
 use crate::base::operation::{KEY_BYTES_MAX, NEVER};
 use crate::store::Pool;
-use crate::transfer::intake::{Rule, Sweep};
+use crate::transfer::intake::{Prune, Rule};
 use crate::transfer::link::{Link, SECOND_MICROS, number, unexpected, words};
 use crate::transfer::warming::FillState;
 
 /// Each queue of keys may take one part in this many of the limit, within these bounds.
 const QUEUE_SHARE: usize = 32;
 const QUEUE_BYTES: RangeInclusive<usize> = 4 << 20..=256 << 20;
-/// What `Listing::known` takes for each key, in a table that is between half full and full.
+/// What `SourceListing::known` takes for each key, in a table that is between half full and full.
 const KNOWN_BYTES: usize = 24;
 /// It takes no new key beyond one part in this many of the limit, which evicted copies could fill.
 const KNOWN_SHARE: usize = 2;
@@ -55,7 +55,7 @@ struct Known {
 }
 
 #[derive(Default)]
-struct Queue {
+struct FetchQueue {
     keys: Vec<u8>,
     /// The length of each key, and that of its item, or `None` if its value may be on flash.
     items: Vec<(u8, Option<u32>, Known)>,
@@ -63,10 +63,10 @@ struct Queue {
 }
 
 /// What one listing asks for: the changes, the items that have been read, and the others.
-type Queues = [Queue; 3];
+type Queues = [FetchQueue; 3];
 
 #[derive(Clone, Copy, Default)]
-pub struct Process {
+pub struct SourceProcess {
     pid: u64,
     uptime: u64,
     time: u32,
@@ -74,7 +74,7 @@ pub struct Process {
     has_flash: bool,
 }
 
-impl Process {
+impl SourceProcess {
     pub async fn ask(link: &mut Link) -> io::Result<Self> {
         const LINES_MAX: usize = 1000;
         let mut process = Self::default();
@@ -96,9 +96,9 @@ impl Process {
 }
 
 /// What has been copied from one memcached. It outlives the connection.
-pub struct Listing {
+pub struct SourceListing {
     pool: Arc<Pool>,
-    process: Process,
+    process: SourceProcess,
     /// By the hash of the key. Charged to `-m`.
     known: HashMap<u64, Known, RandomState>,
     /// The highest CAS value of the last listing. An item with a higher one has been written since.
@@ -110,8 +110,8 @@ pub struct Listing {
     flash_value_bytes: Option<usize>,
 }
 
-impl Listing {
-    pub fn new(process: Process, pool: &Arc<Pool>) -> Self {
+impl SourceListing {
+    pub fn new(process: SourceProcess, pool: &Arc<Pool>) -> Self {
         Self {
             pool: Arc::clone(pool),
             process,
@@ -124,7 +124,7 @@ impl Listing {
         }
     }
 
-    pub fn is_of(&self, process: Process) -> bool {
+    pub fn is_of(&self, process: SourceProcess) -> bool {
         process.pid == self.process.pid && process.uptime >= self.process.uptime
     }
 
@@ -132,7 +132,7 @@ impl Listing {
     pub async fn follow(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
         copier.warming.set_fill_state(if self.is_copying { FillState::Copying } else { FillState::Done });
         loop {
-            self.process = Process::ask(link).await?;
+            self.process = SourceProcess::ask(link).await?;
             let (is_last, started) = (copier.stop_at().is_some(), copier.micros());
             let began_hidden = copier.warming.copies.are_hidden(started);
             copier.warming.source_items.store(self.process.items, Relaxed);
@@ -211,7 +211,7 @@ impl Listing {
                 None if copier.is_full() => None,
                 None => Some(if listed.is_fetched { 1 } else { 2 }),
             };
-            if let Some(Queue { keys, items, is_cut }) = queue.map(|queue| &mut queues[queue]) {
+            if let Some(FetchQueue { keys, items, is_cut }) = queue.map(|queue| &mut queues[queue]) {
                 *is_cut |= keys.len() + size_of_val(&items[..]) > bytes_max;
                 if *is_cut {
                     // As if it had not been listed, so that its copy goes.
@@ -267,14 +267,14 @@ impl Listing {
         self.pool.budget.refund((len - self.known.len()) * KNOWN_BYTES);
         if !gone.is_empty() {
             copier.note_changes(gone.len());
-            copier.sink.sweep(Sweep::Hashes(gone)).await;
+            copier.sink.sweep(Prune::Hashes(gone)).await;
         }
     }
 
     async fn fetch(
         &mut self,
         link: &mut Link,
-        queue: &Queue,
+        queue: &FetchQueue,
         rule: Rule,
         deadline: u64,
         copier: &mut Copier,
@@ -327,7 +327,7 @@ impl Listing {
     }
 }
 
-impl Drop for Listing {
+impl Drop for SourceListing {
     fn drop(&mut self) {
         self.pool.budget.refund(self.known.len() * KNOWN_BYTES);
     }

@@ -12,7 +12,7 @@ use crate::store::{Body, Portable};
 pub const VERSION: u32 = 2;
 pub const FLUSHED: &str = "RESET the source has been flushed";
 
-/// A [`Status`]. It comes first.
+/// A [`FeedStatus`]. It comes first.
 pub const STATUS: u8 = 1;
 /// A prefix whose keys have been deleted. These come before any item.
 pub const DELETED_PREFIX: u8 = 2;
@@ -76,7 +76,7 @@ impl Greeting {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Status {
+pub struct FeedStatus {
     /// The source's clock, in which the times of the records are given.
     pub second: u32,
     pub items: u64,
@@ -90,7 +90,7 @@ pub struct Status {
     pub own_lag_micros: u64,
 }
 
-impl Status {
+impl FeedStatus {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         put_number(&mut bytes, 1, self.second);

@@ -224,7 +224,7 @@ pub enum Skip {
 
 /// A connection, apart from its socket, its input and its unsent replies.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Session {
+pub struct ConnectionState {
     /// Its place among the offer's descriptors.
     pub listener: usize,
     pub peer: Option<SocketAddr>,
@@ -238,7 +238,7 @@ pub struct Session {
 
 const PROTOCOLS: [Protocol; 3] = [Protocol::Auto, Protocol::Text, Protocol::Binary];
 
-impl Session {
+impl ConnectionState {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = Vec::new();
         put_number(&mut bytes, 1, self.listener as u64);

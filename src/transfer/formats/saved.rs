@@ -39,7 +39,7 @@ pub enum Damage {
     Unreadable(#[from] io::Error),
 }
 
-pub struct Header {
+pub struct SavedHeader {
     /// How many shards saved it.
     pub writers: u32,
     /// Random, so that a block of another file does not pass for one of this.
@@ -59,7 +59,7 @@ pub struct Header {
     pub following: Following,
 }
 
-impl Header {
+impl SavedHeader {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = MAGIC.to_vec();
         [if self.flash_seal.is_some() { VERSION } else { 1 }, self.writers]

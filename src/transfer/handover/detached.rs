@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 
 use crate::store::Body;
-use crate::transfer::formats::handover::Session;
+use crate::transfer::formats::handover::ConnectionState;
 
 /// Large values stay where they are until they are sent, so that detaching copies little.
 pub enum DetachedBytes {
@@ -40,7 +40,7 @@ impl DetachedBytes {
 }
 
 pub struct Detached {
-    pub session: Session,
+    pub session: ConnectionState,
     /// What has not run, as a client would have sent it.
     pub input: Vec<DetachedBytes>,
     pub unsent: Vec<DetachedBytes>,
@@ -59,7 +59,7 @@ pub struct DetachedSocket {
 
 /// What a connection brings from the server's predecessor.
 pub struct InheritedState {
-    pub session: Session,
+    pub session: ConnectionState,
     pub input: BytesMut,
     pub unsent: Vec<DetachedBytes>,
 }

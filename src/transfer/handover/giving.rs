@@ -26,7 +26,7 @@ const INDEX_BYTES: u64 = 9;
 pub const GIVING_TIMEOUT_MICROS: u64 = 60 * SECOND_MICROS;
 
 /// What a server that has run its last request leaves, beside its items.
-pub struct Estate {
+pub struct Outgoing {
     pub connections: Vec<DetachedSocket>,
     /// By commands that have been answered, and were not finished.
     pub deleted: PrefixSet,
@@ -39,7 +39,7 @@ pub struct Estate {
 pub async fn give(
     mut link: Link,
     mut stores: Vec<impl DerefMut<Target = Store>>,
-    Estate { connections, deleted, flash_seal, flag_bytes }: Estate,
+    Outgoing { connections, deleted, flash_seal, flag_bytes }: Outgoing,
     warming: &Warming,
     mut clock: impl FnMut() -> Now,
 ) -> io::Result<u64> {
@@ -194,7 +194,7 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
         let hasher = self.pool.hasher();
         for bytes in handover::keys(keys) {
             let key = Key { bytes, hash: hasher.hash(bytes) };
-            self.stores[hasher.shard(key.hash)]
+            self.stores[hasher.partition(key.hash)]
                 .export_and_remove(key, |record, body| self.out.push(&record, body));
         }
         self.out.end_frame();

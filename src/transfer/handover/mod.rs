@@ -5,5 +5,5 @@ mod giving;
 mod taking;
 
 pub use detached::{Detached, DetachedBytes, DetachedSocket, InheritedState};
-pub use giving::{Estate, GIVING_TIMEOUT_MICROS, give};
+pub use giving::{GIVING_TIMEOUT_MICROS, Outgoing, give};
 pub use taking::{Taker, Wanted};

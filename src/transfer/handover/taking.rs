@@ -13,7 +13,7 @@ use crate::base::operation::{NEVER, PAGE_BYTES};
 use crate::config::Config;
 use crate::store::{Body, Store};
 use crate::transfer::formats::frame::{self, Fields, malformed};
-use crate::transfer::formats::handover::{self, Frozen, Session};
+use crate::transfer::formats::handover::{self, ConnectionState, Frozen};
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::transfer::intake::{Delivery, Rule, inherit_limit};
 use crate::transfer::link::{Link, SECOND_MICROS};
@@ -125,7 +125,7 @@ impl Taker {
                     let (input, unsent) = (mem::take(&mut self.input), mem::take(&mut self.unsent));
                     adopt(
                         self.link.descriptor()?,
-                        InheritedState { session: Session::decode(&payload)?, input, unsent },
+                        InheritedState { session: ConnectionState::decode(&payload)?, input, unsent },
                     );
                 }
                 handover::ALL_CONNECTIONS => (has_all_connections, self.values) = (true, Vec::new()),
@@ -185,7 +185,7 @@ impl Taker {
 
     async fn release(&mut self, token: u64) -> io::Result<()> {
         let (shard, rounds) = ((token >> 32) as usize, token as u32 as usize);
-        if shard >= self.sink.pool.budget.shards() {
+        if shard >= self.sink.pool.budget.partitions() {
             return Err(malformed("token"));
         }
         self.sink.store_all().await;

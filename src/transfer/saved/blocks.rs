@@ -6,7 +6,7 @@ use crate::base::operation::{KEY_BYTES_MAX, PAGE_BYTES};
 use crate::store::{Body, KeyHasher};
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::transfer::formats::saved::{
-    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, Header,
+    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, SavedHeader,
 };
 use crate::transfer::link::Storage;
 
@@ -53,7 +53,7 @@ impl Block {
         while start < self.records.len() {
             let record = item::decode_record_start(&self.records[start..])?;
             let hash = hasher.hash(record.key);
-            self.by_owner[hasher.shard(hash)].push((hash, start));
+            self.by_owner[hasher.partition(hash)].push((hash, start));
             start += item::record_bytes(&record);
             items += 1;
         }
@@ -69,7 +69,7 @@ pub struct BlockReader {
 }
 
 impl BlockReader {
-    pub fn new(file: Box<dyn Storage>, header: &Header) -> Self {
+    pub fn new(file: Box<dyn Storage>, header: &SavedHeader) -> Self {
         let next_offset = Mutex::new(HEADER_BYTES as u64);
         Self { file, id: header.id, file_bytes: header.file_bytes, next_offset }
     }

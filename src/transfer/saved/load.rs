@@ -14,7 +14,7 @@ use crate::config::Config;
 use crate::store::{Pool, Portable, Store};
 use crate::sys::mapping::prefetch;
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
-use crate::transfer::formats::saved::{Damage, Header};
+use crate::transfer::formats::saved::{Damage, SavedHeader};
 use crate::transfer::intake::inherit_limit;
 use crate::transfer::link::Storage;
 
@@ -22,7 +22,7 @@ use crate::transfer::link::Storage;
 const BATCH_RECORDS: usize = 16;
 
 pub struct Loading {
-    pub header: Header,
+    pub header: SavedHeader,
     pool: Arc<Pool>,
     reader: BlockReader,
     item_bytes_max: usize,
@@ -50,7 +50,7 @@ pub struct ShardLoader<'a> {
 }
 
 impl Loading {
-    pub fn new(file: impl Storage + 'static, header: Header, pool: &Arc<Pool>, config: &Config) -> Self {
+    pub fn new(file: impl Storage + 'static, header: SavedHeader, pool: &Arc<Pool>, config: &Config) -> Self {
         let limit_bytes =
             if header.limit_bytes == 0 { header.file_bytes as usize } else { header.limit_bytes };
         let (spare_flash_bytes, damage, read_items, expired_items, held_items) = Default::default();
@@ -80,7 +80,7 @@ impl Loading {
     /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
     /// so a file that is too large is cut down to what surely fits.
     fn room_bytes(&self, store: &Store) -> u64 {
-        let Header { file_bytes, items, .. } = self.header;
+        let SavedHeader { file_bytes, items, .. } = self.header;
         if self.fits_whole() {
             return file_bytes;
         }
@@ -98,7 +98,7 @@ impl Loading {
 impl<'a> ShardLoader<'a> {
     pub fn new(load: &'a Loading, number: usize, store: &'a mut Store, pause: &'a dyn Fn() -> Now) -> Self {
         let header = &load.header;
-        let streams = u64::from(header.writers) * load.pool.budget.shards() as u64;
+        let streams = u64::from(header.writers) * load.pool.budget.partitions() as u64;
         let filter = RecencyFilter::new(&header.histogram, header.saved_at, load.room_bytes(store), streams);
         store.raise_cas(header.last_cas);
         Self {

@@ -7,4 +7,4 @@ mod save;
 
 pub use blocks::Block;
 pub use load::{Loading, ShardLoader};
-pub use save::Draft;
+pub use save::SavedDraft;

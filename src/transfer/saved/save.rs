@@ -10,23 +10,23 @@ use crate::store::{Body, Pool, Portable, Store};
 use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::item::{self, Encoded};
 use crate::transfer::formats::saved::{
-    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Header, Histogram, RANKS,
+    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, Histogram, RANKS, SavedHeader,
 };
 use crate::transfer::link::Storage;
 
 /// A saved cache that has no header yet.
-pub struct Draft<S> {
+pub struct SavedDraft<S> {
     file: S,
     id: u64,
     /// Where the next block goes. Only that no two blocks get the same offset matters.
     end: AtomicU64,
     /// Each shard adds its part when it is done.
-    header: Mutex<Header>,
+    header: Mutex<SavedHeader>,
     saved_at: u32,
     failure: OnceLock<io::Error>,
 }
 
-impl<S: Storage> Draft<S> {
+impl<S: Storage> SavedDraft<S> {
     /// `id` is random, `saved_at` is a Unix time, and `flag_bytes` is what `-m` says.
     pub fn new(
         file: S,
@@ -37,8 +37,8 @@ impl<S: Storage> Draft<S> {
         flag_bytes: usize,
         following: Following,
     ) -> Self {
-        let header = Header {
-            writers: pool.budget.shards() as u32,
+        let header = SavedHeader {
+            writers: pool.budget.partitions() as u32,
             id,
             file_bytes: 0,
             items: 0,
@@ -85,10 +85,10 @@ impl<S: Storage> Draft<S> {
     }
 
     /// Writes the header, once every store has been written.
-    pub fn finish(self) -> io::Result<(S, Header)> {
+    pub fn finish(self) -> io::Result<(S, SavedHeader)> {
         self.failure.into_inner().map_or(Ok(()), Err)?;
         let header = self.header.into_inner().expect("a panic aborts the process");
-        let header = Header { file_bytes: self.end.into_inner(), ..header };
+        let header = SavedHeader { file_bytes: self.end.into_inner(), ..header };
         self.file.write(&header.encode(), 0).map(|()| (self.file, header))
     }
 
@@ -102,7 +102,7 @@ impl<S: Storage> Draft<S> {
 
 /// One shard's way into the file.
 struct BlockWriter<'a, S> {
-    draft: &'a Draft<S>,
+    draft: &'a SavedDraft<S>,
     number: u32,
     on_block: &'a dyn Fn(u64),
     /// Records that are not written yet.
@@ -135,7 +135,7 @@ impl<S: Storage> BlockWriter<'_, S> {
 
     /// Writes the buffer and then `rest`, which passes through it so that no value is held twice.
     fn write_block<'b>(&mut self, len: usize, rest: impl Iterator<Item = &'b [u8]>) -> io::Result<()> {
-        let Draft { file, id, .. } = self.draft;
+        let SavedDraft { file, id, .. } = self.draft;
         let offset = self.draft.reserve(len)?;
         let (mut at, mut hasher) = (offset + BLOCK_HEAD_BYTES as u64, crc32fast::Hasher::new());
         let mut drain = |buffer: &mut Vec<u8>| {

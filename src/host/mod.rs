@@ -1,0 +1,7 @@
+//! What the server takes from its host: the time, secrets from files, and the service manager.
+
+pub mod clock;
+mod followed_files;
+pub mod notify;
+pub mod secrets;
+pub mod system;

@@ -1,0 +1,116 @@
+//! Accepts connections, within `-c` and the descriptors that there are.
+
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering::Relaxed;
+
+use mio::Interest;
+
+use super::listener::Listener;
+use super::poller::{EventSource, Poller};
+use crate::base::counters::Event;
+use crate::config::Security;
+use crate::shard::{AcceptedSocket, Shard, Shared};
+
+const ACCEPTS_PER_TURN_MAX: usize = 32;
+/// No event says that another shard has closed a connection, so a full server looks again.
+const RETRY_MICROS: u64 = 10_000;
+
+#[derive(Default)]
+pub struct Acceptor {
+    listeners: Vec<Listener>,
+    /// Listeners that may have connections waiting.
+    ready: Vec<usize>,
+    paused_until: Option<u64>,
+    /// New TLS clients wait in the backlog, for a successor.
+    holds_tls_back: bool,
+}
+
+impl Acceptor {
+    pub fn new(listeners: Vec<Listener>, poller: &Poller) -> Self {
+        for (number, listener) in listeners.iter().enumerate() {
+            poller
+                .register(&listener.socket, EventSource::Listener(number), Interest::READABLE)
+                .expect("watching a listener");
+        }
+        Self { listeners, ready: Vec::new(), paused_until: None, holds_tls_back: false }
+    }
+
+    pub fn note_ready(&mut self, listener: usize) {
+        let is_open = |listener: &Listener| listener.security == Security::Plain || !self.holds_tls_back;
+        if self.listeners.get(listener).is_some_and(is_open) && !self.ready.contains(&listener) {
+            self.ready.push(listener);
+        }
+    }
+
+    pub fn hold_tls_back(&mut self, holds: bool) {
+        self.holds_tls_back = holds;
+        self.ready.clear();
+        (0..self.listeners.len()).for_each(|listener| self.note_ready(listener));
+    }
+
+    /// How soon it has something to try.
+    #[inline]
+    pub fn due_in_micros(&self, now_micros: u64) -> Option<u64> {
+        (!self.ready.is_empty())
+            .then(|| self.paused_until.map_or(0, |until| until.saturating_sub(now_micros)))
+    }
+
+    pub fn accept(
+        &mut self,
+        shared: &Shared,
+        shard: &mut Shard,
+        now_micros: u64,
+        arrivals: &mut Vec<(usize, AcceptedSocket)>,
+    ) {
+        for _ in 0..ACCEPTS_PER_TURN_MAX {
+            let Some(&number) = self.ready.first() else { return };
+            let is_full = shared.connections() >= shared.config.connections_max;
+            if is_full && !shared.config.refuse_when_full {
+                return self.pause(shared, shard, now_micros, "the limit of -c is reached");
+            }
+            let listener = &self.listeners[number];
+            match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                Ok((socket, _)) if is_full => {
+                    shard.count(Event::Rejected);
+                    if listener.security == Security::Plain {
+                        _ = socket
+                            .send_with_flags(b"ERROR Too many open connections\r\n", libc::MSG_NOSIGNAL);
+                    }
+                }
+                Ok((socket, peer)) => {
+                    let arrival = AcceptedSocket {
+                        socket: socket.into(),
+                        listener: number,
+                        peer: peer.as_socket(),
+                        inherited: None,
+                    };
+                    arrivals.push((shared.assign_connection(), arrival));
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.ready.remove(0),
+                Err(error)
+                    if matches!(
+                        error.raw_os_error(),
+                        Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
+                    ) =>
+                {
+                    return self.pause(shared, shard, now_micros, &error.to_string());
+                }
+                // That connection failed before it was accepted. The next may be fine.
+                Err(_) => {}
+            }
+            if self.paused_until.take().is_some() {
+                shared.is_accepting.store(true, Relaxed);
+            }
+        }
+        // A busy listener must not keep the others waiting.
+        self.ready.reverse();
+    }
+
+    fn pause(&mut self, shared: &Shared, shard: &mut Shard, now_micros: u64, cause: &str) {
+        if self.paused_until.replace(now_micros + RETRY_MICROS).is_none() {
+            log::debug!("not accepting connections for now: {cause}");
+            shared.is_accepting.store(false, Relaxed);
+            shard.count(Event::ListenDisabled);
+        }
+    }
+}
