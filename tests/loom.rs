@@ -31,7 +31,7 @@ use flushes::Flushes;
 use inbox::{Envelope, Inbox};
 use latch::Latch;
 use slot::Slot;
-use transit::{Pass, Transit};
+use transit::{Permit, Transit};
 
 /// Runs `work` on another thread while this one goes on.
 fn beside<S: 'static, T: 'static>(
@@ -235,10 +235,11 @@ fn waste_is_known_for_as_long_as_a_shard_has_some() {
 }
 
 #[test]
-fn exactly_one_of_two_transfers_gets_the_last_room_or_a_pass() {
-    for take in
-        [|transit: &Transit| transit.try_take(60, 100), |transit: &Transit| transit.try_take_pass(Pass::Any)]
-    {
+fn exactly_one_of_two_transfers_gets_the_last_room_or_a_permit() {
+    for take in [
+        |transit: &Transit| transit.try_take(60, 100),
+        |transit: &Transit| transit.try_take_permit(Permit::Any),
+    ] {
         model(move || {
             let transit = Arc::new(Transit::default());
             let other = beside(&transit, take);
