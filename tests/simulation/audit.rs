@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use shardcached::base::counters::Event;
 use shardcached::protocol::Group;
-use shardcached::store::{Pass, Verdict, Walk};
+use shardcached::store::{Permit, Verdict, Walk};
 
 use crate::cluster::{Cluster, SECOND_MICROS};
 use crate::ledger::Ledger;
@@ -90,7 +90,10 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
             (0, 0, 0),
             "bytes in transit, and transfers that wait"
         );
-        assert!(transit.try_take_pass(Pass::Any) && transit.try_take_pass(Pass::Known), "a pass is lost");
+        assert!(
+            transit.try_take_permit(Permit::Any) && transit.try_take_permit(Permit::Known),
+            "a permit is lost"
+        );
     }
     assert!(!pool.budget.has_waste() || pool.budget.has_room(0), "memory is short, and waste is left");
     if cluster.shared.config.evictions {

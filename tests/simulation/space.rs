@@ -4,7 +4,7 @@ use fastrand::Rng;
 use shardcached::base::counters::Event;
 use shardcached::base::flash::Settings;
 use shardcached::config::Config;
-use shardcached::store::flash::{Flash, Layout, Purpose, Refusal};
+use shardcached::store::flash::{Flash, FlashRefusal, Layout, Purpose};
 
 use crate::cluster::{Client, Cluster, SECOND_MICROS};
 use crate::disk::{Disk, DiskPlan, cluster_with_disk};
@@ -123,7 +123,7 @@ fn without_evictions_the_room_of_scattered_deletes_is_used_at_once_and_nothing_i
 fn flash_that_keeps_its_last_extent_does_not_claim_to_be_ready() {
     let flash = Flash::new(Layout::new(&[1 << 20], 256 << 10).unwrap(), Settings::default(), false);
     flash.begin(&[1, 2, 3, 0]);
-    for (now, refusal) in [(0, Refusal::Busy), (2 * SECOND_MICROS, Refusal::Stalled)] {
+    for (now, refusal) in [(0, FlashRefusal::Busy), (2 * SECOND_MICROS, FlashRefusal::Stalled)] {
         assert_eq!(flash.append((600, [&[0; 600][..]].into_iter()), Purpose::Spill, now), Err(refusal));
         assert_eq!(flash.readiness(Purpose::Spill, now), Err(refusal));
     }
