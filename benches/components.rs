@@ -6,9 +6,10 @@ use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use shardcached::base::counters::Counters;
 use shardcached::base::operation::{Key, Now, Op, Outcome, SizeLimit, Write};
 use shardcached::config::{Config, Protocol};
+use shardcached::observe::peer::Peer;
 use shardcached::observe::stats::Process;
 use shardcached::protocol::{Command, Parser};
-use shardcached::shard::{Endpoint, Shard, Shared};
+use shardcached::shard::{Shard, Shared};
 use shardcached::store::{Pool, Rules, Store, WorkLeft};
 
 const KEYS: usize = 200_000;
@@ -144,7 +145,7 @@ fn router(criterion: &mut Criterion) {
         let shared = Shared::new(config, pool, None, Box::new(Process::default()));
         let mut shards: Vec<_> =
             (0..count).map(|number| Shard::new(number, &shared, Now::default())).collect();
-        shards[0].open(Endpoint::default(), Protocol::Text);
+        shards[0].open(Peer::default(), Protocol::Text);
         sets.iter().for_each(|input| _ = exchange(&mut shards, input));
         for (name, inputs, reply_len_min) in [("get", &gets, VALUE.len()), ("set", &sets, "STORED\r\n".len())]
         {

@@ -9,8 +9,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::time::ClockId;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
+use shardcached::observe::peer::Peer;
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Endpoint, Shard, Shared};
+use shardcached::shard::{ConnectionId, Shard, Shared};
 use shardcached::store::Pool;
 
 const SETS_PER_TURN: u64 = 256;
@@ -38,7 +39,7 @@ impl Rig {
         let pool = Pool::new(mebibytes << 20, 1, false, 1);
         let shared = Shared::new(Config::default(), pool, None, Box::new(Process::default()));
         let mut shard = Shard::new(0, &shared, Now::default());
-        let connection = shard.open(Endpoint::default(), Protocol::Text);
+        let connection = shard.open(Peer::default(), Protocol::Text);
         Self {
             shard,
             connection,

@@ -93,7 +93,7 @@ fn on_each_way_to_send(mut test: impl FnMut(&mut Ring, &[&[u8]])) {
     on_each_ring(|ring| {
         test(ring, &[bytes]);
         test(ring, &[&bytes[LEN / 2..], &bytes[..1000], &bytes[1000..LEN / 2]]);
-        if ring.register(&memory, LEN) > 0 {
+        if ring.register(&memory, LEN, &mut Vec::new()) > 0 {
             test(ring, &[&bytes[1..]]);
         }
         if ring.fixed_send == FixedSend::Send {

@@ -7,9 +7,9 @@ use mio::Interest;
 
 use super::listener::Listener;
 use super::poller::{EventSource, Poller};
-use crate::base::counters::Event;
+use crate::base::counters::{Counters, Event};
 use crate::config::Security;
-use crate::shard::{AcceptedSocket, Shard, Shared};
+use crate::shard::{AcceptedSocket, Shared};
 
 const ACCEPTS_PER_TURN_MAX: usize = 32;
 /// No event says that another shard has closed a connection, so a full server looks again.
@@ -55,35 +55,33 @@ impl Acceptor {
             .then(|| self.paused_until.map_or(0, |until| until.saturating_sub(now_micros)))
     }
 
+    /// Returns the new connections, each with its shard.
     pub fn accept(
         &mut self,
         shared: &Shared,
-        shard: &mut Shard,
+        counters: &mut Counters,
         now_micros: u64,
-        arrivals: &mut Vec<(usize, AcceptedSocket)>,
-    ) {
+    ) -> Vec<(usize, AcceptedSocket)> {
+        let mut arrivals = Vec::new();
         for _ in 0..ACCEPTS_PER_TURN_MAX {
-            let Some(&number) = self.ready.first() else { return };
+            let Some(&number) = self.ready.first() else { break };
             let is_full = shared.connections() >= shared.config.connections_max;
             if is_full && !shared.config.refuse_when_full {
-                return self.pause(shared, shard, now_micros, "the limit of -c is reached");
+                self.pause(shared, counters, now_micros, "the limit of -c is reached");
+                break;
             }
             let listener = &self.listeners[number];
             match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
                 Ok((socket, _)) if is_full => {
-                    shard.count(Event::Rejected);
+                    counters.count(Event::Rejected);
                     if listener.security == Security::Plain {
                         _ = socket
                             .send_with_flags(b"ERROR Too many open connections\r\n", libc::MSG_NOSIGNAL);
                     }
                 }
                 Ok((socket, peer)) => {
-                    let arrival = AcceptedSocket {
-                        socket: socket.into(),
-                        listener: number,
-                        peer: peer.as_socket(),
-                        inherited: None,
-                    };
+                    let (socket, peer) = (socket.into(), peer.as_socket());
+                    let arrival = AcceptedSocket { socket, listener: number, peer, inherited: None };
                     arrivals.push((shared.assign_connection(), arrival));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.ready.remove(0),
@@ -93,7 +91,8 @@ impl Acceptor {
                         Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM)
                     ) =>
                 {
-                    return self.pause(shared, shard, now_micros, &error.to_string());
+                    self.pause(shared, counters, now_micros, &error.to_string());
+                    break;
                 }
                 // That connection failed before it was accepted. The next may be fine.
                 Err(_) => {}
@@ -104,13 +103,14 @@ impl Acceptor {
         }
         // A busy listener must not keep the others waiting.
         self.ready.reverse();
+        arrivals
     }
 
-    fn pause(&mut self, shared: &Shared, shard: &mut Shard, now_micros: u64, cause: &str) {
+    fn pause(&mut self, shared: &Shared, counters: &mut Counters, now_micros: u64, cause: &str) {
         if self.paused_until.replace(now_micros + RETRY_MICROS).is_none() {
             log::debug!("not accepting connections for now: {cause}");
             shared.is_accepting.store(false, Relaxed);
-            shard.count(Event::ListenDisabled);
+            counters.count(Event::ListenDisabled);
         }
     }
 }

@@ -11,9 +11,11 @@ use socket2::SockRef;
 use super::by_connection::ByConnection;
 use super::inputs::{Inputs, READ_BUFFER_BYTES};
 use super::poller::{EventSource, Poller};
+use super::ring::SendResults;
 use crate::config::{Config, Protocol};
+use crate::observe::peer::Peer;
 use crate::protocol::udp::{self, RequestId};
-use crate::shard::{ConnectionId, Endpoint, Output, Shard, Transmit};
+use crate::shard::{ConnectionId, Output, Shard, Transmit};
 
 const DATAGRAM_BYTES_MAX: usize = 64 << 10;
 const DATAGRAMS_PER_TURN_MAX: usize = 64;
@@ -88,11 +90,9 @@ impl Datagrams {
             }
             if let Some((request, payload)) = self.receive(inputs.room()) {
                 let descriptor = self.sockets[request.socket].as_raw_fd();
-                let id = shard
-                    .open(Endpoint { descriptor, listener: None, peer: Some(request.peer) }, self.protocol);
+                let id = shard.open(Peer::new(descriptor, None, Some(request.peer)), self.protocol);
                 self.requests.insert(id, Box::new(request));
-                inputs.push_read(id, payload);
-                inputs.push_end(id);
+                inputs.push_read(id, payload, true);
             }
         }
     }
@@ -110,8 +110,17 @@ impl Datagrams {
         Some((DatagramRequest { socket, peer, id, reply: Some(Vec::new()) }, len - payload.len()..len))
     }
 
+    #[inline]
+    pub fn write(&mut self, output: &Output, sent: &mut SendResults) {
+        for (number, transmit) in output.transmits().iter().enumerate() {
+            if self.serves(transmit.connection) {
+                sent.push((number, self.gather(output, transmit)));
+            }
+        }
+    }
+
     /// Adds to a reply, and returns how much it took: all, or `None` if the reply has become too large.
-    pub fn write(&mut self, output: &Output, transmit: &Transmit) -> Option<usize> {
+    fn gather(&mut self, output: &Output, transmit: &Transmit) -> Option<usize> {
         let reply = &mut self.requests.get_mut(transmit.connection)?.reply;
         if let Some(reply) = reply.take_if(|_| self.gathered_bytes + transmit.len > self.gathered_bytes_max) {
             self.gathered_bytes -= reply.len();

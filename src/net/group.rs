@@ -35,7 +35,7 @@ const PHASES: [Phase; 4] = [Phase::Serving, Phase::PreparingToFreeze, Phase::Fre
 #[derive(Default)]
 struct FrozenWorkers {
     workers: usize,
-    departures: Vec<DetachedSocket>,
+    detached: Vec<DetachedSocket>,
     deleted: PrefixSet,
 }
 
@@ -66,9 +66,9 @@ impl WorkerGroup {
 
     /// Call it before the workers start.
     pub fn read_flash_from(self: &Arc<Self>, files: &Arc<FlashFiles>) -> Result<(), Failure> {
-        let context = Arc::clone(self);
+        let group = Arc::clone(self);
         let start = || {
-            Readers::start(files, self.shared.config.flash_readers, move |shard| context.wakers[shard].wake())
+            Readers::start(files, self.shared.config.flash_readers, move |shard| group.wakers[shard].wake())
         };
         let readers = (self.wakers[0].ring().is_none() || !files.suit_rings()).then(start).transpose();
         let readers = readers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?;
@@ -82,8 +82,8 @@ impl WorkerGroup {
         inherited: (Option<u64>, SealRecipient),
         clock: Clock,
     ) -> Result<(), Failure> {
-        let context = Arc::clone(self);
-        let wake_shards = move || context.wakers.iter().for_each(Waker::wake);
+        let group = Arc::clone(self);
+        let wake_shards = move || group.wakers.iter().for_each(Waker::wake);
         self.flash().map_or(Ok(()), |(files, _)| files.start(inherited, clock, wake_shards))
     }
 
@@ -152,18 +152,18 @@ impl WorkerGroup {
         self.enter(Phase::Freezing);
         let (frozen, changed) = &self.frozen;
         let frozen = changed.wait_while(frozen.lock().expect(NO_PANIC), |it| it.workers < self.wakers.len());
-        let FrozenWorkers { departures, deleted, .. } = std::mem::take(&mut *frozen.expect(NO_PANIC));
-        (departures, deleted)
+        let FrozenWorkers { detached, deleted, .. } = std::mem::take(&mut *frozen.expect(NO_PANIC));
+        (detached, deleted)
     }
 
     pub(super) fn set_can_freeze(&self, shard: usize, can: bool) {
         self.can_freeze[shard].store(can, Relaxed);
     }
 
-    pub(super) fn note_frozen(&self, departures: Vec<DetachedSocket>, deleted: Vec<Arc<[u8]>>) {
+    pub(super) fn note_frozen(&self, detached: Vec<DetachedSocket>, deleted: Vec<Arc<[u8]>>) {
         let mut frozen = self.frozen.0.lock().expect(NO_PANIC);
         frozen.workers += 1;
-        frozen.departures.extend(departures);
+        frozen.detached.extend(detached);
         deleted.into_iter().for_each(|prefix| frozen.deleted.add(prefix));
         self.frozen.1.notify_one();
     }

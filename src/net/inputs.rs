@@ -2,15 +2,13 @@
 
 use std::ops::Range;
 
-use crate::base::counters::Event;
-use crate::shard::{ConnectionId, Shard};
+use crate::shard::ConnectionId;
 use crate::sys::mapping::Mapping;
 use crate::sys::ring::{Filled, Ring};
-use crate::tls::End;
 
 pub const READ_BUFFER_BYTES: usize = 384 << 10;
 
-enum Input {
+enum InputPlace {
     /// In a buffer that the ring provided.
     Provided(Filled),
     /// In `read_buffer`. An empty range is the end of the stream.
@@ -18,7 +16,7 @@ enum Input {
 }
 
 pub struct Inputs {
-    list: Vec<(ConnectionId, Input)>,
+    list: Vec<(ConnectionId, InputPlace)>,
     read_buffer: Mapping,
     used_bytes: usize,
 }
@@ -39,54 +37,35 @@ impl Inputs {
         &mut self.read_buffer.bytes_mut()[self.used_bytes..]
     }
 
-    /// `range` counts from the start of `room`.
+    /// `range` counts from the start of `room`, and may be empty.
     #[inline]
-    pub fn push_read(&mut self, id: ConnectionId, range: Range<usize>) {
+    pub fn push_read(&mut self, id: ConnectionId, range: Range<usize>, has_ended: bool) {
         let range = self.used_bytes + range.start..self.used_bytes + range.end;
         self.used_bytes = range.end;
-        self.list.push((id, Input::Read(range)));
+        self.list.extend((!range.is_empty()).then_some((id, InputPlace::Read(range))));
+        self.list.extend(has_ended.then_some((id, InputPlace::Read(0..0))));
     }
 
     #[inline]
     pub fn push_provided(&mut self, id: ConnectionId, data: Filled) {
-        self.list.push((id, Input::Provided(data)));
-    }
-
-    pub fn push_end(&mut self, id: ConnectionId) {
-        self.list.push((id, Input::Read(0..0)));
-    }
-
-    /// Takes what a TLS session has decrypted into `room`.
-    pub fn push_plaintext(&mut self, id: ConnectionId, (len, end): (usize, Option<End>), shard: &mut Shard) {
-        if len > 0 {
-            self.push_read(id, 0..len);
-        }
-        if let Some(End::Failed { error, is_handshaking }) = &end {
-            log::debug!("{}: {error}", shard.peer(id));
-            if *is_handshaking {
-                shard.count(Event::HandshakeFailed);
-            }
-        }
-        if end.is_some() {
-            self.push_end(id);
-        }
+        self.list.push((id, InputPlace::Provided(data)));
     }
 
     #[inline]
     pub fn iter<'a>(&'a self, ring: Option<&'a Ring>) -> impl Iterator<Item = (ConnectionId, &'a [u8])> {
         self.list.iter().map(move |(id, input)| match input {
-            Input::Provided(data) => (*id, ring.expect("only a ring provides buffers").bytes(data)),
-            Input::Read(range) => (*id, &self.read_buffer.bytes()[range.clone()]),
+            InputPlace::Provided(data) => (*id, ring.expect("only a ring provides buffers").bytes(data)),
+            InputPlace::Read(range) => (*id, &self.read_buffer.bytes()[range.clone()]),
         })
     }
 
-    /// Empties the list, and hands over the buffers that must go back to the ring.
     #[inline]
-    pub fn clear(&mut self) -> impl Iterator<Item = Filled> {
+    pub fn clear(&mut self, mut ring: Option<&mut Ring>) {
         self.used_bytes = 0;
-        self.list.drain(..).filter_map(|(_, input)| match input {
-            Input::Provided(data) => Some(data),
-            Input::Read(_) => None,
-        })
+        for (_, place) in self.list.drain(..) {
+            if let (InputPlace::Provided(data), Some(ring)) = (place, &mut ring) {
+                ring.give_back(data);
+            }
+        }
     }
 }

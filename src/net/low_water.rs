@@ -1,7 +1,7 @@
 //! Lets a shard sleep until most of a large value has arrived, instead of waking for each packet.
 //!
 //! It raises the socket's `SO_RCVLOWAT`. Every mark is lowered again after a few milliseconds, so what a
-//! slow client has sent still counts in time for its pace and its idle timeout. Nothing may be taken out of
+//! slow client has sent still counts in time for its minimum rate and its idle timeout. Nothing may be taken out of
 //! the socket while it waits for its mark, since that would no longer count toward it.
 
 use std::collections::BTreeSet;

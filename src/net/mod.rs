@@ -5,8 +5,8 @@
 
 mod acceptor;
 mod by_connection;
+mod ciphertext;
 mod datagrams;
-mod direct_reads;
 mod driver;
 mod epoll;
 mod event_loop;
@@ -18,9 +18,14 @@ mod low_water;
 mod poller;
 mod probe;
 mod ring;
+mod stream;
+mod stream_table;
+mod streams;
 mod unsent;
+mod worker;
 
 pub use driver::{Driver, Waker};
-pub use event_loop::{Assignment, Worker};
+pub use event_loop::Assignment;
 pub use group::{Phase, WorkerGroup};
 pub use listener::Listener;
+pub use worker::Worker;

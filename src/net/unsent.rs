@@ -8,12 +8,12 @@ use std::mem;
 
 use socket2::Socket;
 
-use crate::shard::ConnectionId;
+use crate::shard::{ConnectionId, Transmit};
 use crate::sys::socket::unsent_len;
 
 /// What the sockets of all shards may hold before they are limited, and the least for one shard.
 const SERVER_BYTES: usize = 64 << 20;
-const PARTITION_BYTES_MIN: usize = 8 << 20;
+const SHARD_BYTES_MIN: usize = 8 << 20;
 const LIMIT_BYTES: usize = 128 << 10;
 /// Smaller sends are left alone, so a client can still write a long pipeline of sets before it reads any reply.
 pub const SEND_BYTES_MIN: usize = 4 << 10;
@@ -62,24 +62,30 @@ pub struct UnsentReplies {
 
 impl UnsentReplies {
     pub fn new(shards: usize) -> Self {
-        let bytes_max = (SERVER_BYTES / shards).max(PARTITION_BYTES_MIN);
+        let bytes_max = (SERVER_BYTES / shards).max(SHARD_BYTES_MIN);
         Self { bytes_max, senders: BTreeMap::new(), unmeasured_bytes: 0, measure_at: 0, is_congested: false }
     }
 
+    /// Call it before the sends.
     #[inline]
-    pub fn is_congested(&self) -> bool {
-        self.is_congested
-    }
-
-    /// Call it before a large send, if the shard is congested.
-    pub fn limit(&mut self, id: ConnectionId, socket: &Socket) {
-        let sender = self.senders.entry(id).or_default();
-        match sender.state {
-            UnsentState::Unlimited => sender.set_state(UnsentState::Limited { taken_bytes: 0 }, socket),
-            UnsentState::Limited { taken_bytes: READER_BYTES.. } => {
-                sender.set_state(UnsentState::Reader, socket)
-            }
-            _ => {}
+    pub fn limit<'a>(
+        &mut self,
+        transmits: &[Transmit],
+        now_micros: u64,
+        socket_of: impl Fn(ConnectionId) -> Option<&'a Socket>,
+    ) {
+        if self.unmeasured_bytes >= self.bytes_max / 4 || self.is_congested && now_micros >= self.measure_at {
+            self.measure(now_micros, &socket_of);
+        }
+        let large = transmits.iter().take_while(|_| self.is_congested).filter(|it| it.len >= SEND_BYTES_MIN);
+        for (id, socket) in large.filter_map(|it| Some((it.connection, socket_of(it.connection)?))) {
+            let sender = self.senders.entry(id).or_default();
+            let state = match sender.state {
+                UnsentState::Unlimited => UnsentState::Limited { taken_bytes: 0 },
+                UnsentState::Limited { taken_bytes: READER_BYTES.. } => UnsentState::Reader,
+                state => state,
+            };
+            sender.set_state(state, socket);
         }
     }
 
@@ -93,13 +99,8 @@ impl UnsentReplies {
         }
     }
 
-    #[inline]
-    pub fn is_due(&self, now_micros: u64) -> bool {
-        self.unmeasured_bytes >= self.bytes_max / 4 || self.is_congested && now_micros >= self.measure_at
-    }
-
     /// Asks only the sockets that may hold half a limit or more, so that a busy server makes few calls.
-    pub fn measure<'a>(&mut self, now_micros: u64, socket_of: impl Fn(ConnectionId) -> Option<&'a Socket>) {
+    fn measure<'a>(&mut self, now_micros: u64, socket_of: impl Fn(ConnectionId) -> Option<&'a Socket>) {
         let mut total = 0;
         for (&id, sender) in self.senders.iter_mut().filter(|(_, it)| it.unsent_bytes_max >= LIMIT_BYTES / 2)
         {

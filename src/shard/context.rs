@@ -31,7 +31,7 @@ pub enum Notice {
     Read(ConnectionId),
     /// Close the socket, then call `Shard::forget`.
     Close(ConnectionId),
-    /// The client has ended its input, and is sent little. Call `Shard::close` if it has gone altogether.
+    /// The client has ended its input, and is sent little. Close it if it has gone altogether.
     Probe(ConnectionId),
     Wake(usize),
     Adopt(AcceptedSocket),

@@ -13,6 +13,7 @@ mod client;
 mod context;
 mod control;
 mod flash;
+mod freeze;
 mod message;
 mod output;
 mod piece;
@@ -20,20 +21,20 @@ mod replies;
 mod route;
 mod shared;
 
-use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-pub use client::{BULK_READ_BYTES, Endpoint};
+pub use client::{BULK_READ_BYTES, ConnectionHandle};
 pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
+pub use freeze::Freeze;
 pub use message::{Message, Requester, Task, TaskResult};
 pub use output::{Output, Transmit};
 pub use route::RoundBatch;
 pub use shared::{Host, Shared};
 
-use self::client::{Clients, Work};
+use self::client::{Clients, Reply, Watching, Work};
 use self::context::Context;
 use self::control::{Broadcasts, Tasks};
 use self::flash::FlashReads;
@@ -41,11 +42,11 @@ use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Protocol;
-use crate::observe::peer::{CloseReason, Peer};
+use crate::observe::peer::Peer;
 use crate::observe::report::Report;
 use crate::protocol::{Group, Parser};
 use crate::store::Store;
-use crate::transfer::handover::{Detached, InheritedState, Wanted};
+use crate::transfer::handover::Wanted;
 use crate::transfer::intake::Delivery;
 
 /// How soon to look again while requests wait for memory to be freed.
@@ -56,6 +57,7 @@ pub struct Shard {
     shared: Arc<Shared>,
     cx: Context,
     clients: Clients,
+    watching: Watching,
     router: Router,
     staged: Staged<'static>,
     output: Output,
@@ -74,6 +76,7 @@ impl Shard {
             shared: Arc::clone(shared),
             cx: Context::new(number, now, config),
             clients: Clients::new(number, config, pool, shared.accounts.clone()),
+            watching: Watching::default(),
             router: Router::new(number, partitions, pool, config),
             staged: Staged::default(),
             output: Output::new(),
@@ -85,52 +88,28 @@ impl Shard {
         }
     }
 
-    pub fn open(&mut self, endpoint: Endpoint, protocol: Protocol) -> ConnectionId {
+    pub fn open(&mut self, peer: Peer, protocol: Protocol) -> ConnectionId {
         let Shared { config, accounts, .. } = &*self.shared;
         let size_limit = SizeLimit::new(config.item_bytes_max, config.cas);
         let parser = Parser::new(protocol, size_limit, accounts.is_some());
-        self.clients.open(endpoint, parser, &mut self.cx)
+        self.clients.open(peer, parser, &mut self.cx)
     }
 
-    /// Drops a connection's input and unsent replies, and closes it once its round has ended.
-    pub fn close(&mut self, id: ConnectionId, reason: CloseReason) {
-        self.clients.ask_to_close(id, reason, &mut self.cx);
+    #[inline]
+    pub fn connection(&mut self, id: ConnectionId) -> ConnectionHandle<'_> {
+        ConnectionHandle { id, clients: &mut self.clients, cx: &mut self.cx }
+    }
+
+    pub fn connections(&self) -> Vec<ConnectionId> {
+        self.clients.iter().map(|(id, _)| id).collect()
     }
 
     /// Frees the id of a connection, once the driver has acted on its [`Notice::Close`].
     pub fn forget(&mut self, id: ConnectionId) {
         self.clients.forget(id, &mut self.cx);
+        self.watching.forget(id);
         self.broadcasts.forget(id);
         self.router.forget(id);
-    }
-
-    /// How many bytes the driver may read next. After a zero it waits for [`Notice::Read`].
-    #[inline]
-    pub fn read_limit(&mut self, id: ConnectionId) -> usize {
-        self.clients.read_limit(id)
-    }
-
-    /// Whether the connection's next bytes are the middle of a large value, and worth a `fill_upload`.
-    #[inline]
-    pub fn can_fill_upload(&self, id: ConnectionId) -> bool {
-        self.clients.can_fill_upload(id)
-    }
-
-    /// How many bytes of that value are still to come, or 0 if there is none.
-    #[inline]
-    pub fn upload_unread_len(&self, id: ConnectionId) -> usize {
-        self.clients.upload_unread_len(id)
-    }
-
-    /// Lets `read` put up to `arrived` bytes straight into that value's pages, and returns how many it
-    /// did. The shard must have had all earlier input. A value's last byte always comes through `turn`.
-    pub fn fill_upload(
-        &mut self,
-        id: ConnectionId,
-        arrived: usize,
-        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
-    ) -> usize {
-        self.clients.fill_upload(id, arrived, read, &mut self.cx)
     }
 
     /// The time must have been read after the input of the coming turn arrived.
@@ -150,7 +129,7 @@ impl Shard {
             self.finish_paused_rounds();
         }
         self.clients.resend_backlogs(&mut self.output);
-        self.read_mail();
+        self.read_inbox();
         if let Some(flash) = &self.flash {
             self.clients.throttle_writers(flash.is_behind(self.cx.now.micros));
         }
@@ -176,10 +155,12 @@ impl Shard {
         }
         self.clients.end_silent_rounds(&mut self.output, &mut self.cx);
         self.clients.postpone_excess(&mut self.output, &mut self.cx);
-        self.keep_house();
+        self.run_housekeeping();
         self.clients.manage_transfers(&mut self.cx);
-        if self.cx.observer.is_watched() {
-            self.feed_watchers();
+        if self.cx.observer.is_watched()
+            && self.watching.feed(&mut self.clients, &mut self.output, &mut self.cx)
+        {
+            self.cx.to_nudge.push(self.number);
         }
         self.shared.send_nudges(&mut self.cx);
     }
@@ -191,15 +172,6 @@ impl Shard {
             if let backlog @ Some(_) = self.clients.interrupt_pause(id, &self.cx) {
                 self.router.resume(id, backlog);
             }
-        }
-    }
-
-    #[cold]
-    fn feed_watchers(&mut self) {
-        let Context { observer, counters, now, to_nudge, .. } = &mut self.cx;
-        observer.flush(counters, *now, to_nudge);
-        if self.clients.feed_watchers(&mut self.output, *now) {
-            to_nudge.push(self.number);
         }
     }
 
@@ -223,18 +195,19 @@ impl Shard {
                 }
             }
             Work::Admin(command, dialect) => {
-                let reply = control::administer(
-                    id,
-                    command,
-                    dialect,
-                    &mut self.broadcasts,
-                    &self.shared,
-                    &mut self.cx,
-                );
-                self.clients.reply(id, reply, &mut self.output, &self.cx);
+                let Self { broadcasts, shared, cx, .. } = self;
+                let reply = control::administer(id, command, dialect, broadcasts, shared, cx);
+                self.reply(id, reply);
             }
         }
         taken
+    }
+
+    fn reply(&mut self, id: ConnectionId, reply: Reply) {
+        if let Reply::Watch(watcher) = &reply {
+            self.watching.add(id, watcher);
+        }
+        self.clients.reply(id, reply, &mut self.output, &self.cx);
     }
 
     /// Starts rounds for the connections whose input had to wait, oldest first.
@@ -262,7 +235,7 @@ impl Shard {
     }
 
     #[inline]
-    fn read_mail(&mut self) {
+    fn read_inbox(&mut self) {
         for envelope in self.shared.inbox(self.number).collect() {
             match envelope.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
@@ -276,11 +249,11 @@ impl Shard {
                     self.tasks.accept(delivery);
                 }
                 Message::Result(number, result) => {
-                    let is_broken = |id| self.clients.is_broken(id);
+                    let is_broken = |id| self.clients.get(id).is_broken();
                     let reply =
                         self.broadcasts.take_result(number, result, is_broken, &self.shared, &mut self.cx);
                     if let Some((id, reply)) = reply {
-                        self.clients.reply(id, reply, &mut self.output, &self.cx);
+                        self.reply(id, reply);
                     }
                 }
             }
@@ -288,7 +261,7 @@ impl Shard {
     }
 
     #[inline]
-    fn keep_house(&mut self) {
+    fn run_housekeeping(&mut self) {
         let Self { shared, cx, clients, router, housekeeping, tasks, .. } = self;
         if !tasks.is_empty() || housekeeping.is_due(cx.now.micros) {
             let mut partition = housekeeping.own_partition(router);
@@ -306,13 +279,11 @@ impl Shard {
         self.last_tick = self.cx.now.seconds;
         self.cx.hot_keys.age(self.cx.now.micros);
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);
-        self.clients.age(&mut self.cx);
+        self.watching.age(&mut self.clients, &mut self.cx);
+        self.clients.age(&self.shared.config, &mut self.cx);
         self.router.shrink();
         self.output.shrink();
         self.housekeeping.make_due();
-        if let Some(timeout) = self.shared.config.idle_timeout {
-            self.clients.close_idle(timeout, &mut self.cx);
-        }
     }
 
     pub fn output(&self) -> &Output {
@@ -325,7 +296,7 @@ impl Shard {
     }
 
     /// Reports how much of a transmit the socket took, or `None` if it is broken. Returns whether
-    /// there is a rest, for which the driver calls `writable` when the socket can take more. The transmit's
+    /// there is a rest, for which the driver calls `note_writable` when the socket can take more. The transmit's
     /// bytes are gone afterwards.
     #[inline]
     pub fn sent(&mut self, transmit: usize, accepted: Option<usize>) -> bool {
@@ -349,10 +320,6 @@ impl Shard {
     #[inline]
     pub fn are_sends_final(&self) -> bool {
         self.clients.are_sends_final(self.output.transmits())
-    }
-
-    pub fn writable(&mut self, id: ConnectionId) {
-        self.clients.note_writable(id);
     }
 
     /// Whether another turn would get something done at once.
@@ -395,16 +362,8 @@ impl Shard {
         self.shared.send(shard, message, &mut self.cx);
     }
 
-    pub fn count(&mut self, event: Event) {
-        self.cx.counters.count(event);
-    }
-
-    pub fn peer(&self, id: ConnectionId) -> &Peer {
-        &self.cx.peers[id]
-    }
-
-    pub fn counters(&self) -> &Counters {
-        &self.cx.counters
+    pub fn counters(&mut self) -> &mut Counters {
+        &mut self.cx.counters
     }
 
     /// Lends the shard's partition, waiting for it if need be. For use while not serving.
@@ -420,7 +379,7 @@ impl Shard {
     /// Call it once every shard has stopped, so that a `delete_prefix` that has begun holds for all of the cache.
     pub fn finish_removals(&mut self) {
         self.output.clear();
-        self.read_mail();
+        self.read_inbox();
         self.housekeeping
             .own_partition(&mut self.router)
             .visit_patiently(&mut self.cx, |store, cx| self.tasks.finish_purges(store, cx));
@@ -431,54 +390,14 @@ impl Shard {
         self.router.await_items(predecessor);
     }
 
-    /// Makes a connection that has just been opened go on where it stood in the predecessor.
-    pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState) {
-        self.clients.attach(id, inherited, &mut self.cx);
-    }
-
-    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        self.clients.ids()
-    }
-
     pub fn followers(&self) -> Vec<ConnectionId> {
         self.broadcasts.followers()
     }
 
-    /// Makes a connection close once it has been answered, unless it is in the middle of a request.
-    pub fn end_between_requests(&mut self, id: ConnectionId) {
-        self.clients.end_between_requests(id, &mut self.cx);
-    }
-
-    /// Whether a client is being sent a dump or much else, which a successor might not go on with.
-    pub fn has_long_replies(&self) -> bool {
-        self.broadcasts.is_listing() || self.clients.has_long_replies()
-    }
-
-    /// From now on input is only kept.
-    pub fn freeze(&mut self) {
-        self.clients.freeze();
-    }
-
-    pub fn has_parked_rounds(&self) -> bool {
-        !self.router.is_idle()
-            || !self.router.paused().is_empty()
-            || self.clients.has_backlogs_to_resend()
-            || self.flash.as_ref().is_some_and(|flash| flash.has_rounds())
-    }
-
-    /// For when every shard is frozen. Keys that start with `prefixes` must not reach the successor.
-    pub fn abandon_purges(&mut self, prefixes: &mut Vec<Arc<[u8]>>) {
-        self.tasks.abandon_purges(prefixes, &self.shared, &mut self.cx);
-    }
-
-    /// Whether every round and command that has started has been answered.
-    pub fn is_at_rest(&self) -> bool {
-        !self.broadcasts.awaits_results() && !self.clients.is_any_running()
-    }
-
-    /// `None` if the connection cannot move. No turn may follow.
-    pub fn detach(&mut self, id: ConnectionId) -> Option<Detached> {
-        self.clients.detach(id, &self.cx)
+    pub fn freeze(&mut self) -> Freeze<'_> {
+        let Self { clients, router, broadcasts, tasks, shared, cx, flash, .. } = self;
+        let awaits_flash = flash.as_ref().is_some_and(|flash| flash.has_rounds());
+        Freeze { clients, router, broadcasts, tasks, shared, cx, awaits_flash }
     }
 
     /// As `stats` would get it, waiting for the partition if need be. For use while not serving.

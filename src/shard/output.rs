@@ -270,10 +270,8 @@ impl Output {
             bytes - transmit.len >= SEND_BYTES_MAX && transmit.referenced_len >= LARGE_REPLY_BYTES
         };
         for transmit in transmits.extract_if(.., is_excess) {
-            let mut backlog = VecDeque::new();
-            self.keep_rest(&transmit, 0, &mut backlog);
+            keep(transmit.connection, self.rest(&transmit, 0));
             self.pieces[transmit.pieces].fill(Piece::Buffered(0..0));
-            keep(transmit.connection, backlog);
         }
         self.transmits = transmits;
     }
@@ -287,21 +285,18 @@ impl Output {
     }
 
     /// Copies what follows the first `sent` bytes of a transmit out of the turn's memory.
-    pub(super) fn keep_rest(&self, transmit: &Transmit, mut sent: usize, backlog: &mut VecDeque<Piece>) {
-        for piece in &self.pieces[transmit.pieces.clone()] {
+    pub(super) fn rest(&self, transmit: &Transmit, mut sent: usize) -> VecDeque<Piece> {
+        let rest_of = |piece: &Piece| {
             let skipped = sent.min(piece.len());
             sent -= skipped;
-            if skipped < piece.len() {
-                let mut rest = piece.clone();
-                rest.advance(skipped);
-                backlog.push_back(match rest {
-                    Piece::Buffered(range) => {
-                        Piece::Owned(Bytes::copy_from_slice(&self.buffer.bytes()[range]))
-                    }
-                    other => other,
-                });
-            }
-        }
+            let mut rest = (skipped < piece.len()).then(|| piece.clone())?;
+            rest.advance(skipped);
+            Some(match rest {
+                Piece::Buffered(range) => Piece::Owned(Bytes::copy_from_slice(&self.buffer.bytes()[range])),
+                other => other,
+            })
+        };
+        self.pieces[transmit.pieces.clone()].iter().filter_map(rest_of).collect()
     }
 
     #[inline]

@@ -5,7 +5,7 @@
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::{Deref, Range};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::{fs, slice};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -14,6 +14,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    pinned_len: AtomicUsize,
 }
 
 // SAFETY: a mapping is plain bytes with one owner, like a `Box<[u8]>`.
@@ -29,7 +30,11 @@ impl Mapping {
 
     pub fn try_new(len: usize) -> Option<Self> {
         // The advice keeps a host with THP set to "always" from making 2 MiB resident for one byte.
-        map(len, libc::PROT_READ | libc::PROT_WRITE, libc::MADV_NOHUGEPAGE).map(|base| Self { base, len })
+        map(len, libc::PROT_READ | libc::PROT_WRITE, libc::MADV_NOHUGEPAGE).map(|base| Self {
+            base,
+            len,
+            pinned_len: AtomicUsize::new(0),
+        })
     }
 
     /// For owners that lend parts of the mapping out, and so never take a slice of the whole.
@@ -49,9 +54,16 @@ impl Mapping {
         unsafe { slice::from_raw_parts_mut(self.base.as_ptr(), self.len) }
     }
 
+    /// Makes the first `len` bytes keep their pages, and their addresses, until the process ends.
+    pub(super) fn pin(&self, len: usize) {
+        self.pinned_len.fetch_max(len, Relaxed);
+    }
+
     /// Gives memory back to the system. Its contents are unspecified afterwards.
     pub fn release(&mut self, range: Range<usize>) {
-        assert!(range.start <= range.end && range.end <= self.len);
+        assert!(
+            *self.pinned_len.get_mut() <= range.start && range.start <= range.end && range.end <= self.len
+        );
         // SAFETY: the range lies inside the mapping, which `&mut self` holds exclusively.
         unsafe { release(self.base.add(range.start), range.len()) }
     }
@@ -59,8 +71,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and no view of it outlives `self`.
-        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
+        let kept = self.pinned_len.get_mut().next_multiple_of(system_page_bytes()).min(self.len);
+        // SAFETY: this is the end of the range that `new` mapped, and no view of it outlives `self`.
+        unsafe { libc::munmap(self.base.as_ptr().add(kept).cast(), self.len - kept) };
     }
 }
 

@@ -151,7 +151,7 @@ impl Ring {
             vectored: Vec::new(),
         };
         ring.bounds_multishot = ring.can_receive()?;
-        if (ring.bounds_multishot || ring.can_receive()?) && ring.can_send(b"?")? {
+        if (ring.bounds_multishot || ring.can_receive()?) && ring.can_send(b"?", &mut Vec::new())? {
             return Ok(ring);
         }
         Err(io::Error::other("its socket operations do not work"))
@@ -167,46 +167,43 @@ impl Ring {
             self.exchange(|_| {}, Some(1_000_000), &mut done)?;
             goes_on = false;
             for completion in done.drain(..) {
-                if let Completion::Received { data, goes_on: more, .. } = completion {
-                    (works, goes_on) = (self.bytes(&data) == b"?", more);
+                goes_on = matches!(completion, Completion::Received { goes_on: true, .. });
+                if let Completion::Received { data, .. } = completion {
+                    works = self.bytes(&data) == b"?";
                     self.give_back(data);
-                } else {
-                    goes_on = false;
                 }
             }
         }
         Ok(works)
     }
 
-    fn can_send(&mut self, byte: &[u8]) -> io::Result<bool> {
-        let (ours, mut theirs) = UnixStream::pair()?;
+    fn can_send(&mut self, byte: &[u8], done: &mut Vec<Completion>) -> io::Result<bool> {
+        let ((ours, mut theirs), earlier) = (UnixStream::pair()?, done.len());
         ours.set_nonblocking(true)?;
-        let mut done = Vec::new();
-        self.exchange(|sends| sends.send(ours.as_raw_fd(), 0, byte), None, &mut done)?;
-        let was_sent =
-            done.iter().any(|completion| matches!(completion, Completion::Sent { accepted: Some(1), .. }));
-        Ok(was_sent && theirs.read(&mut [0])? == 1)
+        self.exchange(|sends| sends.send(ours.as_raw_fd(), 0, byte), None, done)?;
+        let sent = done.extract_if(earlier.., |it| matches!(it, Completion::Sent { .. })).last();
+        Ok(matches!(sent, Some(Completion::Sent { accepted: Some(1), .. })) && theirs.read(&mut [0])? == 1)
     }
 
-    /// Registers the first `len` bytes of `memory`, if the memlock limit allows. Call it once, with
-    /// no operation in flight. Returns the bytes registered.
-    ///
-    /// The kernel keeps those pages, so they must not be released while replies are sent from them.
-    pub fn register(&mut self, memory: &Mapping, len: usize) -> usize {
+    /// Registers the first `len` bytes of `memory`, if nothing is registered yet and the memlock limit
+    /// allows. Returns the bytes registered. `done` gets what completes meanwhile.
+    pub fn register(&mut self, memory: &Mapping, len: usize, done: &mut Vec<Completion>) -> usize {
         let bytes = &memory.bytes()[..len];
         let region = libc::iovec { iov_base: memory.base().as_ptr().cast(), iov_len: len };
         // SAFETY: the kernel pins the pages, and only reads them, for sends of slices that lie there.
         if unsafe { self.ring.submitter().register_buffers(&[region]) }.is_err() {
             return 0;
         }
+        // The kernel would go on sending from the old pages if others came to lie at these addresses.
+        memory.pin(len);
         self.registered = bytes.as_ptr().addr()..bytes.as_ptr().addr() + len;
         for way in [FixedSend::Send, FixedSend::Write] {
             self.fixed_send = way;
-            if self.can_send(&bytes[..1]).unwrap_or(false) {
+            if self.can_send(&bytes[..1], done).unwrap_or(false) {
                 return len;
             }
         }
-        self.fixed_send = FixedSend::Unregistered;
+        (self.fixed_send, self.registered) = (FixedSend::Unregistered, 0..0);
         _ = self.ring.submitter().unregister_buffers();
         0
     }
@@ -389,31 +386,20 @@ impl Ring {
             let (tag, result) = (entry.user_data() & ((1 << KIND_SHIFT) - 1), entry.result());
             match entry.user_data() - tag {
                 RECEIVE => {
+                    let goes_on = cqueue::more(entry.flags());
                     // SAFETY: both come from this completion.
                     let data = cqueue::buffer_select(entry.flags())
                         .map(|id| unsafe { Filled::new(id, result.max(0) as u32) });
-                    match data {
-                        Some(data) if result > 0 => {
-                            done.push(Completion::Received {
-                                tag,
-                                data,
-                                goes_on: cqueue::more(entry.flags()),
-                            });
-                        }
-                        None if result > 0 => done.push(Completion::Readable(tag)),
+                    let may_retry =
+                        matches!(-result, libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED);
+                    done.push(match data {
+                        Some(data) if result > 0 => Completion::Received { tag, data, goes_on },
+                        None if result > 0 => Completion::Readable(tag),
                         unused => {
                             unused.into_iter().for_each(|data| self.buffers.give_back(data));
-                            let may_retry = matches!(
-                                -result,
-                                libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED
-                            );
-                            done.push(if may_retry {
-                                Completion::Interrupted(tag)
-                            } else {
-                                Completion::Ended(tag)
-                            });
+                            if may_retry { Completion::Interrupted(tag) } else { Completion::Ended(tag) }
                         }
-                    }
+                    });
                 }
                 SEND => {
                     let is_full = matches!(-result, libc::EAGAIN | libc::EINTR);

@@ -17,9 +17,9 @@ use shardcached::access::Accounts;
 use shardcached::base::counters::Event;
 use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
-use shardcached::observe::peer::CloseReason;
+use shardcached::observe::peer::{CloseReason, Peer};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Endpoint, Job, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 pub const SECOND_MICROS: u64 = 1_000_000;
@@ -332,13 +332,13 @@ impl Cluster {
         shard.set_time(self.now);
         for (client, protocol) in seat.to_open.drain(..) {
             let listener = (!self.sockets[client].is_datagram).then_some(0);
-            let id = shard.open(Endpoint { descriptor: client as i32, listener, peer: None }, protocol);
+            let id = shard.open(Peer::new(client as i32, listener, None), protocol);
             seat.clients.resize(seat.clients.len().max(id + 1), 0);
             (seat.clients[id], self.sockets[client].id) = (client, Some(id));
         }
         self.read_sockets(&mut turn.0);
         self.report_sends(&mut turn.0);
-        self.seats[number].writable.drain(..).for_each(|id| turn.0.shard.writable(id));
+        self.seats[number].writable.drain(..).for_each(|id| turn.0.shard.connection(id).note_writable());
         Some(turn)
     }
 
@@ -380,12 +380,17 @@ impl Cluster {
         self.seats[*number].to_read.retain(|&client| {
             let socket = &mut self.sockets[client];
             let Some(id) = socket.id else { return false };
-            if !socket.is_datagram && shard.can_fill_upload(id) {
+            if !socket.is_datagram && shard.connection(id).fillable_len() > 0 {
                 let mut arrived = &socket.requests[socket.read_len..];
                 let len = arrived.len().min(socket.piece_len);
-                socket.read_len += shard.fill_upload(id, len, |pages| arrived.read_vectored(pages).unwrap());
+                socket.read_len +=
+                    shard.connection(id).fill_upload(len, |pages| arrived.read_vectored(pages).unwrap());
             }
-            let limit = if socket.is_datagram { socket.requests.len() + 1 } else { shard.read_limit(id) };
+            let limit = if socket.is_datagram {
+                socket.requests.len() + 1
+            } else {
+                shard.connection(id).read_limit()
+            };
             let end = socket.requests.len().min(socket.read_len + limit);
             let is_at_end = socket.is_shut && (socket.read_len == end || socket.is_datagram);
             socket.is_paused = limit == 0;
@@ -461,7 +466,7 @@ impl Cluster {
                 Notice::Probe(id) => {
                     let socket = &mut self.sockets[self.seats[number].clients[id]];
                     if mem::replace(&mut socket.was_probed, true) && !socket.is_closed {
-                        shard.close(id, CloseReason::Normal);
+                        shard.connection(id).close(CloseReason::Normal);
                     }
                 }
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),

@@ -4,10 +4,11 @@
 //! refreshed or the cache is saved.
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::process;
 
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
@@ -38,12 +39,15 @@ impl Ready {
     }
 }
 
-/// Returns in the child only. The process must not have started a thread.
+/// Returns in the child only. It fails if the process has started a thread.
 pub fn detach(keep_streams: bool) -> Result<Ready, Failure> {
     let detach = || -> io::Result<Ready> {
         let null = if keep_streams { None } else { open_null() };
         let (reader, writer) = io::pipe()?;
-        // SAFETY: start-up runs on the only thread, so the child inherits no lock that another holds.
+        if !is_only_thread() {
+            return Err(io::Error::other("it may have several threads"));
+        }
+        // SAFETY: this is the only thread, and it starts none, so the child inherits no lock that another holds.
         if let ForkResult::Parent { child } = unsafe { fork() }? {
             drop(writer);
             process::exit(outcome(reader, child));
@@ -52,6 +56,12 @@ pub fn detach(keep_streams: bool) -> Result<Ready, Failure> {
         Ok(Ready { parent: Some(writer), null })
     };
     detach().map_err(|error| Failure::invalid(format!("-d cannot go to the background: {error}")))
+}
+
+/// A chroot may have no `/proc`. That `unshare` does nothing, and fails exactly if there are other threads.
+fn is_only_thread() -> bool {
+    fs::read_dir("/proc/self/task")
+        .map_or_else(|_| unshare(CloneFlags::CLONE_VM).is_ok(), |it| it.count() == 1)
 }
 
 /// A chroot may have none. The streams then stay as they are, as memcached's do.

@@ -10,8 +10,7 @@ use super::shard_thread::{Restart, ShardThread};
 use crate::config::{Failure, Io, Pinning};
 use crate::host::clock::Clock;
 use crate::host::system::System;
-use crate::net::Listener;
-use crate::net::{Assignment, Waker, WorkerGroup};
+use crate::net::{Assignment, Listener, Waker, WorkerGroup};
 use crate::shard::Shared;
 
 pub struct ShardThreads {
@@ -78,8 +77,8 @@ impl ShardThreads {
             by_shard[number % self.threads.len()].push(socket);
         }
         for (thread, datagram_sockets) in self.threads.iter().zip(by_shard) {
-            let (context, listeners) = (Arc::clone(&self.context), mem::take(&mut listeners));
-            thread.start(Assignment { context, listeners, datagram_sockets }, restart.clone());
+            let (group, listeners) = (Arc::clone(&self.context), mem::take(&mut listeners));
+            thread.start(Assignment { group, listeners, datagram_sockets }, restart.clone());
         }
     }
 

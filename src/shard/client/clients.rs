@@ -1,29 +1,25 @@
 //! All of a shard's connections, and the order in which they get their rounds.
 
 use std::collections::VecDeque;
-use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use slab::Slab;
 
-use super::connection::{Connection, Endpoint, Next, Reply};
-use super::hold::Allowance;
-use super::input::InputBuffers;
-use super::reader::Work;
+use super::buffers::InputBuffers;
+use super::charge::TransferQuota;
+use super::connection::{Connection, Next, Reply, State};
+use super::reader::{Limits, Work};
 use super::traffic::WINDOW_MICROS;
 use super::transfers::{TransferAction, Transfers};
 use crate::access::Accounts;
 use crate::base::counters::Event;
-use crate::base::operation::Now;
 use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::config::Config;
 use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
-use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Transmit};
@@ -31,7 +27,6 @@ use crate::shard::piece::Piece;
 use crate::shard::replies::Replies;
 use crate::shard::route::Router;
 use crate::store::Pool;
-use crate::transfer::handover::{Detached, InheritedState};
 
 /// The replies that a round aims for: at most this is left behind by a client that stops reading.
 const ROUND_BYTES: usize = 64 << 10;
@@ -59,10 +54,8 @@ pub struct Clients {
     buffered_bytes: usize,
     round_commands_max: usize,
     buffers: InputBuffers,
-    allowance: Arc<Allowance>,
+    quota: Arc<TransferQuota>,
     transfers: Transfers,
-    actions: Vec<(ConnectionId, TransferAction)>,
-    watchers: Vec<(ConnectionId, Arc<Watcher>)>,
     accounts: Option<Arc<Accounts>>,
     /// The version of the accounts that has the users of all connections.
     accounts_version: u64,
@@ -72,7 +65,7 @@ pub struct Clients {
 
 impl Clients {
     pub fn new(shard: usize, config: &Config, pool: &Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
-        let allowance = Allowance::new(pool, shard, config.item_bytes_max, config.evictions);
+        let quota = TransferQuota::new(pool, shard, config.item_bytes_max, config.evictions);
         Self {
             connections: Slab::new(),
             queue: VecDeque::new(),
@@ -83,71 +76,63 @@ impl Clients {
             buffered_bytes: 0,
             round_commands_max: config.requests_per_round.map_or(usize::MAX, |commands| commands as usize),
             buffers: InputBuffers::default(),
-            transfers: Transfers::new(&allowance),
-            allowance,
-            actions: Vec::new(),
-            watchers: Vec::new(),
+            transfers: Transfers::new(&quota),
+            quota,
             accounts,
             accounts_version: 0,
             window_starts: [0; 2],
         }
     }
 
-    pub fn open(&mut self, endpoint: Endpoint, parser: Parser, cx: &mut Context) -> ConnectionId {
+    pub fn open(&mut self, peer: Peer, parser: Parser, cx: &mut Context) -> ConnectionId {
         let id = self.connections.insert(Connection::new(parser, cx.now.micros));
-        cx.peers.resize_with(cx.peers.len().max(id + 1), Peer::default);
-        cx.peers[id] = Peer::new(endpoint.descriptor, endpoint.listener, endpoint.peer);
-        if endpoint.listener.is_some() {
+        if peer.listener.is_some() {
             cx.counters.count(Event::Opened);
-            log::trace!("{} opened", cx.peers[id]);
-            cx.observer.note_connection(&cx.peers[id], None, cx.now);
+            log::trace!("{peer} opened");
+            cx.observer.note_connection(&peer, None, cx.now);
         }
+        cx.peers.resize_with(cx.peers.len().max(id + 1), Peer::default);
+        cx.peers[id] = peer;
         id
     }
 
     pub fn forget(&mut self, id: ConnectionId, cx: &mut Context) {
+        debug_assert!(!self.queue.contains(&id), "its id would start a round of the next connection");
         self.broken -= usize::from(self.connections.remove(id).is_broken());
         self.transfers.unwatch(id);
-        self.watchers.extract_if(.., |(own, _)| *own == id).for_each(|(_, watcher)| watcher.close());
         cx.peers[id] = Peer::default();
     }
 
-    #[inline]
-    pub fn read_limit(&mut self, id: ConnectionId) -> usize {
-        self.connections[id].read_limit(self.buffered_bytes < BUFFERED_BYTES_TIGHT / 2)
+    pub fn get(&self, id: ConnectionId) -> &Connection {
+        &self.connections[id]
     }
 
-    #[inline]
-    pub fn can_fill_upload(&self, id: ConnectionId) -> bool {
-        self.connections[id].can_fill_upload()
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> &mut Connection {
+        &mut self.connections[id]
     }
 
-    #[inline]
-    pub fn upload_unread_len(&self, id: ConnectionId) -> usize {
-        self.connections[id].upload_unread_len()
+    pub fn iter(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
+        self.connections.iter()
     }
 
-    pub fn fill_upload(
-        &mut self,
-        id: ConnectionId,
-        arrived: usize,
-        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
-        cx: &mut Context,
-    ) -> usize {
-        let len = self.connections[id].fill_upload(arrived, read, cx.now.micros);
-        cx.counters.add(Event::BytesRead, len);
-        len
+    fn ids_where(&self, is_wanted: impl Fn(&Connection) -> bool) -> Vec<ConnectionId> {
+        self.iter().filter(|(_, connection)| is_wanted(connection)).map(|(id, _)| id).collect()
     }
 
-    /// Whether new input could run at once, without overtaking any that waits.
+    pub(super) fn has_buffer_room(&self) -> bool {
+        self.buffered_bytes < BUFFERED_BYTES_TIGHT / 2
+    }
+
+    /// Whether new input could run at once from where it lies, without overtaking any that waits.
     #[inline]
     pub fn is_ready(&self, id: ConnectionId) -> bool {
-        self.queue.is_empty() && self.connections[id].is_ready() && !self.is_throttled(id)
+        let is_idle = self.get(id).state() == State::Idle && self.get(id).input.is_caught_up();
+        self.queue.is_empty() && is_idle && !self.is_throttled(id)
     }
 
     #[inline]
     fn is_throttled(&self, id: ConnectionId) -> bool {
-        self.throttled.is_some() && self.connections[id].is_writer()
+        self.throttled.is_some() && self.get(id).traffic.has_written() && !self.get(id).has_more_reply()
     }
 
     /// Holds back, or lets go, the connections that write. Those that only read go on either way.
@@ -167,8 +152,10 @@ impl Clients {
     #[inline]
     pub fn receive(&mut self, id: ConnectionId, input: &[u8], taken: Option<usize>, cx: &mut Context) {
         cx.counters.add(Event::BytesRead, input.len());
-        self.connections[id].receive(input, taken, &mut self.buffers, cx.now.micros);
-        if input.is_empty() && self.connections[id].is_half_closed() {
+        let connection = &mut self.connections[id];
+        connection.count_input(input.len(), cx.now.micros);
+        connection.input.receive(input, taken, &mut self.buffers);
+        if input.is_empty() && connection.input.is_half_closed() {
             cx.notices.push(Notice::Probe(id));
         }
         self.settle(id, cx);
@@ -200,7 +187,7 @@ impl Clients {
     /// Lets a paused round go on out of turn, unless its replies are still on their way to the socket.
     /// Returns those that the socket has not taken.
     pub fn interrupt_pause(&mut self, id: ConnectionId, cx: &Context) -> Option<VecDeque<Piece>> {
-        let backlog = self.connections[id].take_backlog().or_else(|| {
+        let backlog = self.connections[id].unblock().or_else(|| {
             self.queue.remove(self.queue.iter().position(|&queued| queued == id)?);
             self.connections[id].dequeue();
             Some(VecDeque::new())
@@ -209,20 +196,20 @@ impl Clients {
         Some(backlog)
     }
 
-    pub fn restart_pace(&mut self, id: ConnectionId, cx: &Context) {
-        self.connections[id].restart_pace(cx.now.micros);
+    pub fn restart_progress(&mut self, id: ConnectionId, cx: &Context) {
+        self.connections[id].progress.restart(cx.now.micros);
     }
 
     /// Closes a connection whose replies wait for values from flash, and cannot have them.
     pub fn abort(&mut self, id: ConnectionId, cx: &mut Context) {
         log::debug!("{}: cannot finish a reply from flash", cx.peers[id]);
         cx.counters.count(Event::StalledDrop);
-        self.connections[id].abandon_round();
+        self.connections[id].end_round(cx);
         self.close(id, Some(CloseReason::Stalled), cx);
     }
 
     pub fn put_back(&mut self, id: ConnectionId, input: BytesMut, taken: usize, cx: &mut Context) {
-        self.connections[id].put_back(input, taken);
+        self.connections[id].input.put_back(input, taken);
         self.settle(id, cx);
     }
 
@@ -236,37 +223,21 @@ impl Clients {
         cx: &mut Context,
     ) -> (Work<'a>, usize) {
         let connection = &mut self.connections[id];
-        let limits =
-            (round_requests_max(self.buffered_bytes, connection.reply_len()), self.round_commands_max);
-        connection.read_round(input, limits, &self.allowance, router, cx)
+        let requests_max = round_requests_max(self.buffered_bytes, connection.traffic.reply_len());
+        let limits = Limits {
+            requests_max,
+            commands_max: self.round_commands_max,
+            skips_reads: connection.is_broken(),
+        };
+        connection.read_round(input, (limits, &self.quota), router, cx)
     }
 
     /// Goes on with an administrative command. The connection is settled by the caller or by its send.
     pub fn reply(&mut self, id: ConnectionId, reply: Reply, output: &mut Output, cx: &Context) {
-        if let Reply::Watch(watcher) = &reply {
-            self.watchers.push((id, Arc::clone(watcher)));
+        if let Some(pieces) = self.connections[id].reply(reply, cx.now.micros) {
+            pieces.into_iter().for_each(|bytes| output.push(Piece::Owned(bytes)));
+            output.seal(id);
         }
-        send(id, self.connections[id].reply(reply, cx.now.micros), output);
-    }
-
-    /// Gives their lines to the watchers whose sockets have taken the last. True if some must wait for the
-    /// next turn, which no socket will start.
-    pub fn feed_watchers(&mut self, output: &mut Output, now: Now) -> bool {
-        let mut has_more = false;
-        for (id, watcher) in &self.watchers {
-            let connection = &mut self.connections[*id];
-            if connection.is_half_closed() {
-                watcher.offer_place();
-            }
-            if !watcher.has_lines() {
-                continue;
-            } else if connection.awaits_lines() {
-                send(*id, connection.reply(Reply::Whole(watcher.take_lines()), now.micros), output);
-            } else {
-                has_more |= connection.has_work();
-            }
-        }
-        has_more
     }
 
     /// Ends the rounds that have nothing to send, or nobody to send it to.
@@ -285,11 +256,11 @@ impl Clients {
     pub fn sent(
         &mut self,
         output: &Output,
-        transmit: usize,
+        number: usize,
         accepted: Option<usize>,
         cx: &mut Context,
     ) -> bool {
-        let id = output.transmits()[transmit].connection;
+        let transmit @ &Transmit { connection: id, .. } = &output.transmits()[number];
         cx.counters.add(Event::BytesWritten, accepted.unwrap_or(0));
         self.broken += usize::from(accepted.is_none());
         let has_rest = self.connections[id].sent(output, transmit, accepted, cx);
@@ -307,7 +278,7 @@ impl Clients {
     }
 
     pub fn note_writable(&mut self, id: ConnectionId) {
-        if self.connections.get_mut(id).is_some_and(Connection::await_send) {
+        if self.connections.get_mut(id).is_some_and(|connection| connection.backlog.await_send()) {
             self.writable.push_back(id);
         }
     }
@@ -315,7 +286,7 @@ impl Clients {
     #[inline]
     pub fn resend_backlogs(&mut self, output: &mut Output) {
         while let Some(id) = self.writable.pop_front_if(|_| !output.has_enough_to_send()) {
-            let Some(backlog) = self.connections.get_mut(id).and_then(Connection::take_backlog) else {
+            let Some(backlog) = self.connections.get_mut(id).and_then(Connection::unblock) else {
                 continue;
             };
             if backlog.iter().any(Piece::is_unloaded) {
@@ -334,7 +305,7 @@ impl Clients {
     pub fn postpone_excess(&mut self, output: &mut Output, cx: &mut Context) {
         if output.has_enough_to_send() {
             output.postpone_excess(|id, backlog| {
-                self.connections[id].postpone(backlog);
+                self.connections[id].block(backlog);
                 self.note_writable(id);
                 self.settle(id, cx);
             });
@@ -343,7 +314,7 @@ impl Clients {
 
     /// Call it after anything about a connection has changed.
     #[inline]
-    fn settle(&mut self, id: ConnectionId, cx: &mut Context) {
+    pub(super) fn settle(&mut self, id: ConnectionId, cx: &mut Context) {
         if !self.connections[id].is_settled() {
             self.settle_fully(id, cx);
         }
@@ -361,7 +332,7 @@ impl Clients {
         if connection.holds_memory() {
             self.transfers.watch(id);
         }
-        if connection.unpause() {
+        if connection.input.unpause() {
             cx.notices.push(Notice::Read(id));
         }
     }
@@ -372,9 +343,8 @@ impl Clients {
     }
 
     fn close(&mut self, id: ConnectionId, reason: Option<CloseReason>, cx: &mut Context) {
-        self.connections[id].close(reason, cx);
+        let reason = self.connections[id].close(reason, &mut self.buffers, cx);
         if cx.peers[id].listener.is_some() {
-            let reason = self.connections[id].close_reason();
             log::trace!("{} closed: {}", cx.peers[id], reason.name());
             cx.observer.note_connection(&cx.peers[id], Some(reason), cx.now);
         }
@@ -391,27 +361,25 @@ impl Clients {
     }
 
     fn act_on_transfers(&mut self, cx: &mut Context) {
-        let (mut actions, are_buffers_full) =
-            (mem::take(&mut self.actions), self.buffered_bytes >= BUFFERED_BYTES_MAX);
-        self.transfers.decide(&self.connections, are_buffers_full, cx.now.micros, &mut actions);
-        for (id, action) in actions.drain(..) {
+        let are_buffers_full = self.buffered_bytes >= BUFFERED_BYTES_MAX;
+        for (id, action) in self.transfers.decide(&self.connections, are_buffers_full, cx.now.micros) {
             let connection = &mut self.connections[id];
             match action {
                 TransferAction::Resume(permit) => connection.resume(permit, cx.now.micros),
                 TransferAction::Probe => self.note_writable(id),
                 TransferAction::Unload if self.is_frozen => {}
-                TransferAction::Unload => connection.unload(),
+                TransferAction::Unload => connection.backlog.unload(),
                 TransferAction::RefuseTransfer | TransferAction::Close => {
                     log::debug!("{}: dropping a slow transfer", cx.peers[id]);
                     cx.counters.count(Event::StalledDrop);
-                    if matches!(action, TransferAction::Close) || !connection.refuse_transfer() {
-                        self.close(id, Some(CloseReason::Stalled), cx);
+                    match action {
+                        TransferAction::Close => self.close(id, Some(CloseReason::Stalled), cx),
+                        _ => connection.input.refuse_transfer(),
                     }
                 }
             }
             self.settle(id, cx);
         }
-        self.actions = actions;
     }
 
     /// Returns how many connections have that name.
@@ -452,28 +420,17 @@ impl Clients {
     }
 
     #[cold]
-    fn close_if_revoked(&mut self, id: ConnectionId, cx: &mut Context) {
+    pub(super) fn close_if_revoked(&mut self, id: ConnectionId, cx: &mut Context) {
         let login = self.accounts.as_ref().zip(cx.peers[id].unescaped_user());
         if login.is_some_and(|(accounts, user)| !accounts.has_user(&user)) {
             self.ask_to_close(id, CloseReason::Revoked, cx);
         }
     }
 
-    pub fn end_between_requests(&mut self, id: ConnectionId, cx: &mut Context) {
-        if self.connections[id].end_between_requests() {
-            self.settle(id, cx);
-        }
-    }
-
-    pub fn ids(&self) -> impl Iterator<Item = ConnectionId> {
-        self.connections.iter().map(|(id, _)| id)
-    }
-
     /// A successor takes only replies that are in memory, so those that were unloaded are read again.
     pub fn freeze(&mut self) {
         self.is_frozen = true;
-        let unloaded = self.connections.iter().filter(|(_, connection)| connection.has_unloaded());
-        unloaded.map(|(id, _)| id).collect::<Vec<_>>().into_iter().for_each(|id| self.note_writable(id));
+        self.ids_where(|it| it.backlog.has_unloaded()).into_iter().for_each(|id| self.note_writable(id));
     }
 
     #[inline]
@@ -481,46 +438,17 @@ impl Clients {
         self.is_frozen
     }
 
-    pub fn has_long_replies(&self) -> bool {
-        self.connections.iter().any(|(_, connection)| connection.has_long_reply())
-    }
-
-    pub fn is_any_running(&self) -> bool {
-        self.connections.iter().any(|(_, connection)| connection.is_running())
-    }
-
-    pub fn detach(&mut self, id: ConnectionId, cx: &Context) -> Option<Detached> {
-        self.connections[id].detach(&cx.peers[id])
-    }
-
-    pub fn attach(&mut self, id: ConnectionId, inherited: InheritedState, cx: &mut Context) {
-        self.connections[id].attach(inherited, &mut cx.peers[id], cx.now.micros);
-        self.note_writable(id);
-        self.close_if_revoked(id, cx);
-        self.settle(id, cx);
-    }
-
     /// Call it once a second.
-    pub fn age(&mut self, cx: &mut Context) {
-        self.allowance.pages().empty();
-        for (id, watcher) in self.watchers.clone() {
-            if watcher.is_closed() {
-                self.ask_to_close(id, CloseReason::Normal, cx);
-            } else if self.connections[id].is_half_closed() {
-                cx.notices.push(Notice::Probe(id));
-            }
+    pub fn age(&mut self, config: &Config, cx: &mut Context) {
+        debug_assert_eq!(self.buffered_bytes, self.iter().map(|(_, it)| it.buffered_bytes()).sum::<usize>());
+        self.quota.pages().empty();
+        if cx.now.micros >= self.window_starts[1] + WINDOW_MICROS {
+            self.window_starts = [self.window_starts[1], cx.now.micros];
+            self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.begin_window());
         }
-        let now_micros = cx.now.micros;
-        if now_micros >= self.window_starts[1] + WINDOW_MICROS {
-            self.window_starts = [self.window_starts[1], now_micros];
-            self.connections.iter_mut().for_each(|(_, connection)| connection.begin_window());
-        }
-    }
-
-    pub fn close_idle(&mut self, timeout: Duration, cx: &mut Context) {
+        let Some(timeout) = config.idle_timeout else { return };
         let cutoff = cx.now.micros.saturating_sub(timeout.as_micros() as u64);
-        let idle = self.connections.iter().filter(|(_, connection)| connection.is_idle_since(cutoff));
-        for id in idle.map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self.ids_where(|connection| connection.is_idle_since(cutoff)) {
             cx.counters.count(Event::IdleKicked);
             self.close(id, Some(CloseReason::IdleTimeout), cx);
         }
@@ -540,10 +468,6 @@ impl Clients {
         self.writable.is_empty() && !self.connections.iter().any(|(_, connection)| connection.has_work())
     }
 
-    pub fn is_broken(&self, id: ConnectionId) -> bool {
-        self.connections[id].is_broken()
-    }
-
     pub fn count(&self) -> usize {
         self.connections.len()
     }
@@ -555,19 +479,17 @@ impl Clients {
     pub fn client_rows(&self, cx: &Context) -> impl Iterator<Item = ClientRow> {
         let streams = self.connections.iter().filter(|(id, _)| cx.peers[*id].listener.is_some());
         streams.map(|(id, connection)| {
-            connection.client_row(&cx.peers[id], self.window_starts[0], cx.now.micros)
+            connection.traffic.row(
+                cx.peers[id].clone(),
+                connection.backlog.len(),
+                self.window_starts[0],
+                cx.now.micros,
+            )
         })
     }
 
     pub fn rows(&self, cx: &Context) -> impl Iterator<Item = ConnectionRow> {
         self.connections.iter().filter_map(|(id, connection)| connection.row(&cx.peers[id], cx.now.micros))
-    }
-}
-
-fn send(id: ConnectionId, pieces: Option<Vec<Bytes>>, output: &mut Output) {
-    if let Some(pieces) = pieces {
-        pieces.into_iter().for_each(|bytes| output.push(Piece::Owned(bytes)));
-        output.seal(id);
     }
 }
 

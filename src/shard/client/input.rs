@@ -1,37 +1,280 @@
-//! Buffers for input that has to wait: an unfinished command, or commands that came too soon.
-//!
-//! An idle connection holds none, so they are passed around.
+//! A connection's input: how much it may read, what waits to be parsed, and the transfer that is arriving.
 
+use std::io::IoSliceMut;
 use std::mem;
+use std::sync::Arc;
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 
-const SPARE_BUFFERS_MAX: usize = 32;
-const SPARE_BUFFER_BYTES_MAX: usize = 16 << 10;
+use super::buffers::InputBuffers;
+use super::charge::{Charge, Shortage, TransferQuota};
+use super::reader::{Limits, ParsedRound, Reader, Stop};
+use super::transfer::{Content, Transfer};
+use super::upload::Upload;
+use crate::observe::peer::Peer;
+use crate::protocol::Parser;
+use crate::shard::context::Context;
+use crate::shard::route::Router;
+use crate::store::Permit;
+use crate::transfer::formats::handover::ConnectionState;
+use crate::transfer::handover::DetachedBytes;
 
-#[derive(Default)]
-pub struct InputBuffers {
-    spare: Vec<BytesMut>,
+/// How much a connection may read at a time, and how much in the middle of a large transfer.
+const READ_BYTES: usize = 16 << 10;
+const READ_BYTES_MAX: usize = 64 << 10;
+/// How much it may read while it pipelines sizeable values, so that many of them share a round and a send.
+pub const BULK_READ_BYTES: usize = 128 << 10;
+/// That begins with a full buffer of several requests of about this size, and lasts while those
+/// come. A value that is larger than such a read is cheaper to read straight into its pages.
+const BULK_REQUEST_BYTES_MIN: usize = 512;
+const BULK_INPUT_BYTES_MIN: usize = 8 << 10;
+/// With this much input waiting for its turn, a connection stops reading.
+const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InputState {
+    Open,
+    /// No more input will come.
+    Ended,
+    /// It gets the lines of `watch`, and its input is ignored.
+    Watching,
+    /// No more input will be run.
+    Quit,
 }
 
-impl InputBuffers {
-    pub fn append(&mut self, buffer: &mut BytesMut, input: &[u8]) {
-        if buffer.capacity() == 0 {
-            *buffer = self.spare.pop().unwrap_or_default();
-        }
-        buffer.extend_from_slice(input);
+pub struct Input {
+    state: InputState,
+    /// It is a watcher's, and has ended. Only a send can tell whether the client is still there.
+    is_half_closed: bool,
+    /// `unparsed` holds nothing that can run.
+    needs_more: bool,
+    /// The driver was told not to read, and must be told when to go on.
+    is_paused: bool,
+    is_bulk: bool,
+    parser: Parser,
+    /// Unallocated when empty.
+    unparsed: BytesMut,
+    transfer: Option<Box<Transfer>>,
+}
+
+impl Input {
+    pub fn new(parser: Parser) -> Self {
+        let (is_half_closed, is_paused, is_bulk, unparsed, transfer) = Default::default();
+        let state = InputState::Open;
+        Self { state, is_half_closed, needs_more: true, is_paused, is_bulk, parser, unparsed, transfer }
     }
 
-    /// Takes a buffer back if it is empty.
-    pub fn reclaim(&mut self, buffer: &mut BytesMut) {
-        if buffer.is_empty() {
-            let mut buffer = mem::take(buffer);
-            if buffer.try_reclaim(1)
-                && self.spare.len() < SPARE_BUFFERS_MAX
-                && !buffer.try_reclaim(SPARE_BUFFER_BYTES_MAX + 1)
-            {
-                self.spare.push(buffer);
+    pub fn state(&self) -> InputState {
+        self.state
+    }
+
+    pub fn is_half_closed(&self) -> bool {
+        self.is_half_closed
+    }
+
+    pub fn needs_more(&self) -> bool {
+        self.needs_more
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.state, InputState::Ended | InputState::Quit)
+    }
+
+    fn is_ignored(&self) -> bool {
+        matches!(self.state, InputState::Watching | InputState::Quit)
+    }
+
+    /// Whether new bytes would be the next to be parsed.
+    pub fn is_caught_up(&self) -> bool {
+        self.state == InputState::Open && self.unparsed.is_empty()
+    }
+
+    /// Whether it only waits for the next request, and holds no memory.
+    #[inline]
+    pub fn is_at_rest(&self) -> bool {
+        let is_empty = self.transfer.is_none() && self.unparsed.capacity() == 0;
+        self.needs_more && self.state == InputState::Open && !self.is_paused && is_empty
+    }
+
+    /// A long line counts as a transfer instead.
+    pub fn buffered_bytes(&self) -> usize {
+        if self.holds_line() { 0 } else { self.unparsed.len() }
+    }
+
+    fn read_len_max(&self) -> usize {
+        if self.is_over() || self.is_half_closed || self.shortage().is_some() {
+            0
+        } else if !self.needs_more {
+            if self.unparsed.len() < UNPARSED_BYTES_ENOUGH { READ_BYTES } else { 0 }
+        } else {
+            let room = self.transfer.as_ref().map_or(0, |transfer| transfer.room(self.unparsed.len()));
+            room.clamp(READ_BYTES, READ_BYTES_MAX)
+        }
+    }
+
+    /// How many bytes the driver may read next. A zero pauses it.
+    #[inline]
+    pub fn read_limit(&mut self, has_buffer_room: bool) -> usize {
+        let limit = self.read_len_max();
+        self.is_paused = limit == 0;
+        if self.is_bulk && self.needs_more && has_buffer_room && limit > 0 { BULK_READ_BYTES } else { limit }
+    }
+
+    /// True, once, when a paused driver may read again.
+    pub fn unpause(&mut self) -> bool {
+        self.is_paused && self.read_len_max() > 0 && mem::take(&mut self.is_paused)
+    }
+
+    /// Keeps what a round has not `taken` of new bytes. None at all are the end of the stream.
+    #[inline]
+    pub fn receive(&mut self, bytes: &[u8], taken: Option<usize>, buffers: &mut InputBuffers) {
+        if self.is_ignored() {
+            self.is_half_closed |= bytes.is_empty() && self.state == InputState::Watching;
+        } else if bytes.is_empty() {
+            self.state = InputState::Ended;
+        } else {
+            self.needs_more &= taken.is_some();
+            if let rest @ [_, ..] = &bytes[taken.unwrap_or(0)..] {
+                buffers.append(&mut self.unparsed, rest);
             }
         }
+    }
+
+    /// What is still to come of a large value, if the next bytes are worth a `fill_upload`.
+    #[inline]
+    pub fn fillable_len(&self) -> usize {
+        let can_fill =
+            |it: &&Upload| it.is_worth_filling() && self.is_caught_up() && self.shortage().is_none();
+        self.upload().filter(can_fill).map_or(0, Upload::unread_len)
+    }
+
+    /// Returns how many bytes `read` has put into the pages of its upload.
+    pub fn fill_upload(&mut self, arrived: usize, read: impl FnOnce(&mut [IoSliceMut]) -> usize) -> usize {
+        match (self.fillable_len(), self.transfer.as_deref_mut()) {
+            (1.., Some(Transfer { charge, content: Content::Upload(it) })) => it.fill(arrived, charge, read),
+            _ => 0,
+        }
+    }
+
+    /// The bytes that have waited, for `put_back`.
+    pub fn take(&mut self) -> BytesMut {
+        mem::take(&mut self.unparsed)
+    }
+
+    pub fn put_back(&mut self, mut unparsed: BytesMut, taken: usize) {
+        debug_assert!(self.unparsed.is_empty(), "later input would be lost");
+        unparsed.advance(taken);
+        // What follows a long line must not keep that line's buffer.
+        let is_oversized = taken + unparsed.capacity() > 4 * READ_BYTES_MAX && !self.holds_line();
+        self.unparsed = if is_oversized { unparsed[..].into() } else { unparsed };
+    }
+
+    #[inline]
+    pub fn read_round<'a>(
+        &mut self,
+        bytes: &'a [u8],
+        (limits, quota): (Limits, &Arc<TransferQuota>),
+        router: &mut Router,
+        cx: &mut Context,
+    ) -> ParsedRound<'a> {
+        debug_assert!(self.unparsed.is_empty(), "new input would overtake what has waited");
+        let round;
+        (round, self.parser) =
+            Reader::new(self.parser, bytes, limits, router, cx).read(&mut self.transfer, quota);
+        self.needs_more = round.stop != Stop::Enough;
+        if self.is_bulk || bytes.len() >= BULK_INPUT_BYTES_MIN {
+            let requests = round.requests + usize::from(self.transfer.is_some() || round.taken < bytes.len());
+            let is_pipelined = requests > 1 && round.taken >= requests * BULK_REQUEST_BYTES_MIN;
+            let is_amid_value = self.is_bulk && round.requests == 0;
+            self.is_bulk = (is_pipelined || is_amid_value) && self.upload_len() <= BULK_READ_BYTES;
+        }
+        round
+    }
+
+    pub fn log_in(&mut self) {
+        self.parser.unlock();
+    }
+
+    pub fn watch(&mut self) {
+        if self.state != InputState::Quit {
+            (self.is_half_closed, self.state) = (self.state == InputState::Ended, InputState::Watching);
+        }
+    }
+
+    pub fn quit(&mut self) {
+        self.state = InputState::Quit;
+    }
+
+    /// Ends here, unless that is in the middle of a request.
+    pub fn end_between_requests(&mut self) {
+        if self.unparsed.is_empty() && self.transfer.is_none() && !self.is_over() {
+            self.state = if self.state == InputState::Open { InputState::Ended } else { InputState::Quit };
+        }
+    }
+
+    /// Frees what is no longer needed.
+    pub fn trim(&mut self, buffers: &mut InputBuffers) {
+        if self.is_ignored() {
+            self.unparsed.clear();
+            (self.transfer, self.needs_more) = (None, true);
+        }
+        buffers.reclaim(&mut self.unparsed);
+    }
+
+    /// That of its transfer, if it has one.
+    #[inline]
+    pub fn charge(&self) -> Option<&Charge> {
+        self.transfer.as_ref().map(|transfer| &transfer.charge)
+    }
+
+    #[inline]
+    fn upload(&self) -> Option<&Upload> {
+        self.transfer.as_ref().and_then(|transfer| transfer.upload())
+    }
+
+    /// The length of the value that is arriving, or zero.
+    pub fn upload_len(&self) -> usize {
+        self.upload().map_or(0, Upload::value_len)
+    }
+
+    pub fn holds_line(&self) -> bool {
+        self.transfer.as_ref().is_some_and(|transfer| transfer.is_line())
+    }
+
+    pub fn shortage(&self) -> Option<Shortage> {
+        self.charge().and_then(Charge::shortage)
+    }
+
+    pub fn resume_transfer(&mut self, permit: Option<Permit>) {
+        self.transfer.as_mut().expect("it waits for its transfer").charge.resume(permit);
+        self.needs_more = false;
+    }
+
+    /// Frees its transfer's memory. The client is told in the next round.
+    pub fn refuse_transfer(&mut self) {
+        self.transfer.as_mut().expect("only a transfer is refused").refuse();
+        self.needs_more = false;
+    }
+
+    /// Where it stands, and what has not run, as a client would have sent it.
+    pub fn detach(&mut self, peer: &Peer) -> Option<(ConnectionState, Vec<DetachedBytes>)> {
+        let (protocol, skip, line_start) = self.parser.suspend();
+        let mut bytes = vec![DetachedBytes::Bytes(line_start.into())];
+        match self.transfer.take().map(|transfer| transfer.content) {
+            Some(Content::Upload(upload)) => bytes.extend(upload.into_input()?),
+            Some(Content::Line { is_refused: true }) => return None,
+            _ => {}
+        }
+        bytes.push(DetachedBytes::Bytes(self.take().freeze()));
+        let (user, has_quit) = (peer.user().map(str::to_owned), self.state == InputState::Quit);
+        let listener = peer.listener.filter(|_| self.state != InputState::Watching)?;
+        Some((ConnectionState { listener, peer: peer.address, protocol, user, skip, has_quit }, bytes))
+    }
+
+    pub fn attach(&mut self, session: &ConnectionState, bytes: BytesMut) {
+        self.parser.resume(session.protocol, session.skip);
+        session.user.as_ref().inspect(|_| self.log_in());
+        self.state = if session.has_quit { InputState::Quit } else { InputState::Open };
+        (self.needs_more, self.unparsed) = (bytes.is_empty(), bytes);
     }
 }

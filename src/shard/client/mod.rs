@@ -1,16 +1,23 @@
 //! A shard's connections: their input, their states, and the memory that their transfers hold.
 
+mod backlog;
+mod buffers;
+mod charge;
 mod clients;
 mod connection;
-mod hold;
+mod handle;
 mod input;
-mod pace;
+mod progress;
 mod reader;
 mod traffic;
 mod transfer;
 mod transfers;
 mod upload;
+mod watching;
 
 pub use clients::Clients;
-pub use connection::{BULK_READ_BYTES, Endpoint, Reply};
+pub use connection::Reply;
+pub use handle::ConnectionHandle;
+pub use input::BULK_READ_BYTES;
 pub use reader::Work;
+pub use watching::Watching;

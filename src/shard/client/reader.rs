@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::hold::{Allowance, Hold, HoldKind};
+use super::charge::{Charge, TransferKind, TransferQuota};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
 use crate::base::counters::Event;
@@ -84,7 +84,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     pub fn read(
         mut self,
         transfer: &mut Option<Box<Transfer>>,
-        allowance: &Arc<Allowance>,
+        quota: &Arc<TransferQuota>,
     ) -> (ParsedRound<'a>, Parser) {
         let mut admin = None;
         let stop = loop {
@@ -100,8 +100,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                 break Stop::Enough;
             }
             let Some((command, taken)) = self.parser.parse(self.rest) else {
-                if self.parser.unfinished_line_len() <= LONG_LINE_BYTES || self.hold_line(transfer, allowance)
-                {
+                if self.parser.unfinished_line_len() <= LONG_LINE_BYTES || self.charge_line(transfer, quota) {
                     break Stop::NeedsInput;
                 }
                 continue;
@@ -126,8 +125,8 @@ impl<'r, 'a> Reader<'r, 'a> {
                     break if self.rest.is_empty() { Stop::NeedsInput } else { Stop::Enough };
                 }
                 Command::Upload { key, options, value_len } => {
-                    let (upload, hold) = Upload::new(&self.rest[..taken], key, options, value_len, allowance);
-                    *transfer = Some(Box::new(Transfer { hold, content: Content::Upload(upload) }));
+                    let (upload, charge) = Upload::new(&self.rest[..taken], key, options, value_len, quota);
+                    *transfer = Some(Box::new(Transfer { charge, content: Content::Upload(upload) }));
                 }
                 Command::Skipped => {}
             }
@@ -184,13 +183,13 @@ impl<'r, 'a> Reader<'r, 'a> {
     /// `None` if the round can go on.
     #[inline(never)]
     fn continue_transfer(&mut self, slot: &mut Option<Box<Transfer>>) -> Option<Stop> {
-        let Transfer { hold, content } = &mut **slot.as_mut()?;
+        let Transfer { charge, content } = &mut **slot.as_mut()?;
         match content {
             Content::Line { is_refused: false } => return None,
             Content::Line { is_refused: true } => self.refuse_line(),
             Content::Upload(upload) => {
-                if !upload.absorb(&mut self.rest, hold) {
-                    return Some(if hold.shortage().is_some() { Stop::Enough } else { Stop::NeedsInput });
+                if !upload.absorb(&mut self.rest, charge) {
+                    return Some(if charge.shortage().is_some() { Stop::Enough } else { Stop::NeedsInput });
                 }
                 self.parser.skip(upload.unread_len());
                 match upload.finish() {
@@ -208,19 +207,19 @@ impl<'r, 'a> Reader<'r, 'a> {
 
     /// Charges what has come of a long line. False if the line has been refused instead.
     #[cold]
-    fn hold_line(&mut self, slot: &mut Option<Box<Transfer>>, allowance: &Arc<Allowance>) -> bool {
-        if self.rest.len() > allowance.line_bytes_max() {
+    fn charge_line(&mut self, slot: &mut Option<Box<Transfer>>, quota: &Arc<TransferQuota>) -> bool {
+        if self.rest.len() > quota.line_bytes_max() {
             *slot = None;
             self.refuse_line();
             return false;
         }
         let start = || {
-            let hold = Hold::new(allowance, HoldKind::Line);
-            Box::new(Transfer { hold, content: Content::Line { is_refused: false } })
+            let charge = Charge::new(quota, TransferKind::Line);
+            Box::new(Transfer { charge, content: Content::Line { is_refused: false } })
         };
-        let hold = &mut slot.get_or_insert_with(start).hold;
-        hold.try_grow_to(self.rest.len());
-        hold.try_grow_ahead(self.rest.len(), usize::MAX);
+        let charge = &mut slot.get_or_insert_with(start).charge;
+        charge.try_grow_to(self.rest.len());
+        charge.try_grow_ahead(self.rest.len(), usize::MAX);
         true
     }
 

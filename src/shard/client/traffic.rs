@@ -1,33 +1,96 @@
-//! What one connection has asked and been sent, for `stats clients`.
+//! What one connection has asked and been sent: for `stats clients`, the latencies and the size of its rounds.
+
+use std::mem;
+
+use super::reader::ParsedRound;
+use crate::observe::clients::ClientRow;
+use crate::observe::latency::RequestKind;
+use crate::observe::peer::Peer;
+use crate::shard::context::Context;
 
 /// A rate is taken over this long, or up to twice that.
 pub const WINDOW_MICROS: u64 = 5_000_000;
+/// A guess that lets a new connection's first round have 128 requests.
+const FIRST_REPLY_LEN: u16 = 512;
 
+#[derive(Default)]
 pub struct Traffic {
     opened_micros: u64,
-    pub requests: u64,
-    pub bytes_in: u64,
-    pub bytes_out: u64,
+    requests: u64,
+    bytes_in: u64,
+    bytes_out: u64,
     /// The low bits of `requests` when the last window began, and when this one did.
     marks: [u32; 2],
+    /// The length of a reply lately, once it has had one.
+    reply_len: Option<u16>,
+    /// Of the last round, until its replies have been measured.
+    round_requests: u16,
+    round_kinds: [u16; RequestKind::COUNT],
+    round_started: u64,
+    has_written: bool,
 }
 
 impl Traffic {
     pub fn new(now_micros: u64) -> Self {
-        Self { opened_micros: now_micros, requests: 0, bytes_in: 0, bytes_out: 0, marks: [0; 2] }
+        Self { opened_micros: now_micros, round_started: now_micros, ..Self::default() }
+    }
+
+    pub fn count_bytes(&mut self, received: usize, sent: usize) {
+        self.bytes_in += received as u64;
+        self.bytes_out += sent as u64;
+    }
+
+    #[inline]
+    pub fn begin_round(&mut self, round: &ParsedRound, now_micros: u64) {
+        self.requests += round.requests as u64;
+        // An admin reply must not affect the estimate of reply length.
+        self.round_requests = if round.admin.is_some() { 0 } else { round.requests as u16 };
+        (self.round_kinds, self.round_started) = (round.kinds, now_micros);
+        self.has_written = round.kinds[RequestKind::Set as usize] > 0;
+    }
+
+    #[inline]
+    pub fn measure_replies(&mut self, len: usize) {
+        if let Some(each) = (len as u32).checked_div(mem::take(&mut self.round_requests).into()) {
+            let each = each.min(u16::MAX.into()) as u16;
+            // Quick to rise and slow to fall, because too large a round is what costs memory.
+            self.reply_len = Some(each.max(self.reply_len().midpoint(each)));
+        }
+    }
+
+    /// Only the first call for a round counts.
+    #[inline]
+    pub fn record_latency(&mut self, cx: &mut Context) {
+        cx.latency.record(mem::take(&mut self.round_kinds), cx.now.micros - self.round_started);
+    }
+
+    pub fn reply_len(&self) -> u16 {
+        self.reply_len.unwrap_or(FIRST_REPLY_LEN)
+    }
+
+    pub fn was_answered(&self) -> bool {
+        self.reply_len.is_some()
+    }
+
+    /// Whether its last round stored something.
+    pub fn has_written(&self) -> bool {
+        self.has_written
+    }
+
+    pub fn idle_seconds(&self, now_micros: u64) -> u64 {
+        (now_micros - self.round_started) / 1_000_000
     }
 
     pub fn begin_window(&mut self) {
         self.marks = [self.marks[1], self.requests as u32];
     }
 
-    pub fn age_seconds(&self, now_micros: u64) -> u64 {
-        (now_micros - self.opened_micros) / 1_000_000
-    }
-
-    /// Requests a second since the last window began, which was at `since_micros`.
-    pub fn rate(&self, since_micros: u64, now_micros: u64) -> f64 {
-        let seconds = (now_micros - since_micros.max(self.opened_micros)) as f64 / 1e6;
-        f64::from((self.requests as u32).wrapping_sub(self.marks[0])) / seconds.max(1.0)
+    /// The rate is that since `since_micros`, when the window before this one began.
+    pub fn row(&self, peer: Peer, unsent_bytes: usize, since_micros: u64, now_micros: u64) -> ClientRow {
+        let Self { opened_micros, requests, bytes_in, bytes_out, marks, .. } = *self;
+        let seconds = (now_micros - since_micros.max(opened_micros)) as f64 / 1e6;
+        let rate = f64::from((requests as u32).wrapping_sub(marks[0])) / seconds.max(1.0);
+        let age_seconds = (now_micros - opened_micros) / 1_000_000;
+        ClientRow { peer, age_seconds, requests, rate, bytes_in, bytes_out, unsent_bytes }
     }
 }

@@ -1,10 +1,10 @@
 //! A command that takes many reads to arrive, and holds memory until it has.
 
-use super::hold::Hold;
+use super::charge::Charge;
 use super::upload::Upload;
 
 pub struct Transfer {
-    pub hold: Hold,
+    pub charge: Charge,
     pub content: Content,
 }
 
@@ -23,7 +23,7 @@ impl Transfer {
             Content::Upload(upload) => upload.refuse(),
             Content::Line { is_refused } => *is_refused = true,
         }
-        self.hold.release();
+        self.charge.release();
     }
 
     pub fn upload(&self) -> Option<&Upload> {
@@ -36,6 +36,6 @@ impl Transfer {
 
     /// How much more it has memory for, given the input that its connection holds.
     pub fn room(&self, unparsed_len: usize) -> usize {
-        self.upload().map_or(self.hold.bytes(), Upload::room).saturating_sub(unparsed_len)
+        self.upload().map_or(self.charge.bytes(), Upload::room).saturating_sub(unparsed_len)
     }
 }

@@ -10,17 +10,18 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use super::connection::Connection;
-use super::hold::{Allowance, Hold, HoldKind, Shortage};
+use super::charge::{Charge, Shortage, TransferKind, TransferQuota};
+use super::connection::{Connection, State};
 use crate::shard::context::ConnectionId;
+use crate::shard::piece::Piece;
 use crate::store::Permit;
 
 /// Room comes free on any shard, and nothing announces it. Polling also gives every shard an equal chance.
 const ROOM_POLL_MICROS: u64 = 1_000;
 const MEMORY_POLL_MICROS: u64 = 100;
 const CHECK_MICROS: u64 = 20_000;
-/// With this many waiting, transfers are a crowd.
-const CROWD: usize = 64;
+/// With this many waiting, slow clients get less time.
+const OVERLOADED_WAITERS: usize = 64;
 /// What each transfer that goes on is expected to take next.
 const STEP_BYTES: usize = 256 << 10;
 /// While a shard's buffers are over their limit, a client that holds this much of them is in the way.
@@ -36,15 +37,17 @@ pub enum TransferAction {
     Close,
 }
 
+type Actions = Vec<(ConnectionId, TransferAction)>;
+
 pub struct Transfers {
-    allowance: Arc<Allowance>,
+    quota: Arc<TransferQuota>,
     /// By kind, oldest first.
     awaiting_room: [VecDeque<ConnectionId>; 2],
     awaiting_memory: Vec<ConnectionId>,
-    /// The permit goes to the oldest and the newest in turn, so that neither waits for a whole crowd.
+    /// The permit goes to the oldest and the newest in turn, so that neither waits for the whole queue.
     permits_newest: bool,
-    /// By kind. A crowd lasts until nobody waits.
-    is_crowded: [bool; 2],
+    /// By kind. It lasts until nobody waits.
+    is_overloaded: [bool; 2],
     poll_at: u64,
     /// Connections that hold memory, or did lately. True for those that were in the way at the last check.
     holders: BTreeMap<ConnectionId, bool>,
@@ -52,14 +55,14 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(allowance: &Arc<Allowance>) -> Self {
+    pub fn new(quota: &Arc<TransferQuota>) -> Self {
         let (awaiting_room, awaiting_memory, holders) = Default::default();
         Self {
-            allowance: Arc::clone(allowance),
+            quota: Arc::clone(quota),
             awaiting_room,
             awaiting_memory,
             permits_newest: false,
-            is_crowded: [false; 2],
+            is_overloaded: [false; 2],
             poll_at: 0,
             holders,
             check_at: 0,
@@ -78,7 +81,7 @@ impl Transfers {
         match shortage {
             Shortage::Memory => self.awaiting_memory.push(id),
             Shortage::Room(kind) => {
-                self.allowance.transit(kind).start_waiting();
+                self.quota.transit(kind).start_waiting();
                 self.awaiting_room[kind as usize].push_back(id);
             }
         }
@@ -108,30 +111,25 @@ impl Transfers {
         connections: &Slab<Connection>,
         are_buffers_full: bool,
         now_micros: u64,
-        actions: &mut Vec<(ConnectionId, TransferAction)>,
-    ) {
+    ) -> Actions {
+        let mut actions = Actions::new();
         if now_micros >= self.check_at {
             self.check_at = now_micros + CHECK_MICROS;
-            self.check_holders(connections, are_buffers_full, now_micros, actions);
+            self.check_holders(connections, are_buffers_full, now_micros, &mut actions);
         }
-        if !self.awaiting_memory.is_empty() && !self.allowance.is_freeing_memory() {
+        if !self.awaiting_memory.is_empty() && !self.quota.is_freeing_memory() {
             actions.extend(self.awaiting_memory.drain(..).map(|id| (id, TransferAction::Resume(None))));
         }
         if now_micros >= self.poll_at {
             self.poll_at = now_micros + ROOM_POLL_MICROS;
-            [HoldKind::Upload, HoldKind::Line]
-                .into_iter()
-                .for_each(|kind| self.give_room(kind, connections, actions));
+            self.give_room(TransferKind::Upload, connections, &mut actions);
+            self.give_room(TransferKind::Line, connections, &mut actions);
         }
+        actions
     }
 
-    fn give_room(
-        &mut self,
-        kind: HoldKind,
-        connections: &Slab<Connection>,
-        actions: &mut Vec<(ConnectionId, TransferAction)>,
-    ) {
-        let (queue, transit) = (&mut self.awaiting_room[kind as usize], self.allowance.transit(kind));
+    fn give_room(&mut self, kind: TransferKind, connections: &Slab<Connection>, actions: &mut Actions) {
+        let (queue, transit) = (&mut self.awaiting_room[kind as usize], self.quota.transit(kind));
         if queue.is_empty() {
             return;
         }
@@ -146,14 +144,15 @@ impl Transfers {
         }
         // Two of the very largest values could not both finish within `-m`.
         let may_permit = |&id: &ConnectionId| {
-            connections[id].was_answered() && connections[id].upload_len() <= self.allowance.share(kind) / 2
+            connections[id].traffic.was_answered()
+                && connections[id].input.upload_len() <= self.quota.share(kind) / 2
         };
         if let Some(place) = queue.iter().rposition(may_permit)
             && transit.try_take_permit(Permit::Known)
         {
             resume(queue.remove(place).expect("it was found there"), Some(Permit::Known));
         }
-        let steps = self.allowance.limit(kind).saturating_sub(transit.bytes()) / STEP_BYTES;
+        let steps = self.quota.limit(kind).saturating_sub(transit.bytes()) / STEP_BYTES;
         queue.drain(..steps.min(queue.len())).for_each(|id| resume(id, None));
     }
 
@@ -162,56 +161,77 @@ impl Transfers {
         connections: &Slab<Connection>,
         are_buffers_full: bool,
         now_micros: u64,
-        actions: &mut Vec<(ConnectionId, TransferAction)>,
+        actions: &mut Actions,
     ) {
         self.holders.retain(|&id, _| connections[id].holds_memory());
-        let allowance = &self.allowance;
-        for (kind, is_crowded) in [HoldKind::Upload, HoldKind::Line].into_iter().zip(&mut self.is_crowded) {
-            *is_crowded = allowance.transit(kind).waiting() >= if *is_crowded { 1 } else { CROWD };
+        let quota = &self.quota;
+        for (kind, is_overloaded) in
+            [TransferKind::Upload, TransferKind::Line].into_iter().zip(&mut self.is_overloaded)
+        {
+            *is_overloaded =
+                quota.transit(kind).waiting() >= if *is_overloaded { 1 } else { OVERLOADED_WAITERS };
         }
-        let is_slow = |connection: &Connection| {
-            let is_crowded = connection.hold().is_some_and(|hold| self.is_crowded[hold.kind() as usize]);
-            connection.is_slow(now_micros, is_crowded)
+        // Whether it is the client that keeps a transfer or a reply from moving at the minimum rate.
+        let is_slow = |connection: &Connection| match connection.state() {
+            State::Idle => {
+                let is_overloaded = |charge: &Charge| self.is_overloaded[charge.kind() as usize];
+                connection
+                    .progress
+                    .is_behind(now_micros, connection.input.charge().is_some_and(is_overloaded))
+            }
+            // A socket takes replies in bursts, for which the shorter time would not do.
+            State::Blocked => {
+                !connection.backlog.awaits_send() && connection.progress.is_behind(now_micros, false)
+            }
+            _ => false,
         };
         // Slow clients that hold little between them are in nobody's way.
         let slow =
             || self.holders.keys().map(|&id| &connections[id]).filter(|connection| is_slow(connection));
-        let part = |kind| allowance.share(kind) / allowance.pool().budget.partitions();
+        let part = |kind| quota.share(kind) / quota.pool().budget.partitions();
         let orphaned_bytes =
-            if allowance.is_contested(HoldKind::Upload) { orphaned_bytes(slow()) } else { 0 };
-        let is_wanted_back = [(HoldKind::Upload, orphaned_bytes), (HoldKind::Line, 0)].map(|(kind, more)| {
-            let holds = slow().filter_map(Connection::hold).filter(|hold| hold.kind() == kind);
-            allowance.is_contested(kind) && holds.map(Hold::bytes).sum::<usize>() + more >= part(kind) / 8
-        });
+            if quota.is_contested(TransferKind::Upload) { orphaned_bytes(slow()) } else { 0 };
+        let is_wanted_back =
+            [(TransferKind::Upload, orphaned_bytes), (TransferKind::Line, 0)].map(|(kind, more)| {
+                let charges =
+                    slow().filter_map(|it| it.input.charge()).filter(|charge| charge.kind() == kind);
+                quota.is_contested(kind) && charges.map(Charge::bytes).sum::<usize>() + more >= part(kind) / 8
+            });
         // A reply can be dropped only with its connection, so that waits until replies alone fill the share.
-        let are_replies_wanted_back = orphaned_bytes >= part(HoldKind::Upload);
-        let is_in_the_way = |hold: &Hold| {
-            hold.bytes() > 0 && is_wanted_back[hold.kind() as usize]
-                || hold.has_permit() && allowance.is_contested(hold.kind())
+        let are_replies_wanted_back = orphaned_bytes >= part(TransferKind::Upload);
+        let is_in_the_way = |charge: &Charge| {
+            charge.bytes() > 0 && is_wanted_back[charge.kind() as usize]
+                || charge.has_permit() && quota.is_contested(charge.kind())
         };
-        let has_flash = allowance.pool().flash().is_some();
-        let unloads = has_flash && allowance.is_contested(HoldKind::Upload);
+        let has_flash = quota.pool().flash().is_some();
+        let unloads = has_flash && quota.is_contested(TransferKind::Upload);
         for (&id, was_in_the_way) in &mut self.holders {
-            let connection = &connections[id];
-            if has_flash && !connection.try_unpin() {
+            let connection @ Connection { input, backlog, progress, .. } = &connections[id];
+            let is_blocked = connection.state() == State::Blocked;
+            if has_flash && !backlog.pieces().all(Piece::try_unpin) {
                 actions.push((id, TransferAction::Probe));
-            } else if unloads && connection.can_unload(now_micros) {
+            } else if unloads && backlog.can_unload(progress.idle_micros(now_micros)) {
                 actions.push((id, TransferAction::Unload));
             }
             let has_replies_in_the_way = || {
-                are_replies_wanted_back && connection.orphans().next().is_some()
+                are_replies_wanted_back && backlog.orphans().next().is_some()
                     || are_buffers_full && connection.buffered_bytes() > BUFFERED_BYTES_EACH_MAX
             };
             let action = if !is_slow(connection) {
                 None
-            } else if connection.hold().is_some_and(is_in_the_way) {
-                Some(TransferAction::RefuseTransfer)
+            } else if input.charge().is_some_and(is_in_the_way) {
+                // A line whose replies have begun cannot be refused any more.
+                Some(if is_blocked && input.holds_line() {
+                    TransferAction::Close
+                } else {
+                    TransferAction::RefuseTransfer
+                })
             } else {
-                (connection.is_blocked() && has_replies_in_the_way()).then_some(TransferAction::Close)
+                (is_blocked && has_replies_in_the_way()).then_some(TransferAction::Close)
             };
             match (mem::replace(was_in_the_way, action.is_some()), action) {
                 (true, Some(action)) => actions.push((id, action)),
-                (false, Some(_)) if connection.is_blocked() => actions.push((id, TransferAction::Probe)),
+                (false, Some(_)) if is_blocked => actions.push((id, TransferAction::Probe)),
                 _ => {}
             }
         }
@@ -220,6 +240,6 @@ impl Transfers {
 
 /// A value that several replies hold counts once.
 fn orphaned_bytes<'a>(connections: impl Iterator<Item = &'a Connection>) -> usize {
-    let orphans = connections.flat_map(Connection::orphans).map(|body| (Arc::as_ptr(body), body.len()));
+    let orphans = connections.flat_map(|it| it.backlog.orphans()).map(|body| (Arc::as_ptr(body), body.len()));
     orphans.collect::<BTreeMap<_, _>>().values().sum()
 }

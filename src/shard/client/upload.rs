@@ -4,7 +4,7 @@ use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
-use super::hold::{Allowance, Hold, HoldKind};
+use super::charge::{Charge, TransferKind, TransferQuota};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
 use crate::store::Body;
@@ -37,12 +37,12 @@ impl Upload {
         key: &[u8],
         options: Options,
         value_len: usize,
-        allowance: &Arc<Allowance>,
-    ) -> (Self, Hold) {
+        quota: &Arc<TransferQuota>,
+    ) -> (Self, Charge) {
         let mut bytes = Vec::with_capacity(command.len() + key.len() + value_len % PAGE_BYTES + 2);
         bytes.extend_from_slice(command);
         bytes.extend_from_slice(key);
-        let body = Some(Body::from_cache(allowance.pages(), value_len.min(1 << 20)));
+        let body = Some(Body::from_cache(quota.pages(), value_len.min(1 << 20)));
         let upload = Self {
             options,
             command_len: command.len(),
@@ -52,7 +52,7 @@ impl Upload {
             value_len,
             received: 0,
         };
-        (upload, Hold::new(allowance, HoldKind::Upload))
+        (upload, Charge::new(quota, TransferKind::Upload))
     }
 
     pub fn value_len(&self) -> usize {
@@ -72,7 +72,7 @@ impl Upload {
     }
 
     /// Takes what it can from the front of `input`. True if the upload has ended, whole or refused.
-    pub fn absorb(&mut self, input: &mut &[u8], hold: &mut Hold) -> bool {
+    pub fn absorb(&mut self, input: &mut &[u8], charge: &mut Charge) -> bool {
         let data = &input[..input.len().min(self.unread_len())];
         let is_last = data.len() == self.unread_len();
         let Some(body) = &mut self.body else { return true };
@@ -81,16 +81,15 @@ impl Upload {
         let wanted_len = wanted_len.min(body_len);
         if let pages @ 1.. = wanted_len.saturating_sub(body.len()) / PAGE_BYTES {
             // The last piece cannot stall, so it needs no room among the transfers.
-            if !is_last && !hold.try_grow_to(wanted_len) {
+            if !is_last && !charge.try_grow_to(wanted_len) {
                 return false;
             }
             if !body.try_grow(pages) {
-                let allowance = hold.allowance();
-                if allowance.is_freeing_memory() {
-                    hold.wait_for_memory();
+                let quota = charge.quota();
+                if quota.is_freeing_memory() {
+                    charge.wait_for_memory();
                     return false;
-                } else if !allowance.evictions() && !allowance.pool().budget.has_room(0) || !body.grow(pages)
-                {
+                } else if !quota.evictions() && !quota.pool().budget.has_room(0) || !body.grow(pages) {
                     self.refuse();
                     return true;
                 }
@@ -99,7 +98,7 @@ impl Upload {
         self.bytes.extend_from_slice(body.fill(self.received, data));
         (self.received, *input) = (self.received + data.len(), &input[data.len()..]);
         if !is_last {
-            let held = hold.try_grow_ahead(self.received, body_len);
+            let held = charge.try_grow_ahead(self.received, body_len);
             let step = if held == body_len { PAGE_BYTES } else { step_bytes(self.received) };
             if let pages @ 1.. = held.saturating_sub(body.len()) / step * step / PAGE_BYTES {
                 _ = body.try_grow(pages);
@@ -122,14 +121,14 @@ impl Upload {
     pub fn fill(
         &mut self,
         arrived: usize,
-        hold: &mut Hold,
+        charge: &mut Charge,
         read: impl FnOnce(&mut [IoSliceMut]) -> usize,
     ) -> usize {
         let end_max = self.fill_end().min((self.received / PAGE_BYTES + FILL_PAGES_MAX) * PAGE_BYTES);
         let end = end_max.min(self.received + arrived);
         let Some(body) = self.body.as_mut().filter(|_| end > self.received) else { return 0 };
         let more = end.saturating_sub(body.len()).next_multiple_of(step_bytes(end));
-        let held = hold.grow_if_free((body.len() + more).min(self.value_len / PAGE_BYTES * PAGE_BYTES));
+        let held = charge.grow_if_free((body.len() + more).min(self.value_len / PAGE_BYTES * PAGE_BYTES));
         if let pages @ 1.. = held.saturating_sub(body.len()) / PAGE_BYTES {
             _ = body.try_grow(pages);
         }

@@ -171,7 +171,7 @@ impl WaitingReplies {
                 output.put(waiting.replies.last_bytes());
                 output.seal(waiting.connection);
                 if waiting.replies.value_bytes() > 0 {
-                    clients.restart_pace(waiting.connection, cx);
+                    clients.restart_progress(waiting.connection, cx);
                 }
             }
             self.pool.transit.remove_flash(waiting.bytes);

@@ -10,7 +10,7 @@ use crate::store::{PageCache, Permit, Pool, Transit};
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HoldKind {
+pub enum TransferKind {
     /// A large value on its way in. Values that only a reply still holds count among these.
     Upload,
     /// A long line of keys.
@@ -21,20 +21,20 @@ pub enum HoldKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortage {
     /// Room among the transfers of its kind.
-    Room(HoldKind),
+    Room(TransferKind),
     /// Pages, which housekeeping is freeing.
     Memory,
 }
 
 /// A shard's limits on transfers, as they follow from `-m` and `-I`.
-pub struct Allowance {
+pub struct TransferQuota {
     pool: Arc<Pool>,
     pages: Arc<PageCache>,
     item_bytes_max: usize,
     evictions: bool,
 }
 
-impl Allowance {
+impl TransferQuota {
     pub fn new(pool: &Arc<Pool>, shard: usize, item_bytes_max: usize, evictions: bool) -> Arc<Self> {
         Arc::new(Self {
             pool: Arc::clone(pool),
@@ -56,16 +56,16 @@ impl Allowance {
         self.evictions
     }
 
-    pub fn transit(&self, kind: HoldKind) -> &Transit {
+    pub fn transit(&self, kind: TransferKind) -> &Transit {
         match kind {
-            HoldKind::Upload => &self.pool.transit,
-            HoldKind::Line => &self.pool.long_lines,
+            TransferKind::Upload => &self.pool.transit,
+            TransferKind::Line => &self.pool.long_lines,
         }
     }
 
     /// What transfers may hold even in a full cache.
-    pub fn share(&self, kind: HoldKind) -> usize {
-        self.pool.transit_share() / if kind == HoldKind::Upload { 1 } else { 4 }
+    pub fn share(&self, kind: TransferKind) -> usize {
+        self.pool.transit_share() / if kind == TransferKind::Upload { 1 } else { 4 }
     }
 
     pub fn line_bytes_max(&self) -> usize {
@@ -74,20 +74,24 @@ impl Allowance {
 
     /// More than the little that each eviction leaves over.
     fn has_free_memory(&self) -> bool {
-        self.pool.budget.has_room(self.share(HoldKind::Upload) / 8)
+        self.pool.budget.has_room(self.share(TransferKind::Upload) / 8)
     }
 
     /// What transfers may hold now.
-    pub fn limit(&self, kind: HoldKind) -> usize {
+    pub fn limit(&self, kind: TransferKind) -> usize {
         // The rest is for those with a permit, which must be able to finish.
         let when_free = (self.pool.budget.limit() / 4 * 3).saturating_sub(self.item_bytes_max);
-        self.share(kind).max(if kind == HoldKind::Upload && self.has_free_memory() { when_free } else { 0 })
+        self.share(kind).max(if kind == TransferKind::Upload && self.has_free_memory() {
+            when_free
+        } else {
+            0
+        })
     }
 
     /// Whether others need the room that transfers hold: transfers that wait, or the cache's items.
-    pub fn is_contested(&self, kind: HoldKind) -> bool {
+    pub fn is_contested(&self, kind: TransferKind) -> bool {
         self.transit(kind).waiting() > 0
-            || kind == HoldKind::Upload
+            || kind == TransferKind::Upload
                 && self.pool.transit.bytes() > self.share(kind)
                 && !self.has_free_memory()
     }
@@ -97,13 +101,13 @@ impl Allowance {
         let Pool { budget, transit, .. } = &*self.pool;
         !budget.has_room(0)
             && (budget.can_any_free_memory()
-                || self.evictions && transit.orphaned() > self.share(HoldKind::Upload))
+                || self.evictions && transit.orphaned() > self.share(TransferKind::Upload))
     }
 }
 
-pub struct Hold {
-    allowance: Arc<Allowance>,
-    kind: HoldKind,
+pub struct Charge {
+    quota: Arc<TransferQuota>,
+    kind: TransferKind,
     bytes: usize,
     /// The part of them that only its shard counts.
     own_bytes: usize,
@@ -113,24 +117,17 @@ pub struct Hold {
     shortage: Option<Shortage>,
 }
 
-impl Hold {
-    pub fn new(allowance: &Arc<Allowance>, kind: HoldKind) -> Self {
-        Self {
-            allowance: Arc::clone(allowance),
-            kind,
-            bytes: 0,
-            own_bytes: 0,
-            permit: None,
-            has_started: false,
-            shortage: None,
-        }
+impl Charge {
+    pub fn new(quota: &Arc<TransferQuota>, kind: TransferKind) -> Self {
+        let (bytes, own_bytes, permit, has_started, shortage) = Default::default();
+        Self { quota: Arc::clone(quota), kind, bytes, own_bytes, permit, has_started, shortage }
     }
 
-    pub fn allowance(&self) -> &Allowance {
-        &self.allowance
+    pub fn quota(&self) -> &TransferQuota {
+        &self.quota
     }
 
-    pub fn kind(&self) -> HoldKind {
+    pub fn kind(&self) -> TransferKind {
         self.kind
     }
 
@@ -149,11 +146,11 @@ impl Hold {
     /// False if it must wait for room first.
     pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         let Some(more @ 1..) = bytes.checked_sub(self.bytes) else { return true };
-        let (allowance, transit) = (&self.allowance, self.allowance.transit(self.kind));
+        let (quota, transit) = (&self.quota, self.quota.transit(self.kind));
         // While others wait, a newcomer queues behind them unless there is plenty for all.
         let limit =
-            || allowance.limit(self.kind) / if self.has_started || transit.waiting() == 0 { 1 } else { 2 };
-        if transit.try_take_own(allowance.pages.shard(), more, allowance.pool.own_transit_bytes_max()) {
+            || quota.limit(self.kind) / if self.has_started || transit.waiting() == 0 { 1 } else { 2 };
+        if transit.try_take_own(quota.pages.shard(), more, quota.pool.own_transit_bytes_max()) {
             self.own_bytes += more;
         } else if self.permit.is_some() {
             transit.take(more);
@@ -184,25 +181,25 @@ impl Hold {
         self.shortage = Some(Shortage::Memory);
     }
 
-    /// Ends a wait. The hold returns the permit when it ends.
+    /// Ends a wait. The permit goes back with the charge.
     pub fn resume(&mut self, permit: Option<Permit>) {
         (self.shortage, self.has_started, self.permit) = (None, true, self.permit.or(permit));
     }
 
     pub fn release(&mut self) {
-        let transit = self.allowance.transit(self.kind);
+        let transit = self.quota.transit(self.kind);
         if self.bytes > self.own_bytes {
             transit.give_back(self.bytes - self.own_bytes);
         }
         if self.own_bytes > 0 {
-            transit.give_back_own(self.allowance.pages.shard(), self.own_bytes);
+            transit.give_back_own(self.quota.pages.shard(), self.own_bytes);
         }
         self.permit.inspect(|&permit| transit.give_back_permit(permit));
         (self.bytes, self.own_bytes, self.permit, self.shortage) = (0, 0, None, None);
     }
 }
 
-impl Drop for Hold {
+impl Drop for Charge {
     fn drop(&mut self) {
         self.release();
     }

@@ -5,17 +5,17 @@ const BYTES_PER_SECOND_MIN: u64 = 128 << 10;
 /// How far ahead of that rate a client can get, and so how long it may stand still. Several TCP
 /// retransmissions fit in it.
 const CREDIT_MICROS: u64 = 1_000_000;
-/// The same in a crowd, where a second for each would keep the last one waiting for minutes.
-const CREDIT_IN_A_CROWD_MICROS: u64 = 150_000;
+/// The same while many wait, when a second for each would keep the last one waiting for minutes.
+const OVERLOADED_CREDIT_MICROS: u64 = 150_000;
 
 #[derive(Default)]
-pub struct Pace {
+pub struct Progress {
     /// When it falls behind, unless more bytes move.
     due_at: u64,
     moved_at: u64,
 }
 
-impl Pace {
+impl Progress {
     #[inline]
     pub fn restart(&mut self, now_micros: u64) {
         (self.due_at, self.moved_at) = (now_micros + CREDIT_MICROS, now_micros);
@@ -34,8 +34,8 @@ impl Pace {
         now_micros.saturating_sub(self.moved_at)
     }
 
-    pub fn is_behind(&self, now_micros: u64, is_crowded: bool) -> bool {
-        self.due_at <= now_micros + if is_crowded { CREDIT_MICROS - CREDIT_IN_A_CROWD_MICROS } else { 0 }
+    pub fn is_behind(&self, now_micros: u64, is_overloaded: bool) -> bool {
+        self.due_at <= now_micros + if is_overloaded { CREDIT_MICROS - OVERLOADED_CREDIT_MICROS } else { 0 }
     }
 }
 
@@ -48,11 +48,11 @@ mod tests {
         for (bytes_per_second, falls_behind) in
             [(2, true), (100 << 10, true), (130 << 10, false), (5 << 20, false)]
         {
-            let mut pace = Pace::default();
-            pace.restart(0);
+            let mut progress = Progress::default();
+            progress.restart(0);
             let is_behind = (1..100).map(|half_second| half_second * 500_000).any(|now| {
-                let is_behind = pace.is_behind(now, false);
-                pace.advance(bytes_per_second / 2, now);
+                let is_behind = progress.is_behind(now, false);
+                progress.advance(bytes_per_second / 2, now);
                 is_behind
             });
             assert_eq!(is_behind, falls_behind, "at {bytes_per_second} bytes a second");

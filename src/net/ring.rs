@@ -1,0 +1,245 @@
+//! The io_uring driver: it starts receives, sends a turn's replies, and sorts what has completed.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Read};
+use std::os::fd::{AsRawFd, RawFd};
+
+use super::ciphertext::Ciphertext;
+use super::driver::Waker;
+use super::inputs::Inputs;
+use super::poller::Poller;
+use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, StreamTable};
+use crate::host::system::System;
+use crate::shard::{BULK_READ_BYTES, ConnectionId, Output, Shard};
+use crate::sys::ring::{BUFFER_BYTES, BUFFERS, Completion, Filled, Ring, Sends, Tag};
+use crate::tls::RECORD_BYTES_MAX;
+
+const POLLER_TAG: Tag = u32::MAX as Tag;
+
+/// The numbers of the transmits that have been tried, and how much each one's socket took.
+pub type SendResults = Vec<(usize, Option<usize>)>;
+
+/// What a receive has brought.
+enum Receipt {
+    Data { data: Filled, goes_on: bool },
+    Nothing,
+    End,
+}
+
+pub struct RingDriver {
+    pub ring: Ring,
+    poller_descriptor: RawFd,
+    completions: Vec<Completion>,
+    /// Those of TLS connections, in order. Each keeps its buffer until there is room for the plaintext.
+    to_decrypt: VecDeque<(Tag, Receipt)>,
+    ciphertext: Ciphertext,
+    /// Connections that send so much at once that one large read beats many of the ring's buffers.
+    readable: VecDeque<ConnectionId>,
+}
+
+impl RingDriver {
+    pub fn new(mut ring: Ring, output: &Output, poller: &Poller, system: &System) -> Self {
+        let ((memory, len), poller_descriptor) = (output.memory_to_register(), poller.as_raw_fd());
+        let (mut completions, to_decrypt, ciphertext, readable) = Default::default();
+        system.add_registered_bytes(ring.register(memory, len, &mut completions));
+        ring.poll(poller_descriptor, POLLER_TAG, libc::POLLIN);
+        Self { ring, poller_descriptor, completions, to_decrypt, ciphertext, readable }
+    }
+
+    #[inline]
+    pub fn has_input(&self) -> bool {
+        !self.readable.is_empty() || !self.to_decrypt.is_empty()
+    }
+
+    /// Starts only as many as there are buffers, or many connections would use them up again at once.
+    #[inline]
+    pub fn start_receives(&mut self, table: &mut StreamTable, shard: &mut Shard) {
+        let mut budget = DIRECT_BYTES_PER_TURN;
+        for _ in 0..BUFFERS / 2 {
+            let Some(id) = table.to_read.pop_front() else { return };
+            let Some(open) = table.open.get_mut(id).filter(|it| it.read_state == ReadState::Idle) else {
+                continue;
+            };
+            let (mut bytes_max, mut coming) = (shard.connection(id).read_limit(), 0);
+            if open.stream.session.is_some() {
+                bytes_max = if bytes_max == BULK_READ_BYTES { 2 * BUFFER_BYTES } else { bytes_max };
+            } else if bytes_max != BULK_READ_BYTES && shard.connection(id).fillable_len() > 0 {
+                open.read_directly(shard, &mut budget);
+                // Enough to learn that more has come.
+                (bytes_max, coming) = (bytes_max.min(BUFFER_BYTES), shard.connection(id).fillable_len());
+            }
+            let socket = &open.stream.socket;
+            match (bytes_max, table.marks.set(id, socket, coming)) {
+                (0, _) => continue,
+                (BULK_READ_BYTES, _) => self.ring.await_input(socket.as_raw_fd(), open.tag),
+                (_, true) => self.ring.receive_when_readable(socket.as_raw_fd(), open.tag),
+                (_, false) => self.ring.receive(socket.as_raw_fd(), open.tag, bytes_max),
+            }
+            open.read_state = ReadState::Receiving;
+        }
+    }
+
+    /// Reads once from each socket that is `readable`, for as long as `inputs` has room.
+    #[inline]
+    pub fn read_bulk(&mut self, table: &mut StreamTable, shard: &mut Shard, inputs: &mut Inputs) {
+        // TLS connections come next, and get a share.
+        let room_min = BULK_READ_BYTES * (1 + usize::from(!self.to_decrypt.is_empty()));
+        let mut budget = DIRECT_BYTES_PER_TURN;
+        while let Some(id) = self.readable.pop_front_if(|_| inputs.room().len() >= room_min) {
+            let Some(open) = table.open.get_mut(id).filter(|it| it.read_state == ReadState::Readable) else {
+                continue;
+            };
+            open.read_state = ReadState::Idle;
+            open.read_directly(shard, &mut budget);
+            let bytes_max @ 1.. = shard.connection(id).read_limit() else { continue };
+            let (len, has_ended) = match open.stream.socket.read(&mut inputs.room()[..bytes_max]) {
+                Ok(len) => (len, len == 0),
+                Err(error) => (0, !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)),
+            };
+            inputs.push_read(id, 0..len, has_ended);
+            table.to_read.extend((!has_ended).then_some(id));
+        }
+    }
+
+    /// Decrypts what TLS connections have received, for as long as `inputs` has room.
+    #[inline]
+    pub fn decrypt(
+        &mut self,
+        table: &mut StreamTable,
+        shard: &mut Shard,
+        inputs: &mut Inputs,
+        poller: &Poller,
+    ) {
+        let room_min = BUFFER_BYTES + RECORD_BYTES_MAX;
+        while let Some((tag, receipt)) = self.to_decrypt.pop_front_if(|_| inputs.room().len() >= room_min) {
+            let Some((id, data)) = accept_receipt(&mut self.ring, table, inputs, tag, receipt) else {
+                continue;
+            };
+            let open = table.find(tag).expect("it has just been found");
+            let (len, has_ended) = open.stream.decrypt(id, self.ring.bytes(&data), inputs.room(), shard);
+            inputs.push_read(
+                id,
+                0..len,
+                has_ended || open.stream.wants_write() && open.await_room(poller).is_err(),
+            );
+            self.ring.give_back(data);
+        }
+    }
+
+    /// Sends what `output` has for streams, waits if asked to, and collects what has completed.
+    ///
+    /// Returns whether the poller has events.
+    #[inline]
+    pub fn exchange(
+        &mut self,
+        table: &mut StreamTable,
+        (output, sent): (Option<&Output>, &mut SendResults),
+        wait_micros: Option<u64>,
+        wakers: &[Waker],
+        inputs: &mut Inputs,
+    ) -> bool {
+        let Self { ring, ciphertext, completions, .. } = self;
+        let transmits = output.map_or(&[][..], Output::transmits);
+        ciphertext.clear();
+        for (number, transmit) in transmits.iter().enumerate() {
+            if let Some((output, open)) = output.zip(table.open.get_mut(transmit.connection))
+                && open.stream.session.as_mut().is_some_and(|it| ciphertext.add(it, output, number).is_none())
+            {
+                sent.push((number, open.stream.write(output, transmit)));
+            }
+        }
+        // A send that was made outside the ring has to be reported first.
+        let wait_micros = wait_micros.filter(|_| sent.is_empty());
+        let exchanged =
+            ring.exchange(|sends| add_sends(sends, table, output, ciphertext), wait_micros, completions);
+        exchanged.expect("io_uring_enter");
+
+        let mut has_events = false;
+        for completion in completions.drain(..) {
+            let (tag, receipt) = match completion {
+                Completion::Received { tag, data, goes_on } => (tag, Receipt::Data { data, goes_on }),
+                Completion::Interrupted(tag) => (tag, Receipt::Nothing),
+                Completion::Ended(tag) => (tag, Receipt::End),
+                Completion::Sent { number, mut accepted } => {
+                    let stream =
+                        &mut table.open.get_mut(transmits[number].connection).expect("it is open").stream;
+                    match (&mut accepted, &mut stream.session) {
+                        (None, _) => stream.shut_down(),
+                        (Some(len), Some(session)) => *len = ciphertext.sent(session, number, *len),
+                        (Some(_), None) => {}
+                    }
+                    sent.push((number, accepted));
+                    continue;
+                }
+                Completion::Readable(tag) => {
+                    if let Some(open) = table.find(tag) {
+                        open.read_state = ReadState::Readable;
+                        self.readable.push_back(open.id());
+                    }
+                    continue;
+                }
+                Completion::Ready(_) => {
+                    has_events = true;
+                    ring.poll(self.poller_descriptor, POLLER_TAG, libc::POLLIN);
+                    continue;
+                }
+                Completion::WakeFailed(shard) => {
+                    wakers[shard].wake();
+                    continue;
+                }
+            };
+            if table.find(tag).is_some_and(|open| open.stream.session.is_some()) {
+                self.to_decrypt.push_back((tag, receipt));
+            } else if let Some((id, data)) = accept_receipt(ring, table, inputs, tag, receipt) {
+                inputs.push_provided(id, data);
+            }
+        }
+        has_events
+    }
+}
+
+#[inline]
+fn add_sends<'a>(
+    sends: &mut Sends<'_, 'a>,
+    table: &StreamTable,
+    output: Option<&'a Output>,
+    ciphertext: &'a Ciphertext,
+) {
+    let Some(output) = output else { return };
+    for (number, transmit) in output.transmits().iter().enumerate() {
+        if let Some(open) = table.open.get(transmit.connection).filter(|it| it.stream.session.is_none()) {
+            match output.contiguous(transmit) {
+                Some(bytes) => sends.send(open.stream.socket.as_raw_fd(), number, bytes),
+                None => sends.send_chunks(open.stream.socket.as_raw_fd(), number, output.chunks(transmit)),
+            }
+        }
+    }
+    for (number, records) in ciphertext.records() {
+        let socket = table.socket(output.transmits()[number].connection).expect("it is open");
+        sends.send(socket.as_raw_fd(), number, records);
+    }
+}
+
+/// Notes whether the receive has ended, and returns its data if the stream is still open.
+#[inline]
+fn accept_receipt(
+    ring: &mut Ring,
+    table: &mut StreamTable,
+    inputs: &mut Inputs,
+    tag: Tag,
+    receipt: Receipt,
+) -> Option<(ConnectionId, Filled)> {
+    let goes_on = matches!(receipt, Receipt::Data { goes_on: true, .. });
+    let id = table.find(tag).map(|open| {
+        open.read_state = if goes_on { ReadState::Receiving } else { ReadState::Idle };
+        open.id()
+    });
+    table.to_read.extend(id.filter(|_| !goes_on && !matches!(receipt, Receipt::End)));
+    match (id, receipt) {
+        (Some(id), Receipt::Data { data, .. }) => return Some((id, data)),
+        (None, Receipt::Data { data, .. }) => ring.give_back(data),
+        (Some(id), Receipt::End) => inputs.push_read(id, 0..0, true),
+        _ => {}
+    }
+    None
+}

@@ -1,0 +1,123 @@
+//! The streams of a shard, and what both drivers keep about them.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+
+use mio::Interest;
+use socket2::Socket;
+
+use super::by_connection::ByConnection;
+use super::low_water::LowWaterMarks;
+use super::poller::{EventSource, Poller};
+use super::stream::Stream;
+use crate::shard::{ConnectionId, Shard};
+use crate::sys::ring::Tag;
+use crate::sys::socket::unread_len;
+
+/// The small requests of other clients wait while this much is read straight into pages.
+pub const DIRECT_BYTES_PER_TURN: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadState {
+    Idle,
+    /// The ring has a receive for it, or one whose records are still to be decrypted.
+    Receiving,
+    /// A read would find something. No new event says so until one has found the socket empty.
+    Readable,
+}
+
+pub struct OpenStream {
+    pub stream: Stream,
+    pub read_state: ReadState,
+    /// Under epoll, the end of the stream waits behind the data, and will bring no event of its own.
+    pub peer_has_closed: bool,
+    /// Ids and descriptors are used again; this tells a late completion from a current one.
+    pub tag: Tag,
+    interest: Option<Interest>,
+}
+
+impl OpenStream {
+    pub fn id(&self) -> ConnectionId {
+        self.tag as u32 as ConnectionId
+    }
+
+    pub fn set_interest(&mut self, interest: Option<Interest>, poller: &Poller) -> io::Result<()> {
+        let (socket, source) = (&self.stream.socket, EventSource::Connection(self.id()));
+        match (self.interest, interest) {
+            (before, after) if before == after => {}
+            (None, Some(interest)) => poller.register(socket, source, interest)?,
+            (Some(_), Some(interest)) => poller.reregister(socket, source, interest),
+            (_, None) => poller.deregister(socket),
+        }
+        self.interest = interest;
+        Ok(())
+    }
+
+    /// Also a ring asks epoll, because its own poll ends at once and every time if the client has half-closed.
+    pub fn await_room(&mut self, poller: &Poller) -> io::Result<()> {
+        self.set_interest(Some(self.interest.unwrap_or(Interest::WRITABLE) | Interest::WRITABLE), poller)
+    }
+
+    /// False if it was not waiting for room.
+    pub fn note_room(&mut self, poller: &Poller) -> bool {
+        let Some(interest) = self.interest.filter(|interest| interest.is_writable()) else { return false };
+        if self.stream.flush() {
+            _ = self.set_interest(interest.remove(Interest::WRITABLE), poller);
+        }
+        true
+    }
+
+    /// Saves a copy by reading the middle of a large value into its pages, unless the `budget` is spent.
+    /// The shard must have had all earlier input. An ordinary read has to follow, for the end or an error.
+    #[inline]
+    pub fn read_directly(&self, shard: &mut Shard, budget: &mut usize) {
+        if shard.connection(self.id()).fillable_len() > 0 && self.stream.session.is_none() && *budget > 0 {
+            let (mut socket, connection) = (&self.stream.socket, shard.connection(self.id()));
+            let len =
+                connection.fill_upload(unread_len(socket), |pages| socket.read_vectored(pages).unwrap_or(0));
+            *budget = budget.saturating_sub(len);
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct StreamTable {
+    pub open: ByConnection<OpenStream>,
+    /// Those that may need a read, or a receive to be started.
+    pub to_read: VecDeque<ConnectionId>,
+    pub marks: LowWaterMarks,
+    opened: u32,
+}
+
+impl StreamTable {
+    pub fn insert(
+        &mut self,
+        id: ConnectionId,
+        stream: Stream,
+        interest: Option<Interest>,
+        poller: &Poller,
+    ) -> io::Result<()> {
+        self.opened = (self.opened + 1) % (1 << 24);
+        let (tag, read_state) = (u64::from(self.opened) << 32 | id as u64, ReadState::Idle);
+        let mut open = OpenStream { stream, read_state, peer_has_closed: false, tag, interest: None };
+        open.set_interest(interest, poller).map(|()| self.open.insert(id, open))
+    }
+
+    pub fn remove(&mut self, id: ConnectionId) -> Option<OpenStream> {
+        self.open.remove(id).inspect(|open| self.marks.lower(id, &open.stream.socket))
+    }
+
+    pub fn socket(&self, id: ConnectionId) -> Option<&Socket> {
+        self.open.get(id).map(|open| &open.stream.socket)
+    }
+
+    #[inline]
+    pub fn find(&mut self, tag: Tag) -> Option<&mut OpenStream> {
+        self.open.get_mut(tag as u32 as ConnectionId).filter(|open| open.tag == tag)
+    }
+
+    #[inline]
+    pub fn lower_overdue_marks(&mut self, now_micros: u64) {
+        self.marks.lower_overdue(now_micros, |id| self.open.get(id).map(|open| &open.stream.socket));
+    }
+}

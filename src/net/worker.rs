@@ -1,0 +1,127 @@
+//! Takes a shard's event loop through the phases of the server: serving, and then stopping or handing over.
+
+use std::sync::Arc;
+
+use super::driver::Driver;
+use super::event_loop::{Assignment, EventLoop};
+use super::group::{Phase, WorkerGroup};
+use crate::host::clock::Clock;
+use crate::observe::peer::CloseReason;
+use crate::shard::Shard;
+
+/// How long a stopping shard goes on with the requests that have been received.
+const DRAIN_MICROS: u64 = 1_000_000;
+/// How long it then lets followers take the last changes.
+const FOLLOWERS_MICROS: u64 = 5_000_000;
+
+pub struct Worker {
+    number: usize,
+    group: Arc<WorkerGroup>,
+    io: EventLoop,
+}
+
+impl Worker {
+    pub fn new(number: usize, shard: Shard, driver: Driver, clock: Clock, assignment: Assignment) -> Self {
+        let group = Arc::clone(&assignment.group);
+        Self { number, group, io: EventLoop::new(number, shard, driver, clock, assignment) }
+    }
+
+    /// Returns the shard once the server is stopping, with every socket closed, or nothing after a handover.
+    pub fn serve(mut self) -> Option<Shard> {
+        loop {
+            match self.group.phase() {
+                Phase::Serving => self.io.turn(),
+                Phase::PreparingToFreeze => self.prepare_to_freeze(),
+                Phase::Freezing => break self.freeze(),
+                Phase::Stopping => return Some(self.drain()),
+            }
+        }
+        None
+    }
+
+    fn drain(self) -> Shard {
+        let Self { group, mut io, .. } = self;
+        let deadline = io.stop_reading() + DRAIN_MICROS;
+        io.hear_only_followers();
+        io.turn_until(deadline, |io| io.shard.is_drained());
+        // Other shards may still have requests for this one.
+        group.note_step_done();
+        io.turn_until(deadline, |_| group.have_all_done(1));
+        if group.shared().followers.count() > 0 {
+            complete_followers(&mut io, &group);
+        }
+        io.send_last_replies();
+        io.shard
+    }
+
+    /// A TLS session cannot leave the process, so its connection closes between two requests.
+    #[cold]
+    fn prepare_to_freeze(&mut self) {
+        let Self { number, group, io } = self;
+        io.acceptor.hold_tls_back(true);
+        while group.phase() == Phase::PreparingToFreeze {
+            io.tls_connections().into_iter().for_each(|id| io.shard.connection(id).end_between_requests());
+            io.act_on_notices();
+            group.set_can_freeze(
+                *number,
+                io.tls_connections().is_empty() && !io.shard.freeze().has_long_replies(),
+            );
+            io.turn();
+        }
+        group.set_can_freeze(*number, false);
+        io.acceptor.hold_tls_back(false);
+    }
+
+    /// Ends the rounds that are under way, and leaves the connections with the group.
+    #[cold]
+    fn freeze(self) {
+        let Self { number, group, mut io } = self;
+        let (deadline, mut deleted) = (io.stop_reading() + DRAIN_MICROS, Vec::new());
+        // A datagram's request cannot move either.
+        io.turn_until(deadline, |io| !io.has_datagrams());
+        io.shard.freeze().begin();
+        let mut receiving = io.shard.connections();
+        receiving.retain(|&id| io.streams.get(id).is_some_and(|stream| stream.session.is_none()));
+        io.turn_until(deadline, |io| {
+            receiving.retain(|&id| !io.streams.stop_receiving(id));
+            receiving.is_empty() && !io.shard.freeze().has_parked_rounds()
+        });
+        group.note_step_done();
+        let deadline = deadline + DRAIN_MICROS;
+        io.turn_until(deadline, |_| group.have_all_done(1));
+
+        // No request runs anywhere now, so a `delete_prefix` is as good as done.
+        let mut is_at_rest = false;
+        io.turn_until(deadline, |io| {
+            if io.shard.freeze().abandon_purges(&mut deleted) && !is_at_rest {
+                is_at_rest = true;
+                group.note_step_done();
+            }
+            let has_messages = group.shared().inbox(number).has_mail();
+            group.have_all_done(2) && !has_messages
+        });
+        io.send_last_replies();
+        let detached = io.shard.connections().into_iter().filter_map(|id| io.detach(id)).collect();
+        group.note_frozen(detached, deleted);
+    }
+}
+
+/// Ends the service of clients on every shard, and then answers followers until they have all.
+#[cold]
+fn complete_followers(io: &mut EventLoop, group: &WorkerGroup) {
+    let (kept, followers, began) = (io.shard.followers(), &group.shared().followers, io.read_clock());
+    for id in io.shard.connections().into_iter().filter(|id| !kept.contains(id)) {
+        io.shard.connection(id).close(CloseReason::Normal);
+    }
+    io.turn_until(began + DRAIN_MICROS, |io| io.shard.is_drained());
+    group.note_step_done();
+    io.turn_until(began + FOLLOWERS_MICROS, |io| {
+        if !io.is_reading && group.have_all_done(2) {
+            followers.close();
+            io.is_reading = true;
+        }
+        io.hear_only_followers();
+        followers.have_all()
+    });
+    io.is_reading = false;
+}

@@ -1,0 +1,75 @@
+//! One connection, as its driver sees it.
+
+use std::io::IoSliceMut;
+
+use super::clients::Clients;
+use crate::base::counters::Event;
+use crate::observe::peer::{CloseReason, Peer};
+use crate::shard::context::{ConnectionId, Context};
+use crate::transfer::handover::{Detached, InheritedState};
+
+pub struct ConnectionHandle<'a> {
+    pub(in crate::shard) id: ConnectionId,
+    pub(in crate::shard) clients: &'a mut Clients,
+    pub(in crate::shard) cx: &'a mut Context,
+}
+
+impl<'a> ConnectionHandle<'a> {
+    pub fn peer(self) -> &'a Peer {
+        &self.cx.peers[self.id]
+    }
+
+    /// How many bytes the driver may read next. After a zero it waits for `Notice::Read`.
+    #[inline]
+    pub fn read_limit(self) -> usize {
+        let has_buffer_room = self.clients.has_buffer_room();
+        self.clients.get_mut(self.id).input.read_limit(has_buffer_room)
+    }
+
+    /// How much of a large value is still to come, or 0 unless the next bytes are worth a `fill_upload`.
+    #[inline]
+    pub fn fillable_len(self) -> usize {
+        self.clients.get(self.id).input.fillable_len()
+    }
+
+    /// Lets `read` put up to `arrived` bytes straight into that value's pages, and returns how many it
+    /// did. The shard must have had all earlier input. A value's last byte always comes through a turn.
+    pub fn fill_upload(self, arrived: usize, read: impl FnOnce(&mut [IoSliceMut]) -> usize) -> usize {
+        let connection = self.clients.get_mut(self.id);
+        let len = connection.input.fill_upload(arrived, read);
+        connection.count_input(len, self.cx.now.micros);
+        self.cx.counters.add(Event::BytesRead, len);
+        len
+    }
+
+    /// Says that its socket can take more. It may have closed since.
+    pub fn note_writable(self) {
+        self.clients.note_writable(self.id);
+    }
+
+    /// Drops its input and unsent replies, and closes it once its round has ended.
+    pub fn close(self, reason: CloseReason) {
+        self.clients.ask_to_close(self.id, reason, self.cx);
+    }
+
+    /// Makes it close once it has been answered, unless it is in the middle of a request.
+    pub fn end_between_requests(self) {
+        self.clients.get_mut(self.id).input.end_between_requests();
+        self.clients.settle(self.id, self.cx);
+    }
+
+    /// `None` if it cannot go to a successor. No turn may follow.
+    pub fn detach(self) -> Option<Detached> {
+        self.clients.get_mut(self.id).detach(&self.cx.peers[self.id])
+    }
+
+    /// Makes a connection that has just been opened go on where it stood in the predecessor.
+    pub fn attach(self, inherited: InheritedState) {
+        let Self { id, clients, cx } = self;
+        inherited.session.user.as_ref().inspect(|user| cx.peers[id].stay_logged_in(user));
+        clients.get_mut(id).attach(inherited, cx.now.micros);
+        clients.note_writable(id);
+        clients.close_if_revoked(id, cx);
+        clients.settle(id, cx);
+    }
+}
