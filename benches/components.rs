@@ -96,7 +96,7 @@ fn store(criterion: &mut Criterion) {
             let key = Key { bytes: key.as_bytes(), hash: hasher.hash(key.as_bytes()) };
             let (outcome, _) = store.apply(counters, op, key, &VALUE, None);
             let has_succeeded = matches!(outcome, Outcome::Found(_) | Outcome::Stored { .. });
-            while limit == tight && store.keep_house(counters) == WorkLeft::More {}
+            while limit == tight && store.housekeeping().run_slice(counters) == WorkLeft::More {}
             has_succeeded
         };
         for key in &keys {

@@ -14,6 +14,8 @@ mod inbox;
 mod latch;
 #[path = "../src/sys/preemption.rs"]
 mod preemption;
+#[path = "../src/store/flash/references.rs"]
+mod references;
 #[path = "../src/sys/slot.rs"]
 mod slot;
 #[path = "../src/store/memory/transit.rs"]
@@ -30,6 +32,7 @@ use budget::{Budget, HAS_NOTHING, HAS_WASTE};
 use flushes::Flushes;
 use inbox::{Envelope, Inbox};
 use latch::Latch;
+use references::{PIN, References};
 use slot::Slot;
 use transit::{Permit, Transit};
 
@@ -344,5 +347,36 @@ fn a_flush_is_not_lost_when_a_later_clock_finds_the_pending_one_due() {
         let seen_ahead = ahead.join().unwrap();
         flushes.request(0, 10);
         assert_eq!(flushes.read(10).generation(), seen_ahead + 1);
+    });
+}
+
+/// A read, the removal of its stub and the writer of a batch let go in any order. loom fails the model if the
+/// extent is written again while the read or the batch may still be at it.
+#[test]
+#[allow(clippy::arc_with_non_send_sync, reason = "loom checks the accesses to its cells")]
+fn an_extent_is_freed_once_and_only_after_its_last_pin() {
+    const VALUE_BYTES: u64 = 600;
+    let let_go = |(references, blocks): &(References, [Cell<u32>; 2]), held| {
+        let is_last = references.release(held) == 0;
+        if is_last {
+            references.open();
+            blocks.iter().for_each(|block| block.set(9));
+        }
+        u32::from(is_last)
+    };
+    model(move || {
+        let extent = Arc::new((References::default(), [Cell::new(1), Cell::new(0)]));
+        extent.0.open();
+        extent.0.hold(VALUE_BYTES);
+        let writer = beside(&extent, move |extent| {
+            extent.1[1].set(2);
+            let_go(extent, PIN)
+        });
+        extent.0.hold(PIN);
+        let reader = beside(&extent, move |extent| {
+            assert_eq!(extent.1[0].get(), 1, "the value was overwritten under its read");
+            let_go(extent, PIN)
+        });
+        assert_eq!(let_go(&extent, VALUE_BYTES) + reader.join().unwrap() + writer.join().unwrap(), 1);
     });
 }

@@ -276,8 +276,15 @@ pub struct Item<'a> {
     /// This reader did.
     pub won: bool,
     pub created: bool,
-    /// The value is on flash, and `inline` says where.
-    pub on_flash: bool,
+    pub form: ValueForm,
+}
+
+/// How a value is kept. Unless it is plain, an item's `inline` is not its bytes but the way to them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ValueForm {
+    #[default]
+    Plain,
+    OnFlash,
 }
 
 impl Item<'_> {
@@ -286,13 +293,22 @@ impl Item<'_> {
         Item { inline: &[], ..self }
     }
 
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.form == ValueForm::Plain
+    }
+
+    pub fn is_on_flash(&self) -> bool {
+        self.form == ValueForm::OnFlash
+    }
+
     /// What `size` is while the value is in RAM.
     pub fn whole_size(&self) -> u32 {
         /// A stub says where its value is, and a large item which pages are its own.
         const LOCATOR_BYTES: u32 = 14;
         const BODY_SLOT_BYTES: u32 = 4;
         let slot = if self.value_len as usize >= PAGE_BYTES { BODY_SLOT_BYTES } else { 0 };
-        if self.on_flash { self.size - LOCATOR_BYTES + slot + self.value_len } else { self.size }
+        if self.is_on_flash() { self.size - LOCATOR_BYTES + slot + self.value_len } else { self.size }
     }
 }
 

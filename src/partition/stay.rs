@@ -63,6 +63,7 @@ impl<'a, M: Send> Stay<'a, M> {
 
     #[inline(always)]
     pub fn release(self) -> PendingWork {
+        debug_assert!(self.guard.backlog.is_empty() || self.has_mail(), "a batch would be left unannounced");
         self.guard.release()
     }
 }

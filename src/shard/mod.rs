@@ -266,7 +266,7 @@ impl Shard {
         if !tasks.is_empty() || housekeeping.is_due(cx.now.micros) {
             let mut partition = housekeeping.own_partition(router);
             tasks.run(&mut partition, clients, shared, cx);
-            partition.keep_house(cx);
+            partition.run_slices(cx);
             cx.observer.take_removals(&mut cx.counters, cx.now);
         }
     }
@@ -402,7 +402,7 @@ impl Shard {
 
     /// As `stats` would get it, waiting for the partition if need be. For use while not serving.
     pub fn report(&mut self, group: Group) -> Report {
-        let holdings = self.with_store(|store| store.holdings(group == Group::Sizes));
+        let holdings = self.with_store(|store| store.reports().holdings(group == Group::Sizes));
         self.cx.counters.add(Event::PartitionRequest, self.router.take_partition_requests() as usize);
         control::report(self.number, group, holdings, &self.clients, &self.cx)
     }

@@ -1,4 +1,4 @@
-//! Replies that wait outside the output: for the rest of their round, or for values from flash.
+//! Replies that wait outside the output: for the rest of their round, or for values that must be read first.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -8,17 +8,17 @@ use super::piece::Piece;
 use crate::base::operation::{Item, Key, Now, Outcome};
 use crate::protocol::Options;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
-use crate::store::flash_read::Read;
+use crate::store::Read;
 use crate::store::{Body, Store};
 
-/// A request that has run and has found an item whose value is on flash.
+/// A request that has run and has found an item whose value must be read.
 pub struct Deferred {
     options: Options,
     key: Box<[u8]>,
     /// As it was when the request ran, and when that was.
     item: Item<'static>,
     now: Now,
-    /// `None` while a flash job has the read.
+    /// `None` while a job has the read.
     pub read: Option<Read>,
     pub is_read_often: bool,
 }
@@ -33,7 +33,7 @@ impl Deferred {
     #[cold]
     pub fn pin(mut self: Box<Self>, store: &mut Store, hash: u64) -> Box<Self> {
         let key = Key { bytes: &self.key, hash };
-        let (read, is_read_often) = store.read_flash(key).expect("the request has just found the stub");
+        let (read, is_read_often) = store.forms().start_read(key);
         (self.read, self.is_read_often) = (Some(read), is_read_often);
         self
     }
@@ -86,12 +86,12 @@ impl Replies {
         self.bytes.capacity()
     }
 
-    /// What they hold of large values, and of values on flash.
+    /// What they hold of large values, and of values to be read.
     pub fn value_bytes(&self) -> usize {
         self.value_bytes
     }
 
-    /// Whether any needs a read from flash.
+    /// Whether any needs a read.
     #[inline]
     pub fn is_unready(&self) -> bool {
         self.is_unready

@@ -126,8 +126,8 @@ impl Shared {
         });
         self.followers.begin(id, origin, generation);
         for mut store in self.idle_stores() {
-            store.list_first_changes();
-            store.track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));
+            store.transfer().list_first_changes();
+            store.transfer().track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));
         }
         follower
     }

@@ -102,6 +102,7 @@ impl<T> Guard<'_, T> {
     #[inline(always)]
     pub fn release(self) -> PendingWork {
         let state = self.latch.state.fetch_sub(HELD, Release);
+        debug_assert!(state & HELD != 0, "a latch is held for as long as its guard lives");
         mem::forget(self);
         PendingWork { has_mail: state & HAS_MAIL != 0, wakes_owner: state & RESERVED != 0 }
     }

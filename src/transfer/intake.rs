@@ -139,7 +139,7 @@ impl Intake {
     pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters, warming: &Warming) {
         let source = warming.source.load(Relaxed);
         if std::mem::take(&mut self.may_hide) {
-            store.withdraw_hot_items();
+            store.transfer().withdraw_hot_items();
         } else if let Some((mut batch, mut done_bytes, mut receipt)) = self.batches.pop_front() {
             if batch.generation != store.generation() {
                 batch.entries.clear();
@@ -151,7 +151,11 @@ impl Intake {
             let end_bytes = done_bytes + SLICE_BYTES;
             for count in 0..SLICE_RECORDS {
                 if count % PREFETCH_RECORDS == 0 {
-                    batch.entries.iter().take(PREFETCH_RECORDS).for_each(|it| store.prefetch_index(it.hash));
+                    batch
+                        .entries
+                        .iter()
+                        .take(PREFETCH_RECORDS)
+                        .for_each(|it| store.transfer().prefetch_index(it.hash));
                 }
                 let Some(entry) = batch
                     .entries
@@ -175,7 +179,7 @@ impl Intake {
                 None => _ = done.send(Receipt::default()),
             }
         } else if std::mem::take(&mut self.has_ended) && !warming.fill_state().is_active() {
-            store.track_copies(None);
+            store.transfer().track_copies(None);
             if !warming.is_taking_over.load(Relaxed) {
                 self.deleted = PrefixSet::default();
             }
@@ -199,16 +203,16 @@ impl Intake {
             Rule::Move { .. } => true,
             Rule::Copy if !store.pool().has_free_room(bytes.len()) => return receipt.was_full = true,
             Rule::Copy | Rule::Change => {
-                let is_free = !is_deleted && !store.may_be_written(hash);
+                let is_free = !is_deleted && !store.transfer().may_be_written(hash);
                 if is_free || rule == Rule::Change {
-                    store.remove_for(source, key);
+                    store.transfer().remove_for(source, key);
                 }
                 is_free
             }
         };
         if is_free && !is_deleted && record.item.expiry > store.now().seconds {
             let overdraws = rule == Rule::Move { overdraws: true };
-            receipt.stored += u64::from(store.import(counters, hash, record, body, overdraws));
+            receipt.stored += u64::from(store.transfer().import(counters, hash, record, body, overdraws));
         }
     }
 }
@@ -225,6 +229,7 @@ impl Prune {
             }
             Verdict::Keep
         });
-        gone.iter().for_each(|bytes| store.remove_for(source, Key { bytes, hash: hasher.hash(bytes) }));
+        gone.iter()
+            .for_each(|bytes| store.transfer().remove_for(source, Key { bytes, hash: hasher.hash(bytes) }));
     }
 }

@@ -50,7 +50,7 @@ impl Stores {
 
     pub fn holdings(&self) -> Holdings {
         let mut sum = Holdings::default();
-        self.stores.iter().for_each(|store| sum.merge(store.holdings(false)));
+        self.stores.iter().for_each(|store| sum.merge(store.reports().holdings(false)));
         sum
     }
 
@@ -92,17 +92,17 @@ impl Stores {
         self.requests += 1;
         self.micros += MICROS_PER_REQUEST;
         if size >= PAGE_BYTES || self.requests.is_multiple_of(REQUESTS_PER_TURN) {
-            while self.keep_house() {}
+            while self.run_housekeeping() {}
         }
         is_found
     }
 
-    fn keep_house(&mut self) -> bool {
+    fn run_housekeeping(&mut self) -> bool {
         self.pool.update_curve();
         let mut is_unfinished = false;
         for store in &mut self.stores {
             store.set_time(time(self.micros));
-            is_unfinished |= store.keep_house(&mut self.counters) != WorkLeft::None;
+            is_unfinished |= store.housekeeping().run_slice(&mut self.counters) != WorkLeft::None;
         }
         self.pool.update_curve();
         is_unfinished

@@ -109,13 +109,14 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
 
         let (mut walk, mut found) = (Walk::at(0), (0, 0));
         let (items, left) = shard.with_store(|store| {
+            store.reports().check_invariants();
             while walk.cursor().is_some() {
                 store.walk(&mut walk, |_, item| {
                     found = (found.0 + 1, found.1 + u64::from(item.size));
                     Verdict::Remove
                 });
             }
-            (store.items(), store.holdings(false))
+            (store.items(), store.reports().holdings(false))
         });
         assert_eq!(
             (report.holdings.items(), report.holdings.bytes()),

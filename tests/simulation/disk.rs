@@ -54,7 +54,7 @@ impl Disk {
         let flash = (plan.devices > 0).then(|| {
             let flash =
                 Arc::new(Flash::new(Layout::new(&sizes, plan.slot_bytes).unwrap(), plan.settings, evicts));
-            flash.begin(&[]);
+            flash.begin(&[], Vec::new());
             flash.end_inheritance();
             pool.set_flash(Arc::clone(&flash));
             flash

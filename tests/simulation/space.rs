@@ -47,7 +47,7 @@ fn segment_bytes_after(sets: usize, plan: DiskPlan) -> u64 {
         cluster.advance(SECOND_MICROS / 4);
     }
     assert_eq!(cluster.ask(client, reads.as_bytes()), b"HD\r\n".repeat(sets.div_ceil(250)));
-    cluster.shard(0).with_store(|store| store.holdings(false).segment_bytes)
+    cluster.shard(0).with_store(|store| store.reports().holdings(false).segment_bytes)
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn without_evictions_the_room_of_scattered_deletes_is_used_at_once_and_nothing_i
 #[test]
 fn flash_that_keeps_its_last_extent_does_not_claim_to_be_ready() {
     let flash = Flash::new(Layout::new(&[1 << 20], 256 << 10).unwrap(), Settings::default(), false);
-    flash.begin(&[1, 2, 3, 0]);
+    flash.begin(&[1, 2, 3, 0], Vec::new());
     for (now, refusal) in [(0, FlashRefusal::Busy), (2 * SECOND_MICROS, FlashRefusal::Stalled)] {
         assert_eq!(flash.append((600, [&[0; 600][..]].into_iter()), Purpose::Spill, now), Err(refusal));
         assert_eq!(flash.readiness(Purpose::Spill, now), Err(refusal));

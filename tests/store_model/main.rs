@@ -130,7 +130,7 @@ impl Rig {
             body
         });
         let (next_cas, refusals) =
-            (store.last_cas() + self.shape.shards as u64, counters.total(Event::NoMemory));
+            (store.transfer().last_cas() + self.shape.shards as u64, counters.total(Event::NoMemory));
         let answer = answer_of(store.apply(counters, &op, key, inline, body));
         let (outcome, body) = store.apply(counters, &Op::Inspect, key, &[], None);
         let left = if let Outcome::Found(item) = outcome { Some(entry_of(&item, body)) } else { None };
@@ -184,7 +184,7 @@ impl Rig {
 
     fn flush(&mut self, delay: u32) {
         self.flush_at = self.now.seconds + delay;
-        self.stores[0].flush(self.flush_at);
+        self.stores[0].transfer().flush(self.flush_at);
         self.advance(0);
     }
 
@@ -225,10 +225,10 @@ impl Rig {
         }
     }
 
-    fn keep_house(&mut self) -> bool {
+    fn run_housekeeping(&mut self) -> bool {
         let stores = self.stores.iter_mut().zip(&mut self.counters);
         stores
-            .map(|(store, counters)| store.keep_house(counters))
+            .map(|(store, counters)| store.housekeeping().run_slice(counters))
             .filter(|&work_left| work_left != WorkLeft::None)
             .count()
             > 0
@@ -244,9 +244,9 @@ impl Rig {
         if self.choices.one_in(16) || self.pool.budget.is_starved() {
             let micros = self.choices.micros();
             self.advance(micros);
-            _ = (0..16).all(|_| self.keep_house());
+            _ = (0..16).all(|_| self.run_housekeeping());
             assert!(
-                (0..10_000).any(|_| !self.pool.budget.is_starved() || !self.keep_house()),
+                (0..10_000).any(|_| !self.pool.budget.is_starved() || !self.run_housekeeping()),
                 "starved for good"
             );
         }
@@ -259,14 +259,15 @@ impl Rig {
     }
 
     fn audit(mut self) {
+        self.stores.iter().for_each(|store| store.reports().check_invariants());
         self.release_replies(0);
-        assert!((0..10_000).any(|_| !self.keep_house()), "housekeeping never ends");
+        assert!((0..10_000).any(|_| !self.run_housekeeping()), "housekeeping never ends");
         assert!(!self.shape.evictions || self.pool.budget.used() <= self.shape.limit, "over the limit");
         (0..self.shape.keys).for_each(|number| self.apply(number, Op::Get, &Value::default()));
         assert!(self.hot_reads > 100, "{} reads from the hot table", self.hot_reads);
         assert!(self.lost <= self.total(Event::Evicted), "more items were lost than evicted");
         let entries = self.slots.iter().filter(|slot| slot.entry.is_some()).count();
-        let holdings: Vec<_> = self.stores.iter().map(|store| store.holdings(true)).collect();
+        let holdings: Vec<_> = self.stores.iter().map(|store| store.reports().holdings(true)).collect();
         let counts = [
             self.stores.iter().map(|store| store.items() as u64).sum::<u64>(),
             holdings.iter().map(|held| held.items()).sum(),

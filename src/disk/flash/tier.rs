@@ -137,8 +137,7 @@ impl FlashFiles {
                 renumbering.push(extent);
             }
         }
-        self.flash.begin(&sequences);
-        self.flash.renumber(renumbering);
+        self.flash.begin(&sequences, renumbering);
         let spawn = |number| {
             let (files, wake_shards) = (Arc::clone(self), wake_shards.clone());
             let builder = thread::Builder::new().name(format!("flash-write-{number}"));
@@ -147,7 +146,7 @@ impl FlashFiles {
                 .map(|handle| handle.thread().clone())
         };
         let writers = (0..self.devices.len()).map(spawn).collect::<io::Result<_>>();
-        self.flash.set_writers(
+        self.flash.devices.set_writers(
             writers.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?,
         );
         Ok(())
@@ -176,7 +175,11 @@ impl FlashFiles {
                 wake_shards();
             }
             let Some((batch, offset)) = self.flash.next_write(number) else {
-                thread::park_timeout(if self.flash.has_queued_writes() { BUSY_PAUSE } else { IDLE_PAUSE });
+                thread::park_timeout(if self.flash.devices.has_queued_writes() {
+                    BUSY_PAUSE
+                } else {
+                    IDLE_PAUSE
+                });
                 continue;
             };
             let (written, path) = (device.write(batch.bytes(), offset), &device.wanted.path);
@@ -214,7 +217,7 @@ impl FlashFiles {
     fn close(&self, timeout: Duration) -> Result<(), Failure> {
         self.flash.close();
         let deadline = Instant::now() + timeout;
-        while self.flash.has_queued_writes() {
+        while self.flash.devices.has_queued_writes() {
             if Instant::now() > deadline {
                 return Err(Failure::system("the flash files do not take their last writes"));
             }

@@ -27,8 +27,11 @@ impl Surveys {
     /// True if it is time to `finish`.
     pub fn run_slice(&mut self, store: &Store) -> bool {
         let Some(&(_, grouping)) = self.waiting.front() else { return false };
-        let (survey, usage) = self.progress.get_or_insert_with(|| (store.start_survey(), Usage::default()));
-        store.survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items]))
+        let (survey, usage) =
+            self.progress.get_or_insert_with(|| (store.reports().start_survey(), Usage::default()));
+        store
+            .reports()
+            .survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items]))
     }
 
     pub fn finish(&mut self, cx: &mut Context) -> (Requester, Usage) {

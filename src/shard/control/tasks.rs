@@ -151,7 +151,8 @@ impl Tasks {
             Task::CloseClient(name) => return Some(TaskResult::Removed(clients.close_named(name, cx))),
             Task::ResetStats => cx.reset_stats(),
             Task::Report(group) => {
-                let holdings = partition.visit(cx, |store, _| store.holdings(group == Group::Sizes))?;
+                let holdings =
+                    partition.visit(cx, |store, _| store.reports().holdings(group == Group::Sizes))?;
                 return Some(TaskResult::Report(Box::new(report(self.shard, group, holdings, clients, cx))));
             }
             Task::List(listing) => {

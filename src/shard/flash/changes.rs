@@ -9,7 +9,7 @@ use super::jobs::{Jobs, Owner, READ_TIMEOUT_MICROS};
 use crate::base::counters::Event;
 use crate::shard::context::Context;
 use crate::shard::route::{Round, Router};
-use crate::store::flash_read::Read;
+use crate::store::Read;
 
 /// No further read starts while this much is being read.
 const READING_BYTES_MAX: usize = 1 << 20;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::base::counters::Event;
 use crate::shard::context::Context;
 use crate::store::Pool;
-use crate::store::flash_read::{Read, ReadFailure};
+use crate::store::{Read, ReadFailure};
 use crate::sys::ring::ReadTarget;
 
 /// With this many under way, no more start.

@@ -8,9 +8,9 @@ use super::jobs::{Jobs, Owner};
 use crate::base::counters::{Counters, Event};
 use crate::shard::context::Context;
 use crate::shard::route::{Attempt, Router};
+use crate::store::Read;
 use crate::store::Store;
 use crate::store::flash::{Flash, HUNG_MICROS, Victim};
-use crate::store::flash_read::Read;
 
 /// What rescues may have of the disk's queue and of memory, so that clients' reads come first.
 const RESCUES_MAX: usize = 32;
@@ -56,7 +56,7 @@ impl Reclaim {
 
     pub fn finish(&mut self, number: usize, read: Read, flash: &Flash, counters: &mut Counters) {
         if let Reading { device, due_micros: None, .. } = self.reading.remove(number) {
-            flash.note_hung_read_ended(device);
+            flash.devices.note_hung_read(device, true);
         }
         match self.victim {
             Some(victim) if victim.extent == read.extent() => self.finished.push_back(read),
@@ -70,7 +70,7 @@ impl Reclaim {
         }
         for (_, reading) in &mut self.reading {
             if reading.due_micros.take_if(|due| cx.now.micros >= *due).is_some() {
-                flash.note_hung_read(reading.device);
+                flash.devices.note_hung_read(reading.device, false);
             }
         }
         if self.needs_partition() {
@@ -123,13 +123,14 @@ impl Reclaim {
 
     /// False if a rewrite must wait.
     fn step(&mut self, flash: &Flash, store: &mut Store, counters: &mut Counters) -> bool {
-        while self.finished.pop_front_if(|read| store.rewrite(counters, read)).is_some() {}
-        let victim =
-            self.victim.filter(|&victim| store.has_stubs_in(victim.extent) && flash.is_current(victim));
+        while self.finished.pop_front_if(|read| store.flash().rewrite(counters, read)).is_some() {}
+        let victim = self
+            .victim
+            .filter(|&victim| store.flash().has_stubs_in(victim.extent) && flash.is_current(victim));
         self.state = match (victim, self.state) {
             (None, _) => ReclaimState::Done,
             (Some(victim), ReclaimState::Scanning { cursor }) if self.unstarted.is_empty() => {
-                let next = store.reclaim(counters, victim, cursor, &mut self.unstarted);
+                let next = store.flash().reclaim(counters, victim, cursor, &mut self.unstarted);
                 self.unstarted.reverse();
                 next.map_or(ReclaimState::Rescuing, |cursor| ReclaimState::Scanning { cursor })
             }

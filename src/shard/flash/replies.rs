@@ -17,8 +17,8 @@ use crate::shard::output::Output;
 use crate::shard::piece::Piece;
 use crate::shard::replies::{Deferred, Part, Replies};
 use crate::shard::route::{Attempt, Router};
-use crate::store::flash_read::{Read, ReadFailure};
 use crate::store::{KeyHasher, Pool};
+use crate::store::{Read, ReadFailure};
 
 /// No larger than a round's replies from RAM, so it need not queue behind large ones for memory.
 const SMALL_READS_BYTES: usize = 64 << 10;
@@ -228,6 +228,6 @@ fn put_range(read: Read, range: Range<usize>, output: &mut Output) {
 fn recache(read: &Read, hasher: &KeyHasher, router: &mut Router, cx: &mut Context) -> bool {
     let partition = hasher.partition(read.key().hash);
     router
-        .visit(partition, Attempt::Spinning, cx, |store, cx| store.recache(&mut cx.counters, read))
+        .visit(partition, Attempt::Spinning, cx, |store, cx| store.flash().recache(&mut cx.counters, read))
         .is_some()
 }

@@ -13,13 +13,13 @@ use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Deferred;
-use crate::store::flash_read::Read;
+use crate::store::Read;
 use crate::store::{Applied, Body, Store};
 
 pub enum Executed<'a> {
     /// The length of its reply, and its large value with the place where that belongs.
     Answered(usize, Option<(usize, &'a Arc<Body>)>),
-    /// It has run, but its reply needs a value from flash.
+    /// It has run, but its reply needs a value that is not plain.
     Deferred(Box<Deferred>),
     /// It cannot run until this read has brought its item's value back.
     Blocked(Box<Read>),
@@ -35,7 +35,7 @@ fn render<'a>(
 ) -> Executed<'a> {
     let rendered = reply::render(room, key, options, &outcome, now);
     match outcome {
-        Outcome::Found(item) if item.on_flash && rendered.body_at.is_some() => {
+        Outcome::Found(item) if !item.is_plain() && rendered.body_at.is_some() => {
             hint::cold_path();
             Executed::Deferred(Deferred::new(*options, key, item.without_value(), now))
         }
@@ -99,7 +99,7 @@ fn with_options<'a>(
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     if options.op.changes_value()
-        && let Some(read) = store.prepare_change(key)
+        && let Some(read) = store.forms().prepare_change(key)
     {
         return Executed::Blocked(Box::new(read));
     }

@@ -25,7 +25,7 @@ const PAUSE_SPINS: u32 = 6;
 enum HousekeepingState {
     Done,
     HasMore,
-    /// Memory is short, and the partition that could free some is taken or waits for flash.
+    /// Memory is short, and the partition that could free some is taken or waits for spills.
     Waiting,
 }
 
@@ -78,14 +78,15 @@ impl OwnPartition<'_> {
     }
 
     /// Does some slices of housekeeping, here or wherever memory is to be freed.
-    pub fn keep_house(&mut self, cx: &mut Context) {
-        let keep_house = |store: &mut Store, cx: &mut Context| store.keep_house(&mut cx.counters);
+    pub fn run_slices(&mut self, cx: &mut Context) {
+        let run_slice =
+            |store: &mut Store, cx: &mut Context| store.housekeeping().run_slice(&mut cx.counters);
         let (mut elsewhere, mut state) = (None, HousekeepingState::HasMore);
         for _ in 0..SLICES_PER_TURN {
             self.housekeeping.pool.update_curve();
             let work_left = match elsewhere {
-                None => self.visit(cx, keep_house),
-                Some(partition) => self.router.visit(partition, Attempt::Spinning, cx, keep_house),
+                None => self.visit(cx, run_slice),
+                Some(partition) => self.router.visit(partition, Attempt::Spinning, cx, run_slice),
             };
             match (work_left, elsewhere) {
                 (Some(WorkLeft::More), None) => {}

@@ -58,7 +58,7 @@ pub struct Parked {
     paused: BTreeMap<ConnectionId, Box<Round>>,
     newly_paused: Vec<ConnectionId>,
     value_bytes_max: usize,
-    /// They need a read from flash. Until they are back they do not count, so they keep no other round out.
+    /// They need a value to be read. Until they are back they do not count, so they keep no other round out.
     blocked: Vec<Box<Round>>,
     batches_away: usize,
     retry_at: u64,

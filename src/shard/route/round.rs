@@ -12,7 +12,7 @@ use crate::partition::Stay;
 use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::replies::Replies;
-use crate::store::flash_read::Read;
+use crate::store::Read;
 
 pub type RoutedPartitions = crate::partition::Partitions<RoundBatch>;
 
@@ -125,7 +125,7 @@ impl Round {
         loop {
             let Target { hash, heat, .. } = self.steps.target(self.next);
             if let Some(read) = self.read.take()
-                && !store.restore(&mut cx.counters, *read)
+                && !store.forms().restore(&mut cx.counters, *read)
             {
                 self.refuse_next();
             }

@@ -24,7 +24,7 @@ use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::{self, Output};
 use crate::shard::piece::Piece;
-use crate::store::flash_read::Read;
+use crate::store::Read;
 use crate::store::{Body, KeyHasher, Pool, Store};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
@@ -340,7 +340,7 @@ impl Router {
             .run(partition, attempt, cx, |stay, cx| work(stay, cx))
     }
 
-    /// A round whose next request changes a value that is on flash, and the read for that value.
+    /// A round whose next request changes a value that is not plain, and the read for that value.
     pub fn pop_blocked(&mut self) -> Option<(Box<Round>, Read)> {
         let mut round = self.parked.pop_blocked()?;
         let read = *round.read.take().expect("it is blocked by its read");

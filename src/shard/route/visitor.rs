@@ -174,7 +174,7 @@ impl<'a> Visitor<'a> {
 
 #[inline(never)]
 fn end_writes(store: &mut Store, chores: &mut Chores) -> bool {
-    store.end_writes(chores)
+    store.housekeeping().end_writes(chores)
 }
 
 /// Runs a few of the requests in the channel. The rest wait for the next stay.

@@ -13,8 +13,8 @@ pub fn count(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'static> {
     if item.value_len > 0 && count.compare != 0 && count.compare != item.cas {
         return Outcome::Exists;
     }
-    // Only for a caller that has not brought the value back: a locator is never taken for one.
-    if item.on_flash {
+    // Only for a caller that has not made the value plain.
+    if !item.is_plain() {
         return Outcome::Refused(Refusal::NoMemory);
     }
     let Some(old) = read_number(item.inline).filter(|_| body.is_none()) else {

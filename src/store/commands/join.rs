@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::flash::can_grow;
 use super::transaction::Transaction;
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
@@ -28,8 +27,8 @@ pub fn join(
     }
     let now_micros = tx.now.micros;
     let (item, old_body) = tx.items.view(&old);
-    // Only for a caller that has not brought the value back: a locator is never taken for one.
-    if item.on_flash {
+    // Only for a caller that has not made the value plain.
+    if !item.is_plain() {
         return Outcome::NotStored;
     }
     let (flags, expiry) = (item.flags, item.expiry);
@@ -44,7 +43,7 @@ pub fn join(
         tx.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
         Outcome::NotStored
     };
-    if !can_grow(&mut tx, new_bytes) {
+    if !tx.can_grow(new_bytes) {
         return refuse(&mut tx);
     }
     // Making room may have moved the item, or evicted it.
@@ -83,7 +82,7 @@ pub fn join(
     let draft =
         Draft { flags, state, expiry, ..tx.draft(key, &joined.inline[..joined.inline_len], write.new_cas) };
     let address = tx.items.insert(key.hash, queue, &draft, joined.body, now_micros);
-    tx.items.note_return(slice, key.hash, address);
+    tx.items.index_mut().note_return(slice, key.hash, address);
     let size = (HEADER_BYTES + key.bytes.len() + value_len) as u32;
     tx.sample(key.hash, |_| SampledAccess::Store { size, expiry: None });
     tx.counters.count(Event::ItemStored);

@@ -2,7 +2,6 @@
 
 mod arithmetic;
 mod delete;
-pub mod flash;
 mod join;
 mod read;
 mod transaction;

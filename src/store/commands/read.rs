@@ -4,6 +4,7 @@ use super::transaction::{Applied, Transaction};
 use crate::base::counters::Event;
 use crate::base::operation::{Fetch, Item, Key, NEVER, Outcome, Ttl};
 use crate::store::access::StoreAccess;
+use crate::store::forms;
 use crate::store::items::{Found, Items};
 use crate::store::log::Address;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
@@ -19,7 +20,7 @@ fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
 #[cold]
 fn describe_hit(items: &Items, address: Address) -> SampledAccess {
     let found = items.at(0, address);
-    let size = items.size(&found) + items.locator(&found).map_or(0, |locator| locator.len);
+    let size = forms::sampled_size(&items.view(&found).0);
     SampledAccess::Hit { size, expiry: found.header.expiry }
 }
 

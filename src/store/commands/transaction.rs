@@ -8,7 +8,7 @@ use crate::base::holdings::Queue;
 use crate::base::operation::{Key, NEVER, Outcome, SizeLimit};
 use crate::store::access::StoreAccess;
 use crate::store::cas::CasSequence;
-use crate::store::housekeeping::Housekeeper;
+use crate::store::housekeeping::{Housekeeper, can_spill};
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
@@ -92,6 +92,11 @@ impl<'a> Transaction<'a> {
     /// Whether a value may grow by `bytes` of pages. It may move or evict items.
     pub fn can_afford(&mut self, bytes: usize) -> bool {
         self.housekeeper.can_afford(&mut self.context, bytes)
+    }
+
+    /// The same, or else whether spilling values makes that room, which writers then wait for.
+    pub fn can_grow(&mut self, bytes: usize) -> bool {
+        self.can_afford(bytes) || can_spill(self.items, self.now.micros)
     }
 
     /// Frees what this partition can toward room for `bytes`. It may move or evict items.

@@ -1,22 +1,17 @@
 //! Which extents are in use, and which one to empty next.
-//!
-//! One word counts an extent's live bytes and its *pins*. An open extent has a pin, and so has each
-//! batch and each read under way. Only the holder of one or the other can add more, so the thread that
-//! brings the word to zero frees the extent, and no extent is written while a read may still look at it.
 
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crossbeam_queue::SegQueue;
 
 use super::layout::{BLOCK_BYTES, Layout};
+use super::references::{PIN, References};
 use crate::base::flash::ExtentStatus;
-
-pub const PIN: u64 = 1 << 32;
 
 #[derive(Default)]
 struct Extent {
-    references: AtomicU64,
+    references: References,
     sequence: AtomicU64,
     /// The bytes of all values that it has taken. Zero until it is closed.
     value_bytes: AtomicU32,
@@ -83,7 +78,7 @@ impl Extents {
                 self.free[self.layout.device_of(number)].push(number);
                 continue;
             };
-            extent.references.store(PIN, Relaxed);
+            extent.references.open();
             extent.sequence.store(sequence, Relaxed);
             extent.value_bytes.store(self.layout.extent_bytes() as u32, Relaxed);
             extent.written_bytes.store(self.layout.extent_bytes() as u32, Relaxed);
@@ -126,7 +121,7 @@ impl Extents {
     pub fn open(&self, device: usize) -> Option<u32> {
         let number = self.free[device].pop()?;
         let extent = &self.extents[number as usize];
-        extent.references.store(PIN, Relaxed);
+        extent.references.open();
         extent.written_bytes.store(0, Relaxed);
         extent.sequence.store(self.last_sequence.fetch_add(1, Relaxed) + 1, Relaxed);
         self.opened.fetch_add(1, Relaxed);
@@ -141,14 +136,13 @@ impl Extents {
     /// Adds live bytes or a pin. The caller must hold some of either already.
     #[inline]
     pub fn hold(&self, number: u32, references: u64) {
-        self.extents[number as usize].references.fetch_add(references, Relaxed);
+        self.extents[number as usize].references.hold(references);
     }
 
     /// Returns whether the extent has no live bytes left.
     pub fn release(&self, number: u32, references: u64) -> bool {
         let extent = &self.extents[number as usize];
-        // As for an `Arc`: all that was done with the extent precedes its reuse.
-        let left = extent.references.fetch_sub(references, AcqRel) - references;
+        let left = extent.references.release(references);
         if left == 0 {
             extent.sequence.store(0, Relaxed);
             extent.value_bytes.store(0, Relaxed);
@@ -176,7 +170,7 @@ impl Extents {
         let extent = &self.extents[number as usize];
         ExtentStatus {
             sequence: extent.sequence.load(Relaxed),
-            live_bytes: extent.references.load(Relaxed) % PIN,
+            live_bytes: extent.references.live_bytes(),
             value_bytes: extent.value_bytes.load(Relaxed).into(),
         }
     }

@@ -10,20 +10,23 @@
 //! ```
 
 mod buffers;
-mod device;
+mod devices;
 mod extents;
 mod layout;
 mod locator;
 mod pinned;
+mod references;
+mod space;
 mod stubs;
 mod tier;
 mod tuning;
 
 pub use buffers::WriteBatch;
-pub use device::HUNG_MICROS;
+pub use devices::HUNG_MICROS;
 pub use extents::Victim;
 pub use layout::{BLOCK_BYTES, Layout};
 pub use locator::Locator;
 pub use pinned::Pinned;
+pub use space::{FlashRefusal, Purpose};
 pub use stubs::Stubs;
-pub use tier::{Flash, FlashRefusal, Purpose};
+pub use tier::Flash;

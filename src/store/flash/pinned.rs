@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::extents::PIN;
 use super::locator::Locator;
+use super::references::PIN;
 use super::tier::Flash;
 use crate::base::operation::Key;
 
@@ -17,7 +17,7 @@ pub struct Pinned {
 impl Pinned {
     /// The caller must hold the value's live bytes, as it does in a partition that has its stub.
     pub(in crate::store) fn new(flash: &Arc<Flash>, key: Key, locator: Locator) -> Arc<Self> {
-        flash.hold(flash.layout().extent_of(locator.address), PIN);
+        flash.extents.hold(flash.layout().extent_of(locator.address), PIN);
         Arc::new(Self { flash: Arc::clone(flash), key: key.bytes.into(), hash: key.hash, locator })
     }
 

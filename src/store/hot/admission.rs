@@ -43,7 +43,8 @@ impl Admission {
     }
 
     fn suits(&self, slot: usize, key: Key, item: &Item) -> bool {
-        !(item.stale || item.claimed || item.on_flash)
+        item.is_plain()
+            && !(item.stale || item.claimed)
             && (self.takes_pages || (item.value_len as usize) < PAGE_BYTES)
             && self.table.fits(slot, key.bytes.len(), item.value_len)
     }

@@ -1,81 +1,32 @@
 //! Carries out the eviction policy in a partition.
-//!
-//! The oldest items of a queue are judged together, in slices of a few microseconds. The first slices read
-//! their marks. If nearly all go to the same queue, the next ones clear the marks and the segment is
-//! relinked. Otherwise they move or evict the items one by one.
 
 use std::mem;
 use std::sync::Arc;
 
 use super::ghosts::Ghosts;
-use super::spill::{self, Plan, Planner, SpillTargets};
+use super::spill::{self, Plan, Planner, SpillTargets, Unspilled};
+use super::victims::Victims;
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
 use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
-use crate::store::flash::FlashRefusal;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::{FETCHED, Header, ON_FLASH, PUBLISHED};
-use crate::store::log::{Address, Cursor, Log, Place, QueuedAt};
+use crate::store::log::record::FETCHED;
+use crate::store::log::{Address, Log};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
-use crate::store::policy::{Policy, QueueState, Terms, Use};
+use crate::store::policy::{Policy, QueueState, Use};
 
 /// After this many segments in a row of nothing but used items, one is evicted regardless, so that
 /// a write never waits for a pass over the whole cache.
 const KEPT_SEGMENTS_MAX: u32 = 256;
-/// How many headers a slice reads or writes.
-const SLICE_HEADERS: usize = 256;
-
-/// The oldest items of a queue, while they are being judged.
-struct Victims {
-    queue: Queue,
-    terms: Terms,
-    targets: SpillTargets,
-    spares_used: bool,
-    arrival: QueuedAt,
-    cursor: Cursor,
-    stage: Stage,
-}
-
-enum Stage {
-    /// With how many are bound for each queue, how many there are, and what they have in pages.
-    Reading {
-        bound_for: [usize; 4],
-        count: usize,
-        body_len: usize,
-    },
-    Relinking(Queue),
-    /// They end at this offset. If more items follow there, the arrival is that of the next.
-    Moving {
-        end: u32,
-        next: Option<QueuedAt>,
-    },
-}
-
-impl Victims {
-    /// `None` is out of RAM.
-    #[inline(always)]
-    fn destination(&self, items: &Items, found: &Found) -> Option<Queue> {
-        // Reads from the hot table leave no mark, so such an item gets a second chance outside the table.
-        let least = if found.header.is(PUBLISHED) { Use::Early } else { Use::Never };
-        let mark = found.header.mark().max(least);
-        if found.header.is(ON_FLASH) {
-            return (self.spares_used && mark != Use::Never || self.targets.cold).then_some(Queue::Cold);
-        }
-        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.size(found)) {
-            Some(to) if self.spares_used => Some(to),
-            _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
-        }
-    }
-}
 
 pub struct Evictor {
     policy: Policy,
     ghosts: Ghosts,
     planner: Planner,
-    /// Under `-M` it only moves values to flash.
+    /// Under `-M` it only spills values.
     evicts: bool,
     victims: Option<Victims>,
     segments_kept: u32,
@@ -128,9 +79,7 @@ impl Evictor {
         let found = items.at(0, address);
         let mark = found.header.mark();
         if items.log().segments()[address.segment() as usize].queue == Queue::Cold {
-            let is_young =
-                items.flash().zip(items.locator(&found)).is_some_and(|(flash, at)| flash.is_young(at));
-            return if mark == Use::Never && is_young { Use::Early } else { Use::Late };
+            return if mark == Use::Never && spill::is_young(items, &found) { Use::Early } else { Use::Late };
         }
         self.policy.note_use(mark, found.header.last_access == now, || items.position(&found))
     }
@@ -202,9 +151,9 @@ impl Evictor {
     /// The time by which partitions take turns to evict. The other queues have their shares in each
     /// partition, so it is probation whose length differs, and its age that is kept equal.
     #[inline]
-    pub fn seniority_micros(&self, items: &Items, now_micros: u64) -> Option<u64> {
+    pub fn oldest_micros(&self, items: &Items, now_micros: u64) -> Option<u64> {
         let log = items.log();
-        if !self.evicts && !spill::is_open(items, now_micros) {
+        if !self.evicts && !spill::can_spill(items, now_micros) {
             return None;
         }
         let first = |queue| log.first_arrival(queue).map(|arrival| arrival.micros);
@@ -213,8 +162,8 @@ impl Evictor {
         let is_unfinished =
             self.segments_kept > 0 && next_queue().is_some_and(|queue| queue != Queue::Probation);
         // If a flood lies in other partitions alone, the room is theirs to make.
-        let is_bystander = self.policy.is_flooded() && first(Queue::Probation).is_none();
-        let judged = self.judged_micros.filter(|_| is_unfinished && !is_bystander);
+        let is_flood_elsewhere = self.policy.is_flooded() && first(Queue::Probation).is_none();
+        let judged = self.judged_micros.filter(|_| is_unfinished && !is_flood_elsewhere);
         // Evicting a cold item frees little, so that comes last, and only where they are what fills RAM.
         let budget = &items.pool().budget;
         let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.partitions() / 4;
@@ -224,7 +173,7 @@ impl Evictor {
 
     /// Does a slice of judging the oldest items of the queue that is due.
     ///
-    /// False if it waits for the flash tier, which it does only if `may_wait`.
+    /// False if it waits for a spill, which it does only if `may_wait`.
     pub fn evict(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, may_wait: bool) -> bool {
         if let Some(victims) = self.victims.take() {
             return self.judge(cx, items, victims);
@@ -239,130 +188,50 @@ impl Evictor {
             self.policy.consult(&mut balance, pool.budget.partitions());
         }
         let (may_keep, now_micros) = (self.segments_kept < KEPT_SEGMENTS_MAX, cx.now.micros);
-        let plan =
-            cx.items.flash().map(|flash| self.planner.plan(cx.items, flash, capacity, may_keep, now_micros));
         let due = self.next_queue(cx.items.log(), now_micros);
-        let (queue, targets) = match plan {
-            _ if !self.evicts => (due, SpillTargets { flash: true, cold: true }),
-            Some(Plan::Wait) if may_wait => return false,
-            None | Some(Plan::Wait) => (due, SpillTargets::default()),
-            Some(Plan::EvictCold) => (Some(Queue::Cold), SpillTargets::default()),
-            Some(Plan::Judge(targets)) => (due, targets),
+        let (queue, targets) = match self.planner.plan(cx.items, capacity, may_keep, now_micros) {
+            _ if !self.evicts => (due, SpillTargets { values: true, cold: true }),
+            Plan::Wait if may_wait => return false,
+            Plan::Wait => (due, SpillTargets::default()),
+            Plan::EvictCold => (Some(Queue::Cold), SpillTargets::default()),
+            Plan::Judge(targets) => (due, targets),
         };
         let log = cx.items.log();
-        let Some((queue, oldest)) = queue.and_then(|queue| Some((queue, log.oldest(queue)?))) else {
+        let Some((queue, arrival)) = queue.and_then(|queue| Some((queue, log.first_arrival(queue)?))) else {
             return true;
         };
-        let arrival = log.segments()[oldest as usize].arrival;
         if queue == Queue::Probation {
             self.judged_micros = Some(arrival.micros);
         }
-        let stage = Stage::Reading { bound_for: [0; 4], count: 0, body_len: 0 };
-        let (cursor, terms) = (log.cursor(oldest), self.policy.terms(queue, log.bytes_in(queue) as u64));
-        self.judge(
-            cx,
-            items,
-            Victims { queue, terms, targets, spares_used: may_keep, arrival, cursor, stage },
-        )
+        let terms = self.policy.terms(queue, log.bytes_in(queue) as u64);
+        Victims::oldest(log, queue, terms, targets, may_keep)
+            .is_none_or(|victims| self.judge(cx, items, victims))
     }
 
+    /// False if an item must wait for its spill.
     fn judge(&mut self, cx: &mut StoreAccess, items: &mut Vec<Found>, mut victims: Victims) -> bool {
-        if cx.items.log().segment_at(victims.cursor).is_none() {
+        if victims.are_gone(cx.items.log()) {
+            return true;
+        } else if victims.are_being_read() {
+            if let Some(stay) = victims.read_marks(cx, &mut self.planner) {
+                self.segments_kept = if stay { self.segments_kept + 1 } else { 0 };
+            }
+            self.victims = Some(victims);
             return true;
         }
-        match victims.stage {
-            Stage::Reading { .. } => {
-                victims.stage = self.read_marks(cx, &mut victims);
-                self.victims = Some(victims);
+        victims.list_slice(cx.items, items);
+        if victims.are_moving() {
+            items.iter().for_each(|found| self.ghosts.prefetch(found.hash));
+        }
+        let queue = victims.queue();
+        let rest = victims.move_slice(cx, items, |cx, found, may_spill| {
+            if may_spill && found.header.expiry > cx.now.seconds && spill::is_movable(cx.items, found) {
+                return self.spill_item(cx, found, queue);
             }
-            Stage::Relinking(to) => self.victims = relink(cx, items, victims, to),
-            Stage::Moving { end, next } => return self.move_items(cx, items, victims, (end, next)),
-        }
-        true
-    }
-
-    /// Returns the next stage. Large items end the victims before their segment does: once they weigh a
-    /// segment, or where one is much younger than the rest.
-    fn read_marks(&mut self, cx: &mut StoreAccess, victims: &mut Victims) -> Stage {
-        let Stage::Reading { mut bound_for, mut count, mut body_len } = victims.stage else {
-            unreachable!("it is that stage")
-        };
-        let Victims { queue, arrival, mut cursor, .. } = *victims;
-        let (items, log) = (&*cx.items, cx.items.log());
-        let (peers_until, mut stop) =
-            (arrival.micros + cx.now.micros.saturating_sub(arrival.micros) / 16, None);
-        for (address, record) in log.live_from(&mut cursor).take(SLICE_HEADERS) {
-            let found = Found { hash: 0, address, header: Header::read(record) };
-            if let Some(stored) = items.body(&found) {
-                if body_len >= log.frames().frame_bytes() || stored.arrival.micros > peers_until {
-                    stop = Some((address.offset() as u32, stored.arrival.max(arrival)));
-                    break;
-                }
-                body_len += stored.body.len();
-            }
-            if items.flash().is_some() {
-                self.planner.learn_from(items, &[found]);
-            }
-            count += 1;
-            victims.destination(items, &found).inspect(|&to| bound_for[to as usize] += 1);
-        }
-        if stop.is_none() && !log.is_at_end(cursor) {
-            victims.cursor = cursor;
-            return Stage::Reading { bound_for, count, body_len };
-        }
-        victims.cursor = log.cursor(cursor.segment);
-
-        let is_most = |part: usize| part * 8 > count * 7;
-        // An unused item joins the cold queue only once, so that is no reinsertion.
-        let reinserted =
-            if queue == Queue::Cold { &bound_for[..] } else { &bound_for[..Queue::Cold as usize] };
-        self.segments_kept = if is_most(reinserted.iter().sum()) { self.segments_kept + 1 } else { 0 };
-        count_moves(cx.counters, queue, bound_for);
-
-        // Relinking the segment saves copying nearly all of it.
-        let may_relink = stop.is_none() && queue != Queue::Cold && log.is_mostly_filled(cursor.segment);
-        let common = Queue::ALL.into_iter().find(|&to| is_most(bound_for[to as usize]));
-        match common.or((bound_for[Queue::Cold as usize] == count).then_some(Queue::Cold)) {
-            Some(to) if may_relink => Stage::Relinking(to),
-            _ => Stage::Moving {
-                end: stop.map_or(cursor.offset, |(end, _)| end),
-                next: stop.map(|(_, next)| next),
-            },
-        }
-    }
-
-    /// False if an item must wait for the flash tier.
-    fn move_items(
-        &mut self,
-        cx: &mut StoreAccess,
-        items: &mut Vec<Found>,
-        mut victims: Victims,
-        (end, next): (u32, Option<QueuedAt>),
-    ) -> bool {
-        cx.items.list_slice(&mut victims.cursor, end, items);
-        items.iter().for_each(|found| self.ghosts.prefetch(found.hash));
-        let Victims { queue, targets, arrival, cursor, .. } = victims;
-        for found in items.drain(..) {
-            if let Some(to) = victims.destination(cx.items, &found) {
-                let found = start_over(cx.items, found, to);
-                cx.items.relocate(&found, Place::Newest(to), cx.now.micros);
-            } else if !(targets.flash
-                && found.header.expiry > cx.now.seconds
-                && spill::is_movable(cx.items, &found))
-            {
-                self.evict_item(cx, &found, queue);
-            } else if !self.spill_item(cx, &found, queue) {
-                cx.items.log_mut().advance_start(cursor.segment, found.address.offset() as u32, arrival);
-                return false;
-            }
-        }
-        if cx.items.log().segment_at(cursor).is_none() {
-        } else if cursor.offset < end {
-            self.victims = Some(victims);
-        } else if let Some(next) = next {
-            cx.items.log_mut().advance_start(cursor.segment, end, next);
-        }
-        true
+            self.evict_item(cx, found, queue);
+            true
+        });
+        rest.map(|rest| self.victims = rest).is_ok()
     }
 
     /// False if the item must wait.
@@ -371,9 +240,7 @@ impl Evictor {
         let size = cx.items.size(found);
         match spill::spill(cx, found) {
             Ok(()) => _ = self.policy.note_eviction(queue, size),
-            Err(FlashRefusal::Stalled | FlashRefusal::Failed) if self.evicts => {
-                self.evict_item(cx, found, queue)
-            }
+            Err(Unspilled { is_brief: false }) if self.evicts => self.evict_item(cx, found, queue),
             Err(_) => return false,
         }
         self.segments_kept = 0;
@@ -413,43 +280,5 @@ impl Evictor {
         }
         cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
         cx.items.remove(found);
-    }
-}
-
-/// An item as it joins the young end of a queue.
-#[inline]
-fn start_over(items: &mut Items, mut found: Found, to: Queue) -> Found {
-    if found.header.is(PUBLISHED) {
-        found = items.withdraw(items.rediscover(found.address));
-    }
-    // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
-    if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
-        found.header.set_mark(Use::Never);
-    }
-    found
-}
-
-/// Clears a slice of the marks, and moves the segment after the last. Returns the victims until then.
-fn relink(cx: &mut StoreAccess, items: &mut Vec<Found>, mut victims: Victims, to: Queue) -> Option<Victims> {
-    let live = cx.items.log().live_from(&mut victims.cursor).take(SLICE_HEADERS);
-    items.extend(live.map(|(address, record)| Found { hash: 0, address, header: Header::read(record) }));
-    for found in items.drain(..) {
-        let found = start_over(cx.items, found, to);
-        cx.items.mark(found.address, &found.header);
-    }
-    if !cx.items.log().is_at_end(victims.cursor) {
-        return Some(victims);
-    }
-    cx.items.log_mut().requeue(victims.cursor.segment, to, cx.now.micros);
-    None
-}
-
-fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 4]) {
-    let [_, second_chance, protected, _] = bound_for;
-    if from == Queue::Protected {
-        counters.add(Event::Demoted, second_chance);
-        counters.add(Event::Requeued, protected);
-    } else {
-        counters.add(Event::Promoted, second_chance + protected);
     }
 }

@@ -40,7 +40,7 @@ impl Sweep {
             checked += 1;
             match Header::read(record).expiry {
                 NEVER => {}
-                expiry if expiry <= now => expired.push(cx.items.rediscover(address)),
+                expiry if expiry <= now => expired.push(cx.items.with_hash(address)),
                 expiry => (self.first, self.last) = (self.first.min(expiry), self.last.max(expiry)),
             }
             if expired.len() == SLICE_EXPIRED_MAX {

@@ -9,25 +9,25 @@ mod eviction;
 mod expiry;
 mod ghosts;
 mod spill;
+mod victims;
+mod waste;
 
 use std::sync::Arc;
 
-use self::compaction::Compactor;
 use self::eviction::Evictor;
-use self::expiry::Sweep;
+pub use self::spill::{can_spill, locator_of};
+use self::waste::{SPARE_SEGMENTS_MAX, Waste, WasteCollector};
 use super::access::StoreAccess;
 use super::chores::Chores;
 use super::hot;
 use super::items::{Found, Items};
 use super::memory::budget::{HAS_NOTHING, HAS_WASTE, ReclaimRank};
-use super::memory::flushed::FlushedMemory;
 use super::memory::pool::Pool;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 
 /// One for the next write, and one for the items that freeing a segment moves.
 const SPARE_SEGMENTS_MIN: usize = 2;
-const SPARE_SEGMENTS_MAX: usize = 4;
 /// Spare memory that an arena may keep while the cache is not full: the rest of a huge page, and some.
 const SPARE_BYTES_WHEN_NOT_FULL: usize = 3 << 20;
 
@@ -48,31 +48,19 @@ pub enum WorkLeft {
     More,
     /// Memory is short, and that other partition is the one to free some.
     Elsewhere(usize),
-    /// The flash tier must first write what it has been given, or another thread finish a chore.
+    /// Spilled values must first be written, or another thread finish a chore.
     Waiting,
-}
-
-#[derive(Clone, Copy)]
-enum Waste {
-    FlushedMemory,
-    Expired,
-    SpareSegments,
-    SpareIndex,
-    SparseIndex,
-    Garbage { percent: usize },
 }
 
 pub struct Housekeeper {
     pool: Arc<Pool>,
     partition: usize,
     evicts: bool,
-    has_flash: bool,
-    /// An item that is being changed must not move to flash, so for the moment none does.
+    spills: bool,
+    /// An item that is being changed must not spill, so for the moment none does.
     is_paused: bool,
     evictor: Evictor,
-    compactor: Compactor,
-    sweep: Option<Sweep>,
-    flushed: Vec<FlushedMemory>,
+    collector: WasteCollector,
     /// What is to be done outside the latch, apart from what the items have.
     chores: Chores,
     /// Scratch for the items of the segment at hand.
@@ -97,12 +85,10 @@ impl Housekeeper {
             pool: Arc::clone(pool),
             partition,
             evicts,
-            has_flash: pool.flash().is_some(),
+            spills: spill::has_tier(pool),
             is_paused: false,
             evictor: Evictor::new(pool, evicts),
-            compactor: Compactor::default(),
-            sweep: None,
-            flushed: Vec::new(),
+            collector: WasteCollector::default(),
             chores: Chores::default(),
             found: Vec::new(),
             published: HAS_NOTHING,
@@ -124,7 +110,7 @@ impl Housekeeper {
 
     /// Whether it can count on freeing more than waste.
     fn can_free(&self) -> bool {
-        self.evicts || self.has_flash && self.published != HAS_NOTHING
+        self.evicts || self.spills && self.published != HAS_NOTHING
     }
 
     #[inline]
@@ -140,7 +126,7 @@ impl Housekeeper {
     /// Empties the partition at once. Its memory goes back in slices.
     pub fn discard_all(&mut self, items: &mut Items, now: Now) {
         let flushed = items.take_all().into_flushed(self.evictor.reset(&self.pool));
-        self.flushed.push(flushed);
+        self.collector.add_flushed(flushed);
         self.publish(items, now);
     }
 
@@ -153,19 +139,19 @@ impl Housekeeper {
     }
 
     /// Does what the last slice has left to do, for work that goes on without leaving the partition.
-    fn catch_up(&mut self, items: &mut Items) {
+    fn run_chores(&mut self, items: &mut Items) {
         items.free_bodies();
         if items.has_done_slice() {
             self.chores.run(&self.pool);
         }
     }
 
-    /// Publishes the standing if it may be far off. That is cheaper than working it out after each write.
+    /// Publishes the rank if it may be far off. That is cheaper than working it out after each write.
     #[inline]
     pub fn publish_changes(&mut self, items: &Items, now: Now) {
         self.is_paused = false;
         if unused_bytes(items) > self.published_unused_bytes + self.pool.segment_bytes
-            || (self.evicts || self.has_flash) && self.published == HAS_NOTHING
+            || (self.evicts || self.spills) && self.published == HAS_NOTHING
             || items.len() == 0
         {
             self.publish(items, now);
@@ -176,12 +162,12 @@ impl Housekeeper {
     #[inline]
     pub fn run_slice(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         self.is_paused = false;
-        self.catch_up(cx.items);
+        self.run_chores(cx.items);
         cx.items.note_slice();
         let work_left = if self.hot_aged_at != cx.now.seconds && cx.items.hot_table().is_some() {
             self.age_hot_items(cx)
         } else if self.pool.budget.has_room(0) {
-            self.tidy(cx)
+            self.free_waste(cx)
         } else {
             self.free_memory(cx)
         };
@@ -194,7 +180,7 @@ impl Housekeeper {
     /// Whether some segment is half done.
     #[inline]
     fn is_busy(&self) -> bool {
-        self.evictor.is_busy() || self.compactor.is_busy() || self.sweep.is_some()
+        self.evictor.is_busy() || self.collector.is_busy()
     }
 
     /// Tells the policy of the reads that the hot table has answered, and frees the slots that had none.
@@ -255,7 +241,7 @@ impl Housekeeper {
     /// The system gives no more memory, whatever the budget says, so the partition lives on what it has.
     fn reuse_segments(&mut self, cx: &mut StoreAccess) {
         while cx.items.log().frames().spare_bytes() < SPARE_SEGMENTS_MIN * self.pool.segment_bytes {
-            self.catch_up(cx.items);
+            self.run_chores(cx.items);
             cx.items.note_slice();
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) if self.reclaim(cx, waste) == WorkLeft::More => {}
@@ -278,19 +264,19 @@ impl Housekeeper {
                 && (bytes == 0 || self.pool.budget.has_room(bytes));
         }
         while bytes > 0 && self.pool.budget.is_overdrawn() && self.free_memory(cx) == WorkLeft::More {
-            self.catch_up(cx.items);
+            self.run_chores(cx.items);
         }
         bytes == 0 || self.pool.budget.used() <= self.pool.budget.ceiling() + self.pool.transit_share()
     }
 
-    /// Frees memory until there is room for `bytes`, in this partition alone. False if that takes waiting for flash.
+    /// Frees memory until there is room for `bytes`, in this partition alone. False if that takes waiting for spills.
     pub fn make_room_alone(&mut self, cx: &mut StoreAccess, bytes: usize) -> bool {
-        self.catch_up(cx.items);
+        self.run_chores(cx.items);
         self.publish(cx.items, cx.now);
         while !self.pool.budget.has_room(bytes) {
             match self.free_memory(cx) {
                 WorkLeft::More => {
-                    self.catch_up(cx.items);
+                    self.run_chores(cx.items);
                     self.publish(cx.items, cx.now);
                 }
                 work_left => return work_left != WorkLeft::Waiting,
@@ -300,7 +286,7 @@ impl Housekeeper {
     }
 
     fn free_memory(&mut self, cx: &mut StoreAccess) -> WorkLeft {
-        self.catch_up(cx.items);
+        self.run_chores(cx.items);
         cx.items.note_slice();
         if self.evictor.is_busy() {
             return self.evict(cx);
@@ -312,8 +298,8 @@ impl Housekeeper {
         let mine = self.published;
         let is_among_oldest = |oldest: ReclaimRank| mine <= oldest + cx.now.micros.saturating_sub(oldest) / 8;
         let budget = &self.pool.budget;
-        // Moving a value to flash loses nothing, so in need it does not wait for this partition's turn.
-        let is_urgent = self.has_flash
+        // Spilling a value loses nothing, so in need it does not wait for this partition's turn.
+        let is_urgent = self.spills
             && budget.is_overdrawn()
             && self.evictor.planner().can_make_room(cx.items, cx.now.micros);
         if !is_urgent && (budget.has_waste() || mine == HAS_NOTHING || !is_among_oldest(self.oldest_seen)) {
@@ -336,7 +322,7 @@ impl Housekeeper {
         }
     }
 
-    fn tidy(&mut self, cx: &mut StoreAccess) -> WorkLeft {
+    fn free_waste(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         if self.evictor.is_busy() {
             return self.evict(cx);
         }
@@ -345,10 +331,15 @@ impl Housekeeper {
             true => SPARE_BYTES_WHEN_NOT_FULL,
             false => SPARE_BYTES_WHEN_NOT_FULL.min(self.spare_bytes_when_full() + 2 * used),
         };
-        if let Some(waste) = self.waste(cx.items, cx.now, spare_bytes_max, GARBAGE_PERCENT_WHEN_NOT_FULL) {
+        if let Some(waste) = self.collector.find(
+            (cx.items, &self.evictor),
+            cx.now,
+            spare_bytes_max,
+            GARBAGE_PERCENT_WHEN_NOT_FULL,
+        ) {
             return self.reclaim(cx, waste);
         }
-        if self.has_flash && spill::spill_idle(cx, &mut self.found) {
+        if self.spills && spill::spill_idle(cx, &mut self.found) {
             return WorkLeft::More;
         }
         if self.pool.has_surplus(cx.now.seconds) {
@@ -361,7 +352,7 @@ impl Housekeeper {
     #[inline]
     fn waste_when_full(&self, items: &Items, now: Now) -> Option<Waste> {
         let percent = if self.evicts { GARBAGE_PERCENT_WHEN_FULL } else { GARBAGE_PERCENT_WITHOUT_EVICTIONS };
-        self.waste(items, now, |_| self.spare_bytes_when_full(), percent)
+        self.collector.find((items, &self.evictor), now, |_| self.spare_bytes_when_full(), percent)
     }
 
     #[inline]
@@ -369,77 +360,30 @@ impl Housekeeper {
         SPARE_SEGMENTS_MAX * self.pool.segment_bytes
     }
 
-    /// `spare_bytes_max` is given the bytes that an arena has in use.
-    #[inline]
-    fn waste(
-        &self,
-        items: &Items,
-        now: Now,
-        spare_bytes_max: impl Fn(usize) -> usize,
-        percent: usize,
-    ) -> Option<Waste> {
-        let is_too_spare = |spare: usize, resident: usize| spare > spare_bytes_max(resident - spare);
-        let (log, index) = (items.log(), items.index());
-        let segment_bytes = log.frames().frame_bytes();
-        if !self.flushed.is_empty() {
-            Some(Waste::FlushedMemory)
-        } else if is_too_spare(log.frames().spare_bytes(), log.frames().resident()) {
-            Some(Waste::SpareSegments)
-        } else if self.sweep.is_some() || items.calendar().is_due(now.seconds) {
-            Some(Waste::Expired)
-        } else if is_too_spare(index.spare_bytes(), index.resident()) {
-            Some(Waste::SpareIndex)
-        } else if self.compactor.is_busy()
-            || log.garbage_bytes() > log.segments_in_use() * segment_bytes * percent / 100 + segment_bytes
-        {
-            Some(Waste::Garbage { percent })
-        } else if index.is_oversized() || self.evictor.is_oversized(items.resident_len()) {
-            Some(Waste::SparseIndex)
-        } else {
-            None
-        }
-    }
-
     fn reclaim(&mut self, cx: &mut StoreAccess, waste: Waste) -> WorkLeft {
-        match waste {
-            Waste::FlushedMemory if self.flushed.last().is_some_and(FlushedMemory::is_in_use) => {
-                return WorkLeft::Waiting;
-            }
-            Waste::SpareSegments | Waste::SpareIndex if cx.items.is_being_touched() => {
-                return WorkLeft::Waiting;
-            }
-            Waste::FlushedMemory => {
-                self.flushed.pop_if(|flushed| flushed.is_gone());
-                self.chores.flushed = self.flushed.last().cloned();
-            }
-            Waste::Expired => {
-                let sweep = self.sweep.take().or_else(|| Sweep::start(cx));
-                self.sweep = sweep.and_then(|sweep| sweep.run_slice(cx, &mut self.found));
-            }
-            Waste::SpareSegments => cx.items.trim_segments(SPARE_SEGMENTS_MAX),
-            Waste::SpareIndex => cx.items.trim_index(),
-            Waste::SparseIndex if cx.items.index().is_oversized() => cx.items.merge_tables(),
-            Waste::SparseIndex => self.evictor.fit_ghosts(cx.items),
-            Waste::Garbage { percent } => self.compactor.compact(cx, &mut self.found, percent),
+        let Self { collector, evictor, chores, found, .. } = self;
+        if collector.reclaim(cx, waste, (evictor, chores, found)) {
+            WorkLeft::More
+        } else {
+            WorkLeft::Waiting
         }
-        WorkLeft::More
     }
 
     #[inline]
-    fn standing(&self, items: &Items, now: Now) -> ReclaimRank {
+    fn rank(&self, items: &Items, now: Now) -> ReclaimRank {
         if self.waste_when_full(items, now).is_some() {
             return HAS_WASTE;
         }
-        self.evictor.seniority_micros(items, now.micros).map_or(HAS_NOTHING, |micros| micros + 1)
+        self.evictor.oldest_micros(items, now.micros).map_or(HAS_NOTHING, |micros| micros + 1)
     }
 
     #[inline]
     fn publish(&mut self, items: &Items, now: Now) {
         self.published_unused_bytes = unused_bytes(items);
-        let standing = self.standing(items, now);
-        if standing != self.published {
-            self.pool.budget.publish(self.partition, self.published, standing);
-            self.published = standing;
+        let rank = self.rank(items, now);
+        if rank != self.published {
+            self.pool.budget.publish(self.partition, self.published, rank);
+            self.published = rank;
         }
     }
 }

@@ -13,9 +13,11 @@ use crate::base::operation::Key;
 use crate::base::removals::Cause;
 use crate::store::access::{StoreAccess, list_removal};
 use crate::store::flash::{Flash, FlashRefusal, Locator, Pinned, Purpose};
+use crate::store::forms;
 use crate::store::items::{Found, Items};
 use crate::store::log::Place;
-use crate::store::log::record::HEADER_BYTES;
+use crate::store::log::record::{HEADER_BYTES, ON_FLASH};
+use crate::store::memory::pool::Pool;
 
 /// Large values keep one part in this many of RAM, and so does the cold queue.
 const LEAST_PART: u64 = 8;
@@ -23,8 +25,13 @@ const LEAST_PART: u64 = 8;
 /// Where unused items may go other than out of the cache.
 #[derive(Clone, Copy, Default)]
 pub struct SpillTargets {
-    pub flash: bool,
+    pub values: bool,
     pub cold: bool,
+}
+
+pub struct Unspilled {
+    /// The tier will take the value soon.
+    pub is_brief: bool,
 }
 
 pub enum Plan {
@@ -47,7 +54,8 @@ fn mixed_class(flash: &Flash) -> usize {
 
 impl Planner {
     /// `capacity` is the partition's part of RAM. Without `may_keep`, something must be freed now.
-    pub fn plan(&self, items: &Items, flash: &Flash, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
+    pub fn plan(&self, items: &Items, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
+        let Some(flash) = items.pool().flash() else { return Plan::Judge(SpillTargets::default()) };
         let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
         let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
         let fixed = cold.max(live - self.movable_bytes(items, flash));
@@ -57,7 +65,7 @@ impl Planner {
         } else if readiness == Err(FlashRefusal::Busy) {
             Plan::Wait
         } else {
-            Plan::Judge(SpillTargets { flash: readiness.is_ok(), cold: may_keep && !is_crowded })
+            Plan::Judge(SpillTargets { values: readiness.is_ok(), cold: may_keep && !is_crowded })
         }
     }
 
@@ -66,40 +74,65 @@ impl Planner {
         larger + (((with_mixed - larger) as f32 * (1.0 - self.fixed_share)) as u64).min(with_mixed - larger)
     }
 
-    pub fn learn_from(&mut self, items: &Items, judged: &[Found]) {
-        let Some(class) = items.flash().map(|flash| mixed_class(flash)) else { return };
-        for found in judged.iter().filter(|found| class_of(items.size(found)) == class) {
-            self.fixed_share += (f32::from(!is_movable(items, found)) - self.fixed_share) / 64.0;
+    #[inline]
+    pub fn learn_from(&mut self, items: &Items, judged: &Found) {
+        if items.pool().flash().is_some_and(|flash| class_of(items.size(judged)) == mixed_class(flash)) {
+            self.fixed_share += (f32::from(!is_movable(items, judged)) - self.fixed_share) / 64.0;
         }
     }
 
     /// Whether the partition has values to give, and flash takes them now or soon.
     pub fn can_make_room(&self, items: &Items, now_micros: u64) -> bool {
         let has_warm_items = items.log().live_bytes() > items.log().bytes_in(Queue::Cold);
-        let has_values = items.flash().is_some_and(|flash| self.movable_bytes(items, flash) > 0);
-        has_warm_items && has_values && is_open(items, now_micros)
+        let has_values = items.pool().flash().is_some_and(|flash| self.movable_bytes(items, flash) > 0);
+        has_warm_items && has_values && can_spill(items, now_micros)
     }
 }
 
+/// Whether there is a tier to spill values to.
+pub fn has_tier(pool: &Pool) -> bool {
+    pool.flash().is_some()
+}
+
+/// `None` unless the item is a stub.
+pub fn locator_of(items: &Items, found: &Found) -> Option<Locator> {
+    forms::locator(&found.header, items.log().record(found.address))
+}
+
+#[inline(always)]
+pub fn is_stub(found: &Found) -> bool {
+    found.header.is(ON_FLASH)
+}
+
+/// Whether the item is a stub whose value is among the more recent half on flash.
+pub fn is_young(items: &Items, found: &Found) -> bool {
+    items.pool().flash().zip(locator_of(items, found)).is_some_and(|(flash, at)| flash.is_young(at))
+}
+
 /// Whether flash takes values now or soon.
-pub fn is_open(items: &Items, now_micros: u64) -> bool {
-    let readiness = items.flash().map(|flash| flash.readiness(Purpose::Spill, now_micros));
+pub fn can_spill(items: &Items, now_micros: u64) -> bool {
+    let readiness = items.pool().flash().map(|flash| flash.readiness(Purpose::Spill, now_micros));
     matches!(readiness, Some(Ok(()) | Err(FlashRefusal::Busy)))
 }
 
 /// Whether the item's value is in RAM and belongs on flash.
 pub fn is_movable(items: &Items, found: &Found) -> bool {
     let item = items.view(found).0;
-    !item.on_flash
-        && items.flash().is_some_and(|flash| flash.suits(items.key(found).len(), item.value_len as usize))
+    item.is_plain()
+        && items
+            .pool()
+            .flash()
+            .is_some_and(|flash| flash.suits(items.key(found).len(), item.value_len as usize))
 }
 
 /// Moves the value of an item that `is_movable`.
-pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), FlashRefusal> {
-    let (flash, (item, body)) = (cx.items.flash().expect("the item is movable"), cx.items.view(found));
+pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Unspilled> {
+    let (flash, (item, body)) = (cx.items.pool().flash().expect("the item is movable"), cx.items.view(found));
     let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
     let len = item.value_len;
-    let address = flash.append((len as usize, value()), Purpose::Spill, cx.now.micros)?;
+    let address = flash
+        .append((len as usize, value()), Purpose::Spill, cx.now.micros)
+        .map_err(|refusal| Unspilled { is_brief: refusal == FlashRefusal::Busy })?;
     let key = Key { bytes: cx.items.key(found), hash: found.hash };
     let locator = Locator { address, len, checksum: Locator::checksum(key.bytes, value()) };
     // A reply that is held up can then let go of the pages, and read the value again later.
@@ -111,13 +144,21 @@ pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), FlashRefusal> {
     if cx.counters.removals.wants_spill() {
         list_removal(cx.counters, cx.items, found, Cause::Spilled);
     }
-    cx.items.replace_by_stub(found, locator, cx.now.micros);
+    // To the queues' clock, the value has left the cache.
+    let size = cx.items.size(found);
+    cx.items.log_mut().note_eviction(size);
+    cx.items.change_form(
+        found,
+        (Place::Newest(Queue::Cold), ON_FLASH),
+        (None, &locator.encode()),
+        cx.now.micros,
+    );
     Ok(())
 }
 
 /// Under `ext_item_age`, goes through a segment that has stood for that long. False if there is nothing to do now.
 pub fn spill_idle(cx: &mut StoreAccess, listed: &mut Vec<Found>) -> bool {
-    let Some(flash) = cx.items.flash() else { return false };
+    let Some(flash) = cx.items.pool().flash() else { return false };
     let (age, now) = (flash.tuning.get(Setting::ItemAge), cx.now);
     let is_old = |queue: &Queue| {
         let first = cx.items.log().first_arrival(*queue);
@@ -129,7 +170,7 @@ pub fn spill_idle(cx: &mut StoreAccess, listed: &mut Vec<Found>) -> bool {
     }
     let segment = cx.items.log().oldest(queue).expect("the queue is not empty");
     cx.items.log_mut().close(segment);
-    listed.extend(cx.items.addresses_in(segment).map(|address| cx.items.rediscover(address)));
+    listed.extend(cx.items.addresses_in(segment).map(|address| cx.items.with_hash(address)));
     for found in listed.drain(..) {
         if now.seconds.saturating_sub(found.header.last_access) < age {
             cx.items.relocate(&found, Place::Newest(queue), now.micros);

@@ -22,7 +22,7 @@ pub struct Frames {
     /// By segment.
     frame_of: Vec<u32>,
     /// By frame.
-    tenant_of: Vec<u32>,
+    segment_of: Vec<u32>,
     /// Vacant frames, and stale entries for frames that have since been cut off the top.
     holes: Vec<u32>,
     vacant: usize,
@@ -34,7 +34,7 @@ impl Frames {
             arena: Arena::new(pool),
             frame_bytes: pool.segment_bytes,
             frame_of: Vec::new(),
-            tenant_of: Vec::new(),
+            segment_of: Vec::new(),
             holes: Vec::new(),
             vacant: 0,
         }
@@ -57,7 +57,7 @@ impl Frames {
     /// Bytes that are paid for and hold no segment.
     #[inline]
     pub fn spare_bytes(&self) -> usize {
-        self.arena.resident() - (self.tenant_of.len() - self.vacant) * self.frame_bytes
+        self.arena.resident() - (self.segment_of.len() - self.vacant) * self.frame_bytes
     }
 
     /// From `offset` on, to beyond the end of the segment.
@@ -78,7 +78,7 @@ impl Frames {
     }
 
     fn pop_hole(&mut self) -> Option<u32> {
-        let frames = self.tenant_of.len();
+        let frames = self.segment_of.len();
         std::iter::from_fn(|| self.holes.pop()).find(|&frame| (frame as usize) < frames)
     }
 
@@ -89,12 +89,12 @@ impl Frames {
                 hole
             }
             None => {
-                self.tenant_of.push(VACANT);
-                self.arena.grow_to(self.tenant_of.len() * self.frame_bytes);
-                self.tenant_of.len() as u32 - 1
+                self.segment_of.push(VACANT);
+                self.arena.grow_to(self.segment_of.len() * self.frame_bytes);
+                self.segment_of.len() as u32 - 1
             }
         };
-        self.tenant_of[frame as usize] = segment;
+        self.segment_of[frame as usize] = segment;
         if self.frame_of.len() <= segment as usize {
             self.frame_of.resize(segment as usize + 1, VACANT);
         }
@@ -110,7 +110,7 @@ impl Frames {
 
     pub fn vacate(&mut self, segment: u32) {
         let frame = std::mem::replace(&mut self.frame_of[segment as usize], VACANT);
-        self.tenant_of[frame as usize] = VACANT;
+        self.segment_of[frame as usize] = VACANT;
         self.holes.push(frame);
         self.vacant += 1;
     }
@@ -118,7 +118,7 @@ impl Frames {
     /// Gives a slice of the spare memory beyond `keep` frames back to the system.
     pub fn trim(&mut self, keep: usize, scratch: &mut Vec<u8>) {
         for _ in 0..self.vacant.saturating_sub(keep).min(TRIMMED_FRAMES_MIN) {
-            let occupant = self.tenant_of.pop().expect("a vacant frame implies a frame");
+            let occupant = self.segment_of.pop().expect("a vacant frame implies a frame");
             if occupant == VACANT {
                 self.vacant -= 1;
             } else {
@@ -129,7 +129,7 @@ impl Frames {
                 break;
             }
         }
-        let frames = self.tenant_of.len() + keep.saturating_sub(self.vacant);
+        let frames = self.segment_of.len() + keep.saturating_sub(self.vacant);
         if self.vacant <= keep || self.arena.resident() >= (frames + TRIMMED_FRAMES_MIN) * self.frame_bytes {
             self.arena.shrink_toward(frames * self.frame_bytes);
         }

@@ -120,7 +120,7 @@ impl Log {
     }
 
     /// Makes the cursors of the log that it replaces lead nowhere.
-    pub fn succeed(&mut self, old: &Self) {
+    pub fn continue_serials(&mut self, old: &Self) {
         self.last_serial = old.last_serial;
     }
 
@@ -324,11 +324,13 @@ impl Log {
     pub fn discard(&mut self, address: Address, len: usize, body_len: usize) {
         let number = address.segment();
         let segment = &mut self.segments[number as usize];
+        assert!(len <= segment.live_bytes as usize, "more of a segment dies than is live");
         segment.live_bytes -= len as u32;
         segment.body_bytes -= body_len as u64;
         self.queues[segment.queue as usize].bytes -= len + body_len;
         self.garbage_bytes += len;
         if segment.live_bytes == 0 {
+            assert_eq!(segment.body_bytes, 0, "pages outlive their records");
             self.garbage_bytes -= segment.end as usize;
             (segment.start, segment.end) = (0, 0);
             self.close(number);

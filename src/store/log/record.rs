@@ -30,6 +30,8 @@ pub const HAS_BODY: u32 = 1 << 26;
 const MARK_SHIFT: u32 = 27;
 /// It is a stub, whose inline bytes say where on flash its value is.
 pub const ON_FLASH: u32 = 1 << 29;
+/// The bits of the forms other than the plain one.
+pub const NOT_PLAIN: u32 = ON_FLASH;
 
 /// The state bits for `mark`.
 #[inline]

@@ -30,23 +30,24 @@ pub struct Budget {
     credit: AtomicUsize,
     wasteful_partitions: CachePadded<AtomicUsize>,
     /// Each is written only from within its partition.
-    standings: Box<[CachePadded<AtomicU64>]>,
+    ranks: Box<[CachePadded<AtomicU64>]>,
 }
 
 impl Budget {
     pub fn new(limit: usize, partitions: usize) -> Self {
+        assert!(partitions > 0);
         Self {
             used: CachePadded::new(AtomicUsize::new(0)),
             limit: AtomicUsize::new(limit),
             ceiling: AtomicUsize::new(limit),
             credit: AtomicUsize::new(0),
             wasteful_partitions: CachePadded::new(AtomicUsize::new(0)),
-            standings: (0..partitions).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
+            ranks: (0..partitions).map(|_| CachePadded::new(AtomicU64::new(HAS_NOTHING))).collect(),
         }
     }
 
     pub fn partitions(&self) -> usize {
-        self.standings.len()
+        self.ranks.len()
     }
 
     pub fn limit(&self) -> usize {
@@ -75,7 +76,11 @@ impl Budget {
     }
 
     pub fn refund(&self, bytes: usize) {
-        let used = self.used.fetch_sub(bytes, Relaxed) - bytes;
+        let used = self
+            .used
+            .fetch_sub(bytes, Relaxed)
+            .checked_sub(bytes)
+            .expect("only what was charged is refunded");
         if self.ceiling.load(Relaxed) > self.limit() {
             self.ceiling.fetch_min(used + self.reserve(), Relaxed);
         }
@@ -109,7 +114,7 @@ impl Budget {
     }
 
     pub fn end_credit(&self, bytes: usize) {
-        self.credit.fetch_sub(bytes, Relaxed);
+        assert!(self.credit.fetch_sub(bytes, Relaxed) >= bytes, "only credit that was granted ends");
     }
 
     pub fn is_overdrawn(&self) -> bool {
@@ -118,10 +123,11 @@ impl Budget {
 
     /// Replaces `old`, which must be what this partition published last.
     pub fn publish(&self, partition: usize, old: ReclaimRank, new: ReclaimRank) {
-        self.standings[partition].store(new, Relaxed);
+        debug_assert_eq!(self.ranks[partition].load(Relaxed), old, "only a partition publishes its rank");
+        self.ranks[partition].store(new, Relaxed);
         match (old == HAS_WASTE, new == HAS_WASTE) {
             (false, true) => _ = self.wasteful_partitions.fetch_add(1, Relaxed),
-            (true, false) => _ = self.wasteful_partitions.fetch_sub(1, Relaxed),
+            (true, false) => assert_ne!(self.wasteful_partitions.fetch_sub(1, Relaxed), 0),
             _ => {}
         }
     }
@@ -131,7 +137,7 @@ impl Budget {
     }
 
     pub fn can_any_free_memory(&self) -> bool {
-        self.standings.iter().any(|standing| standing.load(Relaxed) != HAS_NOTHING)
+        self.ranks.iter().any(|rank| rank.load(Relaxed) != HAS_NOTHING)
     }
 
     /// Whether requests must wait for memory to be freed.
@@ -145,8 +151,8 @@ impl Budget {
     /// Of those with waste it is the next after `asker`, so that not all who ask go to the same one.
     pub fn first_to_give(&self, asker: usize) -> (ReclaimRank, usize) {
         let mut first = (HAS_NOTHING, asker);
-        for partition in (asker..self.standings.len()).chain(0..asker) {
-            first = first.min((self.standings[partition].load(Relaxed), partition));
+        for partition in (asker..self.ranks.len()).chain(0..asker) {
+            first = first.min((self.ranks[partition].load(Relaxed), partition));
             if first.0 == HAS_WASTE {
                 break;
             }

@@ -79,14 +79,14 @@ pub struct Simulation {
     ranks: Box<[u64]>,
     /// Zero for a key that has only missed.
     sizes: Box<[u32]>,
-    habits: Box<[KeyHistory]>,
+    histories: Box<[KeyHistory]>,
     keys: usize,
     miniatures: [Miniature; POINTS],
     has_expiries: bool,
 }
 
 impl Simulation {
-    /// A rank, a size and a habit, and a node and an expiry in each miniature.
+    /// A rank, a size and a history, and a node and an expiry in each miniature.
     pub const SLOT_BYTES: usize = 8 + 4 + size_of::<KeyHistory>() + POINTS * (6 + 4);
 
     pub fn new(slots: usize) -> Self {
@@ -94,7 +94,7 @@ impl Simulation {
         Self {
             ranks: vec![VACANT; slots].into(),
             sizes: vec![0; slots].into(),
-            habits: vec![KeyHistory::default(); slots].into(),
+            histories: vec![KeyHistory::default(); slots].into(),
             keys: 0,
             miniatures: std::array::from_fn(|_| Miniature::new(slots)),
             has_expiries: false,
@@ -131,7 +131,7 @@ impl Simulation {
     fn vacate(&mut self, slot: usize) {
         self.miniatures.iter_mut().for_each(|miniature| miniature.remove(slot, self.sizes[slot]));
         self.keys -= usize::from(self.ranks[slot] != VACANT);
-        (self.ranks[slot], self.sizes[slot], self.habits[slot]) = (VACANT, 0, KeyHistory::default());
+        (self.ranks[slot], self.sizes[slot], self.histories[slot]) = (VACANT, 0, KeyHistory::default());
     }
 
     /// A new key takes the slot of the one that the fewest miniatures hold.
@@ -157,11 +157,11 @@ impl Simulation {
 
     pub fn play(&mut self, Sample { rank, micros, access }: Sample, now: u32, tally: &mut MissTally) {
         let slot = self.slot_of(rank);
-        let habit = &mut self.habits[slot];
-        let idle_micros = micros.wrapping_sub(mem::replace(&mut habit.micros, micros));
+        let history = &mut self.histories[slot];
+        let idle_micros = micros.wrapping_sub(mem::replace(&mut history.micros, micros));
         let is_burst = idle_micros < 1_000_000;
         if idle_micros >= REFILL_MICROS_MIN || matches!(access, SampledAccess::Store { .. }) {
-            habit.missed_in = 0;
+            history.missed_in = 0;
         }
         match access {
             SampledAccess::Hit { size, expiry } => {
@@ -171,18 +171,18 @@ impl Simulation {
                     self.note_expiry(slot, expiry, now);
                     self.miniatures[REAL..].iter_mut().for_each(|cache| cache.add(slot, expiry, &self.sizes));
                 }
-                let refills = self.habits[slot].was_refilled || 2.0 * tally.refills >= tally.wanted;
+                let refills = self.histories[slot].was_refilled || 2.0 * tally.refills >= tally.wanted;
                 self.read(slot, is_burst, refills.then(|| self.expiry_from(slot, now)), tally);
             }
             SampledAccess::Miss => {
-                tally.wanted += f64::from(!self.habits[slot].is_wanted);
-                self.habits[slot].is_wanted = true;
+                tally.wanted += f64::from(!self.histories[slot].is_wanted);
+                self.histories[slot].is_wanted = true;
                 self.read(slot, is_burst, None, tally);
             }
             SampledAccess::Store { size, expiry } => {
                 expiry.inspect(|&expiry| self.note_expiry(slot, expiry, now));
-                let is_refill = mem::take(&mut self.habits[slot].is_wanted);
-                self.habits[slot].was_refilled |= is_refill;
+                let is_refill = mem::take(&mut self.histories[slot].is_wanted);
+                self.histories[slot].was_refilled |= is_refill;
                 tally.refills += f64::from(is_refill);
                 self.miniatures.iter_mut().for_each(|cache| cache.resize(slot, self.sizes[slot], size));
                 self.sizes[slot] = size;
@@ -208,7 +208,7 @@ impl Simulation {
     /// With a `refill_expiry`, a miniature that misses stores the item, as the client would have.
     fn read(&mut self, slot: usize, is_burst: bool, refill_expiry: Option<u32>, tally: &mut MissTally) {
         tally.reads += 1.0;
-        let missed_in = &mut self.habits[slot].missed_in;
+        let missed_in = &mut self.histories[slot].missed_in;
         for (point, miniature) in self.miniatures.iter_mut().enumerate() {
             if *missed_in >> point & 1 == 0 && !miniature.look_up(slot, self.sizes[slot], is_burst) {
                 *missed_in |= 1 << point;
@@ -220,11 +220,12 @@ impl Simulation {
 
     fn note_expiry(&mut self, slot: usize, expiry: u32, now: u32) {
         self.has_expiries |= expiry != NEVER;
-        self.habits[slot].ttl_seconds = if expiry == NEVER { 0 } else { expiry.saturating_sub(now).max(1) };
+        self.histories[slot].ttl_seconds =
+            if expiry == NEVER { 0 } else { expiry.saturating_sub(now).max(1) };
     }
 
     fn expiry_from(&self, slot: usize, now: u32) -> u32 {
-        Some(self.habits[slot].ttl_seconds)
+        Some(self.histories[slot].ttl_seconds)
             .filter(|&ttl| ttl > 0)
             .map_or(NEVER, |ttl| now.saturating_add(ttl))
     }

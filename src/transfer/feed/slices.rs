@@ -66,7 +66,7 @@ impl<R> Feeds<R> {
     pub fn open(&mut self, Subscription { lease, opening, .. }: &Subscription, store: &mut Store) {
         self.scans.retain(|scan| scan.lease.strong_count() > 0);
         if !matches!(opening.from, Start::Place { .. }) {
-            store.open_journal(lease.clone(), opening.from == Start::Launch);
+            store.transfer().open_journal(lease.clone(), opening.from == Start::Launch);
             let started = store.now().seconds;
             self.scans.push(Scan {
                 lease: lease.clone(),
@@ -103,7 +103,7 @@ impl<R> Feeds<R> {
             }
         } else {
             let (mut changes, step_end) = (0, bytes_max.min(*bytes + STEP_BYTES));
-            slice.oldest_micros = store.take_changes(lease, |key, item| {
+            slice.oldest_micros = store.transfer().take_changes(lease, |key, item| {
                 *bytes += match item {
                     Some((record, body)) => feed::put_item(&mut slice.frames, true, &record, body),
                     None => {
@@ -142,7 +142,7 @@ impl Scan {
     /// Returns the bytes that it has taken.
     fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
         let mut bytes = 0;
-        store.walk_whole(&mut self.walk, |record, body| {
+        store.transfer().walk(&mut self.walk, |record, body| {
             if self.phase.wants(&record, self.started) {
                 bytes += feed::put_item(frames, false, &record, body);
             }

@@ -239,7 +239,7 @@ impl Feed {
             let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
             match kind {
                 feed::COPY | feed::CHANGE => {
-                    let record = item::decode_record(payload).filter(|record| !record.item.on_flash);
+                    let record = item::decode_record(payload).filter(|record| !record.item.is_on_flash());
                     let mut record = record.ok_or_else(|| malformed("item"))?;
                     item::shift_times(&mut record.item, lead, now.seconds);
                     copier.add(record, rule).await;

@@ -118,7 +118,7 @@ impl FeedStatus {
 /// Appends an item, as a `COPY` or as a `CHANGE`, and returns how many bytes it will cost the follower.
 #[inline]
 pub fn put_item(frames: &mut Vec<u8>, is_change: bool, record: &Portable, body: Option<&Body>) -> usize {
-    let stub = record.item.on_flash.then(|| Locator::of_stub(record.item.inline));
+    let stub = record.item.is_on_flash().then(|| Locator::of_stub(record.item.inline));
     if stub.is_none() && record.item.value_len <= VALUE_BYTES_MAX {
         frames.extend_from_slice(&frame::head(if is_change { CHANGE } else { COPY }, record_bytes(record)));
         Encoded::new(record, body).put(frames);

@@ -2,7 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
+use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER, ValueForm};
 use crate::store::{Body, Portable};
 
 pub const RECORD_HEAD_BYTES: usize = 26;
@@ -52,7 +52,7 @@ fn encode_head(Portable { key, item, used, protected }: &Portable) -> [u8; RECOR
         (item.claimed, CLAIMED),
         (*used, USED),
         (*protected, PROTECTED),
-        (item.on_flash, ON_FLASH),
+        (item.is_on_flash(), ON_FLASH),
     ];
     let mut bytes = [0; RECORD_HEAD_BYTES];
     let mut rest = &mut bytes[..];
@@ -88,7 +88,7 @@ pub fn decode_record_start(bytes: &[u8]) -> Option<Portable<'_>> {
         fetched: state & FETCHED != 0,
         stale: state & STALE != 0,
         claimed: state & CLAIMED != 0,
-        on_flash: state & ON_FLASH != 0,
+        form: if state & ON_FLASH == 0 { ValueForm::Plain } else { ValueForm::OnFlash },
         ..Item::default()
     };
     Some(Portable { key, item, used: state & USED != 0, protected: state & PROTECTED != 0 })

@@ -49,8 +49,8 @@ pub async fn give(
     let items = stores.iter().map(|store| store.items() as u64).sum();
     let frozen = Frozen {
         items,
-        last_cas: stores.iter().map(|store| store.last_cas()).max().unwrap_or(0),
-        flush_at: stores[0].pending_flush().unwrap_or(NEVER),
+        last_cas: stores.iter_mut().map(|store| store.transfer().last_cas()).max().unwrap_or(0),
+        flush_at: stores[0].transfer().pending_flush().unwrap_or(NEVER),
         limit_bytes: pool.budget.limit(),
         held_bytes: pool.budget.used(),
         flash_seal,
@@ -60,7 +60,7 @@ pub async fn give(
     link.limit_silence(|| GIVING_TIMEOUT_MICROS);
     link.send_frame(handover::FROZEN, &frozen.encode())?;
     let item_bytes =
-        stores.iter().map(|store| store.holdings(false).bytes()).sum::<u64>() + items * INDEX_BYTES;
+        stores.iter().map(|store| store.reports().holdings(false).bytes()).sum::<u64>() + items * INDEX_BYTES;
     let memory = Memory { held_bytes: frozen.held_bytes, item_bytes, given_bytes: 0 };
     // With room to spare, housekeeping gives memory back and evicts nothing.
     pool.budget.set_limit(usize::MAX / 4);
@@ -162,11 +162,13 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
             for number in 0..self.stores.len() {
                 let store = &mut self.stores[number];
                 store.set_time(clock());
-                store.export_and_remove_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
+                store
+                    .transfer()
+                    .export_and_remove_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
                 // Also a sign of life, if all of these have expired or been deleted.
                 self.out.report_memory();
                 // Bounded, because many items may expire at once.
-                _ = (0..4).all(|_| store.keep_house(&mut counters) == WorkLeft::More);
+                _ = (0..4).all(|_| store.housekeeping().run_slice(&mut counters) == WorkLeft::More);
                 self.end_slice().await?;
             }
         }
@@ -195,6 +197,7 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
         for bytes in handover::keys(keys) {
             let key = Key { bytes, hash: hasher.hash(bytes) };
             self.stores[hasher.partition(key.hash)]
+                .transfer()
                 .export_and_remove(key, |record, body| self.out.push(&record, body));
         }
         self.out.end_frame();

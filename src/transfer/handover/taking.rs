@@ -68,7 +68,7 @@ impl Taker {
         if frozen.flush_at != NEVER {
             pool.flushes.request(frozen.flush_at, second);
         }
-        stores.into_iter().for_each(|mut store| store.raise_cas(frozen.last_cas));
+        stores.into_iter().for_each(|mut store| store.transfer().raise_cas(frozen.last_cas));
         let overdraws = inherit_limit(pool, config, frozen.flag_bytes, frozen.limit_bytes);
         let (limit, larger) = (pool.budget.limit(), pool.budget.limit().max(frozen.limit_bytes));
         // The rest is for what clients write meanwhile, and for the segments that each shard keeps open.

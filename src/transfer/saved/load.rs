@@ -79,13 +79,13 @@ impl Loading {
 
     /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
     /// so a file that is too large is cut down to what surely fits.
-    fn room_bytes(&self, store: &Store) -> u64 {
+    fn room_bytes(&self, store: &mut Store) -> u64 {
         let SavedHeader { file_bytes, items, .. } = self.header;
         if self.fits_whole() {
             return file_bytes;
         }
         let record_bytes = file_bytes / items.max(1);
-        store.items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64)) * record_bytes
+        store.transfer().items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64)) * record_bytes
             + self.spare_flash_bytes()
     }
 
@@ -100,7 +100,7 @@ impl<'a> ShardLoader<'a> {
         let header = &load.header;
         let streams = u64::from(header.writers) * load.pool.budget.partitions() as u64;
         let filter = RecencyFilter::new(&header.histogram, header.saved_at, load.room_bytes(store), streams);
-        store.raise_cas(header.last_cas);
+        store.transfer().raise_cas(header.last_cas);
         Self {
             load,
             number,
@@ -141,9 +141,10 @@ impl<'a> ShardLoader<'a> {
             _ = load.damage.set(Damage::Items { found, expected });
         }
         if load.damage.get().is_some() {
-            store.flush(0);
+            store.transfer().flush(0);
         } else if load.header.flush_at != NEVER {
-            store.flush(item::shift(load.header.flush_at, load.lead(store.now())));
+            let at = item::shift(load.header.flush_at, load.lead(store.now()));
+            store.transfer().flush(at);
         }
         load.expired_items.fetch_add(expired_items, Relaxed);
         load.held_items.fetch_add(store.items() as u64, Relaxed);
@@ -151,7 +152,7 @@ impl<'a> ShardLoader<'a> {
 
     fn make_room(&mut self) {
         // What overdraws was in RAM before, and a full flash tier may have no room for it.
-        while !self.load.overdraws && !self.store.make_room_alone(&mut self.counters) {
+        while !self.load.overdraws && !self.store.housekeeping().make_room_alone(&mut self.counters) {
             self.store.set_time((self.pause)());
         }
     }
@@ -163,13 +164,13 @@ impl<'a> ShardLoader<'a> {
         let records = block.records();
         for batch in block.records_of(self.number).chunks(BATCH_RECORDS) {
             for &(hash, start) in batch {
-                self.store.prefetch_index(hash);
+                self.store.transfer().prefetch_index(hash);
                 prefetch(&raw const records[start]);
             }
             for &(hash, start) in batch {
                 let mut record = item::decode_record(&records[start..]).expect("a listed record");
                 if self.select(&mut record, block) {
-                    self.store.import(&mut self.counters, hash, record, None, self.load.overdraws);
+                    self.store.transfer().import(&mut self.counters, hash, record, None, self.load.overdraws);
                 }
             }
             self.make_room();
@@ -183,13 +184,14 @@ impl<'a> ShardLoader<'a> {
         let (Loading { pool, reader, item_bytes_max, overdraws, .. }, value_len) =
             (self.load, record.item.value_len as usize);
         let is_wanted = self.select(&mut record, block) && value_len <= *item_bytes_max;
-        let body = if is_wanted { self.store.allocate(&mut self.counters, value_len) } else { None };
+        let body =
+            if is_wanted { self.store.transfer().allocate(&mut self.counters, value_len) } else { None };
         // The filter goes by averages, which say little about a few large items.
         let mut body = body.filter(|_| self.load.fits_whole() || !pool.budget.is_overdrawn());
         let rest = reader.read_value(block, body.as_mut())?;
         if body.is_some() {
             record.item.inline = &rest;
-            self.store.import(&mut self.counters, hash, record, body, *overdraws);
+            self.store.transfer().import(&mut self.counters, hash, record, body, *overdraws);
         }
         Ok(())
     }
@@ -202,6 +204,6 @@ impl<'a> ShardLoader<'a> {
         item::shift_times(&mut record.item, lead, now.seconds);
         let has_expired = record.item.expiry <= now.seconds;
         self.expired_items += u64::from(has_expired);
-        (is_recent || record.item.on_flash) && !has_expired
+        (is_recent || record.item.is_on_flash()) && !has_expired
     }
 }

@@ -58,8 +58,10 @@ impl<S: Storage> SavedDraft<S> {
     /// Empties a store into the file. `on_block` is told how many items each block has.
     pub fn write_store(&self, number: usize, store: &mut Store, on_block: &dyn Fn(u64)) {
         let lead = i64::from(store.now().unix) - i64::from(store.now().seconds);
-        let (last_cas, flush_at) =
-            (store.last_cas(), item::shift(store.pending_flush().unwrap_or(NEVER), lead));
+        let (last_cas, flush_at) = (
+            store.transfer().last_cas(),
+            item::shift(store.transfer().pending_flush().unwrap_or(NEVER), lead),
+        );
         let buffer = Vec::with_capacity(BLOCK_BYTES);
         let mut writer = BlockWriter {
             draft: self,
@@ -70,7 +72,7 @@ impl<S: Storage> SavedDraft<S> {
             items: 0,
             histogram: [0; RANKS],
         };
-        let exported = store.export(|mut record, body| {
+        let exported = store.transfer().export(|mut record, body| {
             item::shift_times(&mut record.item, lead, u32::MAX);
             writer.push(&record, body)
         });

@@ -1,0 +1,389 @@
+//! A partition's records, by address: what lies in the log and in pages, and the counts of it.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use slab::Slab;
+
+use crate::base::classes::{CLASSES, class_of};
+use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
+use crate::base::operation::{Item, ValueForm};
+use crate::store::forms::{self, Forms};
+use crate::store::log::calendar::Calendar;
+use crate::store::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, NOT_PLAIN, STALE};
+use crate::store::log::{Address, Log, Place, QueuedAt};
+use crate::store::memory::arena::Arena;
+use crate::store::memory::body::Body;
+use crate::store::memory::pool::Pool;
+use crate::store::policy::Position;
+
+/// A live item that was looked up. Good until the items change.
+#[derive(Clone, Copy)]
+pub struct Found {
+    pub hash: u64,
+    pub address: Address,
+    pub header: Header,
+}
+
+pub struct StoredBody {
+    pub body: Arc<Body>,
+    /// One segment holds the headers of very many large items, so each keeps its own age.
+    pub arrival: QueuedAt,
+}
+
+pub struct Records {
+    log: Log,
+    calendar: Calendar,
+    bodies: Slab<StoredBody>,
+    forms: Forms,
+    census: [Census; CLASSES],
+    /// Items by size in steps of 32 bytes, if `track_sizes` is on.
+    sizes: Option<BTreeMap<u32, u64>>,
+    scratch: Vec<u8>,
+}
+
+impl Records {
+    pub(super) fn new(pool: &Arc<Pool>, track_sizes: bool) -> Self {
+        let (log, forms, sizes) = (Log::new(pool), Forms::new(pool), track_sizes.then(BTreeMap::new));
+        let (bodies, census, scratch) = Default::default();
+        Self { log, calendar: Calendar::new(), bodies, forms, census, sizes, scratch }
+    }
+
+    /// An empty set in which no cursor of this one finds a segment.
+    pub(super) fn emptied(&self, pool: &Arc<Pool>) -> Self {
+        let mut empty = Self::new(pool, self.sizes.is_some());
+        empty.log.continue_serials(&self.log);
+        empty
+    }
+
+    pub(super) fn into_memory(self) -> (Arena, impl ExactSizeIterator<Item = Arc<Body>>) {
+        (self.log.into_arena(), self.bodies.into_iter().map(|(_, stored)| stored.body))
+    }
+
+    pub fn forms_mut(&mut self) -> &mut Forms {
+        &mut self.forms
+    }
+
+    #[inline]
+    pub fn forms(&self) -> &Forms {
+        &self.forms
+    }
+
+    pub fn bytes_from_class(&self, first: usize) -> u64 {
+        self.census[first..].iter().map(|class| class.bytes).sum()
+    }
+
+    #[inline]
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
+    /// For reordering segments and adding spare ones. Records change only through the methods here.
+    #[inline(always)]
+    pub fn log_mut(&mut self) -> &mut Log {
+        &mut self.log
+    }
+
+    #[inline]
+    pub fn calendar(&self) -> &Calendar {
+        &self.calendar
+    }
+
+    pub fn calendar_mut(&mut self) -> &mut Calendar {
+        &mut self.calendar
+    }
+
+    /// Gives a slice of the spare segments beyond `keep` back to the system.
+    pub fn trim_segments(&mut self, keep: usize) {
+        self.log.frames_mut().trim(keep, &mut self.scratch);
+    }
+
+    pub fn note_eviction(&mut self, size: u32, idle_seconds: u32) {
+        self.census[class_of(size)].evicted_idle_seconds = idle_seconds;
+        self.log.note_eviction(size);
+    }
+
+    /// Whether a record fits without more memory.
+    pub fn has_place_for(&self, draft: &Draft, has_body: bool) -> bool {
+        self.log.frames().spare_bytes() >= self.log.frames().frame_bytes()
+            || self.log.has_room(Queue::Probation, draft.header(has_body).record_len())
+    }
+
+    #[inline]
+    pub fn key(&self, found: &Found) -> &[u8] {
+        record::key(self.log.record(found.address))
+    }
+
+    #[inline(always)]
+    pub fn body(&self, found: &Found) -> Option<&StoredBody> {
+        self.body_slot(found).map(|slot| &self.bodies[slot])
+    }
+
+    #[inline]
+    pub fn at(&self, hash: u64, address: Address) -> Found {
+        Found { hash, address, header: Header::read(self.log.record(address)) }
+    }
+
+    #[inline(always)]
+    fn body_slot(&self, found: &Found) -> Option<usize> {
+        // Most items have none, which the header tells without a look at the segment.
+        found.header.is(HAS_BODY).then(|| found.header.body_slot(self.log.record(found.address)))?
+    }
+
+    /// What it takes of RAM.
+    #[inline]
+    pub fn size(&self, found: &Found) -> u32 {
+        (found.header.record_len() + self.body(found).map_or(0, |stored| stored.body.len())) as u32
+    }
+
+    #[inline(always)]
+    pub fn view(&self, found: &Found) -> (Item<'_>, Option<&Arc<Body>>) {
+        Self::view_record(&found.header, self.log.record(found.address), &self.bodies)
+    }
+
+    /// `mark`, and then `view` of the item as it was.
+    #[inline(always)]
+    pub fn mark_and_view(&mut self, found: &Found, marked: &Header) -> (Item<'_>, Option<&Arc<Body>>) {
+        let record = self.log.record_mut(found.address);
+        // An item that many threads read stays in all their caches while nothing writes to it.
+        if *marked != found.header {
+            marked.write(record);
+        }
+        Self::view_record(&found.header, record, &self.bodies)
+    }
+
+    #[inline(always)]
+    fn view_record<'a>(
+        header: &Header,
+        record: &'a [u8],
+        bodies: &'a Slab<StoredBody>,
+    ) -> (Item<'a>, Option<&'a Arc<Body>>) {
+        let body = header.body_slot(record).map(|slot| &bodies[slot].body);
+        let (inline, body_len) = (header.inline(record), body.map_or(0, |body| body.len()));
+        let (form, value_len) = match header.is(NOT_PLAIN) {
+            true => forms::describe(inline),
+            false => (ValueForm::Plain, (body_len + inline.len()) as u32),
+        };
+        let item = Item {
+            inline,
+            value_len,
+            flags: header.flags(record),
+            cas: header.cas,
+            expiry: header.expiry,
+            last_access: header.last_access,
+            size: (body_len + header.record_len()) as u32,
+            fetched: header.is(FETCHED),
+            stale: header.is(STALE),
+            claimed: header.is(CLAIMED),
+            won: false,
+            created: false,
+            form,
+        };
+        (item, body)
+    }
+
+    /// Writes a header that differs only in what the hot table need not know: its mark and access time.
+    #[inline]
+    pub fn mark(&mut self, address: Address, header: &Header) {
+        debug_assert_eq!(
+            self.at(0, address).header.record_len(),
+            header.record_len(),
+            "another item's header"
+        );
+        header.write(self.log.record_mut(address));
+    }
+
+    /// The queue for an item's next value: its own, unless that is the cold one.
+    #[inline]
+    pub fn queue_of(&self, found: &Found) -> Queue {
+        match self.log.segments()[found.address.segment() as usize].queue {
+            Queue::Cold => Queue::Probation,
+            queue => queue,
+        }
+    }
+
+    #[inline(always)]
+    pub fn position(&self, found: &Found) -> Position {
+        self.log.position(found.address.segment(), self.body(found).map(|stored| stored.arrival))
+    }
+
+    /// The live items of a segment, oldest first.
+    pub fn addresses_in(&self, number: u32) -> impl Iterator<Item = Address> {
+        let mut cursor = self.log.cursor(number);
+        std::iter::from_fn(move || Some(self.log.live_from(&mut cursor).next()?.0))
+    }
+
+    pub(super) fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
+        let Self { log, census, sizes, .. } = self;
+        let seconds_since = |arrival: QueuedAt| now_micros.saturating_sub(arrival.micros) / 1_000_000;
+        let queue = |queue| QueueHoldings {
+            bytes: log.bytes_in(queue) as u64,
+            age_seconds: log.first_arrival(queue).map_or(0, seconds_since),
+        };
+        let mut holdings = Holdings {
+            census: *census,
+            sizes: sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
+            segment_bytes: log.frames().resident() as u64,
+            garbage_bytes: log.garbage_bytes() as u64,
+            queues: Queue::ALL.map(queue),
+            cold_bytes: log.bytes_in(Queue::Cold) as u64,
+            ..Holdings::default()
+        };
+        self.forms.report(&mut holdings);
+        holdings
+    }
+
+    #[inline]
+    fn count(&mut self, size: usize, change: i64) {
+        let class = &mut self.census[class_of(size as u32)];
+        class.items = class.items.wrapping_add_signed(change);
+        class.bytes = class.bytes.wrapping_add_signed(change * size as i64);
+        if let Some(sizes) = &mut self.sizes {
+            let count = sizes.entry((size as u32).next_multiple_of(32)).or_default();
+            *count = count.wrapping_add_signed(change);
+        }
+    }
+
+    #[inline]
+    pub(super) fn append(
+        &mut self,
+        place: Place,
+        draft: &Draft,
+        body: Option<Body>,
+        replaced_bytes: usize,
+        now_micros: u64,
+    ) -> Address {
+        let header = draft.header(body.is_some());
+        let (len, body_len) = (header.record_len(), body.as_ref().map_or(0, Body::len));
+        let arrival = self.log.arrive((len + body_len).saturating_sub(replaced_bytes), now_micros);
+        let slot = body.map(|body| self.bodies.insert(StoredBody { body: Arc::new(body), arrival }));
+        let address = self.log.append(place, len, body_len, arrival);
+        draft.write(&header, slot, self.log.record_mut(address));
+        self.calendar.note(address.segment(), draft.expiry);
+        self.count(len + body_len, 1);
+        if header.is(NOT_PLAIN) {
+            self.forms.add(self.log.record(address), address.segment());
+        }
+        address
+    }
+
+    /// `body_lens` are the old and the new.
+    #[inline(always)]
+    pub(super) fn rewrite(
+        &mut self,
+        old: &Found,
+        draft: &Draft,
+        body_slot: Option<usize>,
+        body_lens: (usize, usize),
+    ) {
+        let header = draft.header(body_slot.is_some());
+        let (len, old_len) = (header.record_len(), old.header.record_len());
+        let record = self.log.record_mut(old.address);
+        draft.write(&header, body_slot, record);
+        if len != old_len {
+            record::write_gap(&mut record[len..old_len]);
+            self.log.discard(old.address, old_len - len, 0);
+        }
+        if old_len + body_lens.0 != len + body_lens.1 {
+            self.count(old_len + body_lens.0, -1);
+            self.count(len + body_lens.1, 1);
+        }
+        self.calendar.note(old.address.segment(), draft.expiry);
+    }
+
+    /// A large item that is written often is at that end already. Staying there spares the lines that a move writes.
+    pub(super) fn can_swap_body(&self, old: &Found, draft: &Draft) -> bool {
+        let is_young = |Position { queue, age, queue_age }| queue != Queue::Cold && age <= queue_age / 16;
+        old.header.is(HAS_BODY)
+            && record::fits_over(draft.header(true).record_len(), old.header.record_len())
+            && is_young(self.position(old))
+    }
+
+    pub(super) fn swap_body(&mut self, old: &Found, draft: &Draft, body: Body, now_micros: u64) -> Arc<Body> {
+        let (slot, len) = (self.body_slot(old).expect("it has a body"), body.len());
+        let old_body = mem::replace(&mut self.bodies[slot].body, Arc::new(body));
+        if len != old_body.len() {
+            self.log.arrive(len.saturating_sub(old_body.len()), now_micros);
+            self.log.resize_body(old.address, old_body.len(), len);
+        }
+        self.rewrite(old, draft, Some(slot), (old_body.len(), len));
+        old_body
+    }
+
+    #[inline]
+    pub(super) fn retire(&mut self, found: &Found) -> Option<Arc<Body>> {
+        if found.header.is(NOT_PLAIN) {
+            self.forms.remove(self.log.record(found.address));
+        }
+        let body = self.body_slot(found).map(|slot| self.bodies.remove(slot).body);
+        let body_len = body.as_ref().map_or(0, |body| body.len());
+        self.count(found.header.record_len() + body_len, -1);
+        self.kill_record(found, body_len);
+        body
+    }
+
+    /// Moves an item, with the header that `found` now has.
+    pub(super) fn move_record(&mut self, found: &Found, place: Place, now_micros: u64) -> Address {
+        let (len, body_len) =
+            (found.header.record_len(), self.size(found) as usize - found.header.record_len());
+        let arrival = self.log.arrive(0, now_micros);
+        if let (Place::Newest(_), Some(slot)) = (place, self.body_slot(found)) {
+            self.bodies[slot].arrival = arrival;
+        }
+        self.scratch.clear();
+        self.scratch.extend_from_slice(&self.log.record(found.address)[..len]);
+        found.header.write(&mut self.scratch);
+        let address = self.log.append(place, len, body_len, arrival);
+        self.log.record_mut(address)[..len].copy_from_slice(&self.scratch);
+        self.calendar.note(address.segment(), found.header.expiry);
+        if found.header.is(NOT_PLAIN) {
+            self.forms.note_move(&self.scratch, address.segment());
+        }
+        self.kill_record(found, body_len);
+        address
+    }
+
+    #[inline]
+    fn kill_record(&mut self, found: &Found, body_len: usize) {
+        debug_assert!(!self.at(0, found.address).header.is(DEAD), "an item is removed twice");
+        let mut header = found.header;
+        header.set(DEAD);
+        self.mark(found.address, &header);
+        self.log.discard(found.address, header.record_len(), body_len);
+    }
+
+    /// Replaces the inline bytes of a value that is not plain by as many others.
+    pub fn amend_form(&mut self, found: &Found, inline: &[u8]) {
+        let record = &mut self.log.record_mut(found.address)[..found.header.record_len()];
+        assert!(found.header.is(NOT_PLAIN) && found.header.inline(record).len() == inline.len());
+        record.clone_into(&mut self.scratch);
+        record[self.scratch.len() - inline.len()..].copy_from_slice(inline);
+        self.forms.add(record, found.address.segment());
+        self.forms.remove(&self.scratch);
+    }
+
+    /// Counts everything again, and returns the live records.
+    pub(super) fn check_invariants(&self) -> Vec<Found> {
+        let (mut all, mut queue_bytes) = (Vec::new(), [0; 4]);
+        for (number, segment) in (0..).zip(self.log.segments()) {
+            let first = all.len();
+            all.extend(self.addresses_in(number).map(|address| self.at(0, address)));
+            let bytes: u64 = all[first..].iter().map(|found| u64::from(self.size(found))).sum();
+            assert_eq!(
+                bytes,
+                u64::from(segment.live_bytes) + segment.body_bytes,
+                "bytes of segment {number}"
+            );
+            queue_bytes[segment.queue as usize] += bytes;
+        }
+        assert!(
+            Queue::ALL.iter().all(|&queue| self.log.bytes_in(queue) as u64 == queue_bytes[queue as usize])
+        );
+        assert_eq!(self.bytes_from_class(0), queue_bytes.iter().sum(), "bytes by class");
+        assert_eq!(all.iter().filter(|found| found.header.is(HAS_BODY)).count(), self.bodies.len(), "bodies");
+        let others = all.iter().filter(|found| found.header.is(NOT_PLAIN));
+        self.forms.check_invariants(others.map(|found| self.log.record(found.address)));
+        all
+    }
+}
