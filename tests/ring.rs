@@ -1,5 +1,8 @@
 //! What the ring assumes of the kernel, forced on a bare ring. `docs/testing.md` has the list.
 
+#[path = "support/skip.rs"]
+mod skip;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -24,7 +27,7 @@ fn on_each_ring(mut test: impl FnMut(&mut Ring)) {
             .setup_defer_taskrun()
             .build(2)
         {
-            return println!("note: skipped, since this host has no suitable io_uring: {error}");
+            return skip::skip(&format!("the ring, since this host has no suitable io_uring: {error}"));
         }
         let mut ring = Ring::new().unwrap();
         ring.bounds_multishot &= allows_multishot;

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use crate::base::operation::Now;
+use crate::sys::test_clock::TestClock;
 
 /// Starts at the Unix time and runs monotonically from there. Copies agree with each other.
 #[derive(Clone, Copy)]
@@ -15,12 +16,21 @@ pub struct Clock {
 }
 
 pub fn wall_time() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    TestClock::of_process().map_or(time, |test| {
+        test.held_second().map_or(time + test.lead(), |it| Duration::from_secs(it.into()))
+    })
+}
+
+/// `Instant::now`, for the times that a test may skip.
+#[inline]
+pub fn instant() -> Instant {
+    TestClock::of_process().map_or_else(Instant::now, |test| Instant::now() + test.lead())
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { started: Instant::now(), started_unix: wall_time(), wall_lead_seconds: 0, compared_at: 0 }
+        Self { started: instant(), started_unix: wall_time(), wall_lead_seconds: 0, compared_at: 0 }
     }
 
     /// Goes on from another process's `reading`, which was current at `then`.
@@ -29,12 +39,14 @@ impl Clock {
     }
 
     pub fn reading(&self) -> Duration {
-        self.started_unix + self.started.elapsed()
+        self.started_unix + (instant() - self.started)
     }
 
     #[inline]
     pub fn now(&mut self) -> Now {
-        self.read(self.started.elapsed(), wall_time)
+        let now = self.read(instant() - self.started, wall_time);
+        let held = TestClock::of_process().and_then(TestClock::held_second);
+        held.map_or(now, |seconds| Now { seconds, unix: seconds, ..now })
     }
 
     #[inline]

@@ -4,9 +4,10 @@
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::{Deref, Range};
+use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::{fs, slice};
+use std::{fs, io, slice};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
@@ -83,6 +84,21 @@ pub struct AtomicWords(Mapping);
 impl AtomicWords {
     pub fn new(count: usize) -> Self {
         Self(Mapping::new(count * size_of::<AtomicU64>()))
+    }
+
+    /// Words that every process which maps `file` shares. It is given their length.
+    pub fn in_file(file: &fs::File, count: usize) -> io::Result<Self> {
+        let (len, protection) = (count * size_of::<AtomicU64>(), libc::PROT_READ | libc::PROT_WRITE);
+        file.set_len(len as u64)?;
+        // SAFETY: a new mapping at an address of the kernel's choice, which is only ever seen as atomics.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), len, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        let base = NonNull::new(start).filter(|at| at.as_ptr() != libc::MAP_FAILED);
+        Ok(Self(Mapping {
+            base: base.ok_or_else(io::Error::last_os_error)?.cast(),
+            len,
+            pinned_len: AtomicUsize::new(0),
+        }))
     }
 }
 

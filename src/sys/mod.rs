@@ -14,3 +14,4 @@ pub mod region;
 pub mod ring;
 pub mod slot;
 pub mod socket;
+pub mod test_clock;

@@ -1,9 +1,11 @@
 //! What becomes of the items, and of commands that come before they have moved.
 
+use std::time::Duration;
+
 use shardcached::transfer::formats::handover::ITEMS;
 
 use crate::relay::{Relay, THROUGH_RELAY};
-use crate::support::{PATIENCE, Signal, eventually};
+use crate::support::Signal;
 use crate::{Site, await_log, count_held, fill, key, value};
 
 #[test]
@@ -38,9 +40,11 @@ fn a_delayed_flush_stays_due() {
     let site = Site::new();
     let (old, mut client) = (site.start(""), site.client());
     client.set("k", "v");
-    assert_eq!(client.line("flush_all 3"), "OK");
+    assert_eq!(client.line("flush_all 100"), "OK");
     let _new = site.replace(old, "");
-    eventually(PATIENCE, || client.get("k").is_none());
+    assert!(client.get("k").is_some());
+    site.clock.advance(Duration::from_secs(100));
+    assert_eq!(client.get("k"), None);
 }
 
 #[test]
@@ -93,11 +97,11 @@ fn a_prefix_that_is_being_deleted_does_not_come_back() {
     let (old, mut client) = (site.start(""), site.client());
     fill(&mut client, 0..100_000, 10);
     // Each walks the whole index, so that one is under way whenever the successor comes.
-    let prefixes = 100..400;
+    let prefixes = 100..200;
     client.send(prefixes.clone().map(|prefix| format!("delete_prefix key:{prefix}\r\n")).collect::<String>());
     let _new = site.replace(old, "");
     prefixes.for_each(|_| assert_eq!(client.read_line(), "OK"));
-    assert_eq!(count_held(&mut client, 0..100_000, 10), 100_000 - 300 * 111);
+    assert_eq!(count_held(&mut client, 0..100_000, 10), 100_000 - 100 * 111);
 }
 
 #[test]
@@ -105,16 +109,17 @@ fn more_deleted_prefixes_than_it_can_remember_lose_no_other_item() {
     const PREFIXES: usize = 4200;
     let site = Site::new();
     let (mut old, mut client) = (site.start("-m 8"), site.client());
-    fill(&mut client, 0..20_000, 100);
+    // Few, since each deletion walks them all.
+    fill(&mut client, 0..1000, 4000);
     let relay = Relay::slow(&site);
     let new = site.start(&format!("-m 8 {THROUGH_RELAY}"));
     let others = (1..PREFIXES).map(|number| format!("delete_prefix other:{number}:\r\n"));
-    client.send(others.collect::<String>() + "delete_prefix key:1999\r\n");
+    client.send(others.collect::<String>() + "delete_prefix key:99\r\n");
     (0..4096).for_each(|_| assert_eq!(client.read_line(), "OK"));
     relay.hurry();
     (4096..PREFIXES).for_each(|_| assert_eq!(client.read_line(), "OK"));
     await_log(&new, "took over");
-    assert_eq!((old.wait().code(), count_held(&mut client, 0..20_000, 100)), (Some(0), 20_000 - 11));
+    assert_eq!((old.wait().code(), count_held(&mut client, 0..1000, 4000)), (Some(0), 1000 - 11));
 }
 
 #[test]

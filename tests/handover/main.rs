@@ -14,18 +14,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use support::{Client, PATIENCE, Port, Server, eventually, program};
+use support::{Client, Clock, PATIENCE, Port, Server, eventually, program};
 use tempfile::TempDir;
 
 /// A port and a handover socket, which one server after the other has.
 struct Site {
     directory: TempDir,
     port: Port,
+    clock: Clock,
 }
 
 impl Site {
     fn new() -> Self {
-        Self { directory: tempfile::tempdir().unwrap(), port: Port::reserve() }
+        Self { directory: tempfile::tempdir().unwrap(), port: Port::reserve(), clock: Clock::new() }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -35,6 +36,7 @@ impl Site {
     /// Relative paths in `flags` lie in the site's directory.
     fn command(&self, program: &Path, flags: &str) -> Command {
         let mut command = Command::new(program);
+        self.clock.give_to(&mut command);
         command.current_dir(&self.directory).args(["-l", "127.0.0.1", "-p", &self.port.to_string()]);
         command.args(["--handover", "handover", "-t", "2"]).args(flags.split_whitespace());
         command

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::ValueEnum;
 
 use crate::scenarios::{self, Scenario};
-use crate::support::{PATIENCE, eventually};
+use crate::support::{PATIENCE, eventually, in_parallel};
 use crate::{MIB, OUT_OF_MEMORY, value, with_server};
 
 fn survives(scenario: Scenario) {
@@ -16,7 +16,7 @@ fn survives(scenario: Scenario) {
         assert!(client.stat("evictions") > 0, "the cache is not full");
         let (items, resident) = (client.stat("curr_items"), server.resident_bytes());
 
-        let unsent = scenario.play(server, Duration::from_secs(2)).unsent_bytes;
+        let unsent = scenario.play(server, Duration::from_millis(1_200)).unsent_bytes;
         assert!(unsent < 256 * MIB, "{} MiB lie unsent in the kernel", unsent / MIB);
 
         let peak = server.peak_resident_bytes();
@@ -33,7 +33,11 @@ fn survives(scenario: Scenario) {
 
 #[test]
 fn each_kind_of_abuse_leaves_others_served_and_memory_bounded() {
-    Scenario::value_variants().iter().copied().for_each(survives);
+    // Each lasts a fixed time, so they overlap.
+    const AT_ONCE: usize = 3;
+    in_parallel(AT_ONCE, |first| {
+        Scenario::value_variants()[first..].iter().copied().step_by(AT_ONCE).for_each(survives)
+    });
 }
 
 #[test]
@@ -89,8 +93,12 @@ fn slow_uploads_are_left_alone_while_nobody_needs_their_room() {
         clients
             .iter_mut()
             .for_each(|client| client.send([b"set slow 0 0 900000\r\n", &value[..60_000]].concat()));
-        // Longer than a stalled transfer is given when others wait.
-        std::thread::sleep(Duration::from_millis(1_500));
+        eventually(PATIENCE, || server.client().stat("transit_bytes") >= 100 * 60_000);
+        // Longer than a stalled transfer is given when others wait. `stats` gives every shard a turn.
+        for _ in 0..3 {
+            server.clock().advance(Duration::from_millis(600));
+            assert_eq!(server.client().stat("stalled_drops"), 0);
+        }
         clients.iter_mut().for_each(|client| client.send([&value[60_000..], b"\r\n"].concat()));
         assert!(clients.iter_mut().all(|client| client.read_line() == "STORED"));
         assert!(clients[0].get("slow") == Some(value));

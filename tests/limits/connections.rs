@@ -3,20 +3,21 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
 
-use crate::support::{PATIENCE, Server, eventually};
+use crate::support::{PATIENCE, Server, eventually, skip};
 use crate::with_server;
 
 #[test]
 fn ten_thousand_idle_connections_cost_two_kib_each() {
     const COUNT: u64 = 10_000;
     let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE).expect("the open-file limit");
-    assert!(files_max > COUNT + 2_000, "this test needs `ulimit -Hn` above 12000");
-    setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max).expect("a higher open-file limit");
+    if files_max <= COUNT + 2_000 {
+        return skip("the connections, which need `ulimit -Hn` above 12000");
+    }
 
     with_server("-t 2 -m 64 -c 10100", |server| {
         let mut client = server.client();

@@ -12,6 +12,7 @@ mod support;
 
 use std::ops::Range;
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use support::{Client, Server};
 
 const MIB: u64 = 1 << 20;
@@ -19,10 +20,15 @@ const OUT_OF_MEMORY: &str = "SERVER_ERROR out of memory storing object";
 
 /// Runs `test` against a fresh server on each driver.
 fn with_server(flags: &str, test: impl Fn(&Server)) {
-    support::on_each_driver(|io| {
-        println!("with {flags}");
-        test(&Server::start(&flags.split(' ').chain(["--io", io]).collect::<Vec<_>>()));
-    });
+    support::on_each_driver(|io| test(&start(flags, io)));
+}
+
+fn start(flags: &str, io: &str) -> Server {
+    // The tests share a process, and several have hundreds of clients.
+    let (_, files_max) = getrlimit(Resource::RLIMIT_NOFILE).expect("the open-file limit");
+    setrlimit(Resource::RLIMIT_NOFILE, files_max, files_max).expect("a higher open-file limit");
+    println!("with {flags} --io {io}");
+    Server::start(&flags.split(' ').chain(["--io", io]).collect::<Vec<_>>())
 }
 
 /// Always 16 bytes long.

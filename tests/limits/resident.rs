@@ -1,7 +1,9 @@
 //! Resident memory stays within `-m`, is taken on demand, and is given back.
 
-use crate::support::{PATIENCE, Server, eventually, in_parallel};
-use crate::{MIB, key, store, value, with_server};
+use std::time::Duration;
+
+use crate::support::{PATIENCE, Server, eventually, in_parallel, with_drivers_in_turn};
+use crate::{MIB, key, start, store, value, with_server};
 
 fn overhead_bytes(shards: u64) -> u64 {
     (8 + 2 * shards) * MIB
@@ -16,16 +18,15 @@ fn assert_peak_within_64_mib(server: &Server, shards: u64) {
 
 #[test]
 fn the_peak_includes_the_index_and_survives_changes_of_size() {
-    for shards in [2, 8] {
-        with_server(&format!("-t {shards} -m 64"), |server| {
-            let mut client = server.client();
-            // Large items fill the memory first, so the index must take its room from them.
-            store(&mut client, 0..1_000, 100_000);
-            store(&mut client, 1_000..1_600_000, 4);
-            store(&mut client, 2_000_000..2_020_000, 5_000);
-            assert!(client.stat("evictions") > 0);
-            assert_peak_within_64_mib(server, shards);
-        });
+    for (shards, io) in with_drivers_in_turn([2, 8]) {
+        let server = &start(&format!("-t {shards} -m 64"), io);
+        let mut client = server.client();
+        // Large items fill the memory first, so the index must take its room from them.
+        store(&mut client, 0..1_000, 100_000);
+        store(&mut client, 1_000..1_600_000, 4);
+        store(&mut client, 2_000_000..2_020_000, 5_000);
+        assert!(client.stat("evictions") > 0);
+        assert_peak_within_64_mib(server, shards);
     }
 }
 
@@ -90,6 +91,8 @@ fn memory_is_given_back_after_mass_expiry() {
         store(&mut client, 100_000..100_100, 500_000);
         assert!(server.resident_bytes() > 90 * MIB);
         client.send((0..100_100).map(|id| format!("touch {} 2 noreply\r\n", key(id))).collect::<String>());
+        assert_eq!(client.line("mn"), "MN");
+        server.clock().advance(Duration::from_secs(2));
         eventually(PATIENCE, || server.resident_bytes() < overhead_bytes(2) + 4 * MIB);
         eventually(PATIENCE, || client.stat("memory_used_bytes") < 2 * MIB);
     });

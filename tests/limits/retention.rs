@@ -1,13 +1,12 @@
 //! What is evicted, and what must not be.
 
 use std::collections::HashMap;
-use std::thread::sleep;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::support::{Client, PATIENCE, eventually};
-use crate::{MIB, count_present, key, store, value, with_server};
+use crate::support::{Client, PATIENCE, eventually, with_drivers_in_turn};
+use crate::{MIB, count_present, key, start, store, value, with_server};
 
 /// The header, the key and the entry in the index.
 const ITEM_OVERHEAD_BYTES: usize = 20 + 16 + 12;
@@ -25,16 +24,15 @@ fn a_cache_full_of_small_items_makes_room_for_larger_ones() {
 
 #[test]
 fn sessions_that_were_read_outlast_a_flood_of_unread_values() {
-    for (shards, reads) in [(1, 2), (2, 1), (16, 2)] {
-        with_server(&format!("-t {shards} -m 64"), |server| {
-            let mut client = server.client();
-            store(&mut client, 0..50_000, 200);
-            (0..reads).for_each(|_| assert_eq!(count_present(&mut client, 0..50_000, 200), 50_000));
-            store(&mut server.client(), 100_000..106_000, 50_000);
-            let kept = count_present(&mut client, 0..50_000, 200);
-            assert!(kept >= 45_000, "{kept}");
-            assert_eq!(count_present(&mut client, 105_800..106_000, 50_000), 200);
-        });
+    for ((shards, reads), io) in with_drivers_in_turn([(1, 2), (2, 1), (16, 2)]) {
+        let server = start(&format!("-t {shards} -m 64"), io);
+        let mut client = server.client();
+        store(&mut client, 0..50_000, 200);
+        (0..reads).for_each(|_| assert_eq!(count_present(&mut client, 0..50_000, 200), 50_000));
+        store(&mut server.client(), 100_000..106_000, 50_000);
+        let kept = count_present(&mut client, 0..50_000, 200);
+        assert!(kept >= 45_000, "{kept}");
+        assert_eq!(count_present(&mut client, 105_800..106_000, 50_000), 200);
     }
 }
 
@@ -85,8 +83,8 @@ fn churn(client: &mut Client, memory_bytes: usize, size_max: usize) {
 
 #[test]
 fn churn_evicts_nothing_while_live_data_is_under_four_fifths() {
-    for size_max in [400, 20_000, 400_000] {
-        with_server("-t 2 -m 32", |server| churn(&mut server.client(), 32 * MIB as usize, size_max));
+    for (size_max, io) in with_drivers_in_turn([400, 20_000, 400_000]) {
+        churn(&mut start("-t 2 -m 32", io).client(), 32 * MIB as usize, size_max);
     }
 }
 
@@ -128,6 +126,7 @@ fn expired_items_go_without_being_read() {
         store(&mut client, 0..8_000, 1_000);
         let lasting_bytes = client.stat("bytes");
         store_among_short_lived(&mut client, 0..8_000);
+        server.clock().advance(Duration::from_secs(1));
         eventually(PATIENCE, || client.stat("curr_items") == 8_000);
         assert_eq!(client.stat("bytes"), lasting_bytes);
     });
@@ -138,7 +137,7 @@ fn expired_items_go_before_any_live_one() {
     with_server("-t 2 -m 32", |server| {
         let mut client = server.client();
         store_among_short_lived(&mut client, 0..8_000);
-        sleep(Duration::from_millis(2_100));
+        server.clock().advance(Duration::from_millis(2_100));
         store(&mut client, 8_000..24_000, 1_000);
         assert_eq!(count_present(&mut client, 0..24_000, 1_000), 24_000);
         assert_eq!(client.stat("evictions"), 0);

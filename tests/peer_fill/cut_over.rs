@@ -91,7 +91,7 @@ fn a_restart_after_the_cut_over_brings_no_deleted_key_back() {
         let (node, mut client) = (site.start(&flags), site.client());
         await_state(&mut client, if saves { "off" } else { "failed" });
         assert_eq!(count_held(&mut client, 0..10, 10), if saves { 9 } else { 0 });
-        assert!(node.log().contains(&format!("delete its key {MARK}")));
+        assert!(node.log().contains(if saves { "has no effect" } else { "delete its key" }));
 
         assert_eq!(old.line(&format!("delete {MARK}")), "DELETED");
         await_state(&mut start_from(source.address(), "").client(), "following");

@@ -134,7 +134,7 @@ fn a_full_disk_is_warned_of_and_fails_the_save_and_leaves_nothing() {
             server
         });
     } else {
-        println!("note: skipping the full disk, since this host lets no user mount a tmpfs");
+        crate::support::skip("the full disk, since this host lets no user mount a tmpfs");
     }
     holder.wait().unwrap();
 }

@@ -128,7 +128,7 @@ fn a_client_waits_for_a_slow_load_that_logs_its_progress() {
     });
     let (mut client, last) = (server.client(), ITEMS - 1);
     client.send(format!("get {}\r\n", key(last)));
-    thread::sleep(LONG_PAUSE);
+    home.clock.advance(LONG_PAUSE);
     server.signal(Signal::SIGCONT);
     assert!(client.read_values() == [(key(last), value(last, VALUE_BYTES))]);
     assert_logged(&server, &format!(" of {ITEMS} items"));

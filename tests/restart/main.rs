@@ -17,11 +17,14 @@ use std::process::Command;
 use std::time::SystemTime;
 use std::{env, fs};
 
-use support::{Client, Server, Signal, program};
+use support::{Client, Clock, Server, Signal, program};
 use tempfile::TempDir;
 
-/// A directory for the memory file, which is called `cache`.
-struct Home(TempDir);
+/// A directory for the memory file, which is called `cache`, and the time of the servers that use it.
+struct Home {
+    directory: TempDir,
+    clock: Clock,
+}
 
 impl Home {
     fn new() -> Self {
@@ -29,7 +32,7 @@ impl Home {
     }
 
     fn under(parent: &Path) -> Self {
-        Self(tempfile::tempdir_in(parent).unwrap())
+        Self { directory: tempfile::tempdir_in(parent).unwrap(), clock: Clock::new() }
     }
 
     /// With a saved cache of the items that `fill` stores.
@@ -41,12 +44,12 @@ impl Home {
     }
 
     fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.directory.path().join(name)
     }
 
     fn command(&self, flags: &str) -> Command {
         let mut command = Command::new(program());
-        command.arg("-e").arg(self.path("cache")).args(flags.split_whitespace());
+        self.clock.give_to(&mut command).arg("-e").arg(self.path("cache")).args(flags.split_whitespace());
         command
     }
 
@@ -66,7 +69,7 @@ impl Home {
 
     /// Sorted, and without the lock, which always stays.
     fn files(&self) -> Vec<String> {
-        let entries = fs::read_dir(self.0.path()).unwrap();
+        let entries = fs::read_dir(self.directory.path()).unwrap();
         let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
         let mut names: Vec<_> = names.filter(|name| name != "cache.lock").collect();
         names.sort();

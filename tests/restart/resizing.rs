@@ -1,6 +1,5 @@
 //! Restarts with other limits, and of caches that are full.
 
-use std::thread;
 use std::time::Duration;
 
 use crate::{Home, assert_holds, assert_logged, count_held, fill, key, stop, value};
@@ -16,7 +15,7 @@ fn the_most_recently_used_stay_under_a_smaller_limit() {
         let mut client = server.client();
         fill(&mut client, 0..older.end, value_bytes);
         // Access times are whole seconds.
-        thread::sleep(Duration::from_millis(1100));
+        home.clock.advance(Duration::from_millis(1100));
         fill(&mut client, older.end..newest.end, value_bytes);
         assert_eq!(count_held(&mut client, reread.clone(), value_bytes), tenth);
 

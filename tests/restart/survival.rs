@@ -109,7 +109,7 @@ fn the_downtime_ages_items() {
         assert_eq!(client.store("set", key, ttl.into(), "v"), "STORED");
     }
     stop(server);
-    thread::sleep(Duration::from_secs(3));
+    home.clock.advance(Duration::from_secs(3));
 
     let server = home.start("-t 3");
     let mut client = server.client();
@@ -117,7 +117,7 @@ fn the_downtime_ages_items() {
     assert_eq!(client.get("brief"), None);
     let [lasting, dated] = ["lasting", "dated"].map(|key| 1000 - meta_number(&mut client, key, 't').unwrap());
     let idle = meta_number(&mut client, "idle", 'l').unwrap();
-    let possible = 3..=u64::from(unix_time() - stored_from);
+    let possible = 3..=u64::from(home.clock.unix_time() - stored_from);
     assert!([lasting, dated, idle].iter().all(|age| possible.contains(age)), "{lasting}, {dated}, {idle}");
 }
 
@@ -127,6 +127,7 @@ fn a_delayed_flush_still_happens() {
     let server = home.start("-t 2");
     assert_eq!(server.client().line("flush_all 3"), "OK");
     let server = home.restart(server, "-t 3");
+    home.clock.advance(Duration::from_secs(3));
     eventually(PATIENCE, || server.client().stat("curr_items") == 0);
 
     fill(&mut server.client(), 0..100, 10);

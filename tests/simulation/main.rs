@@ -15,6 +15,8 @@ mod replies;
 mod requests;
 mod scenario;
 mod schedule;
+#[path = "../support/seeds.rs"]
+mod seeds;
 mod session;
 mod slow_disk;
 mod slow_readers;
@@ -37,14 +39,10 @@ fn seeded_runs_are_linearizable_ordered_and_accounted_for() {
     let first_seed = setting("SIMULATION_SEED");
     let wanted =
         setting("SIMULATION_OPERATIONS").unwrap_or(if first_seed.is_some() { 1 } else { QUICK_OPERATIONS });
-    let (mut totals, mut seeds) = (Totals::new(), first_seed.unwrap_or(0)..);
-    while totals.get("operations").is_none_or(|&done| done < wanted) {
-        let seed = seeds.next().expect("seeds do not run out");
-        for (name, count) in schedule::run(seed, OPERATIONS_PER_SEED).into_iter().chain([("seeds".into(), 1)])
-        {
-            *totals.entry(name).or_default() += count;
-        }
-    }
+    let (first_seed, mut totals) = (first_seed.unwrap_or(0), Totals::new());
+    let run = |seed| schedule::run(seed, OPERATIONS_PER_SEED).into_iter().chain([("seeds".into(), 1)]);
+    let runs = seeds::run_each(first_seed..first_seed + wanted.div_ceil(OPERATIONS_PER_SEED), run);
+    runs.into_iter().flatten().for_each(|(name, count)| *totals.entry(name).or_default() += count);
     println!("{totals:#?}");
     if wanted >= QUICK_OPERATIONS {
         assert!(totals.values().all(|&count| count > 0), "something was never provoked");

@@ -5,15 +5,19 @@
 
 pub mod binary;
 mod client;
+mod clock;
 mod server;
+mod skip;
 
 use std::io::{self, ErrorKind};
 use std::thread;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, Stats};
+pub use clock::Clock;
 pub use nix::sys::signal::Signal;
 pub use server::{Port, Server, program};
+pub use skip::skip;
 
 /// How long anything may take before a test calls it hung. Generous, for busy hosts.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -26,10 +30,17 @@ pub fn on_each_driver(mut test: impl FnMut(&'static str)) {
     }
 }
 
+/// Gives each case one driver, in turn: for costly cases whose subject is the store.
+pub fn with_drivers_in_turn<T>(
+    cases: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = (T, &'static str)> {
+    cases.into_iter().zip(drivers().into_iter().cycle())
+}
+
 pub fn drivers() -> Vec<&'static str> {
     match io_uring::IoUring::new(2) {
         Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
-            println!("note: skipping --io uring, since this host refuses io_uring_setup: {error}");
+            skip(&format!("--io uring, since this host refuses io_uring_setup: {error}"));
             vec!["epoll"]
         }
         _ => vec!["uring", "epoll"],
@@ -50,10 +61,11 @@ pub fn uninterrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T
 /// Polls `condition` until it holds, and fails the test if `timeout` passes first.
 #[track_caller]
 pub fn eventually(timeout: Duration, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + timeout;
+    let (deadline, mut pause) = (Instant::now() + timeout, Duration::from_millis(1));
     while !condition() {
         assert!(Instant::now() < deadline, "the condition did not hold within {timeout:?}");
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep(pause);
+        pause = (pause * 3 / 2).min(Duration::from_millis(20));
     }
 }
 

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use socket2::{Domain, Socket, Type};
 use tempfile::NamedTempFile;
 
-use super::{Client, PATIENCE, eventually};
+use super::{Client, Clock, PATIENCE, eventually};
 
 /// The binary that Cargo built, unless `SHARDCACHED_BIN` names another.
 pub fn program() -> PathBuf {
@@ -57,12 +57,19 @@ pub struct Server {
     port: Port,
     log: NamedTempFile,
     exit_expected: bool,
+    clock: Option<Clock>,
 }
 
 impl Server {
     /// Starts the server on a port of its own, and returns once it serves.
     pub fn start(args: &[&str]) -> Self {
-        Self::start_with(Command::new(program()).args(args))
+        Self::start_on(Clock::new(), args)
+    }
+
+    pub fn start_on(clock: Clock, args: &[&str]) -> Self {
+        let mut server = Self::start_with(clock.give_to(Command::new(program()).args(args)));
+        server.clock = Some(clock);
+        server
     }
 
     /// Like `start`, for a command with its own program, environment or user.
@@ -88,7 +95,7 @@ impl Server {
         let output = || log.as_file().try_clone().expect("a second handle on the log");
         let child = command.stdin(Stdio::null()).stdout(output()).stderr(output()).spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-        Self { child, port, log, exit_expected: false }
+        Self { child, port, log, exit_expected: false, clock: None }
     }
 
     /// Waits until the server takes a connection and closes it, which holds for every protocol.
@@ -107,6 +114,10 @@ impl Server {
 
     pub fn client(&self) -> Client {
         Client::connect(self.address())
+    }
+
+    pub fn clock(&self) -> &Clock {
+        self.clock.as_ref().expect("a server from `start` or `start_on`")
     }
 
     pub fn pid(&self) -> u32 {

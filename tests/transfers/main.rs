@@ -8,6 +8,8 @@ mod checker;
 mod cluster;
 mod network;
 mod process;
+#[path = "../support/seeds.rs"]
+mod seeds;
 mod world;
 
 use std::collections::BTreeMap;
@@ -26,9 +28,11 @@ fn no_server_returns_an_old_value_or_loses_an_item_silently() {
     let count = setting("SIMULATION_SEEDS").unwrap_or(if first.is_some() { 1 } else { QUICK_SEEDS });
     _ = env_logger::builder().is_test(true).format_timestamp(None).format_target(false).try_init();
     let (mut totals, mut faults) = (BTreeMap::<_, u64>::new(), Vec::new());
-    for seed in (first.unwrap_or(0)..).take(count as usize) {
-        let counts =
-            World::run(seed, Planted::Nothing).map_err(|fault| faults.push(format!("seed {seed}: {fault}")));
+    let first = first.unwrap_or(0);
+    for (seed, outcome) in
+        seeds::run_each(first..first + count, |seed| (seed, World::run(seed, Planted::Nothing)))
+    {
+        let counts = outcome.map_err(|fault| faults.push(format!("seed {seed}: {fault}")));
         counts.into_iter().flatten().for_each(|(name, count)| *totals.entry(name).or_default() += count);
     }
     println!("{totals:#?}");

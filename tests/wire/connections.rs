@@ -2,6 +2,7 @@
 
 use std::sync::RwLock;
 use std::thread;
+use std::time::Duration;
 
 use crate::on_each_server;
 use crate::support::{PATIENCE, eventually};
@@ -52,10 +53,15 @@ fn without_maxconns_fast_a_client_beyond_the_limit_waits_its_turn() {
 
 #[test]
 fn an_idle_connection_is_closed_and_a_busy_one_kept() {
-    on_each_server(&["-o", "idle_timeout=3"], |server| {
+    on_each_server(&["-o", "idle_timeout=300"], |server| {
         let (mut busy, mut idle) = (server.client(), server.client());
         assert_eq!(idle.line("mn"), "MN");
-        eventually(PATIENCE, || busy.stat("idle_kicks") > 0);
+        let mut kicks_after = |seconds| {
+            server.clock().advance(Duration::from_secs(seconds));
+            busy.stat("idle_kicks")
+        };
+        assert_eq!([kicks_after(0), kicks_after(200)], [0, 0]);
+        kicks_after(102);
         assert_eq!(idle.read_until_closed(), b"");
         assert_eq!(busy.stat("idle_kicks"), 1);
     });

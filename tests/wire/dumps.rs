@@ -7,8 +7,8 @@ use crate::support::Client;
 use crate::{numbered, on_each_server};
 
 /// Fills the cache with far more keys than fit in one slice of a dump, and returns them sorted.
-fn fill(client: &mut Client) -> Vec<String> {
-    let mut keys = numbered("key", 100_000);
+fn fill(client: &mut Client, count: usize) -> Vec<String> {
+    let mut keys = numbered("key", count);
     client.set_all(keys.iter().map(|key| (key.clone(), "value")));
     keys.sort();
     keys
@@ -37,7 +37,7 @@ fn assert_same_keys(mut dumped: Vec<String>, stored: &[String]) {
 fn metadump_lists_every_key_once() {
     on_each_server(&[], |server| {
         let mut client = server.client();
-        let keys = fill(&mut client);
+        let keys = fill(&mut client, 20_000);
         for what in ["all", "hash"] {
             assert_same_keys(
                 metadump(&mut client, what).iter().map(|entry| entry["key"].clone()).collect(),
@@ -52,7 +52,7 @@ fn metadump_lists_every_key_once() {
 fn mgdump_lists_every_key_once() {
     on_each_server(&[], |server| {
         let mut client = server.client();
-        let keys = fill(&mut client);
+        let keys = fill(&mut client, 20_000);
         client.send("lru_crawler mgdump hash\r\n");
         let lines = std::iter::repeat_with(|| client.read_line()).take_while(|line| line != "EN");
         let entries = lines.filter(|line| line != "OK");
@@ -79,7 +79,8 @@ fn metadump_describes_live_items_and_escapes_their_keys() {
 fn a_client_that_leaves_during_a_dump_harms_nobody() {
     on_each_server(&[], |server| {
         let mut client = server.client();
-        fill(&mut client);
+        // More than the sockets hold.
+        fill(&mut client, 100_000);
         assert_eq!(server.client().line("lru_crawler metadump all"), "OK");
         client.set("after", "x");
         assert_eq!(client.stat("curr_items"), 100_001);

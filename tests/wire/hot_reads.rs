@@ -44,15 +44,17 @@ struct Scenario {
     removes: bool,
     /// How many changes must follow a read from the table.
     changes: usize,
+    /// How long after it is acknowledged a change takes effect.
+    delay: Duration,
 }
 
 impl Scenario {
     fn overwrite(change: fn(&mut Client, u64)) -> Self {
-        Self { change, removes: false, changes: 30 }
+        Self { change, removes: false, changes: 30, delay: Duration::ZERO }
     }
 
     fn removal(change: fn(&mut Client, u64)) -> Self {
-        Self { change, removes: true, changes: 30 }
+        Self { change, removes: true, changes: 30, delay: Duration::ZERO }
     }
 
     fn run(self) {
@@ -90,10 +92,11 @@ impl Scenario {
         // Changes come from the key's own shard and from others.
         let mut clients = [(); 3].map(|()| server.client());
         let (mut state, mut hot_reads) = (0, 0);
-        let mut advance = |client: &mut Client, change: fn(&mut Client, u64)| {
+        let mut advance = |client: &mut Client, change: fn(&mut Client, u64), delay| {
             state += 1;
             history.requested.store(state, SeqCst);
             change(client, state);
+            server.clock().advance(delay);
             history.known.fetch_max(state, SeqCst);
             let_readers_read(history);
         };
@@ -104,9 +107,9 @@ impl Scenario {
                 hot_reads = client.stat("hot_copy_hits");
                 hot_reads > earlier_hits || history.finished.load(SeqCst)
             });
-            advance(client, self.change);
+            advance(client, self.change, self.delay);
             if self.removes {
-                advance(client, set);
+                advance(client, set, Duration::ZERO);
             }
             hot_reads = client.stat("hot_copy_hits");
         }
@@ -182,11 +185,8 @@ fn no_hot_item_outlives_a_touch_into_the_past() {
 
 #[test]
 fn no_hot_item_outlives_expiry() {
-    let let_expire = |client: &mut Client, _| {
-        assert_eq!(client.line(&format!("touch {KEY} 2")), "TOUCHED");
-        eventually(PATIENCE, || client.line(&format!("me {KEY}")) == "EN");
-    };
-    Scenario { changes: 2, ..Scenario::removal(let_expire) }.run();
+    let touch = |client: &mut Client, _| assert_eq!(client.line(&format!("touch {KEY} 1")), "TOUCHED");
+    Scenario { changes: 6, delay: Duration::from_secs(1), ..Scenario::removal(touch) }.run();
 }
 
 #[test]

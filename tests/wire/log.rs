@@ -1,6 +1,7 @@
 //! The log says who did what.
 
 use std::fs;
+use std::time::Duration;
 
 use crate::numbered;
 use crate::support::{PATIENCE, Server, eventually};
@@ -41,6 +42,7 @@ fn a_flood_of_commands_is_counted_rather_than_logged() {
     assert_eq!(client.line("cache_memlimit 32"), "OK");
     let logged = || server.log().matches("flush_all by").count();
     assert!(logged() < 100 && server.log().contains("cache_memlimit by"));
+    server.clock().advance(Duration::from_secs(10));
     let left_out = |line: &str| line.split_once("flush_all: ")?.1.split(' ').next()?.parse::<usize>().ok();
     eventually(PATIENCE, || logged() + server.log().lines().filter_map(left_out).sum::<usize>() == 1000);
 }

@@ -14,7 +14,7 @@ use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule}
 
 use crate::sandbox::{refusing, refusing_if};
 use crate::support::{
-    Client, PATIENCE, Port, Server, Signal, drivers, eventually, in_parallel, on_each_driver, program,
+    Client, PATIENCE, Port, Server, Signal, drivers, eventually, in_parallel, on_each_driver, program, skip,
 };
 use crate::{noise, numbered, on_each_server};
 
@@ -166,6 +166,9 @@ fn a_failed_start_names_its_cause_and_exits_as_memcached_does() {
         (&["-m", "16", "-I", "12m"], 64, "item"),
     ];
     let as_root = Uid::effective().is_root().then_some((&["-u", "no-such-user"][..], 67, "no-such-user"));
+    if as_root.is_none() {
+        skip("-u, which only root heeds");
+    }
     for (args, code, cause) in cases.into_iter().chain(as_root) {
         let mut server = Server::spawn(args);
         assert_eq!(server.wait().code(), Some(code), "{args:?}");

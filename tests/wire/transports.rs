@@ -150,7 +150,9 @@ fn ipv6_is_served_beside_ipv4() {
     on_each_driver(|io| {
         let port = match Port::reserve_on(Ipv6Addr::LOCALHOST.into()) {
             Ok(port) => port,
-            Err(error) => return println!("note: skipped, since this host has no IPv6 loopback: {error}"),
+            Err(error) => {
+                return crate::support::skip(&format!("IPv6, since this host has no such loopback: {error}"));
+            }
         };
         let server = Server::start(&["--io", io, "-t", "3", "-l", &format!("[::1]:{port}")]);
         Client::connect(port.address()).set("k", "over six");

@@ -8,12 +8,13 @@ use std::fs;
 use std::path::Path;
 use std::sync::Mutex;
 
-use crate::support::{Server, drivers, in_parallel};
+use crate::support::{Clock, Server, drivers, in_parallel};
 use format::Transcript;
 use player::Delivery;
 
-/// Far more than the cores, since the time goes on waiting for items to expire.
+/// Far more than the cores, since the time goes on pauses between fragments, and with a release build on expiry.
 const SERVERS_AT_ONCE: usize = 10;
+const SHARDS: [&str; 4] = ["-t1", "-t2", "-t7", "-t3 --always-forward"];
 
 #[test]
 fn whole_requests_get_memcacheds_replies() {
@@ -34,19 +35,25 @@ fn play_everything(delivery: Delivery) {
         .collect();
     assert!(!transcripts.is_empty());
     // Runs are taken from the back, so the slowest start first.
-    transcripts.sort_by_key(Transcript::time_asleep);
+    transcripts.sort_by_key(|transcript| (transcript.time_asleep(), transcript.name.clone()));
 
-    let shards = ["-t1", "-t2", "-t7", "-t3 --always-forward"];
-    let setups: Vec<_> =
-        drivers().into_iter().flat_map(|io| shards.map(|shards| format!("--io {io} {shards}"))).collect();
-    let runs: Vec<_> =
-        transcripts.iter().flat_map(|file| setups.iter().map(move |setup| (file, setup))).collect();
+    let (drivers, mut runs) = (drivers(), Vec::new());
+    for (number, transcript) in transcripts.iter().enumerate() {
+        for (offset, io) in drivers.iter().enumerate() {
+            // Fragments are slow to send, and are joined before a request is routed.
+            let shards = match delivery {
+                Delivery::Whole => &SHARDS[..],
+                Delivery::Split => &SHARDS[(number + 2 * offset) % SHARDS.len()..][..1],
+            };
+            runs.extend(shards.iter().map(|shards| (transcript, format!("--io {io} {shards}"))));
+        }
+    }
     let runs = Mutex::new(runs);
     let next_run = || runs.lock().unwrap().pop();
     let failures = in_parallel(SERVERS_AT_ONCE, |_| {
         let mut failures = Vec::new();
         while let Some((transcript, setup)) = next_run() {
-            failures.extend(play_file(transcript, setup, delivery));
+            failures.extend(play_file(transcript, &setup, delivery));
         }
         failures
     });
@@ -56,9 +63,9 @@ fn play_everything(delivery: Delivery) {
 
 fn play_file(transcript: &Transcript, setup: &str, delivery: Delivery) -> Vec<String> {
     let args: Vec<_> = setup.split(' ').chain(transcript.flags.split_whitespace()).collect();
-    let server = Server::start(&args);
+    let server = Server::start_on(Clock::held(), &args);
     let failures = transcript.cases.iter().filter_map(|case| {
-        let error = player::play(case, server.address(), delivery).err()?;
+        let error = player::play(case, &server, delivery).err()?;
         Some(format!("{} {} ({}): {error:#}", transcript.name, case.name, args.join(" ")))
     });
     failures.collect()

@@ -1,15 +1,15 @@
 //! Plays one case and checks every reply.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::net::SocketAddr;
 use std::thread;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Buf;
 
 use super::connection::{Connection, shown};
 use super::format::{Case, Message, Part, Step};
+use crate::support::Server;
 
 #[derive(Clone, Copy)]
 pub enum Delivery {
@@ -17,9 +17,9 @@ pub enum Delivery {
     Split,
 }
 
-pub fn play(case: &Case, address: SocketAddr, delivery: Delivery) -> Result<()> {
+pub fn play(case: &Case, server: &Server, delivery: Delivery) -> Result<()> {
     let mut player = Player {
-        address,
+        server,
         delivery,
         connections: BTreeMap::new(),
         current: "a",
@@ -38,7 +38,7 @@ pub fn play(case: &Case, address: SocketAddr, delivery: Delivery) -> Result<()> 
 }
 
 struct Player<'case> {
-    address: SocketAddr,
+    server: &'case Server,
     delivery: Delivery,
     connections: BTreeMap<&'case str, Connection>,
     current: &'case str,
@@ -57,7 +57,7 @@ impl<'case> Player<'case> {
             Step::ExpectStats(wanted) => self.expect_stats(wanted)?,
             Step::ExpectClose => self.connection()?.expect_close()?,
             Step::Switch(name) => self.current = name,
-            Step::Sleep(time) => thread::sleep(*time),
+            Step::Sleep(time) => self.server.clock().advance(*time),
             Step::HangUp => self.connection()?.hang_up(),
         }
         Ok(())
@@ -66,7 +66,7 @@ impl<'case> Player<'case> {
     fn connection(&mut self) -> Result<&mut Connection> {
         Ok(match self.connections.entry(self.current) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Connection::open(self.address)?),
+            Entry::Vacant(entry) => entry.insert(Connection::open(self.server.address())?),
         })
     }
 
@@ -86,7 +86,7 @@ impl<'case> Player<'case> {
             None => (placeholder, 0),
         };
         let (base, width) = match name {
-            "now" => (UNIX_EPOCH.elapsed()?.as_secs(), 4),
+            "now" => (self.server.clock().unix_time().into(), 4),
             _ => (*self.cas.get(name).with_context(|| format!("{name} has no value yet"))?, 8),
         };
         let value = base.wrapping_add_signed(offset);
