@@ -11,7 +11,6 @@ use crate::cluster::Cluster;
 use crate::load::{CONNECTIONS_PER_SHARD, Load, Sizes, keys_of};
 
 const UNIFORM_KEYS: usize = 20_000;
-const SAMPLED_REQUESTS: usize = 4_096;
 const IDLE_REQUESTS: usize = 2_000;
 /// Hashing and the allocator make that much difference between two runs of equal work.
 const IDLE_TOLERANCE: f64 = 1.02;
@@ -32,13 +31,7 @@ pub fn uniform(
     avoids_fast_path: bool,
 ) -> Vec<u64> {
     let mut load = Load::new(shards, Config::default(), 0..UNIFORM_KEYS);
-    // A shard samples its first requests heavily, for hot keys and prefixes. With more shards, more of the
-    // counted ones would be among those.
-    let misses: String = (0..SAMPLED_REQUESTS).map(|number| format!("get absent:{number}\r\n")).collect();
-    for shard in 0..shards.min(connections) {
-        let client = load.cluster.open(shard);
-        load.cluster.ask(client, misses.as_bytes());
-    }
+    load.outlast_sampling(shards.min(connections));
     load.connect(connections);
     load.avoids_fast_path = avoids_fast_path;
     load.held_share = held_percent as f64 / 100.0;

@@ -115,6 +115,16 @@ impl Load {
         }
     }
 
+    /// A shard samples each of its first reads, for hot keys and prefixes, and later next to none.
+    pub fn outlast_sampling(&mut self, shards: usize) {
+        const SAMPLED_REQUESTS: usize = 4_096;
+        let misses: String = (0..SAMPLED_REQUESTS).map(|number| format!("get absent:{number}\r\n")).collect();
+        for shard in 0..shards {
+            let client = self.cluster.open(shard);
+            self.cluster.ask(client, misses.as_bytes());
+        }
+    }
+
     pub fn connect(&mut self, connections: usize) {
         let shards = self.cluster.shards();
         let clients = (0..connections).map(|number| (self.cluster.open(number % shards), 0));

@@ -31,6 +31,7 @@ const RUNS_AT_ONCE_MAX: usize = 8;
 pub fn play(profile: &Profile, shards: usize, explains: bool) -> Vec<f64> {
     let sizes = Sizes { key: profile.key_bytes, value: profile.value_bytes };
     let (mut load, stored) = full_cache::fill(shards, sizes, full_cache::least_room(sizes));
+    load.outlast_sampling(shards);
     let keys = KEYS_MIN.max(2 * stored);
     let zipf = Zipf::new(keys as u64, profile.zipf_exponent);
     let pick = |random: &mut Rng| (zipf.sample(random) as usize, random.u32(..100) < profile.write_percent);

@@ -6,6 +6,18 @@ use crate::base::operation::{Item, PAGE_BYTES};
 /// The room that any one reply needs, apart from the pages of a large value.
 pub const REPLY_BYTES_MAX: usize = PAGE_BYTES + 1024;
 
+/// From 10 to 999: the digits, and in the last byte their count.
+static DIGITS: [[u8; 4]; 1000] = {
+    let (mut table, mut number) = ([[0; 4]; 1000], 10);
+    while number < 1000 {
+        let [a, b, c] =
+            [b'0' + (number / 100) as u8, b'0' + (number / 10 % 10) as u8, b'0' + (number % 10) as u8];
+        table[number] = if number < 100 { [b, c, 0, 2] } else { [a, b, c, 3] };
+        number += 1;
+    }
+    table
+};
+
 pub type ReplyBuffer = [u8; REPLY_BYTES_MAX];
 
 pub struct Writer<'a> {
@@ -45,11 +57,13 @@ impl<'a> Writer<'a> {
 
     #[inline(always)]
     pub fn put_number(&mut self, number: u64) {
-        let digit = |place: u32| b'0' + (number as u32 / place % 10) as u8;
         match number {
-            ..10 => self.put(&[digit(1)]),
-            10..100 => self.put(&[digit(10), digit(1)]),
-            100..1000 => self.put(&[digit(100), digit(10), digit(1)]),
+            ..10 => self.put(&[b'0' + number as u8]),
+            10..1000 => {
+                let digits = &DIGITS[number as usize];
+                self.room[self.len..][..4].copy_from_slice(digits);
+                self.len += usize::from(digits[3]);
+            }
             _ => self.len += usize::from(write_long_number(&mut self.room[self.len..], number)),
         }
     }

@@ -14,6 +14,8 @@ const GAUGES: usize = 2048;
 /// the first of these, and goes back there from the second.
 const LEVEL_HOT: u8 = 4;
 const LEVEL_MAX: u8 = 19;
+/// Once so many reads in a row have found no gauge hot, only about one in eight is gauged.
+const COLD_READS_MAX: u32 = 4096;
 
 #[derive(Clone, Copy, Default)]
 struct Gauge {
@@ -23,12 +25,20 @@ struct Gauge {
 
 pub struct HotReads {
     gauges: Box<[Gauge; GAUGES]>,
+    /// Those that have been gauged since one was hot, and those that are still to pass ungauged.
+    cold_reads: u32,
+    skipped_reads: u32,
     copy: HotCopy,
 }
 
 impl HotReads {
     pub fn new() -> Self {
-        Self { gauges: Box::new([Gauge::default(); GAUGES]), copy: HotCopy::default() }
+        Self {
+            gauges: Box::new([Gauge::default(); GAUGES]),
+            cold_reads: 0,
+            skipped_reads: 0,
+            copy: HotCopy::default(),
+        }
     }
 
     /// Notes a request that is going to run.
@@ -37,6 +47,10 @@ impl HotReads {
         match (table.locate(hash).is_some(), is_read) {
             (true, true) => Heat::HotRead,
             (true, false) => Heat::HotWrite,
+            (false, true) if self.skipped_reads > 0 => {
+                self.skipped_reads -= 1;
+                Heat::ColdRead
+            }
             (false, true) => self.gauge(hash),
             (false, false) => Heat::Other,
         }
@@ -44,6 +58,11 @@ impl HotReads {
 
     #[inline(always)]
     fn gauge(&mut self, hash: u64) -> Heat {
+        self.cold_reads = self.cold_reads.wrapping_add(1);
+        if self.cold_reads > COLD_READS_MAX {
+            // Uneven gaps keep a periodic load from hiding its hot key.
+            self.skipped_reads = self.cold_reads.wrapping_mul(0x9e37_79b9) >> 28;
+        }
         let (gauge, tag) = (&mut self.gauges[hash as usize % GAUGES], (hash >> 16) as u16);
         if gauge.tag != tag {
             *gauge = if gauge.level > 1 {
@@ -54,12 +73,12 @@ impl HotReads {
             return Heat::ColdRead;
         }
         gauge.level = if gauge.level == LEVEL_MAX { LEVEL_HOT } else { gauge.level + 1 };
-        match gauge.level {
-            ..LEVEL_HOT => Heat::ColdRead,
-            LEVEL_HOT => Heat::Nominee,
-            // The table may have the key by the time that this read has its turn.
-            _ => Heat::HotRead,
+        if gauge.level < LEVEL_HOT {
+            return Heat::ColdRead;
         }
+        (self.cold_reads, self.skipped_reads) = (0, 0);
+        // The table may have the key by the time that a later read has its turn.
+        if gauge.level == LEVEL_HOT { Heat::Nominee } else { Heat::HotRead }
     }
 
     /// Renders the reply to a read, if the table can answer it. The thread must be in no partition.

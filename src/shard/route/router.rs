@@ -416,7 +416,7 @@ fn prefetch_items(
         return;
     }
     let (partitions, mut left) = (visitor.partitions(), 0u32);
-    for (bit, target) in group.clone().map(|index| steps.target(index)).enumerate() {
+    for (bit, target) in steps.targets(group.clone()).enumerate() {
         if !target.is_answer()
             && !target.heat.is_hot()
             && !parked.must_wait(target.partition.into(), visitor, true)

@@ -4,6 +4,7 @@
 //! while that input is at hand. Rare options, large values and ready answers lie to the side.
 
 use std::mem;
+use std::ops::Range;
 
 use crate::protocol::{Answer, Dialect, Form, Options, Request};
 use crate::store::Body;
@@ -141,6 +142,11 @@ impl Steps {
     pub fn target(&self, index: usize) -> Target {
         let Step { hash, partition, heat, .. } = self.steps[index];
         Target { hash, partition, heat }
+    }
+
+    #[inline(always)]
+    pub fn targets(&self, range: Range<usize>) -> impl Iterator<Item = Target> {
+        self.steps[range].iter().map(|&Step { hash, partition, heat, .. }| Target { hash, partition, heat })
     }
 
     /// The request, and what lies to the side of it if it is a [`Form::Other`].

@@ -9,6 +9,7 @@ use crate::store::items::{Found, Items};
 use crate::store::log::Address;
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, Header, STALE};
 use crate::store::mrc::SampledAccess;
+use crate::store::policy::Use;
 
 #[inline(always)]
 fn show<'a>(tx: Transaction<'a>, found: &Found) -> Applied<'a> {
@@ -34,7 +35,7 @@ fn note_miss(tx: &mut Transaction, key: Key) {
 fn after_use(tx: &mut Transaction, found: &Found) -> Header {
     let (mut header, address) = (found.header, found.address);
     tx.sample(found.hash, |items| describe_hit(items, address));
-    if !header.is(FETCHED) {
+    if header.mark() == Use::Never && !header.is(FETCHED) {
         tx.note_first_read(found);
     }
     header.set_mark(tx.note_use(found));

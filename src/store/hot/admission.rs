@@ -21,7 +21,9 @@ const UNREAD_LARGE: u64 = 8;
 const READ: u64 = 2;
 const SCORE_MAX: u64 = 32;
 /// Few enough that a hot key is soon back after a burst of writes.
-const REFUSALS: u32 = 32;
+const REFUSALS_SMALL: u32 = 32;
+/// Each further trial of a large item copies a dozen values under the latch.
+const REFUSALS_LARGE: u32 = 256;
 
 pub struct Admission {
     table: Arc<HotTable>,
@@ -77,14 +79,15 @@ impl Admission {
     /// Whether an item that has changed keeps its slot. `was_read` is about its last value.
     pub fn keeps(&mut self, slot: usize, key: Key, item: &Item, was_read: bool) -> bool {
         let score = self.table.write_score(slot);
-        let new_score = match (was_read, table::is_large(key.bytes.len(), item.value_len)) {
+        let is_large = table::is_large(key.bytes.len(), item.value_len);
+        let new_score = match (was_read, is_large) {
             (true, _) => score.load(Relaxed).saturating_sub(READ),
             (false, true) => score.load(Relaxed) + UNREAD_LARGE,
             (false, false) => score.load(Relaxed) + UNREAD_SMALL,
         };
         score.store(new_score, Relaxed);
         if new_score > SCORE_MAX {
-            self.refused[slot / WAYS] = (key.hash, REFUSALS);
+            self.refused[slot / WAYS] = (key.hash, if is_large { REFUSALS_LARGE } else { REFUSALS_SMALL });
         }
         new_score <= SCORE_MAX && self.suits(slot, key, item)
     }

@@ -87,7 +87,11 @@ impl HotTable {
     /// The slot that probably has the key.
     #[inline(always)]
     pub fn locate(&self, hash: u64) -> Option<usize> {
-        let differences = self.words[set_of(hash)].load(Relaxed) ^ (tag(hash) * LOW_BITS);
+        let tags = self.words[set_of(hash)].load(Relaxed);
+        if tags == 0 {
+            return None;
+        }
+        let differences = tags ^ (tag(hash) * LOW_BITS);
         let equal = differences.wrapping_sub(LOW_BITS) & !differences & LOW_BITS << 15;
         (equal != 0).then(|| set_of(hash) * WAYS + equal.trailing_zeros() as usize / 16)
     }

@@ -53,11 +53,18 @@ impl Evictor {
         self.policy.admit(self.ghosts.take(hash), size, |queue| log.age(queue))
     }
 
-    /// Call it before `note_use`, when a value is read for the first time.
-    #[inline(never)]
+    /// Call it before `note_use`, when a value that has no mark is read for the first time.
+    #[inline(always)]
     pub fn note_first_read(&mut self, items: &Items, address: Address) {
+        if self.policy.counts_first_reads() {
+            self.count_first_read(items, address);
+        }
+    }
+
+    #[inline(never)]
+    fn count_first_read(&mut self, items: &Items, address: Address) {
         let found = items.at(0, address);
-        if found.header.mark() == Use::Never && items.queue_of(&found) == Queue::Probation {
+        if items.queue_of(&found) == Queue::Probation {
             self.policy.note_first_read(items.size(&found));
         }
     }

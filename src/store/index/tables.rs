@@ -24,8 +24,8 @@ pub const CAPACITY: usize = BUCKETS / 8 * 7;
 /// hashbrown's layout: entries in descending order, then a control byte each, then a mirrored group.
 const CONTROL_OFFSET: usize = BUCKETS * size_of::<Entry>();
 const SLOT_ALIGN: usize = 64;
-const SLOT_BYTES: usize = CONTROL_OFFSET + BUCKETS + SLOT_ALIGN;
-const SLOTS_PER_REGION: usize = REGION_BYTES / SLOT_BYTES;
+pub const SLOT_BYTES: usize = CONTROL_OFFSET + BUCKETS + SLOT_ALIGN;
+pub const SLOTS_PER_REGION: usize = REGION_BYTES / SLOT_BYTES;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Entry([u8; 5]);
@@ -113,8 +113,7 @@ pub fn prefetch_bucket(table_start: *mut u8, hash: u64) {
     prefetch(control.wrapping_sub((bucket + 1) * size_of::<Entry>()));
 }
 
-#[inline(always)]
-pub fn slot_offset(number: usize) -> usize {
+fn slot_offset(number: usize) -> usize {
     number / SLOTS_PER_REGION * REGION_BYTES + number % SLOTS_PER_REGION * SLOT_BYTES
 }
 

@@ -26,6 +26,8 @@ const ATTRITION_BYTES_MIN: f32 = 256.0;
 pub struct Flood {
     /// Negative while reads are ahead.
     unread_bytes: i64,
+    /// Reads are as far ahead as they can be, so that more of them change nothing.
+    is_made_up: bool,
     /// What may still be added before the last flood counts as long past.
     aftermath_bytes: u64,
     /// Of the newest values: the mean size, the mean of its square, and the part of it that followed a miss.
@@ -79,7 +81,7 @@ impl Flood {
         blend(&mut self.mean_bytes, bytes as f32);
         blend(&mut self.mean_square, bytes as f32 * bytes as f32);
         self.misses = self.misses.saturating_sub(1);
-        self.unread_bytes += i64::from(bytes);
+        (self.unread_bytes, self.is_made_up) = (self.unread_bytes + i64::from(bytes), false);
         if capacity > 0 {
             self.unread_bytes = self.unread_bytes.min(2 * (capacity / UNREAD_PART).max(bytes.into()) as i64);
             self.aftermath_bytes = if self.is_on(capacity) {
@@ -88,6 +90,11 @@ impl Flood {
                 self.aftermath_bytes.saturating_sub(bytes.into())
             };
         }
+    }
+
+    #[inline(always)]
+    pub fn counts_reads(&self) -> bool {
+        !self.is_made_up
     }
 
     /// A new value has been read for the first time.
@@ -100,8 +107,9 @@ impl Flood {
 
     #[inline]
     fn make_up(&mut self, bytes: f32) {
-        self.unread_bytes =
-            (self.unread_bytes - bytes as i64).max(-(CREDIT_VALUES * self.value_bytes()) as i64);
+        let floor = -(CREDIT_VALUES * self.value_bytes()) as i64;
+        self.unread_bytes = (self.unread_bytes - bytes as i64).max(floor);
+        self.is_made_up = self.unread_bytes == floor;
     }
 
     #[inline]

@@ -151,6 +151,11 @@ impl Policy {
         (share * self.capacity as f32) as u64
     }
 
+    #[inline(always)]
+    pub fn counts_first_reads(&self) -> bool {
+        self.flood.counts_reads()
+    }
+
     /// An item on probation that has no mark is read for the first time.
     #[inline]
     pub fn note_first_read(&mut self, bytes: u32) {
