@@ -17,7 +17,7 @@ fn anchors(page: &str) -> Vec<String> {
 fn every_link_has_a_target() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let docs = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    for page in docs.chain([root.join("README.md")]) {
+    for page in docs.chain(["README.md", "CHANGELOG.md"].map(|name| root.join(name))) {
         let text = fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
         for link in links.filter(|link| !link.starts_with("https://")) {

@@ -1,6 +1,6 @@
 //! What can be counted of many cores without having them: shards take turns on one thread.
 //!
-//! `docs/simulated-cores.md` has the figures and the method. It needs valgrind, under which it runs
+//! `docs/performance.md` has the figures and the method. It needs valgrind, under which it runs
 //! itself. An argument chooses one of the `TABLES`. After `profiles` may come the numbers of some, and
 //! after `stays` some sizes of values.
 

@@ -1,4 +1,4 @@
-//! Shards and their clients on one thread, under a seeded schedule. See `docs/consistency.md`.
+//! Shards and their clients on one thread, under a seeded schedule. See `docs/testing.md`.
 
 mod audit;
 mod cases;

@@ -1,4 +1,4 @@
-//! Stores on a tiny pool, checked after every operation against a model. See `docs/consistency.md`.
+//! Stores on a tiny pool, checked after every operation against a model. See `docs/testing.md`.
 
 mod choices;
 mod model;

@@ -1,4 +1,4 @@
-//! The start of each flash file. `docs/flash.md` specifies the bytes.
+//! The start of each flash file. `docs/formats.md` specifies the bytes.
 
 use bytes::{Buf, BufMut};
 

@@ -1,4 +1,4 @@
-//! The groups of `stats`. `docs/compatibility.md` says what each stat means.
+//! The groups of `stats`. `docs/stats.md` says what each stat means.
 
 mod flash;
 mod groups;
