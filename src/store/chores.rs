@@ -7,6 +7,43 @@ use super::memory::flushed::FlushedMemory;
 use super::memory::pool::Pool;
 use crate::sys::region::Untouched;
 
+/// Beyond this many, a stay frees them itself.
+const FREED_BODIES_MAX: usize = 32;
+
+/// The bodies of items that have gone during a stay.
+#[derive(Default)]
+pub struct FreedBodies {
+    /// Most stays free one at most, and so fetch no further cache line for it.
+    last: Option<Arc<Body>>,
+    earlier: Vec<Arc<Body>>,
+}
+
+impl FreedBodies {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.last.is_none()
+    }
+
+    pub fn push(&mut self, body: Arc<Body>) {
+        if self.earlier.len() == FREED_BODIES_MAX {
+            self.take(Body::disown);
+        }
+        if let Some(earlier) = self.last.replace(body) {
+            self.earlier.push(earlier);
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self, mut receive: impl FnMut(Arc<Body>)) {
+        while let Some(body) = self.last.take() {
+            receive(body);
+            if !self.earlier.is_empty() {
+                self.last = self.earlier.pop();
+            }
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Chores {
     /// Large values that have left the cache.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use self::hot_items::HotItems;
 pub use self::records::Found;
 use self::records::Records;
-use super::chores::Chores;
+use super::chores::{Chores, FreedBodies};
 use super::hot::{self, HotTable};
 use super::index::{Index, IndexHint};
 use super::log::record::{self, CLAIMED, Draft, FETCHED, HAS_BODY, Header, NOT_PLAIN, PUBLISHED, STALE};
@@ -26,15 +26,12 @@ use crate::base::holdings::{Holdings, Queue};
 use crate::base::operation::{Item, KEY_BYTES_MAX, Key};
 use crate::sys::mapping::prefetch;
 
-/// Beyond this many, a stay frees them itself.
-const FREED_BODIES_MAX: usize = 32;
-
 pub struct Items {
     records: Records,
     index: Index,
     hot: HotItems,
     /// Those of items that have gone, for whoever next takes the chores.
-    freed_bodies: Vec<Arc<Body>>,
+    freed_bodies: FreedBodies,
     /// A slice of housekeeping has been done since then.
     has_done_slice: bool,
     pool: Arc<Pool>,
@@ -92,7 +89,7 @@ impl Items {
     }
 
     pub fn take_chores(&mut self, chores: &mut Chores) {
-        chores.bodies.append(&mut self.freed_bodies);
+        self.freed_bodies.take(|body| chores.bodies.push(body));
         chores.untouched.extend(self.log_mut().frames_mut().arena_mut().take_untouched());
         if self.has_done_slice {
             self.has_done_slice = false;
@@ -103,16 +100,7 @@ impl Items {
     /// For work that needs their memory before the stay ends.
     #[inline]
     pub fn free_bodies(&mut self) {
-        if !self.freed_bodies.is_empty() {
-            self.freed_bodies.drain(..).for_each(Body::disown);
-        }
-    }
-
-    fn free_later(&mut self, body: Arc<Body>) {
-        if self.freed_bodies.len() == FREED_BODIES_MAX {
-            self.free_bodies();
-        }
-        self.freed_bodies.push(body);
+        self.freed_bodies.take(Body::disown);
     }
 
     pub fn len(&self) -> usize {
@@ -270,7 +258,7 @@ impl Items {
             Some(body) if self.can_swap_body(old, &draft) => {
                 let old_body = self.swap_body(old, &draft, body, now_micros);
                 self.write_through(old, old.address);
-                self.free_later(old_body);
+                self.freed_bodies.push(old_body);
             }
             _ => self.replace_at(Place::Newest(self.queue_of(old)), old, &draft, body, now_micros),
         }
@@ -308,7 +296,7 @@ impl Items {
     #[inline]
     pub fn remove(&mut self, found: &Found) {
         if let Some(body) = self.take(found) {
-            self.free_later(body);
+            self.freed_bodies.push(body);
         }
     }
 
@@ -326,7 +314,7 @@ impl Items {
     /// Removes an item from all but the index.
     pub fn discard(&mut self, found: &Found) {
         if let Some(body) = self.retire(found) {
-            self.free_later(body);
+            self.freed_bodies.push(body);
         }
     }
 

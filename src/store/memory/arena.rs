@@ -93,8 +93,10 @@ impl Arena {
     }
 
     pub fn take_untouched(&mut self) -> Option<Untouched> {
-        let start = self.untouched_from.take().filter(|&start| start < self.resident)?;
-        Some(self.regions[start / REGION_BYTES].untouched(start % REGION_BYTES))
+        // Every lookup reads this cache line, so it is written only if there is something to take.
+        let start = self.untouched_from?;
+        self.untouched_from = None;
+        (start < self.resident).then(|| self.regions[start / REGION_BYTES].untouched(start % REGION_BYTES))
     }
 
     fn grow(&mut self, needed: usize) -> bool {
