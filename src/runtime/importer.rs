@@ -14,7 +14,7 @@ use crate::transfer::intake::{Delivery, Receipt};
 use crate::transfer::link::Local;
 use crate::transfer::sink::Sink;
 
-pub fn sink(context: &Arc<WorkerGroup>, clock: Clock) -> Sink {
+pub fn sink(context: &Arc<WorkerGroup>, clock: Clock) -> Sink<'static> {
     let shared = context.shared();
     Sink::new(Importer { context: Arc::clone(context), clock }, &shared.pool, shared.config.item_bytes_max)
 }

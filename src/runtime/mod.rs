@@ -6,7 +6,7 @@
 //! threads/   a thread for each shard, which runs a worker
 //! monitor/   the thread behind --metrics
 //! handover/  passing the sockets and the cache to the next process, over a `channel`
-//! peer_fill  the thread behind --warm-from
+//! peer_fill  the connections of --warm-from
 //! importer   the way of items from another server to the shards
 //! ```
 
@@ -15,6 +15,7 @@ mod handover;
 mod importer;
 mod monitor;
 mod peer_fill;
+mod ready_thread;
 mod server;
 mod startup;
 mod threads;

@@ -1,12 +1,12 @@
-//! `--warm-from`: the thread that drives a follower, and its connections to the source.
+//! `--warm-from`: a follower's connections to its source.
 
+use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
-use std::{fs, thread};
 
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
@@ -14,8 +14,7 @@ use rustls::{ClientConfig, ClientConnection, StreamOwned};
 use crate::access::password_file;
 use crate::config::{Failure, WarmFrom};
 use crate::tls;
-use crate::transfer::follow::Follower;
-use crate::transfer::link::{Link, Remote, WAIT_MICROS, block_on};
+use crate::transfer::link::{Link, Remote, WAIT_MICROS};
 
 /// For connecting, and for each step of a TLS handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -48,17 +47,7 @@ impl Source {
         Ok(Self { host: settings.host.clone(), port: settings.port, tls, login })
     }
 
-    /// The thread waits for its follower, and ends quietly if it gets none.
-    pub fn spawn(self) -> Result<mpsc::Sender<Follower>, Failure> {
-        let (begin, begun) = mpsc::channel::<Follower>();
-        let run = move || begun.recv().map_or((), |follower| block_on(follower.run(|| self.connect())));
-        let thread = thread::Builder::new().name("peer-fill".into()).spawn(run);
-        thread
-            .map_err(|error| Failure::system(format!("cannot start the thread of --warm-from: {error}")))?;
-        Ok(begin)
-    }
-
-    fn connect(&self) -> io::Result<Link> {
+    pub fn connect(&self) -> io::Result<Link> {
         // The resolver's error is only a text. A name server that is down says nothing about the source.
         let addresses = (self.host.as_str(), self.port).to_socket_addrs().map_err(|error| {
             let is_passing = error.to_string().contains("Temporary");

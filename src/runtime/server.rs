@@ -2,20 +2,21 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::AsRawFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Barrier};
 use std::{io, panic, process};
 
 use nix::sys::signal::{SigSet, Signal};
 
 use super::handover::{self, HandoverEvent, HandoverListener, ItemReceiver, Program};
 use super::peer_fill::Source;
+use super::ready_thread::ReadyThread;
 use super::startup::{PidFile, Predecessor, Prepared};
 use super::threads::{Restart, ShardThreads};
 use super::{importer, monitor, startup};
 use crate::config::{Config, Failure};
 use crate::disk::flash::SealRecipient;
-use crate::disk::saved::{Load, MemoryFile, Save};
+use crate::disk::saved::{self, MemoryFile, SavedCache};
 use crate::host::clock::Clock;
 use crate::host::notify;
 use crate::host::secrets::Reloader;
@@ -25,8 +26,9 @@ use crate::shard::Shared;
 use crate::store::PARTITION_BYTES_MIN;
 use crate::store::Pool;
 use crate::sys::heap;
-use crate::transfer::follow::Restored;
 use crate::transfer::formats::feed::Origin;
+use crate::transfer::formats::handover::Following;
+use crate::transfer::link::block_on;
 
 const SIGNALS: [Signal; 6] =
     [Signal::SIGTERM, Signal::SIGINT, Signal::SIGUSR1, Signal::SIGHUP, Signal::SIGUSR2, Signal::SIGCHLD];
@@ -53,8 +55,8 @@ struct Server {
     clock: Clock,
     reloader: Reloader,
     metrics_ports: monitor::Ports,
-    memory_file: Option<Arc<MemoryFile>>,
-    save: Option<Arc<Save>>,
+    cpus: Vec<Option<usize>>,
+    memory_file: Option<MemoryFile>,
     handover: Option<HandoverListener>,
     item_receiver: Option<ItemReceiver>,
     /// Held until the server has stopped.
@@ -89,49 +91,36 @@ impl Server {
             threads.context().read_flash_from(files)?;
             predecessor.as_ref().map_or_else(|| files.prepare(), |_| Ok(()))?;
         }
-        let login = source.as_ref().and_then(|source| source.login.clone());
-        let fill = source.map(Source::spawn).transpose()?;
+        let fill = source.is_some().then(|| ReadyThread::spawn("peer-fill")).transpose();
+        let fill = fill.map_err(|error| Failure::system(format!("--warm-from: no thread: {error}")))?;
 
         // The saved cache or the predecessor's is taken only now, so that a start that fails leaves it.
-        let mut restart = Restart {
-            save: memory_file.as_ref().map(|file| Save::new(file, flash.as_ref(), &shared)),
-            ..Restart::default()
-        };
-        let mut item_receiver = None;
-        if let Some(predecessor) = predecessor {
+        let (mut item_receiver, mut takeover) = (None, None);
+        let restored = if let Some(predecessor) = predecessor {
             let begun = ItemReceiver::begin(predecessor, &listeners, threads.context(), clock);
-            (item_receiver, restart.takeover) =
+            (item_receiver, takeover) =
                 begun.map_err(|error| Failure::system(format!("cannot take over: {error}")))?.unzip();
-            if let Some(Err(error)) = memory_file.as_deref().map(MemoryFile::discard_saved) {
+            if let Some(Err(error)) = memory_file.as_ref().map(MemoryFile::discard_saved) {
                 log::error!("cannot remove the cache that an earlier server saved under -e: {error}");
             }
+            item_receiver.as_ref().map(|receiver| (Origin::Other, receiver.following))
         } else {
-            restart.load = memory_file.as_ref().map(|file| Load::begin(file, &shared)).transpose()?.flatten();
-            let seal = restart.load.as_ref().and_then(|load| load.flash_seal());
+            let saved =
+                memory_file.as_ref().map(|file| SavedCache::take(file, &shared)).transpose()?.flatten();
+            let seal = saved.as_ref().and_then(|saved| saved.header.cache.flash_seal);
             threads.context().start_flash((seal, SealRecipient::SavedCache), clock)?;
-        }
-        let begin_transfers = |origin, restored| {
-            let (id, sink) =
-                (RandomState::new().hash_one("id").max(2), importer::sink(threads.context(), clock));
-            shared.begin_transfers(id, (origin, restored), login, sink)
+            saved.and_then(|saved| Some((Origin::Saved, saved.load(&shared, (&cpus, clock))?)))
         };
-        let (save, takeover) = (restart.save.clone(), restart.takeover.clone());
-        let follower = if let Some(load) = restart.load.clone() {
-            threads.start(listeners, datagram_sockets, restart);
-            load.finish(|| match load.following() {
-                Some(following) => begin_transfers(Origin::Saved, Restored::Items(following)),
-                None => begin_transfers(Origin::Empty, Restored::Nothing),
-            })
-        } else {
-            let follower = match &item_receiver {
-                Some(receiver) => begin_transfers(Origin::Other, Restored::Items(receiver.following)),
-                None => begin_transfers(Origin::Empty, Restored::Nothing),
-            };
-            threads.start(listeners, datagram_sockets, restart);
-            follower
-        };
-        if let Some((fill, follower)) = fill.zip(follower) {
-            fill.send(follower).expect("it waits for this");
+        let follower = shared.begin_transfers(
+            RandomState::new().hash_one("id").max(2),
+            restored.unwrap_or((Origin::Empty, Following::Nobody)),
+            source.as_ref().and_then(|source| source.login.clone()),
+            importer::sink(threads.context(), clock),
+        );
+        let all_stopped = memory_file.is_some().then(|| Arc::new(Barrier::new(shards)));
+        threads.start(listeners, datagram_sockets, Restart { all_stopped, takeover: takeover.clone() });
+        if let Some(((fill, source), follower)) = fill.zip(source).zip(follower) {
+            fill.start(move || block_on(follower.run(|| source.connect())));
         }
         shared.warming.is_loading.store(false, Relaxed);
         flash.filter(|_| item_receiver.is_none()).inspect(|files| files.flash().end_inheritance());
@@ -156,8 +145,8 @@ impl Server {
             clock,
             reloader,
             metrics_ports,
+            cpus,
             memory_file,
-            save,
             handover,
             item_receiver,
             _pid_file: pid_file,
@@ -192,13 +181,15 @@ impl Server {
         drop(self.handover);
         self.memory_file.as_ref().inspect(|file| file.set_serving(false));
         if let Some(item_receiver) = self.item_receiver {
-            item_receiver.finish(self.save.is_some());
+            item_receiver.finish(self.memory_file.is_some());
         }
         self.metrics_ports.release();
-        let flash = self.threads.context().flash().map(|(files, _)| Arc::clone(files));
+        let context = Arc::clone(self.threads.context());
         self.threads.stop();
-        flash.filter(|_| self.save.is_none()).inspect(|files| files.discard());
-        self.save.map_or(Ok(()), Save::finish)
+        let flash = context.flash().map(|(files, _)| &**files);
+        flash.filter(|_| self.memory_file.is_none()).inspect(|files| files.discard());
+        let save = |file| saved::save(file, flash, context.shared(), (&self.cpus, self.clock));
+        self.memory_file.as_ref().map_or(Ok(()), save)
     }
 }
 

@@ -19,8 +19,9 @@ use crate::partition::Stay;
 use crate::store::{Pool, Rules};
 use crate::sys::inbox::{Envelope, Inbox};
 use crate::transfer::feed::Followers;
-use crate::transfer::follow::{Follower, Restored};
+use crate::transfer::follow::Follower;
 use crate::transfer::formats::feed::Origin;
+use crate::transfer::formats::handover::Following;
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::Warming;
 
@@ -115,16 +116,16 @@ impl Shared {
     pub fn begin_transfers(
         &self,
         id: u64,
-        (origin, restored): (Origin, Restored),
+        restored: (Origin, Following),
         login: Option<Vec<u8>>,
-        mut sink: Sink,
+        mut sink: Sink<'static>,
     ) -> Option<Follower> {
         let generation = self.pool.flushes.read(sink.now().seconds).generation();
         let source = self.config.warm_from.as_ref();
         let follower = source.and_then(|source| {
             Follower::begin(source, login, restored, sink, (&self.warming, &self.followers))
         });
-        self.followers.begin(id, origin, generation);
+        self.followers.begin(id, restored.0, generation);
         for mut store in self.idle_stores() {
             store.transfer().list_first_changes();
             store.transfer().track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));

@@ -20,8 +20,10 @@ const ENTRY_OVERHEAD_BYTES: usize = 12;
 const LIMIT_SHARE: usize = 64;
 const ALL_BYTES: RangeInclusive<usize> = 4 << 20..=64 << 20;
 /// Every server lists its first changes, for a follower of the one that was at its address before.
-const FIRST_BYTES: usize = 1 << 20;
+/// It stops once it has had this many, and the follower has had this long to come.
 const FIRST_CHANGES: usize = 64 << 10;
+const FIRST_MICROS: u64 = 1_000_000;
+const FIRST_BYTES_MIN: usize = 1 << 20;
 /// A journal whose follower leaves a change for this long is given up.
 const AGE_MICROS_MAX: u64 = 60_000_000;
 /// What an empty list may keep allocated.
@@ -52,8 +54,8 @@ fn key_at(list: &[u8], place: usize) -> &[u8] {
     &list[place + 1..][..usize::from(list[place])]
 }
 
-fn bytes_max(pool: &Pool) -> usize {
-    (pool.budget.limit() / LIMIT_SHARE).clamp(*ALL_BYTES.start(), *ALL_BYTES.end()) / pool.budget.partitions()
+fn bytes_max(pool: &Pool, bytes_min: usize) -> usize {
+    (pool.budget.limit() / LIMIT_SHARE).clamp(bytes_min, *ALL_BYTES.end()) / pool.budget.partitions()
 }
 
 impl Journal {
@@ -62,7 +64,7 @@ impl Journal {
         Self {
             lease: None,
             hasher: pool.hasher(),
-            bytes_max: FIRST_BYTES / pool.budget.partitions(),
+            bytes_max: bytes_max(pool, FIRST_BYTES_MIN),
             changes_left: FIRST_CHANGES / pool.budget.partitions(),
             incoming: Vec::new(),
             places: HashTable::new(),
@@ -74,7 +76,8 @@ impl Journal {
     }
 
     pub(super) fn leased(self, lease: Lease, pool: &Pool) -> Self {
-        Self { lease: Some(lease), bytes_max: bytes_max(pool), changes_left: usize::MAX, ..self }
+        let bytes_max = bytes_max(pool, *ALL_BYTES.start());
+        Self { lease: Some(lease), bytes_max, changes_left: usize::MAX, ..self }
     }
 
     /// False if it must be dropped.
@@ -88,9 +91,9 @@ impl Journal {
             incoming.extend_from_slice(key.bytes);
         }
         self.incoming_micros = self.incoming_micros.min(now_micros);
-        self.changes_left -= 1;
+        self.changes_left = self.changes_left.saturating_sub(1);
         incoming.len() + places.len() * ENTRY_OVERHEAD_BYTES + self.outgoing.len() <= self.bytes_max
-            && self.changes_left > 0
+            && (self.changes_left > 0 || now_micros < self.incoming_micros + FIRST_MICROS)
             && now_micros <= self.incoming_micros.min(self.outgoing_micros) + AGE_MICROS_MAX
             && self.lease.as_ref().is_none_or(|lease| lease.strong_count() > 0)
     }

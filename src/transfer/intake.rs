@@ -12,8 +12,7 @@ use super::warming::Warming;
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
-use crate::config::Config;
-use crate::store::{Body, PARTITION_BYTES_MIN, Pool, Store, Verdict, Walk};
+use crate::store::{Body, Store, Verdict, Walk};
 
 /// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
 const PREFIX_SHARE: usize = 32;
@@ -31,7 +30,7 @@ pub enum Rule {
     Copy,
     /// A write or a delete on a source. If a client has changed its key here too, neither value stays.
     Change,
-    /// From a predecessor, which has it no more. It is stored like any write, or even without room.
+    /// From a predecessor or a saved cache, which has it no more. It is stored like any write, or even without room.
     Move { overdraws: bool },
 }
 
@@ -76,17 +75,6 @@ pub struct Receipt {
     pub was_full: bool,
 }
 
-/// Takes over the limit of an earlier server whose `-m` was the same, since `cache_memlimit` may have set it.
-///
-/// Returns whether its items may overdraw: they pack a little differently each time, and under `-M` a full
-/// cache must keep them all.
-pub fn inherit_limit(pool: &Pool, config: &Config, flag_bytes: usize, limit_bytes: usize) -> bool {
-    if flag_bytes == config.memory_bytes && limit_bytes != flag_bytes {
-        pool.budget.set_limit(limit_bytes.max(pool.budget.partitions() * PARTITION_BYTES_MIN));
-    }
-    !config.evictions && limit_bytes <= pool.budget.limit()
-}
-
 #[derive(Default)]
 pub struct Intake {
     deleted: PrefixSet,
@@ -95,6 +83,8 @@ pub struct Intake {
     sweep: Option<(Arc<Prune>, Walk, Sender<Receipt>)>,
     may_hide: bool,
     has_ended: bool,
+    /// It remembers as many prefixes as it can, so no `delete_prefix` may end before the handover has.
+    holds_purges: bool,
     /// The evictions of this thread as of the last slice.
     evictions: u64,
 }
@@ -105,35 +95,35 @@ impl Intake {
         self.batches.is_empty() && self.sweep.is_none() && !self.may_hide && !self.has_ended
     }
 
+    #[inline]
+    pub fn holds_purges(&self) -> bool {
+        self.holds_purges
+    }
+
     pub fn accept(&mut self, delivery: Delivery) {
         match delivery {
             Delivery::Batch(batch) => self.batches.push_back((batch, 0, Receipt::default())),
             Delivery::Sweep(sweep, done) => {
-                assert!(
-                    self.sweep.replace((sweep, Walk::at(0), done)).is_none(),
-                    "a sender awaits each sweep"
-                );
+                assert!(self.sweep.is_none(), "a sender awaits each sweep");
+                self.sweep = Some((sweep, Walk::at(0), done));
             }
             Delivery::Moved(_) => {}
             Delivery::MayHide => self.may_hide = true,
-            Delivery::EndOfHandover | Delivery::EndOfFill => self.has_ended = true,
+            Delivery::EndOfHandover => (self.has_ended, self.holds_purges) = (true, false),
+            Delivery::EndOfFill => self.has_ended = true,
         }
     }
 
-    /// Call it as a client's `delete_prefix` begins. False if there are too many: a fill then stores no more, and
-    /// during a handover the command must not be answered before the last item has arrived.
-    pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, partition_bytes: usize) -> bool {
-        if !warming.is_taking_over.load(Relaxed) && !warming.fill_state().is_active() {
-            return true;
+    /// Call it as a client's `delete_prefix` begins. After too many, a fill stores no more.
+    pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, partition_bytes: usize) {
+        let is_taking_over = warming.is_taking_over.load(Relaxed);
+        if is_taking_over || warming.fill_state().is_active() {
+            let has_room =
+                self.deleted.count() < PREFIXES_MIN.max(partition_bytes / PREFIX_SHARE / PREFIX_BYTES);
+            self.deleted.add(if has_room || is_taking_over { Arc::clone(prefix) } else { Arc::default() });
+            self.holds_purges |= !has_room && is_taking_over;
+            warming.copies.note_write(has_room);
         }
-        self.deleted.add(Arc::clone(prefix));
-        let has_room =
-            self.deleted.count() <= PREFIXES_MIN.max(partition_bytes / PREFIX_SHARE / PREFIX_BYTES);
-        warming.copies.note_write(has_room);
-        if !has_room && !warming.is_taking_over.load(Relaxed) {
-            self.deleted.add(Arc::default());
-        }
-        has_room
     }
 
     pub fn run_slice(&mut self, store: &mut Store, counters: &mut Counters, warming: &Warming) {
@@ -151,11 +141,8 @@ impl Intake {
             let end_bytes = done_bytes + SLICE_BYTES;
             for count in 0..SLICE_RECORDS {
                 if count % PREFETCH_RECORDS == 0 {
-                    batch
-                        .entries
-                        .iter()
-                        .take(PREFETCH_RECORDS)
-                        .for_each(|it| store.transfer().prefetch_index(it.hash));
+                    let next = batch.entries.iter().take(PREFETCH_RECORDS);
+                    next.for_each(|entry| store.transfer().prefetch_index(entry.hash));
                 }
                 let Some(entry) = batch
                     .entries

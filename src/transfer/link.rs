@@ -19,14 +19,16 @@ use crate::base::operation::Now;
 pub const SECOND_MICROS: u64 = 1_000_000;
 /// How often a link that waits asks whether it should go on waiting.
 pub const WAIT_MICROS: u64 = 250_000;
-const BUFFER_BYTES: usize = 32 << 10;
+pub const BUFFER_BYTES: usize = 64 << 10;
 const LINE_BYTES_MAX: usize = 2048;
-/// Only a `LARGE_ITEM` is longer, and that is read in pieces.
+/// Only frames of records may be longer, and those are read in pieces.
 const PAYLOAD_BYTES_MAX: usize = 4 << 20;
 
-/// A connection to the other server.
+/// A connection to the other server, or a block of a saved cache.
 pub trait Remote: Send {
-    fn send(&mut self, bytes: &[u8], descriptors: &[OwnedFd]) -> io::Result<()>;
+    fn send(&mut self, _bytes: &[u8], _descriptors: &[OwnedFd]) -> io::Result<()> {
+        Err(ErrorKind::Unsupported.into())
+    }
 
     /// Fails with `WouldBlock` if nothing has come within [`WAIT_MICROS`], or at once unless it `waits`.
     fn receive(&mut self, buffer: &mut [u8], waits: bool) -> Poll<io::Result<usize>>;
@@ -51,6 +53,17 @@ pub trait Storage: Send + Sync {
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     /// These bytes will not be read again.
     fn free(&self, offset: u64, len: usize);
+}
+
+/// The threads that save or load a cache.
+pub trait Workers: Sync {
+    fn now(&self) -> Now;
+    /// Waits a moment for the flash tier.
+    fn pause(&self);
+    /// Runs `job` for each number below `count`, in any order or side by side.
+    fn run_all(&self, count: usize, job: &(dyn Fn(usize) + Sync));
+    /// So many more `items` of the `total` are done.
+    fn advance(&self, items: u64, total: u64);
 }
 
 /// Runs a machine whose driver blocks.
@@ -152,6 +165,17 @@ impl Link {
         true
     }
 
+    /// The next `len` bytes, which must fit in [`BUFFER_BYTES`]. They stay unread unless it `takes` them.
+    #[inline]
+    pub async fn next(&mut self, len: usize, takes: bool) -> io::Result<&[u8]> {
+        while self.unread.len() < len {
+            self.receive_more().await?;
+        }
+        let start = self.unread.start;
+        self.unread.start += if takes { len } else { 0 };
+        Ok(&self.input[start..][..len])
+    }
+
     pub async fn fill(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         loop {
             let len = self.unread.len().min(buffer.len());
@@ -199,8 +223,7 @@ impl Link {
 
     /// The kind and the length of the next frame, whose payload must be read next.
     pub async fn head(&mut self) -> io::Result<(u8, usize)> {
-        let mut head = [0; HEAD_BYTES];
-        self.fill(&mut head).await.map(|()| frame::decode_head(head))
+        Ok(frame::decode_head(self.next(HEAD_BYTES, true).await?.try_into().expect("it has that length")))
     }
 
     pub async fn payload(&mut self, len: usize, into: &mut Vec<u8>) -> io::Result<()> {

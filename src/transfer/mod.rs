@@ -1,9 +1,10 @@
 //! How a cache leaves one process and enters another: as a file, to a successor, or to a follower.
 //!
 //! ```text
-//! formats/    the bytes. `item::Encoded` writes every record.
+//! formats/    the bytes. `item::write` writes every record.
 //! saved/      saving and loading
 //! handover/   both ends of a handover
+//! frozen      what those two pass on beside the items
 //! feed/       the source's end of following
 //! follow/     the follower's end
 //! sink        gathers the items that arrive, for the `intake` of each partition
@@ -18,6 +19,7 @@
 pub mod feed;
 pub mod follow;
 pub mod formats;
+mod frozen;
 pub mod handover;
 pub mod intake;
 pub mod link;

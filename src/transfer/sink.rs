@@ -7,17 +7,20 @@ use std::future::poll_fn;
 use std::sync::{Arc, mpsc};
 use std::{io, mem};
 
-use super::formats::item::{Encoded, record_bytes};
+use super::formats::frame::malformed;
+use super::formats::item::{self, RECORD_HEAD_BYTES, record_bytes};
 use super::intake::{Delivery, IntakeBatch, IntakeEntry, Prune, Receipt, Rule};
-use super::link::{Link, Local};
-use crate::base::operation::{Item, Now, PAGE_BYTES};
+use super::link::{BUFFER_BYTES, Link, Local};
+use crate::base::operation::{Item, KEY_BYTES_MAX, Now, PAGE_BYTES};
 use crate::store::{Body, KeyHasher, Pool, Portable};
 
-const BATCH_BYTES: usize = 128 << 10;
+/// What the batches hold together, and at least for each partition.
+const BATCHES_BYTES: usize = 128 << 10;
+const BATCH_BYTES_MIN: usize = 8 << 10;
 const VALUE_PIECE_BYTES: usize = 32 * PAGE_BYTES;
 
-pub struct Sink {
-    local: Box<dyn Local>,
+pub struct Sink<'a> {
+    local: Box<dyn Local + 'a>,
     pub pool: Arc<Pool>,
     pub hasher: KeyHasher,
     item_bytes_max: usize,
@@ -34,9 +37,9 @@ pub struct Sink {
     pub total: Receipt,
 }
 
-impl Sink {
+impl<'a> Sink<'a> {
     /// Make it before any client can flush the cache.
-    pub fn new(mut local: impl Local + 'static, pool: &Arc<Pool>, item_bytes_max: usize) -> Self {
+    pub fn new(mut local: impl Local + 'a, pool: &Arc<Pool>, item_bytes_max: usize) -> Self {
         let (done, receipts) = mpsc::channel();
         Self {
             generation: pool.flushes.read(local.now().seconds).generation(),
@@ -85,7 +88,7 @@ impl Sink {
         let hash = self.hasher.hash(record.key);
         let (entries, bytes) = &mut self.batches[self.hasher.partition(hash)];
         let start = bytes.len();
-        Encoded::new(record, None).put(bytes);
+        item::put(bytes, record, None);
         entries.push_back(IntakeEntry { hash, len: bytes.len() - start, body, rule });
         self.unsent_bytes += record_bytes(record);
     }
@@ -93,7 +96,7 @@ impl Sink {
     /// The same for a value that `link` has next. It is read a piece at a time, and so never held twice.
     pub async fn add_from(&mut self, link: &mut Link, record: Portable<'_>, rule: Rule) -> io::Result<()> {
         let (pool, len) = (&self.pool, record.item.value_len as usize);
-        let fits = len <= self.item_bytes_max;
+        let fits = len <= self.item_bytes_max && record.item.expiry != 0;
         let has_room = rule != Rule::Copy || len < PAGE_BYTES || pool.has_free_room(len);
         // One large item that does not fit says little about the room for small ones.
         self.total.was_full |= fits && !has_room && len <= pool.budget.limit() / 16;
@@ -117,6 +120,37 @@ impl Sink {
         Ok(())
     }
 
+    /// Adds and sends the records in the next `len` bytes of `link`, each as `adjust` leaves it.
+    pub async fn add_records(
+        &mut self,
+        link: &mut Link,
+        mut len: usize,
+        rule: Rule,
+        mut adjust: impl FnMut(&mut Portable),
+    ) -> io::Result<()> {
+        while len > 0 {
+            let start = link.next(len.min(RECORD_HEAD_BYTES + KEY_BYTES_MAX), false).await?;
+            let record = item::decode_record_start(start).filter(|record| record_bytes(record) <= len);
+            let record = record.ok_or_else(|| malformed("item"))?;
+            let (bytes, start_bytes) = (record_bytes(&record), RECORD_HEAD_BYTES + record.key.len());
+            len -= bytes;
+            if bytes <= BUFFER_BYTES / 2 {
+                let mut record = item::decode_record(link.next(bytes, true).await?).expect("it is whole");
+                adjust(&mut record);
+                self.add(&record, None, rule);
+            } else {
+                let start = link.next(start_bytes, true).await?.to_vec();
+                let mut record = item::decode_record_start(&start).expect("it has been read");
+                adjust(&mut record);
+                self.add_from(link, record, rule).await?;
+            }
+            if self.has_full_batch() {
+                self.send().await;
+            }
+        }
+        Ok(())
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.unsent_bytes > 0
     }
@@ -124,7 +158,7 @@ impl Sink {
     /// Whether it is time to `send`.
     #[inline]
     pub fn has_full_batch(&self) -> bool {
-        self.unsent_bytes >= BATCH_BYTES
+        self.unsent_bytes >= BATCHES_BYTES.max(self.batches.len() * BATCH_BYTES_MIN)
     }
 
     /// Sends what has been added, once the shards have stored what came before.

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::formats::handover::Following;
+use super::formats::handover::{FeedPlace, Following};
 use crate::base::operation::Now;
 use crate::store::{CopyState, Pool};
 
@@ -124,18 +124,16 @@ impl Warming {
             (self.copies.has_writes() || self.is_written.load(Relaxed), self.copies.visible_until());
         let is_flushed = is_written && self.copies.are_hidden(now.micros);
         let following = match following {
-            Following::At { source, ticket, replies, .. }
-                if !is_flushed && !self.is_takeover_broken.load(Relaxed) =>
-            {
+            Following::At(place) if !is_flushed && !self.is_takeover_broken.load(Relaxed) => {
                 let visible_micros = if until == u64::MAX { until } else { until.saturating_sub(now.micros) };
-                Following::At { source, ticket, replies, visible_micros, is_written }
+                Following::At(FeedPlace { visible_micros, is_written, ..place })
             }
-            Following::Ended => following,
-            _ if is_written => Following::Written,
+            _ if is_written || following == Following::Ended => Following::Ended,
             _ => Following::Nobody,
         };
         // The next server may take the items for the better ones, and would serve the copies among them.
         if is_flushed {
+            log::warn!("leaving no items: the copies are hidden, and cannot be told from what clients wrote");
             pool.flushes.request(0, now.seconds);
         }
         following

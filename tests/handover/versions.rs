@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use shardcached::sys::descriptors;
-use shardcached::transfer::formats::frame;
+use shardcached::transfer::formats::frame::{self, Field};
 
 use crate::relay::{Relay, THROUGH_RELAY};
 use crate::support::{Client, Server};
@@ -81,11 +81,11 @@ fn a_later_successor_is_spoken_to_in_this_version() {
     let _old = site.start("");
     let (mut socket, mut hello) = (UnixStream::connect(site.path("handover")).unwrap(), Vec::new());
     frame::put(&mut hello, 1, b"shardcached handover");
-    frame::put_number(&mut hello, 2, 900_u32);
+    900_u32.put(&mut hello, 2);
     frame::put(&mut hello, 200, b"a field of the future");
     socket.write_all(&[&frame::head(1, hello.len())[..], &hello].concat()).unwrap();
     let (kind, offer) = read_frame(&mut socket);
-    let version: u32 = frame::Fields::decode(&offer).unwrap().number(1).unwrap();
+    let version = u32::get(&offer, 1).unwrap();
     assert_eq!((kind, version), (2, shardcached::transfer::formats::handover::VERSION));
 }
 

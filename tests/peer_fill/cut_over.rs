@@ -99,14 +99,31 @@ fn a_restart_after_the_cut_over_brings_no_deleted_key_back() {
 }
 
 #[test]
-fn a_cache_that_was_saved_after_the_cut_over_stays_when_the_mark_is_lost() {
-    let (source, site) = (start(""), Site::new());
-    let flags = format!("-e cache --warm-from {}", source.address());
-    fill(&mut source.client(), 0..10, 10);
-    let mut node = site.start(&flags);
-    await_current(&mut site.client());
-    assert_eq!([site.client().line("warm_stop"), source.client().line("flush_all")], ["OK", "OK"]);
-    assert!(node.stop(Signal::SIGTERM).success());
-    let (_node, mut client) = (site.start(&flags), site.client());
-    assert_eq!((client.stats().text("warm_state"), count_held(&mut client, 0..10, 10)), ("off", 10));
+fn a_cache_that_was_saved_after_the_cut_over_stays_when_the_mark_is_lost_or_the_source_is_silent() {
+    for (request, is_silent) in [("warm_stop", false), ("delete own", false), ("delete own", true)] {
+        let (source, site) = (start(""), Site::new());
+        let (mut old, flags) = (source.client(), format!("-e cache --warm-from {}", source.address()));
+        fill(&mut old, 0..10, 10);
+        let mut node = site.start(&flags);
+        await_current(&mut site.client());
+        site.client().line(request);
+        eventually(PATIENCE, || old.get(MARK).is_some());
+        assert!(node.stop(Signal::SIGTERM).success());
+        assert_eq!(old.line("flush_all"), "OK");
+        is_silent.then(|| source.signal(Signal::SIGSTOP));
+        let (_node, mut client) = (site.start(&flags), site.client());
+        assert_eq!((client.stats().text("warm_state"), count_held(&mut client, 0..10, 10)), ("off", 10));
+    }
+}
+
+#[test]
+fn only_a_cut_over_leaves_a_mark_that_never_expires() {
+    let source = start("");
+    let node = start_from(source.address(), "");
+    let (mut client, mut old) = (node.client(), source.client());
+    await_current(&mut client);
+    client.set("stray", "v");
+    eventually(PATIENCE, || old.get(MARK).is_some());
+    assert!((1..=600).contains(&old.line(&format!("mg {MARK} t"))[4..].parse::<i32>().unwrap()));
+    assert_eq!([client.line("warm_stop"), old.line(&format!("mg {MARK} t"))], ["OK", "HD t-1"]);
 }

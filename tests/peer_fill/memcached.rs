@@ -1,12 +1,14 @@
 //! Follows a real memcached: `cargo test --test peer_fill memcached -- --ignored`.
 
 use std::fs;
+use std::net::TcpStream;
 use std::process::Command;
 
 use crate::copying::{
     check_a_small_node_gets_the_items_in_use, check_changes_are_followed, check_items_are_copied,
 };
-use crate::support::{PATIENCE, Server, Signal, eventually};
+use crate::standby::check_a_blank_source_wipes_nothing;
+use crate::support::{PATIENCE, Port, Server, Signal, eventually};
 use crate::{await_current, await_state, count_held, fill, start_from};
 
 fn memcached(flags: &str) -> Server {
@@ -107,4 +109,16 @@ fn large_values_are_copied_from_extstore_without_evicting_there() {
         await_state(&mut node.client(), "done");
         assert_eq!((node.client().stat("curr_items"), writer.stat("evictions")), (held, evictions));
     }
+}
+
+#[test]
+#[ignore = "needs memcached"]
+fn a_source_that_restarts_empty_wipes_nothing_until_it_is_used() {
+    check_a_blank_source_wipes_nothing(|site| {
+        let mut command = Command::new("memcached");
+        command.args(["-u", "root", "-l", &site.address().to_string()]);
+        let server = Server::spawn_exactly(&mut command, Port::reserve());
+        eventually(PATIENCE, || TcpStream::connect(site.address()).is_ok());
+        server
+    });
 }

@@ -167,7 +167,7 @@ fn a_memcached_that_is_busy_is_asked_again() {
         "OK\r\nEND\r\n",
     ];
     let answers = lists.into_iter().flat_map(|list| ["ERROR\r\n", list]).map(Vec::from);
-    let node = start_from(mock(answers.collect()), "");
+    let node = start_from(mock(answers.chain([b"END\r\n".into()]).collect()), "");
     eventually(PATIENCE, || node.log().contains("copied 0 items"));
     assert!(node.log().contains("it says: BUSY"));
 }
@@ -207,4 +207,25 @@ fn a_key_that_an_old_memcached_cannot_be_asked_for_is_left_out() {
     let node = start_from(mock(answers.map(Vec::from).into()), "--warm-max-lag 99");
     eventually(PATIENCE, || node.log().contains("copied 1 items"));
     assert_eq!(node.client().get("k").unwrap(), b"v");
+}
+
+#[test]
+fn a_copy_that_outlives_its_listed_expiry_still_goes_with_its_item() {
+    let listing = "key=k exp=0 cas=1 fetch=no size=70\nEND\r\n";
+    let answers = ["ERROR\r\n", listing, "VA 1 f0 t-1 c2\r\nv\r\n", "END\r\n", "END\r\n"];
+    let node = start_from(mock(answers.map(Vec::from).into()), "--warm-max-lag 99");
+    let mut client = node.client();
+    eventually(PATIENCE, || client.stat("warm_changes") == 1 && client.stat("curr_items") == 0);
+}
+
+#[test]
+fn copies_are_hidden_while_a_memcached_cannot_be_listed() {
+    let copy = ["ERROR\r\n", "key=k exp=-1 cas=1 fetch=no size=70\nEND\r\n", "VA 1 f0 t-1 c1\r\nv\r\n"];
+    // Each listing gets as far as its first line.
+    let broken =
+        ["key=k exp=-1 cas=1 fetch=no size=70\nBUSY\r\n", "ERROR\r\n"].into_iter().cycle().take(20_000);
+    let node = start_from(mock(copy.into_iter().chain(broken).map(Vec::from).collect()), "--warm-max-lag 1");
+    let mut client = node.client();
+    eventually(PATIENCE, || client.stat("warm_hidden") == 1);
+    assert_eq!((client.stat("curr_items"), client.get("k")), (1, None));
 }

@@ -1,7 +1,7 @@
 //! A follower that stays: stalls, lost connections, crashes and upgrades on either side.
 
-use crate::proxy::Proxy;
-use crate::support::{PATIENCE, Port, Signal, eventually};
+use crate::proxy::{AS_MEMCACHED, AS_VERSION_1, Proxy};
+use crate::support::{PATIENCE, Port, Server, Signal, eventually};
 use crate::{Site, await_current, await_state, count_held, fill, key, readiness, start, start_from};
 
 #[test]
@@ -141,4 +141,71 @@ fn two_servers_that_follow_each_other_recover_when_both_have_hidden_their_copies
     eventually(PATIENCE, || client.stat("warm_hidden") == 1);
     second.signal(Signal::SIGCONT);
     sites.iter().for_each(|site| await_current(&mut site.client()));
+}
+
+#[test]
+fn a_source_that_restarts_under_many_writes_does_not_wipe_its_standby() {
+    let site = Site::new();
+    let mut source = site.start("-m 1024");
+    fill(&mut site.client(), 0..1000, 10);
+    let node = start_from(site.address(), "");
+    let mut client = node.client();
+    await_current(&mut client);
+    source.stop(Signal::SIGKILL);
+    await_state(&mut client, "source_gone");
+    node.signal(Signal::SIGSTOP);
+    let _source = site.start("-m 1024");
+    // Their keys have 4 MB.
+    site.client().set_all((0..20_000).map(|number| (format!("{number:0200}"), "v")));
+    node.signal(Signal::SIGCONT);
+    await_current(&mut client);
+    assert_eq!(["curr_items", "warm_restarts"].map(|name| client.stat(name)), [21_000, 0]);
+}
+
+#[test]
+fn an_older_source_that_restarts_empty_wipes_nothing_until_it_is_used() {
+    struct Older {
+        proxy: Proxy,
+        _server: Server,
+    }
+    impl Drop for Older {
+        fn drop(&mut self) {
+            self.proxy.stop_listening();
+        }
+    }
+    for greeting in [AS_MEMCACHED, AS_VERSION_1] {
+        check_a_blank_source_wipes_nothing(|site| {
+            let server = start("");
+            let proxy = Proxy::start_at(site.address(), server.address(), Some(greeting));
+            proxy.hold(false);
+            Older { proxy, _server: server }
+        });
+    }
+}
+
+/// `launch` starts a source at the site, which dies with what it returns.
+pub fn check_a_blank_source_wipes_nothing<T>(launch: impl Fn(&Site) -> T) {
+    for has_failed_over in [false, true] {
+        let site = Site::new();
+        let source = launch(&site);
+        fill(&mut site.client(), 0..1000, 10);
+        let node = start_from(site.address(), "");
+        let mut client = node.client();
+        await_current(&mut client);
+        drop(source);
+        await_state(&mut client, "source_gone");
+        let (_source, mut writer) = (launch(&site), site.client());
+        // What is not this test's own asking comes from the standby.
+        let mut own_bytes = 0;
+        eventually(PATIENCE, || {
+            own_bytes += "stats\r\n".len() as u64;
+            writer.stat("bytes_read") > own_bytes + 200
+        });
+        assert_eq!(count_held(&mut client, 0..1000, 10), 1000);
+
+        has_failed_over.then(|| client.set("own", "v"));
+        assert_eq!(writer.line("delete key:0"), "NOT_FOUND");
+        eventually(PATIENCE, || client.get("key:0").is_none() || client.stat("warm_active") == 0);
+        assert!(!has_failed_over || count_held(&mut client, 1..1000, 10) == 999);
+    }
 }

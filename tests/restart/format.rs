@@ -40,7 +40,7 @@ impl Saved {
         file.extend((records.len() as u64).to_le_bytes());
         file.resize(3904, 0);
         file.extend([self.limit_bytes; 2].map(u64::to_le_bytes).concat());
-        file.push(if self.limit_bytes == 0 { 0 } else { 2 });
+        file.push((self.limit_bytes != 0).into());
         file.resize(HEADER_BYTES - 4, 0);
         file.extend(crc32fast::hash(&file).to_le_bytes());
 

@@ -76,6 +76,29 @@ fn a_full_cache_without_evictions_loses_nothing() {
 }
 
 #[test]
+fn restarts_without_evictions_neither_add_room_nor_lose_items() {
+    for value_bytes in [1000, 20_000] {
+        let (home, first) = (Home::new(), (7 << 20) / (value_bytes + 50));
+        let (mut server, mut counts) = (home.start("-t 3 -m 8 -M"), vec![first]);
+        fill(&mut server.client(), 0..first, value_bytes);
+        for round in 0..30 {
+            let (mut client, mut held) = (server.client(), counts[round]);
+            assert_eq!(client.stat("curr_items"), held as u64, "{value_bytes} B: {counts:?}");
+            // Until every partition has refused.
+            for refusal in 0..30 {
+                let mut set = |number| {
+                    client.store("set", &format!("{round}:{refusal}:{number}"), 0, value(0, value_bytes))
+                };
+                held += (0..).take_while(|&number| set(number) == "STORED").count();
+            }
+            counts.push(held);
+            server = home.restart(server, "-t 3 -m 8 -M");
+        }
+        assert!(counts[30] <= counts[1] + counts[1] / 16, "{value_bytes} B: {counts:?}");
+    }
+}
+
+#[test]
 fn a_larger_limit_keeps_everything_and_can_be_used() {
     let home = Home::new();
     let server = home.start("-t 2 -m 8");

@@ -10,7 +10,7 @@ use std::task::Poll;
 use shardcached::base::operation::Now;
 use shardcached::shard::{Message, Shared};
 use shardcached::transfer::intake::{Delivery, Receipt};
-use shardcached::transfer::link::{Link, Local, Remote, Storage, WAIT_MICROS};
+use shardcached::transfer::link::{Link, Local, Remote, Storage, WAIT_MICROS, Workers};
 
 #[derive(Default)]
 pub struct Cell<T>(Arc<Mutex<T>>);
@@ -164,4 +164,21 @@ impl Storage for File {
     fn free(&self, offset: u64, len: usize) {
         self.get()[offset as usize..][..len].fill(0);
     }
+}
+
+/// Saves or loads on this thread, with the clock standing still.
+pub struct OneWorker(pub Now);
+
+impl Workers for OneWorker {
+    fn now(&self) -> Now {
+        self.0
+    }
+
+    fn pause(&self) {}
+
+    fn run_all(&self, count: usize, job: &(dyn Fn(usize) + Sync)) {
+        (0..count).for_each(job);
+    }
+
+    fn advance(&self, _: u64, _: u64) {}
 }

@@ -11,18 +11,17 @@ use std::task::{Context, Waker};
 use fastrand::Rng;
 use shardcached::base::operation::{Key, Now};
 use shardcached::config::Config;
-use shardcached::transfer::follow::Restored;
 use shardcached::transfer::formats::feed::Origin;
 use shardcached::transfer::formats::frame;
-use shardcached::transfer::formats::handover::{END, Frozen};
+use shardcached::transfer::formats::handover::{END, Following, Frozen};
 use shardcached::transfer::formats::saved::{HEADER_BYTES, SavedHeader};
 use shardcached::transfer::handover::{self, Outgoing, Taker, Wanted};
 use shardcached::transfer::link::block_on;
-use shardcached::transfer::saved::{Block, Loading, SavedDraft, ShardLoader};
+use shardcached::transfer::saved;
 use shardcached::transfer::sink::Sink;
 
 use crate::cluster::{Client, Cluster};
-use crate::network::{Cell, File, Shards, Wire};
+use crate::network::{Cell, File, OneWorker, Shards, Wire};
 
 /// What a connection to a server finds.
 #[derive(Default)]
@@ -73,7 +72,7 @@ impl Process {
         }
     }
 
-    fn sink(&self) -> Sink {
+    fn sink(&self) -> Sink<'static> {
         let (shared, Launch { clock, drops_batches, config, .. }) =
             (Arc::clone(&self.cluster.shared), &self.launch);
         let shards = Shards {
@@ -85,9 +84,9 @@ impl Process {
         Sink::new(shards, &self.cluster.shared.pool, config.item_bytes_max)
     }
 
-    fn begin_transfers(&mut self, origin: Origin, restored: Restored, random: &mut Rng) {
+    fn begin_transfers(&mut self, origin: Origin, following: Following, random: &mut Rng) {
         let follower =
-            self.cluster.shared.begin_transfers(random.u64(2..), (origin, restored), None, self.sink());
+            self.cluster.shared.begin_transfers(random.u64(2..), (origin, following), None, self.sink());
         let Some((follower, address)) = follower.zip(self.launch.source.clone()) else { return };
         let clock = self.launch.clock.clone();
         self.machines.push(Box::pin(follower.run(move || {
@@ -107,38 +106,23 @@ impl Process {
     pub fn start(launch: Launch, saved: Option<File>, random: &mut Rng) -> Self {
         let mut process = Self::new(launch, random);
         let Some(file) = saved else {
-            process.begin_transfers(Origin::Empty, Restored::Nothing, random);
+            process.begin_transfers(Origin::Empty, Following::Nobody, random);
             return process;
         };
         let (shared, now, len) =
             (Arc::clone(&process.cluster.shared), process.cluster.now(), file.get().len());
         let header = SavedHeader::decode(&file.get()[..HEADER_BYTES], len as u64).unwrap();
-        let following = header.following;
-        let (loading, mut stores, pause) =
-            (Loading::new(file, header, &shared.pool, &shared.config), shared.idle_stores(), || now);
-        let new = |(number, store)| ShardLoader::new(&loading, number, store, &pause);
-        let mut loaders: Vec<_> = stores.iter_mut().map(|store| &mut **store).enumerate().map(new).collect();
-        let (mut blocks, mut has_more): (Vec<_>, _) =
-            (loaders.iter().map(|_| Block::new(shared.shards())).collect(), true);
-        while has_more {
-            loaders.iter_mut().zip(&mut blocks).for_each(|(loader, block)| _ = loader.read(block));
-            loaders.iter_mut().for_each(|loader| has_more = loader.import_all(blocks.iter().collect(), now));
-        }
-        loaders.into_iter().for_each(ShardLoader::finish);
-        drop(stores);
-        process.begin_transfers(Origin::Saved, Restored::Items(following), random);
+        let server = (&shared.config, &*shared.warming);
+        saved::load(Arc::new(file), &header, shared.idle_stores(), server, &OneWorker(now)).unwrap();
+        process.begin_transfers(Origin::Saved, header.cache.following, random);
         process
     }
 
-    pub fn save(mut self) -> File {
-        let (shared, now) = (Arc::clone(&self.cluster.shared), self.cluster.now());
-        let (following, flag_bytes) = (shared.warming.pass_on(&shared.pool, now), shared.config.memory_bytes);
-        let draft = SavedDraft::new(File::default(), 1, now.unix, None, &shared.pool, flag_bytes, following);
-        for number in 0..shared.shards() {
-            self.cluster.shard(number).set_time(now);
-            self.cluster.shard(number).with_store(|store| draft.write_store(number, store, &|_| {}));
-        }
-        draft.finish().unwrap().0
+    pub fn save(self) -> File {
+        let (shared, file, worker) = (&self.cluster.shared, File::default(), OneWorker(self.cluster.now()));
+        saved::save(&file, (1, None), shared.idle_stores(), (&shared.config, &shared.warming), &worker)
+            .unwrap();
+        file
     }
 
     /// Returns the successor. This process must go on taking steps until it `has_ended`.
@@ -150,9 +134,9 @@ impl Process {
         let (link, mut own_link) = (wire.other_end().link(&clock), wire.link(&clock));
         let giving = async move {
             let (connections, deleted) = Default::default();
-            let outgoing =
-                Outgoing { connections, deleted, flash_seal: None, flag_bytes: shared.config.memory_bytes };
-            _ = handover::give(link, shared.idle_stores(), outgoing, &shared.warming, || *clock.get()).await;
+            let outgoing = Outgoing { connections, deleted, flash_seal: None };
+            let server = (&shared.config, &*shared.warming);
+            _ = handover::give(link, shared.idle_stores(), outgoing, server, || *clock.get()).await;
         };
         self.machines.insert(0, Box::pin(giving));
         self.is_frozen = true;
@@ -172,7 +156,7 @@ impl Process {
             (&shared.config, &shared.warming),
         );
         successor.machines.push(Box::pin(async { _ = taker.run(|_, _| {}, || {}).await }));
-        successor.begin_transfers(Origin::Other, Restored::Items(frozen.following), random);
+        successor.begin_transfers(Origin::Other, frozen.following, random);
         (0..shared.shards()).for_each(|number| successor.cluster.shard(number).take_over(asker.clone()));
         successor.predecessor = Some((wire, wants));
         successor

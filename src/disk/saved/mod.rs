@@ -2,9 +2,9 @@
 
 mod files;
 mod load;
-mod progress;
 mod save;
+mod threads;
 
 pub use files::MemoryFile;
-pub use load::Load;
-pub use save::Save;
+pub use load::SavedCache;
+pub use save::save;

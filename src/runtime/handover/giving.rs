@@ -25,14 +25,12 @@ pub fn give(
     notify::main_pid(pid);
     let (connections, deleted) = context.freeze();
     let flash_seal = context.flash().map(|(files, _)| files.seal(SealRecipient::Successor));
-    let (count, flag_bytes) = (connections.len(), shared.config.memory_bytes);
-    let outgoing = Outgoing { connections, deleted, flash_seal, flag_bytes };
+    let (count, server) = (connections.len(), (&shared.config, &*shared.warming));
+    let outgoing = Outgoing { connections, deleted, flash_seal };
     let items = socket
         .set_write_timeout(Some(Duration::from_micros(GIVING_TIMEOUT_MICROS)))
         .and_then(|()| SockRef::from(&socket).set_send_buffer_size(SOCKET_BYTES))
-        .and_then(|()| {
-            block_on(handover::give(link, shared.idle_stores(), outgoing, &shared.warming, || clock.now()))
-        })
+        .and_then(|()| block_on(handover::give(link, shared.idle_stores(), outgoing, server, || clock.now())))
         .map_err(|error| Failure::system(format!("the handover to process {pid} broke off: {error}")))?;
     let seconds = started.elapsed().as_secs_f64();
     log::info!("handed {count} connections and {items} items to process {pid} in {seconds:.2} s");

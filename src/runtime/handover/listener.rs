@@ -16,7 +16,7 @@ use crate::host::clock::Clock;
 use crate::net::WorkerGroup;
 use crate::runtime::channel;
 use crate::transfer::formats::frame::malformed;
-use crate::transfer::formats::handover::{HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
+use crate::transfer::formats::handover::{HELLO, Hello, MAGIC, OFFER, Offer, REFUSAL, TAKE, Take, VERSION};
 use crate::transfer::link::{Link, block_on};
 
 /// For the rest of a message that has begun.
@@ -132,7 +132,7 @@ impl HandoverListener {
         }
         let (HELLO, payload) = block_on(caller.link.frame())? else { return Err(malformed("greeting")) };
         let hello = Hello::decode(&payload)?;
-        if hello.version == 0 {
+        if hello.magic != MAGIC || hello.version == 0 {
             return Err(malformed("greeting"));
         }
         log::info!("offering the sockets to shardcached {}", hello.release.escape_debug());
@@ -143,7 +143,7 @@ impl HandoverListener {
             version: hello.version.min(VERSION),
             release: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
-            clock: self.clock.reading(),
+            clock_micros: self.clock.reading().as_micros() as u64,
             descriptors: self.offered.iter().map(|(name, _)| name.clone()).collect(),
         };
         caller.link.send_frame(OFFER, &offer.encode())

@@ -5,15 +5,15 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::config::Security;
 use crate::disk::flash::SealRecipient;
 use crate::host::clock::Clock;
-use crate::net::Listener;
-use crate::net::WorkerGroup;
+use crate::net::{Listener, WorkerGroup};
 use crate::runtime::importer;
+use crate::runtime::ready_thread::ReadyThread;
 use crate::runtime::startup::Predecessor;
 use crate::shard::{AcceptedSocket, Message};
 use crate::transfer::formats::frame;
@@ -41,12 +41,7 @@ impl ItemReceiver {
         clock: Clock,
     ) -> io::Result<Option<(Self, Takeover)>> {
         // The threads come first, since nothing may fail once the predecessor has frozen.
-        let (start, started) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        let receive = move || started.recv().map_or((), |receive| receive());
-        let receiving = thread::Builder::new().name("handover".into()).spawn(receive)?;
-        let ((to_asker, for_asker), (takeover, wants)) = (mpsc::channel(), mpsc::channel());
-        let ask = move || for_asker.recv().map_or((), |socket| ask(socket, &wants));
-        let asking = thread::Builder::new().name("handover-keys".into()).spawn(ask)?;
+        let (receiving, asking) = (ReadyThread::spawn("handover")?, ReadyThread::spawn("handover-keys")?);
         predecessor.socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
         let (asker_socket, shared) = (predecessor.socket.try_clone()?, context.shared());
 
@@ -70,12 +65,12 @@ impl ItemReceiver {
             listeners.iter().position(|own| own.security == Security::Plain && own.identity() == *name)
         };
         let (listeners, own) = (offer.descriptors.iter().map(plain).collect::<Vec<_>>(), Arc::clone(context));
-        let receive = move || {
+        let (takeover, wants) = mpsc::channel();
+        let asking = asking.start(move || ask(asker_socket, &wants));
+        let receiving = receiving.start(move || {
             receive_all(taker, &socket, &listeners, total, &own);
             asking.join().expect("a panic aborts the process");
-        };
-        to_asker.send(asker_socket).expect("it waits for this");
-        start.send(Box::new(receive)).expect("it waits for this");
+        });
         Ok(Some((Self { context: Arc::clone(context), receiving, following: frozen.following }, takeover)))
     }
 

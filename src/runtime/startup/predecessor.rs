@@ -17,7 +17,7 @@ use crate::host::clock::Clock;
 use crate::runtime::channel;
 use crate::transfer::formats::frame::malformed;
 use crate::transfer::formats::handover::{
-    FROZEN, Frozen, HELLO, Hello, OFFER, Offer, REFUSAL, TAKE, Take, VERSION,
+    FROZEN, Frozen, HELLO, Hello, MAGIC, OFFER, Offer, REFUSAL, TAKE, Take, VERSION,
 };
 use crate::transfer::link::{Link, block_on};
 
@@ -69,10 +69,9 @@ impl Predecessor {
             return Err(io::Error::other(format!("it runs as user {theirs}, and this one as {ours}")));
         }
         let mut link = channel::link(&socket)?;
-        link.send_frame(
-            HELLO,
-            &Hello { version: VERSION, release: env!("CARGO_PKG_VERSION").into() }.encode(),
-        )?;
+        let hello =
+            Hello { magic: MAGIC.into(), version: VERSION, release: env!("CARGO_PKG_VERSION").into() };
+        link.send_frame(HELLO, &hello.encode())?;
         if !channel::becomes_readable(&socket, QUIET_WAIT) {
             log::info!("waiting for the server at {path:?}, which may be loading or taking over itself");
         }
@@ -88,7 +87,7 @@ impl Predecessor {
 
     /// Goes on from its own, so that expiries keep their meaning.
     pub fn clock(&self) -> Clock {
-        Clock::continuing(self.offer.clock, self.offered_at)
+        Clock::continuing(Duration::from_micros(self.offer.clock_micros), self.offered_at)
     }
 
     /// Tells it to stop serving, and returns once it has. `None` if it has died instead.
@@ -99,13 +98,11 @@ impl Predecessor {
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
             frozen => {
                 // 0.2.0 does not say what its `-m` was.
-                let frozen = Frozen::decode(&frozen?)?;
-                let flag_bytes = if self.is_parent && frozen.flag_bytes == 0 {
-                    config.memory_bytes
-                } else {
-                    frozen.flag_bytes
-                };
-                Ok(Some(Frozen { flag_bytes, ..frozen }))
+                let mut frozen = Frozen::decode(&frozen?)?;
+                if self.is_parent && frozen.flag_bytes == 0 {
+                    frozen.flag_bytes = config.memory_bytes;
+                }
+                Ok(Some(frozen))
             }
         }
     }

@@ -30,7 +30,7 @@ pub struct Prepared {
     pub datagram_sockets: Vec<UdpSocket>,
     pub metrics_listeners: Vec<TcpListener>,
     pub secrets: Secrets,
-    pub memory_file: Option<Arc<MemoryFile>>,
+    pub memory_file: Option<MemoryFile>,
     pub flash: Option<Arc<FlashFiles>>,
     pub ready: Ready,
     pub status_files: StatusFiles,
@@ -81,8 +81,8 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     }
     // First, so that a server that is refused the file leaves its user's socket and pid file alone.
     let shared_lock = inheritance.claim(|name| name == MEMORY_FILE_LOCK).map(Into::into);
-    let memory_file = config.memory_file.as_deref().map(|path| MemoryFile::claim(path, shared_lock));
-    let memory_file = memory_file.transpose()?.map(Arc::new);
+    let memory_file =
+        config.memory_file.as_deref().map(|path| MemoryFile::claim(path, shared_lock)).transpose()?;
     let flash = FlashFiles::open(config, |wanted| inheritance.claim(|name| name == wanted))?;
     let handover_socket =
         config.handover.as_deref().map(|path| sockets::bind_handover(path, inheritance)).transpose()?;

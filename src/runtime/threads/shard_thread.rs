@@ -1,13 +1,12 @@
-//! The life of one shard's thread: get ready, wait for the start, load, serve, save.
+//! The life of one shard's thread: get ready, wait for the start, serve.
 
 use std::io;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 use std::thread::{self, JoinHandle};
 
 use core_affinity::CoreId;
 
 use super::executor::Executor;
-use crate::disk::saved::{Load, Save};
 use crate::host::clock::Clock;
 use crate::net::{Assignment, Driver, Waker, Worker};
 use crate::runtime::handover::Takeover;
@@ -16,8 +15,8 @@ use crate::shard::{Shard, Shared};
 /// What the shards do before and after serving, under `-e` and `--handover`.
 #[derive(Clone, Default)]
 pub struct Restart {
-    pub load: Option<Arc<Load>>,
-    pub save: Option<Arc<Save>>,
+    /// They meet there after serving, if the cache is to be saved.
+    pub all_stopped: Option<Arc<Barrier>>,
     pub takeover: Option<Takeover>,
 }
 
@@ -47,19 +46,16 @@ impl ShardThread {
                 Err(cause) => return drop(report.send(Err(cause))),
             };
             _ = report.send(Ok((waker, is_pinned)));
-            let Ok((assignment, Restart { load, save, takeover })) = started.recv() else { return };
+            let Ok((assignment, Restart { all_stopped, takeover })) = started.recv() else { return };
             let serve = || {
                 let mut shard = Shard::new(number, &shared, clock.now());
-                if let Some(load) = load {
-                    shard.with_store(|store| load.fill_shard(number, store, clock));
-                    load.finish(|| ());
-                }
                 if let Some(takeover) = takeover {
                     shard.take_over(takeover);
                 }
                 let shard = Worker::new(number, shard, driver, clock, assignment).serve();
-                if let Some((save, shard)) = save.zip(shard) {
-                    save.write_shard(number, shard, clock);
+                if let Some((all_stopped, mut shard)) = all_stopped.zip(shard) {
+                    all_stopped.wait();
+                    shard.finish_removals();
                 }
             };
             match executor {

@@ -108,7 +108,7 @@ pub fn administer(
             Answer::line("BUSY it is looking for its own source")
         }
         Admin::GreetFollower => {
-            return Reply::Whole(shared.followers.greet(&shared.warming, cx.now.seconds).into());
+            return Reply::Whole(shared.followers.greet(cx.now.seconds).into());
         }
         Admin::OpenFeed(opening) => match broadcasts.open_feed(id, opening, shared, cx) {
             Ok(reply) => {

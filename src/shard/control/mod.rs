@@ -3,7 +3,6 @@
 mod admin;
 mod broadcasts;
 mod dumps;
-mod imports;
 mod purges;
 mod report;
 mod surveys;

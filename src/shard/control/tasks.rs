@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::dumps::Dump;
-use super::imports::Imports;
 use super::purges::Purges;
 use super::report::report;
 use super::surveys::Surveys;
@@ -22,7 +21,7 @@ use crate::shard::route::{OwnPartition, SLICES_PER_TURN};
 use crate::shard::shared::Shared;
 use crate::store::Store;
 use crate::transfer::feed::Feeds;
-use crate::transfer::intake::Delivery;
+use crate::transfer::intake::{Delivery, Intake};
 
 pub struct Tasks {
     shard: usize,
@@ -32,7 +31,9 @@ pub struct Tasks {
     purges: Purges,
     surveys: Surveys,
     feeds: Feeds<Requester>,
-    imports: Imports,
+    intake: Intake,
+    /// Those who have sent `warm_stop`. `None` once the fill has ended.
+    stopping: Option<Vec<Requester>>,
 }
 
 impl Tasks {
@@ -44,7 +45,8 @@ impl Tasks {
             purges: Purges::default(),
             surveys: Surveys::default(),
             feeds: Feeds::default(),
-            imports: Imports::default(),
+            intake: Intake::default(),
+            stopping: Some(Vec::new()),
         }
     }
 
@@ -54,22 +56,26 @@ impl Tasks {
             && !self.can_purge()
             && self.surveys.is_empty()
             && self.feeds.is_idle()
-            && self.imports.is_idle()
+            && self.intake.is_idle()
     }
 
     #[inline]
     fn can_purge(&self) -> bool {
-        !self.purges.is_empty() && !self.imports.holds_purges()
+        !self.purges.is_empty() && !self.intake.holds_purges()
     }
 
     pub fn add(&mut self, requester: Requester, task: Task, shared: &Shared) {
         match task {
             Task::DeletePrefix(prefix) => {
-                self.imports.note_deleted(&prefix, shared);
+                self.intake.note_deleted(
+                    &prefix,
+                    &shared.warming,
+                    shared.pool.budget.limit() / shared.shards(),
+                );
                 self.purges.add(prefix, requester);
             }
             Task::Feed(request) => self.feeds.add(requester, request),
-            Task::AwaitEndOfFill => self.imports.await_end_of_fill(requester),
+            Task::AwaitEndOfFill if let Some(stopping) = &mut self.stopping => stopping.push(requester),
             Task::Report(Group::Prefixes { depth }) => {
                 self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
             }
@@ -78,7 +84,10 @@ impl Tasks {
     }
 
     pub fn accept(&mut self, delivery: Delivery) {
-        self.imports.accept(delivery);
+        let stopping = self.stopping.take_if(|_| matches!(delivery, Delivery::EndOfFill));
+        self.waiting
+            .extend(stopping.into_iter().flatten().map(|requester| (requester, Task::AwaitEndOfFill)));
+        self.intake.accept(delivery);
     }
 
     /// Runs the tasks that have come, and some slices of those that take long.
@@ -99,13 +108,9 @@ impl Tasks {
             if self.is_empty() {
                 break;
             }
-            if !self.imports.is_idle() {
-                let run = |store: &mut Store, cx: &mut Context| {
-                    self.imports.run_slice(store, &mut cx.counters, shared)
-                };
-                for requester in partition.visit(cx, run)? {
-                    deliver(requester, TaskResult::Done, shared, cx);
-                }
+            if !self.intake.is_idle() {
+                partition
+                    .visit(cx, |store, cx| self.intake.run_slice(store, &mut cx.counters, &shared.warming))?;
             }
             if !self.feeds.is_idle()
                 && let Some((requester, slice)) = partition.visit(cx, |store, _| self.feeds.step(store))?
@@ -163,9 +168,8 @@ impl Tasks {
             Task::OpenFeed(subscription) => {
                 partition.visit(cx, |store, _| self.feeds.open(&subscription, store))?
             }
-            Task::DeletePrefix(_) | Task::Feed(_) | Task::AwaitEndOfFill => {
-                unreachable!("`add` keeps these apart")
-            }
+            Task::AwaitEndOfFill => {}
+            Task::DeletePrefix(_) | Task::Feed(_) => unreachable!("`add` keeps these apart"),
         }
         Some(TaskResult::Done)
     }

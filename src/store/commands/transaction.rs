@@ -12,6 +12,7 @@ use crate::store::housekeeping::{Housekeeper, can_spill};
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
+use crate::store::memory::budget::Budget;
 use crate::store::mrc::SampledAccess;
 use crate::store::policy::Use;
 use crate::store::sampler::Sampler;
@@ -158,7 +159,11 @@ impl<'a> Transaction<'a> {
                 return true;
             }
         }
-        if !self.housekeeper.evicts() && !self.items.has_place_for(&draft, body.is_some()) {
+        // Items from an earlier server may overdraw, and leave segments open that each restart would fill anew.
+        let is_over = |budget: &Budget| budget.is_overdrawn() && !budget.can_any_free_memory();
+        if !self.housekeeper.evicts()
+            && (!self.items.has_place_for(&draft, body.is_some()) || is_over(&self.items.pool().budget))
+        {
             return false;
         }
         let now_micros = self.now.micros;

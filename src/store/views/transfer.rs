@@ -181,14 +181,6 @@ impl TransferView<'_> {
         usable / (item_bytes + ITEM_OVERHEAD_BYTES)
     }
 
-    /// Makes room for the whole pages of a value that is to be imported, and returns them unfilled.
-    pub fn allocate(&mut self, counters: &mut Counters, value_len: usize) -> Option<Body> {
-        let mut tx = self.0.begin(counters);
-        tx.make_room(value_len);
-        let mut body = Body::new(tx.items.pool(), value_len);
-        body.grow(value_len / PAGE_BYTES).then_some(body)
-    }
-
     /// Stores an exported item, whose value is `body` and then `item.inline`. False if it found no room,
     /// which it does not need if it `overdraws`.
     pub fn import(

@@ -176,9 +176,9 @@ impl Followers {
     }
 
     /// The reply to `replicate start` for version 2.
-    pub fn greet(&self, warming: &Warming, second: u32) -> String {
+    pub fn greet(&self, second: u32) -> String {
         let FeedState { id, origin, .. } = *self.lock();
-        Greeting { id, second, origin, is_follower: warming.fill_state().is_active() }.encode()
+        Greeting { id, second, origin }.encode()
     }
 
     /// `source` is the id of this server's own. An `Err` is the reply that refuses.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::service::Service;
+use super::service::{Mark, Service};
 use crate::base::following::MARK;
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
 use crate::store::Portable;
@@ -22,20 +22,23 @@ use crate::transfer::warming::{FillState, Warming};
 /// The rate limit allows the bytes of this long at once.
 const BURST_MICROS: f64 = 100_000.0;
 const LOG_INTERVAL_MICROS: u64 = 5 * SECOND_MICROS;
-/// How long the mark outlasts a follower whose fill has not ended, since its writes may have been strays.
+/// How long a brief mark outlasts its follower.
 const MARK_SECONDS: u32 = 600;
 /// How long to wait when the flash tier is behind.
 const FLASH_PAUSE_MICROS: u64 = 500;
 
+pub const CANNOT_SAY: &str = "the source cannot say what it has changed";
 const LOST_TRACK: &str = "clients have written more keys here than it can keep apart from the copies";
 
 pub struct Copier {
-    pub sink: Sink,
+    pub sink: Sink<'static>,
     pub warming: Arc<Warming>,
     pub followers: Arc<Followers>,
     pub service: Service,
     /// The cache may hold items that the source has changed.
     pub has_copies: bool,
+    /// Clients have written on a predecessor, and the keys are not known here.
+    pub has_unknown_writes: bool,
     bytes_per_micro: Option<f64>,
     /// When the bytes copied so far are paid for.
     paid_at: f64,
@@ -52,7 +55,7 @@ pub fn ending(reason: &str) -> io::Error {
 
 impl Copier {
     pub fn new(
-        sink: Sink,
+        sink: Sink<'static>,
         warming: Arc<Warming>,
         followers: Arc<Followers>,
         bytes_per_second: Option<u64>,
@@ -63,6 +66,7 @@ impl Copier {
             followers,
             service: Service::default(),
             has_copies: false,
+            has_unknown_writes: false,
             bytes_per_micro: bytes_per_second.map(|rate| rate as f64 / 1e6),
             paid_at: 0.0,
             started_at: 0,
@@ -130,11 +134,15 @@ impl Copier {
         self.check()?;
         if self.has_copies && self.service.has_taken_over() {
             return Err(ending("clients have moved here, and the source cannot say what it has changed"));
-        } else if self.service.has_unknown_writes && self.service.is_written() {
-            self.drop_copies("the source cannot say what it has changed");
+        } else if self.has_unknown_writes && self.service.is_written() {
+            self.drop_copies(CANNOT_SAY);
             return Err(ending("a new copy would undo what clients have written on the predecessor"));
         }
         Ok(())
+    }
+
+    pub fn start_over(&mut self, why: &str) -> io::Result<()> {
+        self.may_start_over().map(|()| self.drop_copies(why))
     }
 
     /// What clients have written here goes too, since the source may have changed those keys as well.
@@ -272,33 +280,37 @@ impl Copier {
 
     /// Leaves the mark on the source, or takes it back. No reply may be awaited.
     pub async fn update_mark(&mut self, link: &mut Link, is_ending: bool) -> io::Result<()> {
-        let (now, is_for_good) =
-            (self.micros(), is_ending && !self.service.is_mutual && !self.sink.was_flushed());
-        let due = if is_for_good { Some(true) } else { self.service.due_mark(now) };
-        if let Some(wants_mark) = due.filter(|_| !self.warming.is_handed_over.load(Relaxed)) {
-            let ttl = if is_for_good { 0 } else { MARK_SECONDS };
-            let request = if wants_mark {
-                format!("set {MARK} 0 {ttl} 1\r\n1\r\n")
-            } else {
-                format!("delete {MARK}\r\n")
+        let (now, is_flushed) = (self.micros(), self.sink.was_flushed());
+        // A fill may also end over strays, beside a source that is in use.
+        let is_left =
+            self.stop_at.is_some() || self.service.has_taken_over() || !self.service.is_source_in_use(now);
+        let due = self.service.due_mark(is_ending && is_left && !is_flushed, now);
+        if let Some(mark) = due.filter(|_| !self.warming.is_handed_over.load(Relaxed)) {
+            let request = match mark {
+                Mark::Absent => format!("delete {MARK}\r\n"),
+                Mark::Brief => format!("set {MARK} 0 {MARK_SECONDS} 1\r\n1\r\n"),
+                Mark::Lasting => format!("set {MARK} 0 0 1\r\n1\r\n"),
             };
             let line = link.ask(request).await?;
             if is_error(line) {
                 log::warn!("peer fill: cannot change the key {MARK} on the source: {}", unexpected(line));
             }
-            self.service.marked_at = wants_mark.then_some(now);
+            self.service.marked = (mark, now);
         }
         Ok(())
     }
 
     /// Copies items with one pipeline of `mg`, whose requests must fit in the sockets' buffers.
     ///
-    /// Returns the length of each value that has come.
-    pub async fn fetch(&mut self, link: &mut Link, keys: &[(&[u8], Rule)]) -> io::Result<Vec<Option<u32>>> {
+    /// Returns each item that has come, without its value.
+    pub async fn fetch(
+        &mut self,
+        link: &mut Link,
+        keys: &[(&[u8], Rule)],
+    ) -> io::Result<Vec<Option<Item<'static>>>> {
         let are_spelt: Vec<_> =
             keys.iter().map(|(key, _)| put_command(&mut link.output, "mg", key, "v f t c u")).collect();
-        let (second, mut lengths, mut returns, mut wins) =
-            (self.sink.now().seconds, Vec::new(), Vec::new(), 0);
+        let (second, mut items, mut returns, mut wins) = (self.sink.now().seconds, Vec::new(), Vec::new(), 0);
         link.flush()?;
         for (&(key, rule), is_spelt) in keys.iter().zip(are_spelt) {
             let item = match if is_spelt { link.line().await? } else { b"EN" } {
@@ -306,7 +318,7 @@ impl Copier {
                 line if line == b"EN" || is_error(line) => None,
                 line => Some(parse_value_line(line, second).ok_or_else(|| unexpected(line))?),
             };
-            lengths.push(item.map(|item| item.value_len));
+            items.push(item);
             if let Some(item) = item {
                 // Without its return, the source's clients would wait for this server to refill a stale item.
                 wins += usize::from(
@@ -324,7 +336,7 @@ impl Copier {
         for _ in 0..wins {
             link.line().await?;
         }
-        Ok(lengths)
+        Ok(items)
     }
 }
 

@@ -4,12 +4,11 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::copier::{Copier, ending};
+use super::copier::{CANNOT_SAY, Copier, ending};
 use crate::base::operation::{KEY_BYTES_MAX, Now};
-use crate::base::prefix_set::PrefixSet;
 use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
 use crate::transfer::formats::frame::{self, malformed};
-use crate::transfer::formats::handover::Following;
+use crate::transfer::formats::handover::{FeedPlace, Following};
 use crate::transfer::formats::item;
 use crate::transfer::intake::{Prune, Rule};
 use crate::transfer::link::{Link, number, unexpected, words};
@@ -57,36 +56,21 @@ struct PendingPoll {
 }
 
 impl Feed {
-    pub fn inherited(source: u64, ticket: u64, replies: u64) -> Self {
+    pub fn inherited(FeedPlace { source, ticket, replies, .. }: FeedPlace) -> Self {
         Self { source, ticket: Some(ticket), replies, is_inherited: true, ..Self::default() }
     }
 
-    /// Goes on with the copies at hand if the source can list all that it has changed since. A source of
-    /// version 1 has no `greeting`, and has opened its feed already.
-    pub async fn open(
-        &mut self,
-        link: &mut Link,
-        greeting: Option<Greeting>,
-        copier: &mut Copier,
-    ) -> io::Result<()> {
-        let (own, second) = (copier.followers.id(), copier.sink.now().seconds);
-        self.lead_seconds = greeting.map(|greeting| i64::from(second) - i64::from(greeting.second));
-        let Some(Greeting { id, origin, .. }) = greeting else {
-            copier.may_start_over()?;
-            copier.drop_copies("the source cannot say what it has changed");
-            self.begin(0, None, copier);
-            return Ok(());
-        };
+    /// Goes on with the copies at hand if the source can list all that it has changed since.
+    pub async fn open(&mut self, link: &mut Link, greeting: Greeting, copier: &mut Copier) -> io::Result<()> {
+        let (Greeting { id, second, origin }, own) = (greeting, copier.followers.id());
+        self.lead_seconds = Some(i64::from(copier.sink.now().seconds) - i64::from(second));
         if let Some(ticket) = self.ticket.filter(|_| id == self.source)
             && let Some((_, sent)) =
                 subscribe(link, format!("resume {own} {ticket} {}", self.replies)).await?
         {
             self.is_repeated = sent > self.replies;
-            copier.warming.set_fill_state(if self.is_copying {
-                FillState::Copying
-            } else {
-                FillState::Following
-            });
+            let state = if self.is_copying { FillState::Copying } else { FillState::Following };
+            copier.warming.set_fill_state(state);
             return Ok(());
         }
         // A new process at the address has started with no items, or with these.
@@ -103,7 +87,7 @@ impl Feed {
                 copier.may_start_over()?;
                 let opened =
                     subscribe(link, format!("open {own}")).await?.ok_or_else(|| malformed("answer"))?;
-                copier.drop_copies("the source cannot say what it has changed");
+                copier.drop_copies(CANNOT_SAY);
                 opened
             }
         };
@@ -111,8 +95,15 @@ impl Feed {
         Ok(())
     }
 
-    fn begin(&mut self, source: u64, ticket: Option<u64>, copier: &mut Copier) {
-        *self = Self { source, ticket, is_copying: true, lead_seconds: self.lead_seconds, ..Self::default() };
+    /// A source of version 1 has no id and gives no ticket. Its greeting has opened the feed.
+    pub fn begin(&mut self, source: u64, ticket: Option<u64>, copier: &mut Copier) {
+        *self = Self {
+            source,
+            ticket,
+            is_copying: true,
+            lead_seconds: ticket.and(self.lead_seconds),
+            ..Self::default()
+        };
         copier.set_following(Following::Nobody);
         copier.warming.is_takeover_broken.store(false, Relaxed);
         copier.begin_copy();
@@ -150,13 +141,14 @@ impl Feed {
                 received => received?,
             }
             // The source then makes the next slice meanwhile. Its reply would come before any other.
-            if copier.service.due_mark(request.asked.micros).is_none()
+            if copier.service.due_mark(false, request.asked.micros).is_none()
                 && request.scan_bytes == SCAN_BYTES_MAX
                 && self.is_copying
                 && copier.check().is_ok()
                 && copier.allowance() >= 2 * SCAN_BYTES_MAX
                 && self.missed.is_empty()
-                && !has_keys_to_fetch(&self.frames)
+                && frame::all(&self.frames)
+                    .all(|(kind, _)| kind != feed::COPY_BY_KEY && kind != feed::CHANGE_BY_KEY)
             {
                 ahead = Some(self.ask(link, copier)?);
             }
@@ -200,8 +192,7 @@ impl Feed {
         if let Some(reason) = line.strip_prefix(b"RESET ") {
             let error = self.give_up_place(&reason.escape_ascii().to_string(), copier);
             if line == feed::FLUSHED.as_bytes() {
-                copier.may_start_over()?;
-                copier.drop_copies("the source has been flushed");
+                copier.start_over("the source has been flushed")?;
             }
             return Err(error);
         }
@@ -225,7 +216,7 @@ impl Feed {
             deleted.push(frame::take(&mut frames)?.1.into());
         }
         if !deleted.is_empty() {
-            copier.sink.sweep(Prune::Prefixes(deleted.iter().cloned().collect::<PrefixSet>())).await;
+            copier.sink.sweep(Prune::Prefixes(deleted.iter().cloned().collect())).await;
             deleted.iter().for_each(|prefix| copier.followers.note_deleted(prefix, self.source));
             copier.note_changes(deleted.len());
         }
@@ -254,7 +245,7 @@ impl Feed {
         for keys in wanted.chunks(FETCH_KEYS_MAX) {
             found.extend(copier.fetch(link, keys).await?);
         }
-        let missed = wanted[..new].iter().zip(found).filter(|(_, len)| len.is_none());
+        let missed = wanted[..new].iter().zip(found).filter(|(_, item)| item.is_none());
         self.missed = missed.map(|(&(key, rule), _)| (key.into(), rule)).collect();
         Ok(status)
     }
@@ -264,13 +255,12 @@ impl Feed {
         self.replies += 1;
         if let Some(ticket) = self.ticket.filter(|_| !self.is_copying && self.missed.is_empty()) {
             let (source, replies) = (self.source, self.replies);
-            copier.set_following(Following::At {
+            copier.set_following(Following::At(FeedPlace {
                 source,
                 ticket,
                 replies,
-                visible_micros: 0,
-                is_written: false,
-            });
+                ..FeedPlace::default()
+            }));
         }
         if std::mem::take(&mut self.is_repeated) {
             return false;
@@ -291,9 +281,4 @@ async fn subscribe(link: &mut Link, arguments: String) -> io::Result<Option<(u64
         [b"OK", ticket, sent] => number(ticket).zip(number(sent)).map(Some).ok_or_else(|| unexpected(line)),
         _ => Err(unexpected(line)),
     }
-}
-
-fn has_keys_to_fetch(mut frames: &[u8]) -> bool {
-    std::iter::from_fn(|| frame::take(&mut frames).ok())
-        .any(|(kind, _)| matches!(kind, feed::COPY_BY_KEY | feed::CHANGE_BY_KEY))
 }

@@ -4,13 +4,14 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::copier::{Copier, ending};
+use super::copier::{CANNOT_SAY, Copier, ending};
 use super::feed::Feed;
-use super::listing::{SourceListing, SourceProcess};
+use super::listing::SourceListing;
+use super::process::SourceProcess;
 use crate::base::following::MARK;
 use crate::config::WarmFrom;
 use crate::transfer::feed::Followers;
-use crate::transfer::formats::feed::{Greeting, VERSION};
+use crate::transfer::formats::feed::{Greeting, Origin, VERSION};
 use crate::transfer::formats::handover::Following;
 use crate::transfer::intake::Delivery;
 use crate::transfer::link::{Link, SECOND_MICROS, unexpected};
@@ -24,15 +25,8 @@ const STOP_SILENCE_MICROS: u64 = 2 * SECOND_MICROS;
 const STOP_BUSY_MICROS: u64 = 30 * SECOND_MICROS;
 /// Short, because a source that has restarted lists only so many changes for a follower that returns.
 const RETRY_MICROS: u64 = 50_000;
-const REFUSED_RETRY_MICROS: u64 = SECOND_MICROS;
-
-/// What the cache holds when the fill begins.
-#[derive(Clone, Copy)]
-pub enum Restored {
-    Nothing,
-    /// The items of a saved cache or a predecessor.
-    Items(Following),
-}
+/// For a source that refuses, or that the clients have left.
+const SLOW_RETRY_MICROS: u64 = SECOND_MICROS;
 
 pub struct Follower {
     name: String,
@@ -43,8 +37,6 @@ pub struct Follower {
     listing: Option<SourceListing>,
     /// A source has been found not to be superseded.
     has_had_source: bool,
-    /// Clients had written on the server that saved the items, so a mark may be that server's.
-    is_written_before: bool,
     /// Nothing has answered at the address since it was found empty.
     is_gone: bool,
     /// The present connection has come as far as following.
@@ -53,65 +45,56 @@ pub struct Follower {
 }
 
 impl Follower {
-    /// Call it before any client is served, and then have every partition track its copies. `None` if a
-    /// predecessor has ended the fill.
+    /// Call it before any client is served, and then have every partition track its copies. `None` if the
+    /// server that left the items has ended the fill.
     pub fn begin(
         settings: &WarmFrom,
         login: Option<Vec<u8>>,
-        restored: Restored,
-        sink: Sink,
+        (origin, following): (Origin, Following),
+        sink: Sink<'static>,
         (warming, followers): (&Arc<Warming>, &Arc<Followers>),
     ) -> Option<Self> {
-        let mut follower = Self {
-            name: settings.to_string(),
-            login,
-            copier: Copier::new(sink, Arc::clone(warming), Arc::clone(followers), settings.bytes_per_second),
-            feed: Feed::default(),
-            listing: None,
-            has_had_source: false,
-            is_written_before: false,
-            is_gone: false,
-            is_open: false,
-            last_complaint: String::new(),
-        };
-        let (now, copier) = (follower.copier.micros(), &mut follower.copier);
-        let lag_micros_max = settings.lag_max.as_micros() as u64;
+        let mut copier =
+            Copier::new(sink, Arc::clone(warming), Arc::clone(followers), settings.bytes_per_second);
+        let (now, lag_micros_max) = (copier.micros(), settings.lag_max.as_micros() as u64);
         warming.lag_micros_max.store(lag_micros_max, Relaxed);
-        if let Restored::Items(following) = restored {
-            copier.set_following(following);
-            copier.has_copies = true;
-        }
-        match restored {
-            Restored::Items(Following::Ended) => {
+        copier.set_following(following);
+        copier.has_copies = origin != Origin::Empty;
+        let place = match following {
+            Following::Ended => {
                 log::warn!(
                     "--warm-from has no effect: clients may have moved to the server that left these items"
                 );
                 return None;
             }
-            Restored::Items(Following::At { source, ticket, replies, visible_micros, is_written }) => {
-                (follower.feed, follower.has_had_source) = (Feed::inherited(source, ticket, replies), true);
-                warming.source.store(source, Relaxed);
-                warming.copies.set_visible_until(now.saturating_add(visible_micros));
-                if is_written {
-                    copier.service.has_unknown_writes = true;
-                    warming.is_written.store(true, Relaxed);
-                    copier.service.note_write(now);
-                }
-                follower.is_gone = visible_micros == u64::MAX;
+            Following::At(place) => {
+                warming.source.store(place.source, Relaxed);
+                warming.copies.set_visible_until(now.saturating_add(place.visible_micros));
+                warming.is_written.store(place.is_written, Relaxed);
+                copier.has_unknown_writes = place.is_written;
+                place.is_written.then(|| copier.service.note_write(now));
+                Some(place)
             }
-            _ => {
-                follower.is_written_before = matches!(restored, Restored::Items(Following::Written));
-                warming.is_written.store(follower.is_written_before, Relaxed);
-                if follower.is_written_before {
-                    copier.service.note_write(now.max(1));
-                }
+            Following::Nobody => {
                 warming.is_incomplete.store(true, Relaxed);
                 warming.is_undecided.store(copier.has_copies, Relaxed);
                 warming.copies.set_visible_until(if copier.has_copies { 0 } else { now + lag_micros_max });
+                None
             }
-        }
+        };
         warming.set_fill_state(FillState::Copying);
-        if follower.is_gone {
+        let mut follower = Self {
+            name: settings.to_string(),
+            login,
+            copier,
+            feed: place.map(Feed::inherited).unwrap_or_default(),
+            listing: None,
+            has_had_source: place.is_some(),
+            is_gone: false,
+            is_open: false,
+            last_complaint: String::new(),
+        };
+        if place.is_some_and(|place| place.visible_micros == u64::MAX) {
             follower.note_gone();
         }
         Some(follower)
@@ -192,16 +175,19 @@ impl Follower {
             if !self.copier.has_copies {
                 self.copier.note_incomplete();
             }
-            if self.is_open && error.kind() == ErrorKind::InvalidData && self.copier.may_start_over().is_ok()
-            {
+            let is_nonsense = self.is_open && error.kind() == ErrorKind::InvalidData;
+            if is_nonsense && self.copier.start_over("the source has sent nonsense").is_ok() {
                 (self.feed, self.listing) = Default::default();
-                self.copier.drop_copies("the source has sent nonsense");
             }
         }
         if is_refusal || !(self.is_gone || self.is_open || error.kind() == ErrorKind::ResourceBusy) {
             self.copier.warming.set_fill_state(FillState::Failed);
         }
-        if is_refusal { REFUSED_RETRY_MICROS } else { RETRY_MICROS }
+        if is_refusal || self.is_gone && self.copier.service.has_taken_over() {
+            SLOW_RETRY_MICROS
+        } else {
+            RETRY_MICROS
+        }
     }
 
     /// The copies are all that is left, so they are served.
@@ -213,8 +199,7 @@ impl Follower {
         warming.set_fill_state(if is_incomplete { FillState::Failed } else { FillState::SourceGone });
         warming.current_micros.store(0, Relaxed);
         warming.copies.set_visible_until(u64::MAX);
-        self.copier.service.note_gone();
-        self.is_gone = true;
+        (self.copier.service.was_gone, self.is_gone) = (true, true);
     }
 
     fn note_present(&mut self) {
@@ -230,13 +215,11 @@ impl Follower {
         link.limit_silence(move || {
             if warming.is_told_to_stop.load(Relaxed) { STOP_SILENCE_MICROS } else { SILENCE_MICROS }
         });
-        self.log_in(&mut link).await?;
-        if !self.has_had_source && link.ask(format!("mg {MARK} f\r\n")).await.and_then(is_hit)? {
-            let reason =
-                format!("clients have left it for another server. To copy it anyway, delete its key {MARK}");
-            // Without items of its own, this server must not pass for a warm one.
-            let kind = if self.is_written_before { ErrorKind::AlreadyExists } else { ErrorKind::Other };
-            return Err(io::Error::new(kind, reason));
+        // It keeps trying, since without items of its own this server must not pass for a warm one.
+        if self.log_in(&mut link).await? && !self.has_had_source {
+            return Err(io::Error::other(format!(
+                "clients have left it for another server. To copy it anyway, delete its key {MARK}"
+            )));
         }
         let outcome = self.follow(&mut link).await;
         if outcome.as_ref().is_err_and(|reason| reason.kind() == ErrorKind::Interrupted)
@@ -247,19 +230,18 @@ impl Follower {
         outcome
     }
 
-    /// A server without logins would store the password as an item, so it is first seen to want one.
-    async fn log_in(&mut self, link: &mut Link) -> io::Result<()> {
-        let Some(token) = &self.login else { return Ok(()) };
-        // memcached closes on a first line that is much shorter.
-        match link.ask(format!("mg {MARK} f\r\n")).await? {
-            b"CLIENT_ERROR unauthenticated" => {}
-            line => return is_hit(line).map(drop),
-        }
-        match link
-            .ask([format!("set login 0 0 {}\r\n", token.len()).as_bytes(), token, b"\r\n"].concat())
-            .await?
-        {
-            b"STORED" => Ok(()),
+    /// Returns whether the source has the mark.
+    async fn log_in(&mut self, link: &mut Link) -> io::Result<bool> {
+        // A server without logins would store the password as an item, so it is first seen to want one.
+        // memcached closes on a first line that is much shorter than this.
+        let request = format!("mg {MARK} f\r\n");
+        let token = match (link.ask(&request).await?, &self.login) {
+            (b"CLIENT_ERROR unauthenticated", Some(token)) => token,
+            (line, _) => return is_hit(line),
+        };
+        let login = [format!("set login 0 0 {}\r\n", token.len()).as_bytes(), token, b"\r\n"].concat();
+        match link.ask(login).await? {
+            b"STORED" => is_hit(link.ask(request).await?),
             line => Err(unexpected(line)),
         }
     }
@@ -277,21 +259,11 @@ impl Follower {
         }
         let is_new = self.copier.warming.source.swap(source, Relaxed) != source;
         self.copier.service.is_mutual &= !is_new || self.copier.service.has_taken_over();
-        if is_new && greeting.is_some_and(|greeting| greeting.is_follower) {
-            self.copier.service.unmarked_until = self.copier.micros() + 2 * SILENCE_MICROS;
-        }
-        if is_memcached {
-            let process = SourceProcess::ask(link).await?;
-            if !self.listing.as_ref().is_some_and(|listing| listing.is_of(process)) {
-                self.copier.may_start_over()?;
-                self.copier.drop_copies("the source cannot say what it has changed");
-                (self.feed, self.listing) =
-                    (Feed::default(), Some(SourceListing::new(process, &self.copier.sink.pool)));
-                self.copier.begin_copy();
-            }
-        } else {
+        if let Some(greeting) = greeting {
             self.feed.open(link, greeting, &mut self.copier).await?;
             self.listing = None;
+        } else {
+            self.open_older(link, is_memcached).await?;
         }
         if !std::mem::replace(&mut self.has_had_source, true) || self.last_complaint == GONE {
             log::info!("peer fill: copying from {}, and following its changes", self.name);
@@ -303,6 +275,32 @@ impl Follower {
             Some(listing) => listing.follow(link, &mut self.copier).await,
             None => self.feed.follow(link, &mut self.copier).await,
         }
+    }
+
+    /// Neither a memcached nor 0.2.0 can say what it has changed since its start. So the copies of one that
+    /// has died stay only if the next is still blank.
+    async fn open_older(&mut self, link: &mut Link, is_memcached: bool) -> io::Result<()> {
+        let (mut asked, mut process) = (self.copier.micros(), SourceProcess::ask(link).await?);
+        if is_memcached && self.listing.as_ref().is_some_and(|listing| listing.is_of(process)) {
+            return Ok(());
+        }
+        let is_orphan = self.has_had_source && self.copier.has_copies && self.copier.service.was_gone;
+        if is_orphan && process.is_follower && self.copier.followers.count() > 0 {
+            // It would drop its copies with ours, or else send each of them back for ever.
+            return Err(io::Error::new(ErrorKind::ResourceBusy, "it follows this server. Send it warm_stop"));
+        }
+        // The feed of 0.2.0 has every change from now on, but no listing shows the delete of an absent key.
+        while is_orphan && process.is_blank && is_memcached {
+            self.copier.serve_from(asked);
+            self.pause(RETRY_MICROS, false).await?;
+            (asked, process) = (self.copier.micros(), SourceProcess::ask(link).await?);
+        }
+        if !(is_orphan && process.is_blank) {
+            self.copier.start_over(CANNOT_SAY)?;
+        }
+        self.listing = is_memcached.then(|| SourceListing::new(process, &self.copier.sink.pool));
+        self.feed.begin(0, None, &mut self.copier);
+        Ok(())
     }
 }
 

@@ -14,9 +14,11 @@ use foldhash::fast::{FixedState, RandomState};
 use percent_encoding::percent_decode;
 
 use super::copier::{Copier, ending};
+use super::process::SourceProcess;
 use crate::base::following::MARK;
 use crate::base::operation::{KEY_BYTES_MAX, NEVER};
 use crate::store::Pool;
+use crate::transfer::formats::item::shift;
 use crate::transfer::intake::{Prune, Rule};
 use crate::transfer::link::{Link, SECOND_MICROS, number, unexpected, words};
 use crate::transfer::warming::FillState;
@@ -65,40 +67,12 @@ struct FetchQueue {
 /// What one listing asks for: the changes, the items that have been read, and the others.
 type Queues = [FetchQueue; 3];
 
-#[derive(Clone, Copy, Default)]
-pub struct SourceProcess {
-    pid: u64,
-    uptime: u64,
-    time: u32,
-    items: u64,
-    has_flash: bool,
-}
-
-impl SourceProcess {
-    pub async fn ask(link: &mut Link) -> io::Result<Self> {
-        const LINES_MAX: usize = 1000;
-        let mut process = Self::default();
-        link.send("stats\r\n")?;
-        for _ in 0..LINES_MAX {
-            let line = link.line().await?;
-            match words(line).collect::<Vec<_>>()[..] {
-                [b"END"] => break,
-                [b"STAT", b"pid", value] => process.pid = number(value).unwrap_or(0),
-                [b"STAT", b"uptime", value] => process.uptime = number(value).unwrap_or(0),
-                [b"STAT", b"time", value] => process.time = number(value).unwrap_or(0),
-                [b"STAT", b"curr_items", value] => process.items = number(value).unwrap_or(0),
-                [b"STAT", name, ..] => process.has_flash |= name.starts_with(b"extstore_"),
-                _ => return Err(unexpected(line)),
-            }
-        }
-        Ok(process)
-    }
-}
-
 /// What has been copied from one memcached. It outlives the connection.
 pub struct SourceListing {
     pool: Arc<Pool>,
     process: SourceProcess,
+    /// How far its clock is ahead of this server's, give or take a second.
+    lead_seconds: i64,
     /// By the hash of the key. Charged to `-m`.
     known: HashMap<u64, Known, RandomState>,
     /// The highest CAS value of the last listing. An item with a higher one has been written since.
@@ -115,6 +89,7 @@ impl SourceListing {
         Self {
             pool: Arc::clone(pool),
             process,
+            lead_seconds: 0,
             known: HashMap::default(),
             last_cas: None,
             is_copying: true,
@@ -132,7 +107,6 @@ impl SourceListing {
     pub async fn follow(&mut self, link: &mut Link, copier: &mut Copier) -> io::Result<()> {
         copier.warming.set_fill_state(if self.is_copying { FillState::Copying } else { FillState::Done });
         loop {
-            self.process = SourceProcess::ask(link).await?;
             let (is_last, started) = (copier.stop_at().is_some(), copier.micros());
             let began_hidden = copier.warming.copies.are_hidden(started);
             copier.warming.source_items.store(self.process.items, Relaxed);
@@ -140,6 +114,9 @@ impl SourceListing {
             self.listings_begun += 1;
             let [changes, read, others] = self.list(link, copier).await?;
             let listing_micros = copier.micros() - started;
+            // After the listing, which leaves out what has expired while it ran.
+            self.process = SourceProcess::ask(link).await?;
+            self.lead_seconds = i64::from(self.process.time) - i64::from(copier.sink.now().seconds);
             self.drop_unlisted(copier).await;
             self.fetch(link, &changes, Rule::Change, u64::MAX, copier).await?;
             copier.store(true).await;
@@ -311,14 +288,19 @@ impl SourceListing {
             hashes
                 .iter()
                 .for_each(|&hash| self.remember(hash, Some(Known { digest: LISTED, expiry: NEVER })));
-            for (len, hash) in copier.fetch(link, &batch).await?.into_iter().zip(hashes) {
+            for (item, hash) in copier.fetch(link, &batch).await?.into_iter().zip(hashes) {
                 let &(_, size, known) = items.split_off_first().expect("it was asked for");
-                self.remember(hash, len.map(|_| known));
-                if len.is_none() {
+                let Some(item) = item else {
+                    self.remember(hash, None);
                     left = left.max(Left::Missing);
+                    continue;
+                };
+                // One that was given a longer life after the listing would not expire by itself.
+                if shift(item.expiry, self.lead_seconds) <= known.expiry.saturating_add(2) {
+                    self.remember(hash, Some(known));
                 }
                 if size.is_none() {
-                    self.flash_value_bytes = self.flash_value_bytes.max(len.map(|len| len as usize));
+                    self.flash_value_bytes = self.flash_value_bytes.max(Some(item.value_len as usize));
                 }
             }
             copier.store(false).await;

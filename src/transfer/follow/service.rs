@@ -4,43 +4,47 @@
 
 use crate::transfer::link::SECOND_MICROS;
 
-/// A source that is still being changed this long after the last write here is the one in use.
+/// A source that is still being changed this long after the last write here is the one in use. So is this
+/// server, once it has been written for this long while the source was not.
 const STRAY_MICROS: u64 = 60 * SECOND_MICROS;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Mark {
+    #[default]
+    Absent,
+    /// The writes here may be strays, so it expires unless it is renewed.
+    Brief,
+    Lasting,
+}
 
 #[derive(Default)]
 pub struct Service {
-    /// When a client last wrote here.
+    /// When a client last wrote here, and when one first did since the source's last change.
     written_at: Option<u64>,
+    written_since: Option<u64>,
     /// When the last change came from the source.
     changed_at: u64,
     /// The source has gone since then.
-    was_gone: bool,
+    pub was_gone: bool,
     /// The source follows this server too, and so has its writes.
     pub is_mutual: bool,
-    /// When it last left or renewed the mark.
-    pub marked_at: Option<u64>,
-    /// Until then the source may yet turn out to follow this server.
-    pub unmarked_until: u64,
-    /// Clients have written on a predecessor, and the keys are not known here.
-    pub has_unknown_writes: bool,
+    /// What it has last left on the source, and when.
+    pub marked: (Mark, u64),
 }
 
 impl Service {
     pub fn note_write(&mut self, now_micros: u64) {
         self.written_at = Some(now_micros);
+        self.written_since.get_or_insert(now_micros);
     }
 
     pub fn note_change(&mut self, now_micros: u64) {
-        (self.changed_at, self.was_gone) = (now_micros, false);
-    }
-
-    pub fn note_gone(&mut self) {
-        self.was_gone = true;
+        (self.changed_at, self.was_gone, self.written_since) = (now_micros, false, None);
     }
 
     /// Whether this server is the one in use, so that nothing may hide or drop its items for the source's sake.
     pub fn has_taken_over(&self) -> bool {
-        (self.was_gone || self.is_mutual) && self.written_at.is_some_and(|at| at > self.changed_at)
+        (self.was_gone || self.is_mutual) && self.written_since.is_some()
     }
 
     /// Whether clients have written here of late.
@@ -53,11 +57,43 @@ impl Service {
         self.changed_at > 0 && now_micros < self.changed_at + STRAY_MICROS
     }
 
-    /// Whether the mark is to be left or renewed, or else taken back. `None` if neither is due.
-    pub fn due_mark(&self, now_micros: u64) -> Option<bool> {
-        match !self.is_mutual && self.is_written() && now_micros >= self.unmarked_until {
-            true => self.marked_at.is_none_or(|at| now_micros > at + STRAY_MICROS).then_some(true),
-            false => self.marked_at.map(|_| false),
+    /// The mark to leave on the source, unless that has it fresh. `is_certain` that the clients have moved.
+    pub fn due_mark(&self, is_certain: bool, now_micros: u64) -> Option<Mark> {
+        let has_moved = self.written_since.is_some_and(|since| self.written_at > Some(since + STRAY_MICROS));
+        let wanted = match self.is_mutual {
+            false if is_certain || has_moved => Mark::Lasting,
+            false if self.is_written() => Mark::Brief,
+            _ => Mark::Absent,
+        };
+        let (mark, at) = self.marked;
+        (wanted != mark || mark != Mark::Absent && now_micros > at + STRAY_MICROS).then_some(wanted)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mark_lasts_only_once_clients_have_stayed_here() {
+        // The seconds of the writes here, that of the source's last change, and the mark that follows.
+        let cases = [
+            (&[][..], 5, Mark::Absent),
+            (&[10], 5, Mark::Brief),
+            (&[10], 30, Mark::Brief),
+            (&[10], 80, Mark::Absent),
+            (&[10, 50, 90], 60, Mark::Brief),
+            (&[10, 50, 90], 5, Mark::Lasting),
+        ];
+        for (writes, change, mark) in cases {
+            let mut service = Service::default();
+            for second in 0..1000 {
+                let now = second * SECOND_MICROS;
+                writes.contains(&second).then(|| service.note_write(now));
+                (second == change).then(|| service.note_change(now));
+                service.marked = service.due_mark(false, now).map_or(service.marked, |mark| (mark, now));
+            }
+            assert_eq!(service.marked.0, mark, "{writes:?}, {change}");
         }
     }
 }

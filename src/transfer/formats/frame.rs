@@ -8,6 +8,7 @@
 //! reader passes over the tags that it does not know, so a later release can add some.
 
 use std::io::{self, ErrorKind};
+use std::iter;
 
 pub const HEAD_BYTES: usize = 5;
 
@@ -25,10 +26,6 @@ pub fn put(bytes: &mut Vec<u8>, kind: u8, payload: &[u8]) {
     bytes.extend_from_slice(payload);
 }
 
-pub fn put_number(bytes: &mut Vec<u8>, tag: u8, number: impl Into<u64>) {
-    put(bytes, tag, &number.into().to_le_bytes());
-}
-
 /// Takes the frame or field at the start of `bytes`.
 #[inline]
 pub fn take<'a>(bytes: &mut &'a [u8]) -> io::Result<(u8, &'a [u8])> {
@@ -43,46 +40,100 @@ pub fn malformed(what: &str) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, format!("it sent a malformed {what}"))
 }
 
-pub struct Fields<'a>(Vec<(u8, &'a [u8])>);
+/// The payload of the first field with `tag`. [`message!`] has checked the list.
+pub fn find(fields: &[u8], tag: u8) -> Option<&[u8]> {
+    all(fields).find(|field| field.0 == tag).map(|field| field.1)
+}
 
-impl<'a> Fields<'a> {
-    pub fn decode(mut payload: &'a [u8]) -> io::Result<Self> {
-        let fields = std::iter::from_fn(|| (!payload.is_empty()).then(|| take(&mut payload)));
-        fields.collect::<io::Result<_>>().map(Self)
+/// The frames or fields in `bytes`, up to one that is cut short.
+pub fn all(mut bytes: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
+    iter::from_fn(move || take(&mut bytes).ok())
+}
+
+/// What a [`message!`] can hold. An absent field is zero, false or empty.
+pub trait Field: Sized {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8);
+    fn get(fields: &[u8], tag: u8) -> Option<Self>;
+}
+
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Field for $type {
+            fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+                put(bytes, tag, &(*self as u64).to_le_bytes());
+            }
+
+            fn get(fields: &[u8], tag: u8) -> Option<Self> {
+                u64::from_le_bytes(find(fields, tag).unwrap_or(&[0; 8]).try_into().ok()?).try_into().ok()
+            }
+        }
+    )*};
+}
+numbers!(u32, u64, usize);
+
+/// 0.2.0 writes some as a number, and others as an empty field that is there or not. It reads this as both.
+impl Field for bool {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        self.then_some(1_u64).put(bytes, tag);
     }
 
-    pub fn all(&self, tag: u8) -> impl Iterator<Item = &'a [u8]> {
-        self.0.iter().filter(move |field| field.0 == tag).map(|field| field.1)
-    }
-
-    pub fn bytes(&self, tag: u8) -> Option<&'a [u8]> {
-        self.all(tag).next()
-    }
-
-    pub fn text(&self, tag: u8) -> Option<String> {
-        self.bytes(tag).map(|bytes| String::from_utf8_lossy(bytes).into_owned())
-    }
-
-    /// An absent number is zero.
-    pub fn number<T: TryFrom<u64>>(&self, tag: u8) -> io::Result<T> {
-        let bytes = self.bytes(tag).map_or(Ok([0; 8]), <[u8; 8]>::try_from).ok();
-        bytes.and_then(|bytes| u64::from_le_bytes(bytes).try_into().ok()).ok_or_else(|| malformed("number"))
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        Some(find(fields, tag).is_some_and(|payload| payload != [0; 8]))
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Field for String {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        put(bytes, tag, self.as_bytes());
+    }
 
-    #[test]
-    fn fields_are_found_among_unknown_ones_and_a_cut_one_is_an_error() {
-        let mut bytes = Vec::new();
-        put(&mut bytes, 200, b"from a later release");
-        let first_len = bytes.len();
-        put_number(&mut bytes, 1, 300_u32);
-        let fields = Fields::decode(&bytes).unwrap();
-        assert_eq!((fields.number::<u32>(1).unwrap(), fields.number::<u32>(2).unwrap()), (300, 0));
-        assert!(fields.number::<u8>(1).is_err() && fields.number::<u64>(200).is_err());
-        assert!((1..bytes.len()).all(|len| Fields::decode(&bytes[..len]).is_err() || len == first_len));
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        Some(String::from_utf8_lossy(find(fields, tag).unwrap_or_default()).into())
     }
 }
+
+impl Field for Vec<String> {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        self.iter().for_each(|text| text.put(bytes, tag));
+    }
+
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        Some(all(fields).filter(|it| it.0 == tag).map(|it| String::from_utf8_lossy(it.1).into()).collect())
+    }
+}
+
+impl<T: Field> Field for Option<T> {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        self.iter().for_each(|value| value.put(bytes, tag));
+    }
+
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        find(fields, tag).map_or(Some(None), |_| T::get(fields, tag).map(Some))
+    }
+}
+
+/// Defines a struct whose payload is a list of fields, each given as `TAG name: Type`.
+macro_rules! message {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $tag:literal $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        pub struct $name {
+            $($(#[$field_doc])* pub $field: $type,)*
+        }
+
+        impl $name {
+            pub fn encode(&self) -> Vec<u8> {
+                let mut bytes = Vec::new();
+                $(frame::Field::put(&self.$field, &mut bytes, $tag);)*
+                bytes
+            }
+
+            pub fn decode(fields: &[u8]) -> std::io::Result<Self> {
+                let len: usize = frame::all(fields).map(|field| frame::HEAD_BYTES + field.1.len()).sum();
+                let get = || Some(Self { $($field: frame::Field::get(fields, $tag)?,)* });
+                get().filter(|_| len == fields.len()).ok_or_else(|| frame::malformed("message"))
+            }
+        }
+    };
+}
+pub(super) use message;

@@ -12,16 +12,14 @@
 //!     END                ->      exits
 //! ```
 
-use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
 
-use super::frame::{Fields, malformed, put, put_number};
+use super::frame::{self, Field, message};
 use crate::config::Protocol;
 
 /// The highest version that this release speaks. It speaks every lower one too.
 pub const VERSION: u32 = 1;
-const MAGIC: &[u8] = b"shardcached handover";
+pub const MAGIC: &str = "shardcached handover";
 
 pub const HELLO: u8 = 1;
 pub const OFFER: u8 = 2;
@@ -50,100 +48,46 @@ pub const END: u8 = 14;
 pub const ALL_CONNECTIONS: u8 = 15;
 /// A piece of a large value that unsent replies share: a multiple of 4,096 bytes.
 pub const VALUE: u8 = 16;
-/// As `UNSENT`, with fields: the number of such a value and the offset from which it is unsent. The next
-/// unused number stands for the pieces that have just come.
 pub const UNSENT_VALUE: u8 = 17;
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Hello {
-    pub version: u32,
-    pub release: String,
-}
+message!(Hello {
+    1 magic: String,
+    2 version: u32,
+    3 release: String,
+});
 
-impl Hello {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        put(&mut bytes, 1, MAGIC);
-        put_number(&mut bytes, 2, self.version);
-        put(&mut bytes, 3, self.release.as_bytes());
-        bytes
-    }
-
-    pub fn decode(payload: &[u8]) -> io::Result<Self> {
-        let fields = Fields::decode(payload)?;
-        if fields.bytes(1) != Some(MAGIC) {
-            return Err(malformed("greeting"));
-        }
-        Ok(Self { version: fields.number(2)?, release: fields.text(3).unwrap_or_default() })
-    }
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub struct Offer {
+message!(Offer {
     /// The version that both speak from here on.
-    pub version: u32,
-    pub release: String,
-    pub pid: u32,
+    1 version: u32,
+    2 release: String,
     /// The clock in which all expiries are given.
-    pub clock: Duration,
+    3 clock_micros: u64,
     /// What each descriptor that comes with it is for, such as `tcp:127.0.0.1:11211`.
-    pub descriptors: Vec<String>,
-}
+    4 descriptors: Vec<String>,
+    5 pid: u32,
+});
 
-impl Offer {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        put_number(&mut bytes, 1, self.version);
-        put(&mut bytes, 2, self.release.as_bytes());
-        put_number(&mut bytes, 3, self.clock.as_micros() as u64);
-        self.descriptors.iter().for_each(|name| put(&mut bytes, 4, name.as_bytes()));
-        put_number(&mut bytes, 5, self.pid);
-        bytes
+message!(Take {
+    1 pid: u32,
+});
+
+message!(
+    /// The cache, as it stands once its server has run the last request.
+    #[derive(Copy)]
+    Frozen {
+        1 items: u64,
+        2 last_cas: u64,
+        /// When a delayed `flush_all` is due, or `NEVER`.
+        3 flush_at: u32,
+        4 limit_bytes: usize,
+        5 held_bytes: usize,
+        /// What the flash files have been sealed with, if there are any. Stubs are good only beside those.
+        6 flash_seal: Option<u64>,
+        /// What `-m` said, or zero. `cache_memlimit` may have made the limit another.
+        7 flag_bytes: usize,
+        8 following: Following,
     }
-
-    pub fn decode(payload: &[u8]) -> io::Result<Self> {
-        let fields = Fields::decode(payload)?;
-        Ok(Self {
-            version: fields.number(1)?,
-            release: fields.text(2).unwrap_or_default(),
-            pid: fields.number(5)?,
-            clock: Duration::from_micros(fields.number(3)?),
-            descriptors: fields.all(4).map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
-        })
-    }
-}
-
-pub struct Take {
-    pub pid: u32,
-}
-
-impl Take {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        put_number(&mut bytes, 1, self.pid);
-        bytes
-    }
-
-    pub fn decode(payload: &[u8]) -> io::Result<Self> {
-        Ok(Self { pid: Fields::decode(payload)?.number(1)? })
-    }
-}
-
-/// The cache, as it stands once the predecessor has run its last request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Frozen {
-    pub items: u64,
-    pub last_cas: u64,
-    /// When a delayed `flush_all` is due, or `NEVER`.
-    pub flush_at: u32,
-    pub limit_bytes: usize,
-    pub held_bytes: usize,
-    /// What the flash files have been sealed with, if there are any.
-    pub flash_seal: Option<u64>,
-    /// What `-m` said, or zero. `cache_memlimit` may have made the limit another.
-    pub flag_bytes: usize,
-    pub following: Following,
-}
+);
 
 /// How far a server has followed its source.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -151,65 +95,85 @@ pub enum Following {
     /// It has no complete copy of any.
     #[default]
     Nobody,
-    /// The same, and clients have written on it of late.
-    Written,
-    /// Clients have moved to it, so it has items that the source lacks.
+    /// Clients may have moved to it, so it has items that the source lacks. 0.2.0 does not say, and so means this.
     Ended,
-    At {
-        source: u64,
-        ticket: u64,
-        replies: u64,
-        /// For how much longer its copies may be served: `MAX` if the source has gone.
-        visible_micros: u64,
-        /// Clients have written on it of late.
-        is_written: bool,
-    },
+    At(FeedPlace),
 }
 
-impl Frozen {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        put_number(&mut bytes, 1, self.items);
-        put_number(&mut bytes, 2, self.last_cas);
-        put_number(&mut bytes, 3, self.flush_at);
-        put_number(&mut bytes, 4, self.limit_bytes as u64);
-        put_number(&mut bytes, 5, self.held_bytes as u64);
-        self.flash_seal.inspect(|&seal| put_number(&mut bytes, 6, seal));
-        put_number(&mut bytes, 7, self.flag_bytes as u64);
-        match self.following {
-            Following::Nobody => {}
-            Following::Written | Following::Ended => put(&mut bytes, 8, &[]),
-            Following::At { source, ticket, replies, visible_micros, is_written } => {
-                let numbers = [source, ticket, replies, visible_micros, is_written.into()];
-                (9..).zip(numbers).for_each(|(tag, number)| put_number(&mut bytes, tag, number));
-            }
+message!(
+    #[derive(Copy, Default)]
+    FeedPlace {
+        1 source: u64,
+        2 ticket: u64,
+        3 replies: u64,
+        /// For how much longer its copies may be served: `MAX` if the source has gone.
+        4 visible_micros: u64,
+        /// Clients have written on the follower of late.
+        5 is_written: bool,
+    }
+);
+
+impl Field for Following {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        match self {
+            Self::Ended => {}
+            Self::Nobody => frame::put(bytes, tag, &[]),
+            Self::At(place) => frame::put(bytes, tag, &place.encode()),
         }
-        bytes
     }
 
-    pub fn decode(payload: &[u8]) -> io::Result<Self> {
-        let fields = Fields::decode(payload)?;
-        Ok(Self {
-            items: fields.number(1)?,
-            last_cas: fields.number(2)?,
-            flush_at: fields.number(3)?,
-            limit_bytes: fields.number(4)?,
-            held_bytes: fields.number(5)?,
-            flash_seal: fields.bytes(6).map(|_| fields.number(6)).transpose()?,
-            flag_bytes: fields.number(7)?,
-            // 0.2.0 does not say whether clients have moved to it, and its own successor would not copy again.
-            following: match (fields.bytes(8).is_some() || fields.bytes(7).is_none(), fields.number(9)?) {
-                (true, _) => Following::Ended,
-                (false, 0) => Following::Nobody,
-                (false, source) => Following::At {
-                    source,
-                    ticket: fields.number(10)?,
-                    replies: fields.number(11)?,
-                    visible_micros: fields.number(12)?,
-                    is_written: fields.number::<u64>(13)? != 0,
-                },
-            },
-        })
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        match frame::find(fields, tag) {
+            None => Some(Self::Ended),
+            Some([]) => Some(Self::Nobody),
+            Some(place) => FeedPlace::decode(place).ok().map(Self::At),
+        }
+    }
+}
+
+message!(
+    /// As `UNSENT`, for a large value.
+    UnsentValue {
+        /// The next unused one stands for the `VALUE` pieces that have just come.
+        1 number: usize,
+        2 offset: usize,
+    }
+);
+
+message!(
+    /// A connection, apart from its socket, its input and its unsent replies.
+    ConnectionState {
+        /// Its place among the offer's descriptors.
+        1 listener: usize,
+        2 peer: Option<SocketAddr>,
+        3 protocol: Protocol,
+        /// As the log shows it, if it has logged in.
+        4 user: Option<String>,
+        5 skip: Skip,
+        /// It closes once its replies are sent.
+        7 has_quit: bool,
+    }
+);
+
+impl Field for SocketAddr {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        self.to_string().put(bytes, tag);
+    }
+
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        String::get(fields, tag)?.parse().ok()
+    }
+}
+
+const PROTOCOLS: [Protocol; 3] = [Protocol::Auto, Protocol::Text, Protocol::Binary];
+
+impl Field for Protocol {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        PROTOCOLS.iter().position(|protocol| protocol == self).put(bytes, tag);
+    }
+
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        PROTOCOLS.get(usize::get(fields, tag)?).copied()
     }
 }
 
@@ -218,54 +182,20 @@ impl Frozen {
 pub enum Skip {
     /// The value of a refused write, or nothing.
     Bytes(usize),
-    /// A refused line.
+    /// A refused line. It takes the next tag.
     Line,
 }
 
-/// A connection, apart from its socket, its input and its unsent replies.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ConnectionState {
-    /// Its place among the offer's descriptors.
-    pub listener: usize,
-    pub peer: Option<SocketAddr>,
-    pub protocol: Protocol,
-    /// As the log shows it, if it has logged in.
-    pub user: Option<String>,
-    pub skip: Skip,
-    /// It closes once its replies are sent.
-    pub has_quit: bool,
-}
-
-const PROTOCOLS: [Protocol; 3] = [Protocol::Auto, Protocol::Text, Protocol::Binary];
-
-impl ConnectionState {
-    pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        put_number(&mut bytes, 1, self.listener as u64);
-        self.peer.inspect(|peer| put(&mut bytes, 2, peer.to_string().as_bytes()));
-        let protocol = PROTOCOLS.iter().position(|&protocol| protocol == self.protocol);
-        put_number(&mut bytes, 3, protocol.expect("all are listed") as u64);
-        self.user.as_ref().inspect(|user| put(&mut bytes, 4, user.as_bytes()));
-        match self.skip {
-            Skip::Bytes(count) => put_number(&mut bytes, 5, count as u64),
-            Skip::Line => put(&mut bytes, 6, &[]),
+impl Field for Skip {
+    fn put(&self, bytes: &mut Vec<u8>, tag: u8) {
+        match self {
+            Self::Bytes(count) => count.put(bytes, tag),
+            Self::Line => true.put(bytes, tag + 1),
         }
-        if self.has_quit {
-            put(&mut bytes, 7, &[]);
-        }
-        bytes
     }
 
-    pub fn decode(payload: &[u8]) -> io::Result<Self> {
-        let fields = Fields::decode(payload)?;
-        Ok(Self {
-            listener: fields.number(1)?,
-            peer: fields.text(2).and_then(|peer| peer.parse().ok()),
-            protocol: *PROTOCOLS.get(fields.number::<usize>(3)?).ok_or_else(|| malformed("connection"))?,
-            user: fields.text(4),
-            skip: if fields.bytes(6).is_some() { Skip::Line } else { Skip::Bytes(fields.number(5)?) },
-            has_quit: fields.bytes(7).is_some(),
-        })
+    fn get(fields: &[u8], tag: u8) -> Option<Self> {
+        if bool::get(fields, tag + 1)? { Some(Self::Line) } else { usize::get(fields, tag).map(Self::Bytes) }
     }
 }
 
@@ -287,11 +217,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_a_frozen_cache_lacks_is_read_back_as_absent() {
-        let at = Following::At { source: 2, ticket: 3, replies: 4, visible_micros: 5, is_written: true };
-        for (flash_seal, following) in [(None, Following::Nobody), (Some(0), Following::Ended), (Some(7), at)]
-        {
-            let frozen = Frozen { flash_seal, following, ..Frozen::default() };
+    fn absent_and_unknown_fields_are_no_error_and_cut_or_large_ones_are() {
+        let mut bytes = Vec::new();
+        frame::put(&mut bytes, 200, b"from a later release");
+        let empty = Frozen::decode(&bytes).unwrap();
+        assert_eq!((empty.items, empty.flash_seal, empty.following), (0, None, Following::Ended));
+        assert!((1..bytes.len()).all(|len| Frozen::decode(&bytes[..len]).is_err()));
+        u64::MAX.put(&mut bytes, 3);
+        assert!(Frozen::decode(&bytes).is_err());
+
+        let at = Following::At(FeedPlace { source: 2, is_written: true, ..FeedPlace::default() });
+        for (flash_seal, following) in [(None, Following::Nobody), (Some(0), at)] {
+            let frozen = Frozen { flash_seal, following, ..empty };
             assert_eq!(Frozen::decode(&frozen.encode()).unwrap(), frozen);
         }
     }

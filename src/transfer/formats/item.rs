@@ -19,29 +19,18 @@ pub fn record_bytes(record: &Portable) -> usize {
     RECORD_HEAD_BYTES + record.key.len() + record.item.value_len as usize
 }
 
-/// A record on its way out. Its value stays where it is, so a large one can be written a page at a time.
-pub struct Encoded<'a> {
-    head: [u8; RECORD_HEAD_BYTES],
-    key: &'a [u8],
-    body: Option<&'a Body>,
-    inline: &'a [u8],
+/// The one writer of records. It hands `take` a large value a few pages at a time, so that none is held twice.
+#[inline]
+pub fn write(record: &Portable, body: Option<&Body>, mut take: impl FnMut(&[u8])) {
+    take(&encode_head(record));
+    take(record.key);
+    body.into_iter().flat_map(|body| body.chunks(0)).for_each(&mut take);
+    take(record.item.inline);
 }
 
-impl<'a> Encoded<'a> {
-    #[inline]
-    pub fn new(record: &Portable<'a>, body: Option<&'a Body>) -> Self {
-        Self { head: encode_head(record), key: record.key, body, inline: record.item.inline }
-    }
-
-    pub fn parts(&self) -> impl Iterator<Item = &[u8]> {
-        let pages = self.body.into_iter().flat_map(|body| body.chunks(0));
-        [&self.head[..], self.key].into_iter().chain(pages).chain([self.inline])
-    }
-
-    #[inline]
-    pub fn put(&self, bytes: &mut Vec<u8>) {
-        self.parts().for_each(|part| bytes.extend_from_slice(part));
-    }
+#[inline]
+pub fn put(bytes: &mut Vec<u8>, record: &Portable, body: Option<&Body>) {
+    write(record, body, |part| bytes.extend_from_slice(part));
 }
 
 #[inline]

@@ -4,7 +4,7 @@ use std::io;
 
 use bytes::{Buf, BufMut};
 
-use super::handover::Following;
+use super::handover::{FeedPlace, Following, Frozen};
 
 /// How many degrees of recency the header tells apart.
 pub const RANKS: usize = 480;
@@ -45,36 +45,25 @@ pub struct SavedHeader {
     /// Random, so that a block of another file does not pass for one of this.
     pub id: u64,
     pub file_bytes: u64,
-    pub items: u64,
-    pub last_cas: u64,
     pub saved_at: u32,
-    /// When a delayed `flush_all` is due, or `NEVER`.
-    pub flush_at: u32,
     pub histogram: Histogram,
-    /// Present if it may have stubs. They are good only for flash files with this seal.
-    pub flash_seal: Option<u64>,
-    /// What `-m` said, and the limit, which `cache_memlimit` may have made another. 0.2.0 left both zero.
-    pub flag_bytes: usize,
-    pub limit_bytes: usize,
-    pub following: Following,
+    /// With its flush in Unix time. 0.2.0 left both limits zero.
+    pub cache: Frozen,
 }
 
 impl SavedHeader {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = MAGIC.to_vec();
-        [if self.flash_seal.is_some() { VERSION } else { 1 }, self.writers]
-            .into_iter()
-            .for_each(|field| bytes.put_u32_le(field));
-        let counts = [self.id, self.file_bytes, self.items, self.last_cas];
-        counts.into_iter().for_each(|field| bytes.put_u64_le(field));
-        [self.saved_at, self.flush_at].into_iter().for_each(|field| bytes.put_u32_le(field));
-        self.histogram.iter().for_each(|&field| bytes.put_u64_le(field));
-        let rest = [self.flash_seal.unwrap_or(0), self.flag_bytes as u64, self.limit_bytes as u64];
-        rest.into_iter().for_each(|field| bytes.put_u64_le(field));
-        bytes.put_u8(match self.following {
-            Following::Ended => 0,
-            Following::Written | Following::At { is_written: true, .. } => 1,
-            Following::Nobody | Following::At { .. } => 2,
+        let (Self { cache, .. }, mut bytes) = (self, MAGIC.to_vec());
+        bytes.put_u32_le(if cache.flash_seal.is_some() { VERSION } else { 1 });
+        bytes.put_u32_le(self.writers);
+        [self.id, self.file_bytes, cache.items, cache.last_cas].iter().for_each(|&it| bytes.put_u64_le(it));
+        [self.saved_at, cache.flush_at].iter().for_each(|&field| bytes.put_u32_le(field));
+        let rest = [cache.flash_seal.unwrap_or(0), cache.flag_bytes as u64, cache.limit_bytes as u64];
+        self.histogram.iter().chain(&rest).for_each(|&field| bytes.put_u64_le(field));
+        // A place in a feed is not kept, since the source cannot wait for as long as a restart may take.
+        bytes.put_u8(match cache.following {
+            Following::Ended | Following::At(FeedPlace { is_written: true, .. }) => 0,
+            Following::Nobody | Following::At(_) => 1,
         });
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
@@ -89,31 +78,29 @@ impl SavedHeader {
             Ok(version) if start.len() == HEADER_BYTES && ends_with_checksum(start) => version,
             _ => return Err(Damage::Header),
         };
-        let header = Self {
-            writers: fields.get_u32_le(),
-            id: fields.get_u64_le(),
-            file_bytes: fields.get_u64_le(),
-            items: fields.get_u64_le(),
-            last_cas: fields.get_u64_le(),
-            saved_at: fields.get_u32_le(),
-            flush_at: fields.get_u32_le(),
-            histogram: [(); RANKS].map(|()| fields.get_u64_le()),
-            flash_seal: (version > 1).then_some(fields.get_u64_le()),
-            flag_bytes: fields.get_u64_le() as usize,
-            limit_bytes: fields.get_u64_le() as usize,
-            following: match fields.get_u8() {
-                0 => Following::Ended,
-                1 => Following::Written,
-                _ => Following::Nobody,
-            },
-        };
-        if header.writers == 0 || header.last_cas > u64::MAX / 2 {
+        let writers = fields.get_u32_le();
+        let [id, expected, items, last_cas] = [(); 4].map(|()| fields.get_u64_le());
+        let [saved_at, flush_at] = [(); 2].map(|()| fields.get_u32_le());
+        let histogram = [(); RANKS].map(|()| fields.get_u64_le());
+        let flash_seal = (version > 1).then_some(fields.get_u64_le());
+        let [flag_bytes, limit_bytes] = [(); 2].map(|()| fields.get_u64_le() as usize);
+        let following = if fields.get_u8() == 0 { Following::Ended } else { Following::Nobody };
+        if writers == 0 || last_cas > u64::MAX / 2 {
             return Err(Damage::Header);
+        } else if expected != file_bytes {
+            return Err(Damage::Length { found: file_bytes, expected });
         }
-        if header.file_bytes != file_bytes {
-            return Err(Damage::Length { found: file_bytes, expected: header.file_bytes });
-        }
-        Ok(header)
+        let cache = Frozen {
+            items,
+            last_cas,
+            flush_at,
+            limit_bytes,
+            held_bytes: 0,
+            flash_seal,
+            flag_bytes,
+            following,
+        };
+        Ok(Self { writers, id, file_bytes, saved_at, histogram, cache })
     }
 }
 

@@ -9,12 +9,14 @@ use std::sync::Arc;
 
 use super::detached::{DetachedBytes, DetachedSocket};
 use crate::base::counters::Counters;
-use crate::base::operation::{Key, NEVER, Now};
+use crate::base::operation::{Key, Now};
 use crate::base::prefix_set::PrefixSet;
+use crate::config::Config;
 use crate::store::{Body, Pool, Portable, Store, WorkLeft};
-use crate::transfer::formats::frame::{self, malformed};
-use crate::transfer::formats::handover::{self, Frozen};
-use crate::transfer::formats::item::{self, Encoded};
+use crate::transfer::formats::frame::{self, Field, malformed};
+use crate::transfer::formats::handover::{self, UnsentValue};
+use crate::transfer::formats::item;
+use crate::transfer::frozen;
 use crate::transfer::link::{Link, SECOND_MICROS};
 use crate::transfer::warming::Warming;
 
@@ -31,36 +33,22 @@ pub struct Outgoing {
     /// By commands that have been answered, and were not finished.
     pub deleted: PrefixSet,
     pub flash_seal: Option<u64>,
-    /// What `-m` says.
-    pub flag_bytes: usize,
 }
 
 /// Returns the number of items that it has sent.
 pub async fn give(
     mut link: Link,
     mut stores: Vec<impl DerefMut<Target = Store>>,
-    Outgoing { connections, deleted, flash_seal, flag_bytes }: Outgoing,
-    warming: &Warming,
+    Outgoing { connections, deleted, flash_seal }: Outgoing,
+    server: (&Config, &Warming),
     mut clock: impl FnMut() -> Now,
 ) -> io::Result<u64> {
-    let (now, pool) = (clock(), Arc::clone(stores[0].pool()));
-    let following = warming.pass_on(&pool, now);
-    stores.iter_mut().for_each(|store| store.set_time(now));
-    let items = stores.iter().map(|store| store.items() as u64).sum();
-    let frozen = Frozen {
-        items,
-        last_cas: stores.iter_mut().map(|store| store.transfer().last_cas()).max().unwrap_or(0),
-        flush_at: stores[0].transfer().pending_flush().unwrap_or(NEVER),
-        limit_bytes: pool.budget.limit(),
-        held_bytes: pool.budget.used(),
-        flash_seal,
-        flag_bytes,
-        following,
-    };
+    let (pool, frozen) =
+        (Arc::clone(stores[0].pool()), frozen::freeze(&mut stores, server, flash_seal, clock()));
     link.limit_silence(|| GIVING_TIMEOUT_MICROS);
     link.send_frame(handover::FROZEN, &frozen.encode())?;
-    let item_bytes =
-        stores.iter().map(|store| store.reports().holdings(false).bytes()).sum::<u64>() + items * INDEX_BYTES;
+    let item_bytes = stores.iter().map(|store| store.reports().holdings(false).bytes()).sum::<u64>()
+        + frozen.items * INDEX_BYTES;
     let memory = Memory { held_bytes: frozen.held_bytes, item_bytes, given_bytes: 0 };
     // With room to spare, housekeeping gives memory back and evicts nothing.
     pool.budget.set_limit(usize::MAX / 4);
@@ -142,17 +130,13 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
         let DetachedBytes::Pages(body, range) = part else {
             return self.send_part(handover::UNSENT, part).await;
         };
-        let (number, is_new) = values.number(body);
-        if is_new {
-            for page in body.chunks(0).flat_map(|chunk| chunk.chunks(SLICE_BYTES)) {
-                frame::put(&mut self.out.link.output, handover::VALUE, page);
-                self.end_slice_if_full().await?;
-            }
+        let next = values.numbers.len();
+        let number = values.numbers.entry(Arc::as_ptr(body)).or_insert_with(|| (next, Arc::clone(body))).0;
+        if number == next {
+            self.send_part(handover::VALUE, &DetachedBytes::Pages(Arc::clone(body), 0..body.len())).await?;
         }
-        let mut fields = Vec::new();
-        frame::put_number(&mut fields, 1, number as u64);
-        frame::put_number(&mut fields, 2, range.start as u64);
-        frame::put(&mut self.out.link.output, handover::UNSENT_VALUE, &fields);
+        let unsent = UnsentValue { number, offset: range.start };
+        frame::put(&mut self.out.link.output, handover::UNSENT_VALUE, &unsent.encode());
         Ok(())
     }
 
@@ -227,13 +211,6 @@ impl Values {
         new.retain(|address, _| !self.numbers.contains_key(address));
         self.room_bytes.checked_sub(new.values().sum()).map(|left| self.room_bytes = left).is_some()
     }
-
-    /// Also says whether it is new.
-    fn number(&mut self, body: &Arc<Body>) -> (usize, bool) {
-        let next = self.numbers.len();
-        let number = self.numbers.entry(Arc::as_ptr(body)).or_insert_with(|| (next, Arc::clone(body))).0;
-        (number, number == next)
-    }
 }
 
 /// How much memory the items that are left stand for, with their share of what is unused.
@@ -241,13 +218,6 @@ struct Memory {
     held_bytes: usize,
     item_bytes: u64,
     given_bytes: u64,
-}
-
-impl Memory {
-    fn left_bytes(&self) -> u64 {
-        let left = u128::from(self.item_bytes.saturating_sub(self.given_bytes));
-        (self.held_bytes as u128 * left / u128::from(self.item_bytes.max(1))) as u64
-    }
 }
 
 struct ItemWriter {
@@ -268,9 +238,9 @@ impl ItemWriter {
             return;
         }
         self.items += 1;
-        let (encoded, len) = (Encoded::new(record, body), item::record_bytes(record));
+        let len = item::record_bytes(record);
         if len < SLICE_BYTES {
-            encoded.put(&mut self.records);
+            item::put(&mut self.records, record, body);
             if self.records.len() >= 2 * SLICE_BYTES {
                 self.end_frame();
                 self.write();
@@ -279,16 +249,18 @@ impl ItemWriter {
         }
         self.report_memory();
         self.link.output.extend_from_slice(&frame::head(handover::LARGE_ITEM, len));
-        for part in encoded.parts() {
+        item::write(record, body, |part| {
             self.link.output.extend_from_slice(part);
             if self.link.output.len() >= SLICE_BYTES {
                 self.write();
             }
-        }
+        });
     }
 
     fn report_memory(&mut self) {
-        frame::put_number(&mut self.link.output, handover::HELD, self.memory.left_bytes());
+        let Memory { held_bytes, item_bytes, given_bytes } = self.memory;
+        let left = held_bytes as u128 * u128::from(item_bytes.saturating_sub(given_bytes));
+        ((left / u128::from(item_bytes.max(1))) as u64).put(&mut self.link.output, handover::HELD);
     }
 
     fn end_frame(&mut self) {

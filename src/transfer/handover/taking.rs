@@ -12,10 +12,10 @@ use super::detached::{DetachedBytes, InheritedState};
 use crate::base::operation::{NEVER, PAGE_BYTES};
 use crate::config::Config;
 use crate::store::{Body, Store};
-use crate::transfer::formats::frame::{self, Fields, malformed};
-use crate::transfer::formats::handover::{self, ConnectionState, Frozen};
-use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
-use crate::transfer::intake::{Delivery, Rule, inherit_limit};
+use crate::transfer::formats::frame::{self, malformed};
+use crate::transfer::formats::handover::{self, ConnectionState, Frozen, UnsentValue};
+use crate::transfer::frozen;
+use crate::transfer::intake::{Delivery, Rule};
 use crate::transfer::link::{Link, SECOND_MICROS};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::Warming;
@@ -41,7 +41,7 @@ impl Wanted {
 
 pub struct Taker {
     link: Link,
-    sink: Sink,
+    sink: Sink<'static>,
     warming: Arc<Warming>,
     rule: Rule,
     /// What the predecessor may hold free of charge. This server pays for the rest, so that both fit in about `-m`.
@@ -60,16 +60,15 @@ impl Taker {
     pub fn begin(
         mut link: Link,
         frozen: &Frozen,
-        stores: Vec<impl DerefMut<Target = Store>>,
-        mut sink: Sink,
+        mut stores: Vec<impl DerefMut<Target = Store>>,
+        mut sink: Sink<'static>,
         (config, warming): (&Config, &Arc<Warming>),
     ) -> Self {
         let (second, pool) = (sink.now().seconds, &sink.pool);
         if frozen.flush_at != NEVER {
             pool.flushes.request(frozen.flush_at, second);
         }
-        stores.into_iter().for_each(|mut store| store.transfer().raise_cas(frozen.last_cas));
-        let overdraws = inherit_limit(pool, config, frozen.flag_bytes, frozen.limit_bytes);
+        let rule = frozen::inherit(&mut stores, config, frozen);
         let (limit, larger) = (pool.budget.limit(), pool.budget.limit().max(frozen.limit_bytes));
         // The rest is for what clients write meanwhile, and for the segments that each shard keeps open.
         let allowed_bytes = larger - limit + larger / 32 + pool.slack_bytes();
@@ -77,7 +76,7 @@ impl Taker {
         pool.budget.charge(charged_bytes);
         warming.is_taking_over.store(true, Relaxed);
         link.limit_silence(|| TIMEOUT_MICROS);
-        let (warming, rule) = (Arc::clone(warming), Rule::Move { overdraws });
+        let warming = Arc::clone(warming);
         let (input, unsent, values, next_value) = Default::default();
         Self { link, sink, warming, rule, allowed_bytes, charged_bytes, input, unsent, values, next_value }
     }
@@ -104,13 +103,13 @@ impl Taker {
         let (mut payload, mut has_all_connections) = (Vec::new(), false);
         loop {
             // On a busy host each batch waits for the shards to get a CPU, so it takes all that has come.
-            if self.sink.has_full_batch() || self.sink.has_unsent() && !self.link.has_input().await {
+            if self.sink.has_unsent() && !self.link.has_input().await {
                 self.sink.send().await;
-                self.warming.restored_items.store(self.sink.total.stored, Relaxed);
             }
             let (kind, len) = self.link.head().await?;
-            if kind == handover::LARGE_ITEM {
-                self.receive_large_item(len).await?;
+            if matches!(kind, handover::ITEMS | handover::LARGE_ITEM) {
+                self.sink.add_records(&mut self.link, len, self.rule, |_| {}).await?;
+                self.warming.restored_items.store(self.sink.total.stored, Relaxed);
                 continue;
             }
             self.link.payload(len, &mut payload).await?;
@@ -120,18 +119,15 @@ impl Taker {
                 handover::INPUT => self.input.extend_from_slice(&payload),
                 handover::UNSENT => self.unsent.push(DetachedBytes::Bytes(payload.clone().into())),
                 handover::VALUE => self.receive_value(&payload)?,
-                handover::UNSENT_VALUE => self.refer_to_value(&Fields::decode(&payload)?)?,
+                handover::UNSENT_VALUE => self.refer_to_value(UnsentValue::decode(&payload)?)?,
                 handover::CONNECTION => {
                     let (input, unsent) = (mem::take(&mut self.input), mem::take(&mut self.unsent));
-                    adopt(
-                        self.link.descriptor()?,
-                        InheritedState { session: ConnectionState::decode(&payload)?, input, unsent },
-                    );
+                    let session = ConnectionState::decode(&payload)?;
+                    adopt(self.link.descriptor()?, InheritedState { session, input, unsent });
                 }
                 handover::ALL_CONNECTIONS => (has_all_connections, self.values) = (true, Vec::new()),
                 handover::HELD if has_all_connections && self.wants_no_more() => return Ok(()),
                 handover::HELD => self.lower_charge(number()? as usize),
-                handover::ITEMS => self.receive_items(&payload)?,
                 handover::MOVED => self.release(number()?).await?,
                 handover::END => return Ok(()),
                 _ => return Err(malformed("frame")),
@@ -157,30 +153,12 @@ impl Taker {
         if body.fill(offset, piece).is_empty() { Ok(()) } else { Err(malformed("value")) }
     }
 
-    fn refer_to_value(&mut self, fields: &Fields) -> io::Result<()> {
+    fn refer_to_value(&mut self, UnsentValue { number, offset }: UnsentValue) -> io::Result<()> {
         self.values.extend(self.next_value.take().map(Body::into_orphan));
-        let (body, offset) = (self.values.get(fields.number::<usize>(1)?), fields.number::<usize>(2)?);
-        let body = body.filter(|body| offset < body.len()).ok_or_else(|| malformed("reply"))?;
+        let body =
+            self.values.get(number).filter(|body| offset < body.len()).ok_or_else(|| malformed("reply"))?;
         self.unsent.push(DetachedBytes::Pages(Arc::clone(body), offset..body.len()));
         Ok(())
-    }
-
-    fn receive_items(&mut self, mut records: &[u8]) -> io::Result<()> {
-        while !records.is_empty() {
-            let record = item::decode_record(records).ok_or_else(|| malformed("item"))?;
-            self.sink.add(&record, None, self.rule);
-            records = &records[item::record_bytes(&record)..];
-        }
-        Ok(())
-    }
-
-    async fn receive_large_item(&mut self, len: usize) -> io::Result<()> {
-        let mut start = vec![0; RECORD_HEAD_BYTES];
-        self.link.fill(&mut start).await?;
-        start.resize(RECORD_HEAD_BYTES + usize::from(start[0]), 0);
-        self.link.fill(&mut start[RECORD_HEAD_BYTES..]).await?;
-        let record = item::decode_record_start(&start).filter(|record| item::record_bytes(record) == len);
-        self.sink.add_from(&mut self.link, record.ok_or_else(|| malformed("item"))?, self.rule).await
     }
 
     async fn release(&mut self, token: u64) -> io::Result<()> {

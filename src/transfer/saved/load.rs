@@ -1,209 +1,208 @@
-//! Reads a saved cache back. Keys hash differently in every process, so any block has items for all.
+//! Reads a saved cache back, through a sink and an intake like any other items that arrive.
 //!
-//! Shards repeat two steps. Each reads and verifies one block, and lists its records by owner; then each
-//! takes its own from all those blocks.
+//! Each reader takes the blocks of some of the writers, in their order. Keys hash differently in every
+//! process, so any block has items for all partitions, and the readers enter those in turn.
 
+use std::io::{self, ErrorKind};
+use std::ops::DerefMut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::task::Poll;
 
-use super::blocks::{Block, BlockReader};
 use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Config;
-use crate::store::{Pool, Portable, Store};
-use crate::sys::mapping::prefetch;
+use crate::store::{Chores, Pool, Portable, Store};
+use crate::transfer::formats::handover::Frozen;
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
-use crate::transfer::formats::saved::{Damage, SavedHeader};
-use crate::transfer::intake::inherit_limit;
-use crate::transfer::link::Storage;
+use crate::transfer::formats::saved::{
+    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, SavedHeader,
+};
+use crate::transfer::frozen;
+use crate::transfer::intake::{Delivery, Intake, Receipt, Rule};
+use crate::transfer::link::{Link, Local, Remote, Storage, Workers, block_on};
+use crate::transfer::sink::Sink;
+use crate::transfer::warming::Warming;
 
-/// How many records have their place in the index loaded at once.
-const BATCH_RECORDS: usize = 16;
-
-pub struct Loading {
-    pub header: SavedHeader,
-    pool: Arc<Pool>,
-    reader: BlockReader,
-    item_bytes_max: usize,
-    overdraws: bool,
-    spare_flash_bytes: OnceLock<u64>,
-    /// It becomes known only as a block is read, so that all shards see it in the same round.
-    pub damage: OnceLock<Damage>,
-    read_items: AtomicU64,
-    pub expired_items: AtomicU64,
-    pub held_items: AtomicU64,
+/// Returns how many items had expired. A damaged file leaves the cache empty.
+pub fn load(
+    file: Arc<dyn Storage>,
+    header: &SavedHeader,
+    mut stores: Vec<impl DerefMut<Target = Store>>,
+    (config, warming): (&Config, &Warming),
+    workers: &dyn Workers,
+) -> Result<u64, Damage> {
+    let SavedHeader { file_bytes, saved_at, cache, .. } = *header;
+    let (now, pool) = (workers.now(), Arc::clone(stores[0].pool()));
+    // 0.2.0 does not say what its limit was.
+    let limit_bytes = if cache.limit_bytes == 0 { file_bytes as usize } else { cache.limit_bytes };
+    let rule = frozen::inherit(&mut stores, config, &Frozen { limit_bytes, ..cache });
+    let overdraws = rule == Rule::Move { overdraws: true };
+    // What RAM has no room for can move to the flash that is free now.
+    let flash_bytes = pool.flash().map_or(0, |flash| flash.spare_bytes());
+    let fits = overdraws || file_bytes <= pool.budget.limit() as u64 + flash_bytes;
+    // Evicting would go by the order of loading, not by that of use, so a file that is too large is cut
+    // down to what surely fits.
+    let record_bytes = file_bytes / cache.items.max(1);
+    let ram_items =
+        stores[0].transfer().items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64));
+    let loader = Loader {
+        file,
+        header,
+        pool: &pool,
+        workers,
+        rule,
+        room_bytes: (!fits).then(|| ram_items * record_bytes + flash_bytes),
+        // A wall clock set back makes no item younger.
+        lead: i64::from(now.seconds) - i64::from(now.unix.max(saved_at)),
+        readers: stores.len().min(header.writers as usize),
+        damage: OnceLock::new(),
+        items: AtomicU64::new(0),
+        expired_items: AtomicU64::new(0),
+    };
+    let locked: Vec<_> = stores.iter_mut().map(|store| Mutex::new(&mut **store)).collect();
+    workers.run_all(loader.readers, &|number| {
+        let (intake, counters, chores) = Default::default();
+        let local = IdleStores { stores: &locked, workers, warming, overdraws, intake, counters, chores };
+        let read = block_on(loader.read(number, Sink::new(local, &pool, config.item_bytes_max)));
+        _ = read.map_err(|damage| loader.damage.set(damage));
+    });
+    let (found, expected) = (loader.items.into_inner(), cache.items);
+    let damage =
+        loader.damage.into_inner().or((found != expected).then_some(Damage::Items { found, expected }));
+    if damage.is_some() {
+        stores[0].transfer().flush(0);
+    } else if cache.flush_at != NEVER {
+        stores[0].transfer().flush(item::shift(cache.flush_at, loader.lead));
+    }
+    stores.iter_mut().for_each(|store| store.set_time(workers.now()));
+    damage.map_or(Ok(loader.expired_items.into_inner()), Err)
 }
 
-/// One shard's part of the load.
-pub struct ShardLoader<'a> {
-    load: &'a Loading,
-    number: usize,
-    store: &'a mut Store,
+struct Loader<'a> {
+    file: Arc<dyn Storage>,
+    header: &'a SavedHeader,
+    pool: &'a Pool,
+    workers: &'a dyn Workers,
+    rule: Rule,
+    /// How much of the file to take, unless it fits.
+    room_bytes: Option<u64>,
+    /// How far the shards' clock is ahead of the file's.
+    lead: i64,
+    readers: usize,
+    damage: OnceLock<Damage>,
+    items: AtomicU64,
+    expired_items: AtomicU64,
+}
+
+impl Loader<'_> {
+    async fn read(&self, number: usize, mut sink: Sink<'_>) -> Result<(), Damage> {
+        let (SavedHeader { id, file_bytes, cache, .. }, mut next) = (self.header, HEADER_BYTES as u64);
+        let mut filter = RecencyFilter::new(self.header, self.room_bytes.unwrap_or(u64::MAX));
+        while next < *file_bytes && self.damage.get().is_none() {
+            let (offset, start, mut bytes) = (next, next + BLOCK_HEAD_BYTES as u64, [0; BLOCK_HEAD_BYTES]);
+            self.file.read(&mut bytes, offset)?;
+            let head = BlockHead::decode(&bytes, *id, offset).ok_or(Damage::Block(offset))?;
+            next = start + u64::from(head.records_bytes);
+            if next > *file_bytes {
+                return Err(Damage::Block(offset));
+            } else if head.writer as usize % self.readers != number {
+                continue;
+            }
+            let (second, mut items, mut expired_items) = (sink.now().seconds, 0, 0);
+            let adjust = |record: &mut Portable| {
+                let (is_recent, len) = (filter.admits(record, head.writer), record.item.value_len as usize);
+                item::shift_times(&mut record.item, self.lead, second);
+                (items, expired_items) = (items + 1, expired_items + u64::from(record.item.expiry <= second));
+                // The filter goes by averages, which say little about a few large items.
+                let has_room =
+                    len <= BLOCK_BYTES || self.room_bytes.is_none() || self.pool.has_free_room(len);
+                if !(is_recent && has_room || record.item.is_on_flash()) {
+                    record.item.expiry = 0;
+                }
+            };
+            let (file, hasher) = (Arc::clone(&self.file), crc32fast::Hasher::new());
+            let mut link = Link::new(Block { file, head, start, read_bytes: 0, freed_bytes: 0, hasher });
+            match sink.add_records(&mut link, head.records_bytes as usize, self.rule, adjust).await {
+                Err(error) if error.kind() == ErrorKind::InvalidData => return Err(Damage::Block(offset)),
+                added => added?,
+            }
+            self.items.fetch_add(items, Relaxed);
+            self.expired_items.fetch_add(expired_items, Relaxed);
+            self.workers.advance(items, cache.items);
+        }
+        sink.store_all().await;
+        Ok(())
+    }
+}
+
+/// The records of a block. They are freed as they are read, and the last read verifies them.
+struct Block {
+    file: Arc<dyn Storage>,
+    head: BlockHead,
+    start: u64,
+    read_bytes: usize,
+    freed_bytes: usize,
+    hasher: crc32fast::Hasher,
+}
+
+impl Remote for Block {
+    fn receive(&mut self, buffer: &mut [u8], _: bool) -> Poll<io::Result<usize>> {
+        let len = buffer.len().min(self.head.records_bytes as usize - self.read_bytes);
+        self.file.read(&mut buffer[..len], self.start + self.read_bytes as u64)?;
+        self.hasher.update(&buffer[..len]);
+        self.read_bytes += len;
+        let is_last = self.read_bytes == self.head.records_bytes as usize;
+        if is_last && self.hasher.clone().finalize() != self.head.checksum {
+            return Poll::Ready(Err(ErrorKind::InvalidData.into()));
+        } else if is_last || self.read_bytes > self.freed_bytes + BLOCK_BYTES {
+            // The head stays, since the other readers find their blocks by it.
+            self.file.free(self.start, self.read_bytes);
+            self.freed_bytes = self.read_bytes;
+        }
+        Poll::Ready(Ok(len))
+    }
+}
+
+/// The partitions while no shard runs, so that a reader stores its own batches.
+struct IdleStores<'a, 'b> {
+    stores: &'a [Mutex<&'b mut Store>],
+    workers: &'a dyn Workers,
+    warming: &'a Warming,
+    overdraws: bool,
+    intake: Intake,
     /// What does not fit is reported in the log, and is no eviction that a client has caused.
     counters: Counters,
-    /// Waits a moment for the flash tier, and returns the time.
-    pause: &'a dyn Fn() -> Now,
-    filter: RecencyFilter,
-    expired_items: u64,
-    damage: Option<Damage>,
+    chores: Chores,
 }
 
-impl Loading {
-    pub fn new(file: impl Storage + 'static, header: SavedHeader, pool: &Arc<Pool>, config: &Config) -> Self {
-        let limit_bytes =
-            if header.limit_bytes == 0 { header.file_bytes as usize } else { header.limit_bytes };
-        let (spare_flash_bytes, damage, read_items, expired_items, held_items) = Default::default();
-        Self {
-            overdraws: inherit_limit(pool, config, header.flag_bytes, limit_bytes),
-            reader: BlockReader::new(Box::new(file), &header),
-            header,
-            pool: Arc::clone(pool),
-            item_bytes_max: config.item_bytes_max,
-            spare_flash_bytes,
-            damage,
-            read_items,
-            expired_items,
-            held_items,
-        }
+impl Local for IdleStores<'_, '_> {
+    fn now(&mut self) -> Now {
+        self.workers.now()
     }
 
-    /// What RAM has no room for can move to the flash that is free when the load begins.
-    fn spare_flash_bytes(&self) -> u64 {
-        *self.spare_flash_bytes.get_or_init(|| self.pool.flash().map_or(0, |flash| flash.spare_bytes()))
+    fn sleep_until(&mut self, _: u64) -> Poll<()> {
+        unreachable!("a reader waits for nothing")
     }
 
-    fn fits_whole(&self) -> bool {
-        self.overdraws || self.header.file_bytes <= self.pool.budget.limit() as u64 + self.spare_flash_bytes()
-    }
-
-    /// How much of the file to take. Evicting would go by the order of loading, not by that of use,
-    /// so a file that is too large is cut down to what surely fits.
-    fn room_bytes(&self, store: &mut Store) -> u64 {
-        let SavedHeader { file_bytes, items, .. } = self.header;
-        if self.fits_whole() {
-            return file_bytes;
-        }
-        let record_bytes = file_bytes / items.max(1);
-        store.transfer().items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64)) * record_bytes
-            + self.spare_flash_bytes()
-    }
-
-    /// How far the shards' clock is ahead of the file's. A wall clock set back makes no item younger.
-    fn lead(&self, now: Now) -> i64 {
-        i64::from(now.seconds) - i64::from(now.unix.max(self.header.saved_at))
-    }
-}
-
-impl<'a> ShardLoader<'a> {
-    pub fn new(load: &'a Loading, number: usize, store: &'a mut Store, pause: &'a dyn Fn() -> Now) -> Self {
-        let header = &load.header;
-        let streams = u64::from(header.writers) * load.pool.budget.partitions() as u64;
-        let filter = RecencyFilter::new(&header.histogram, header.saved_at, load.room_bytes(store), streams);
-        store.transfer().raise_cas(header.last_cas);
-        Self {
-            load,
-            number,
-            store,
-            counters: Counters::default(),
-            pause,
-            filter,
-            expired_items: 0,
-            damage: None,
-        }
-    }
-
-    /// The first step. Returns how many items the block has.
-    pub fn read(&mut self, block: &mut Block) -> u64 {
-        // Another shard may have run out of memory after this one had finished its round.
-        self.make_room();
-        let Loading { reader, pool, damage, read_items, .. } = self.load;
-        let read = self.damage.take().map_or_else(|| reader.read_next(block, &pool.hasher()), Err);
-        let items = read.map_err(|found| damage.set(found)).unwrap_or(0);
-        read_items.fetch_add(items, Relaxed);
-        items
-    }
-
-    /// The second step, once every shard has taken the first. False if the load is over.
-    pub fn import_all(&mut self, mut blocks: Vec<&Block>, now: Now) -> bool {
-        blocks.retain(|block| block.offset().is_some() && self.load.damage.get().is_none());
-        blocks.sort_unstable_by_key(|block| block.offset());
-        self.store.set_time(now);
-        self.damage = blocks.iter().try_for_each(|block| self.import(block)).err();
-        !blocks.is_empty()
-    }
-
-    /// A damaged file leaves the cache empty.
-    pub fn finish(self) {
-        let Self { load, store, expired_items, .. } = self;
-        let (found, expected) = (load.read_items.load(Relaxed), load.header.items);
-        if found != expected {
-            _ = load.damage.set(Damage::Items { found, expected });
-        }
-        if load.damage.get().is_some() {
-            store.transfer().flush(0);
-        } else if load.header.flush_at != NEVER {
-            let at = item::shift(load.header.flush_at, load.lead(store.now()));
-            store.transfer().flush(at);
-        }
-        load.expired_items.fetch_add(expired_items, Relaxed);
-        load.held_items.fetch_add(store.items() as u64, Relaxed);
-    }
-
-    fn make_room(&mut self) {
-        // What overdraws was in RAM before, and a full flash tier may have no room for it.
-        while !self.load.overdraws && !self.store.housekeeping().make_room_alone(&mut self.counters) {
-            self.store.set_time((self.pause)());
-        }
-    }
-
-    fn import(&mut self, block: &Block) -> Result<(), Damage> {
-        if block.is_oversized() {
-            return self.import_oversized(block);
-        }
-        let records = block.records();
-        for batch in block.records_of(self.number).chunks(BATCH_RECORDS) {
-            for &(hash, start) in batch {
-                self.store.transfer().prefetch_index(hash);
-                prefetch(&raw const records[start]);
+    fn deliver(&mut self, shard: usize, delivery: Delivery) {
+        let mut store = self.stores[shard].lock().expect("a panic aborts the process");
+        store.set_time(self.workers.now());
+        self.intake.accept(delivery);
+        while !self.intake.is_idle() {
+            self.intake.run_slice(&mut store, &mut self.counters, self.warming);
+            // What overdraws was in RAM before, and a full flash tier may have no room for it.
+            while !self.overdraws && !store.housekeeping().make_room_alone(&mut self.counters) {
+                self.workers.pause();
+                store.set_time(self.workers.now());
             }
-            for &(hash, start) in batch {
-                let mut record = item::decode_record(&records[start..]).expect("a listed record");
-                if self.select(&mut record, block) {
-                    self.store.transfer().import(&mut self.counters, hash, record, None, self.load.overdraws);
-                }
-            }
-            self.make_room();
+            store.housekeeping().end_writes(&mut self.chores);
+            self.chores.run(store.pool());
         }
-        Ok(())
     }
 
-    fn import_oversized(&mut self, block: &Block) -> Result<(), Damage> {
-        let &[(hash, _)] = block.records_of(self.number) else { return Ok(()) };
-        let mut record = item::decode_record_start(block.records()).expect("a listed record");
-        let (Loading { pool, reader, item_bytes_max, overdraws, .. }, value_len) =
-            (self.load, record.item.value_len as usize);
-        let is_wanted = self.select(&mut record, block) && value_len <= *item_bytes_max;
-        let body =
-            if is_wanted { self.store.transfer().allocate(&mut self.counters, value_len) } else { None };
-        // The filter goes by averages, which say little about a few large items.
-        let mut body = body.filter(|_| self.load.fits_whole() || !pool.budget.is_overdrawn());
-        let rest = reader.read_value(block, body.as_mut())?;
-        if body.is_some() {
-            record.item.inline = &rest;
-            self.store.transfer().import(&mut self.counters, hash, record, body, *overdraws);
-        }
-        Ok(())
-    }
-
-    /// Moves the record's times to the shards' clock, and returns whether to keep it.
-    #[inline]
-    fn select(&mut self, record: &mut Portable, block: &Block) -> bool {
-        let (is_recent, now) = (self.filter.admits(record, block.writer()), self.store.now());
-        let lead = self.load.lead(now);
-        item::shift_times(&mut record.item, lead, now.seconds);
-        let has_expired = record.item.expiry <= now.seconds;
-        self.expired_items += u64::from(has_expired);
-        (is_recent || record.item.is_on_flash()) && !has_expired
+    fn receipt(&mut self, receipts: &mpsc::Receiver<Receipt>) -> Poll<Receipt> {
+        Poll::Ready(receipts.try_recv().expect("a batch is stored as it is delivered"))
     }
 }

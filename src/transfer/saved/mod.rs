@@ -1,10 +1,8 @@
-//! A cache in a file. Every shard writes and loads its own items, side by side with the others.
+//! A cache in a file. Each partition is written side by side with the others, and loaded so too.
 
-mod blocks;
 mod load;
 mod recency;
 mod save;
 
-pub use blocks::Block;
-pub use load::{Loading, ShardLoader};
-pub use save::SavedDraft;
+pub use load::load;
+pub use save::save;

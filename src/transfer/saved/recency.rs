@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use crate::store::Portable;
 use crate::transfer::formats::item::record_bytes;
-use crate::transfer::formats::saved::{Histogram, RANKS};
+use crate::transfer::formats::saved::{RANKS, SavedHeader};
 
 /// Idle times are told apart to one part in 2 to the power of this.
 const PRECISION_BITS: u32 = 3;
@@ -20,7 +20,7 @@ pub fn rank(record: &Portable, saved_at: u32) -> usize {
     2 * step as usize + usize::from(!record.used && !record.protected)
 }
 
-/// One shard's choice among its own records, which it must be shown in the order of the file.
+/// A choice among the records of some writers, which it must be shown in the order of the file.
 pub struct RecencyFilter {
     saved_at: u32,
     /// The first rank that does not fit whole.
@@ -31,12 +31,12 @@ pub struct RecencyFilter {
 }
 
 impl RecencyFilter {
-    /// `streams` is the number of writers times that of loading shards: keys spread evenly over both.
-    pub fn new(histogram: &Histogram, saved_at: u32, mut room_bytes: u64, streams: u64) -> Self {
+    pub fn new(header: &SavedHeader, mut room_bytes: u64) -> Self {
+        let SavedHeader { histogram, saved_at, writers, .. } = *header;
         let mut filter = Self { saved_at, last_rank: RANKS, excess_bytes: 0, passed_bytes: HashMap::new() };
         for (rank, &bytes) in histogram.iter().enumerate() {
             if bytes > room_bytes {
-                (filter.last_rank, filter.excess_bytes) = (rank, (bytes - room_bytes) / streams);
+                (filter.last_rank, filter.excess_bytes) = (rank, (bytes - room_bytes) / u64::from(writers));
                 break;
             }
             room_bytes -= bytes;
@@ -60,6 +60,7 @@ impl RecencyFilter {
 mod tests {
     use super::*;
     use crate::base::operation::Item;
+    use crate::transfer::formats::handover::Frozen;
 
     /// A record of 100 bytes.
     fn idle_for(seconds: u32) -> Portable<'static> {
@@ -80,7 +81,9 @@ mod tests {
         let records = [(0, 0), (0, 5), (0, 5), (0, 60), (1, 5), (1, 5), (1, 0)];
         let mut histogram = [0; RANKS];
         records.iter().for_each(|&(_, idle)| histogram[rank(&idle_for(idle), u32::MAX)] += 100);
-        let mut filter = RecencyFilter::new(&histogram, u32::MAX, 400, 2);
+        let cache = Frozen::decode(&[]).unwrap();
+        let header = SavedHeader { writers: 2, id: 0, file_bytes: 0, saved_at: u32::MAX, histogram, cache };
+        let mut filter = RecencyFilter::new(&header, 400);
         let admitted = records.map(|(writer, idle)| filter.admits(&idle_for(idle), writer));
         assert_eq!(admitted, [true, false, true, false, false, true, true]);
     }

@@ -1,0 +1,43 @@
+//! What passes from one server to the next beside the items, by a file and by a handover alike.
+
+use std::ops::DerefMut;
+
+use super::formats::handover::Frozen;
+use super::intake::Rule;
+use super::warming::Warming;
+use crate::base::operation::{NEVER, Now};
+use crate::config::Config;
+use crate::store::{PARTITION_BYTES_MIN, Store};
+
+/// Call it once no client is served any more.
+pub fn freeze(
+    stores: &mut [impl DerefMut<Target = Store>],
+    (config, warming): (&Config, &Warming),
+    flash_seal: Option<u64>,
+    now: Now,
+) -> Frozen {
+    let following = warming.pass_on(stores[0].pool(), now);
+    stores.iter_mut().for_each(|store| store.set_time(now));
+    Frozen {
+        items: stores.iter().map(|store| store.items() as u64).sum(),
+        last_cas: stores.iter_mut().map(|store| store.transfer().last_cas()).max().unwrap_or(0),
+        flush_at: stores[0].transfer().pending_flush().unwrap_or(NEVER),
+        limit_bytes: stores[0].pool().budget.limit(),
+        held_bytes: stores[0].pool().budget.used(),
+        flash_seal,
+        flag_bytes: config.memory_bytes,
+        following,
+    }
+}
+
+/// Goes on with the earlier server's CAS values, and with its limit if its `-m` was the same, since
+/// `cache_memlimit` may have set that. Returns the rule for its items.
+pub fn inherit(stores: &mut [impl DerefMut<Target = Store>], config: &Config, frozen: &Frozen) -> Rule {
+    stores.iter_mut().for_each(|store| store.transfer().raise_cas(frozen.last_cas));
+    let budget = &stores[0].pool().budget;
+    if frozen.flag_bytes == config.memory_bytes && frozen.limit_bytes != frozen.flag_bytes {
+        budget.set_limit(frozen.limit_bytes.max(stores.len() * PARTITION_BYTES_MIN));
+    }
+    // Items pack a little differently each time, and under `-M` a full cache must keep them all.
+    Rule::Move { overdraws: !config.evictions && frozen.limit_bytes <= budget.limit() }
+}
