@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::support::{PATIENCE, Server, Signal, eventually};
+use crate::support::{PATIENCE, Server, Signal, eventually, in_parallel};
 use crate::{Home, count_held, fill, key, move_to_disk, value};
 
 const FLAGS: &str = "-e cache -o ext_path=flash:64m";
@@ -58,7 +58,7 @@ fn after_a_crash_nothing_comes_back() {
 #[test]
 fn a_flash_file_that_does_not_belong_to_the_saved_cache_is_not_believed() {
     let other = saved_home();
-    type Change<'a> = &'a dyn Fn(&Home);
+    type Change<'a> = &'a (dyn Fn(&Home) + Sync);
     let changes: [(Change, &str); 5] = [
         (&|home| _ = fs::copy(other.path("flash"), home.path("flash")).unwrap(), FLAGS),
         (&|home| fs::remove_file(home.path("flash")).unwrap(), FLAGS),
@@ -66,14 +66,14 @@ fn a_flash_file_that_does_not_belong_to_the_saved_cache_is_not_believed() {
         (&|_| {}, "-e cache -o ext_path=flash:32m"),
         (&|_| {}, "-e cache"),
     ];
-    for (number, (change, flags)) in changes.into_iter().enumerate() {
-        let home = saved_home();
+    in_parallel(changes.len(), |number| {
+        let (home, (change, flags)) = (saved_home(), changes[number]);
         change(&home);
         let server = home.start(flags);
         let mut client = server.client();
         assert_eq!((client.stat("curr_items"), client.get("small")), (1, Some(b"x".into())), "case {number}");
         assert!(server.log().contains("on flash are lost"), "{}", server.log());
-    }
+    });
 }
 
 #[test]
