@@ -11,6 +11,8 @@ use crate::shard::Shard;
 
 /// How long a stopping shard goes on with the requests that have been received.
 const DRAIN_MICROS: u64 = 1_000_000;
+/// The same, for requests behind a `delete_prefix`, which walks the whole cache.
+const PURGES_MICROS: u64 = 30_000_000;
 /// How long it then lets followers take the last changes.
 const FOLLOWERS_MICROS: u64 = 5_000_000;
 
@@ -41,9 +43,16 @@ impl Worker {
 
     fn drain(self) -> Shard {
         let Self { group, mut io, .. } = self;
-        let deadline = io.stop_reading() + DRAIN_MICROS;
+        let began = io.stop_reading();
+        let (deadline, mut counted_from, mut was_purging) = (began + PURGES_MICROS, began, false);
         io.hear_only_followers();
-        io.turn_until(deadline, |io| io.shard.is_drained());
+        io.turn_until(deadline, |io| {
+            let (now, is_purging) = (io.read_clock(), io.shard.is_purging());
+            if std::mem::replace(&mut was_purging, is_purging) || is_purging {
+                counted_from = now;
+            }
+            io.shard.is_drained() || now >= counted_from + DRAIN_MICROS
+        });
         // Other shards may still have requests for this one.
         group.note_step_done();
         io.turn_until(deadline, |_| group.have_all_done(1));

@@ -353,6 +353,10 @@ impl Shard {
         Some(limits.into_iter().fold(if is_starved { STARVED_RETRY_MICROS } else { u64::MAX }, u64::min))
     }
 
+    pub fn is_purging(&self) -> bool {
+        self.broadcasts.is_purging()
+    }
+
     /// Whether nothing that has been received is still to be run or answered.
     pub fn is_drained(&self) -> bool {
         self.router.is_idle() && self.broadcasts.is_idle() && self.clients.is_drained()

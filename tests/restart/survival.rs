@@ -155,12 +155,17 @@ fn removed_and_replaced_values_stay_gone() {
 fn removals_that_were_received_before_the_stop_are_finished() {
     for shards in [1, 3] {
         let home = Home::new().holding(0..300_000, 1);
-        let server = home.start(&format!("-t {shards}"));
+        let mut server = home.start(&format!("-t {shards}"));
         let mut client = server.client();
         // The reply shows that the server has the rest, which takes it many more turns.
         client.send("mn\r\ndelete_prefix key:001 noreply\r\ndelete_prefix key:002 noreply\r\n");
         assert_eq!(client.read_line(), "MN");
-        assert_holds(&home.restart(server, "-t 2"), 0..100_000, 1);
+        server.signal(Signal::SIGTERM);
+        // As if the cache were so large that each took seconds.
+        assert_logged(&server, "stopping");
+        home.clock.advance(Duration::from_secs(3));
+        assert!(server.wait().success());
+        assert_holds(&home.start("-t 2"), 0..100_000, 1);
     }
 }
 

@@ -78,6 +78,10 @@ impl Broadcasts {
         self.all.iter().any(|(_, broadcast)| matches!(broadcast.task, Task::List(_)))
     }
 
+    pub fn is_purging(&self) -> bool {
+        self.all.iter().any(|(_, broadcast)| matches!(broadcast.task, Task::DeletePrefix(_)))
+    }
+
     pub(super) fn shard(&self) -> usize {
         self.shard
     }
