@@ -87,7 +87,7 @@ fn only_the_same_user_takes_over() {
     let old = site.start("-u 65534");
     assert_eq!(fs::metadata(site.path("handover")).unwrap().permissions().mode() & 0o777, 0o600);
     if !geteuid().is_root() {
-        return println!("note: skipping the other users, whom only root can become");
+        return crate::support::skip("the other users, whom only root can become");
     }
     for (flags, cause) in [("-u 65533", "Permission denied"), ("", "it runs as user 65534")] {
         let mut other = site.spawn(flags);

@@ -51,7 +51,7 @@ pub fn check_items_are_copied(source: &mut Client, address: SocketAddr, state: &
         assert!((4900..=5000).contains(&ttl), "{ttl}");
     }
     assert_eq!(["curr_items", "warm_source_items"].map(|name| client.stat(name)), [20_015, 20_016]);
-    assert!(node.log().contains("peer fill: copied 20015 items"));
+    eventually(PATIENCE, || node.log().contains("peer fill: copied 20015 items"));
     assert_eq!([client.line("mg lease"), client.line("warm_stop")], ["EN", "OK"]);
     for server in [&mut client, &mut *source] {
         assert!(server.line("mg stale").contains('W'), "a client can still win the right to refill it");
@@ -88,7 +88,7 @@ pub fn check_a_small_node_gets_the_items_in_use(source: &mut Client, address: So
         "{stats:?}"
     );
     assert_eq!(count_held(&mut client, 20_000..24_000, 1000), 4000);
-    assert!(node.log().contains("until the cache was full"));
+    eventually(PATIENCE, || node.log().contains("until the cache was full"));
 }
 
 #[test]
@@ -156,7 +156,7 @@ fn the_fill_ends_when_clients_have_written_more_keys_than_it_can_remember() {
         proxy.hold(false);
         await_state(&mut client, "stopped");
         assert_eq!(client.stat("curr_items"), 0);
-        assert!(node.log().contains("clients have written more keys"));
+        eventually(PATIENCE, || node.log().contains("clients have written more keys"));
     });
 }
 

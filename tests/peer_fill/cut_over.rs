@@ -31,7 +31,7 @@ fn every_delete_that_a_stopping_source_has_answered_reaches_its_follower() {
         assert_eq!(count_held(&mut client, 0..deleted, 10), 0);
         assert_eq!(count_held(&mut client, deleted + 1..KEYS, 10), KEYS.saturating_sub(deleted + 1));
         await_state(&mut client, "source_gone");
-        assert!(node.log().contains("every change of its has come"));
+        eventually(PATIENCE, || node.log().contains("every change of its has come"));
     }
 }
 
@@ -91,7 +91,7 @@ fn a_restart_after_the_cut_over_brings_no_deleted_key_back() {
         let (node, mut client) = (site.start(&flags), site.client());
         await_state(&mut client, if saves { "off" } else { "failed" });
         assert_eq!(count_held(&mut client, 0..10, 10), if saves { 9 } else { 0 });
-        assert!(node.log().contains(if saves { "has no effect" } else { "delete its key" }));
+        eventually(PATIENCE, || node.log().contains(if saves { "has no effect" } else { "delete its key" }));
 
         assert_eq!(old.line(&format!("delete {MARK}")), "DELETED");
         await_state(&mut start_from(source.address(), "").client(), "following");

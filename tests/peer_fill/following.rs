@@ -111,7 +111,7 @@ fn a_follower_that_falls_behind_costs_little_and_starts_over() {
     await_current(&mut client);
     assert_eq!((count_held(&mut client, 0..500, 10), count_held(&mut client, 500..1000, 10)), (0, 500));
     assert_eq!(client.stat("warm_restarts"), 1);
-    assert!(node.log().contains("fallen too far behind"));
+    eventually(PATIENCE, || node.log().contains("fallen too far behind"));
 }
 
 #[test]

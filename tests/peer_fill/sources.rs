@@ -169,7 +169,7 @@ fn a_memcached_that_is_busy_is_asked_again() {
     let answers = lists.into_iter().flat_map(|list| ["ERROR\r\n", list]).map(Vec::from);
     let node = start_from(mock(answers.chain([b"END\r\n".into()]).collect()), "");
     eventually(PATIENCE, || node.log().contains("copied 0 items"));
-    assert!(node.log().contains("it says: BUSY"));
+    eventually(PATIENCE, || node.log().contains("it says: BUSY"));
 }
 
 /// The sample is what 0.2.0 answered to `replicate start 1` and to two `replicate next`, with changes in between.

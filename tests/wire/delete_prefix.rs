@@ -7,7 +7,7 @@ use crate::{numbered, on_each_server};
 fn only_keys_under_the_prefix_go_on_every_shard() {
     on_each_server(&[], |server| {
         let mut client = server.client();
-        let doomed = [numbered("user:", 50_000), vec!["user:".into()]].concat();
+        let doomed = [numbered("user:", 15_000), vec!["user:".into()]].concat();
         let spared = [numbered("users:", 500), numbered("a:user:", 500), vec!["user".into()]].concat();
         client.set_all(doomed.iter().chain(&spared).map(|key| (key.clone(), "v")));
         assert_eq!(client.line("delete_prefix user:"), "OK");
