@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use shardcached::base::following::MARK;
 
@@ -126,4 +127,25 @@ fn only_a_cut_over_leaves_a_mark_that_never_expires() {
     eventually(PATIENCE, || old.get(MARK).is_some());
     assert!((1..=600).contains(&old.line(&format!("mg {MARK} t"))[4..].parse::<i32>().unwrap()));
     assert_eq!([client.line("warm_stop"), old.line(&format!("mg {MARK} t"))], ["OK", "HD t-1"]);
+}
+
+#[test]
+fn a_delayed_flush_of_the_source_still_happens_after_the_fill_or_the_source_has_ended() {
+    for stops_fill in [true, false] {
+        let mut source = start("");
+        fill(&mut source.client(), 0..10, 10);
+        assert_eq!(source.client().line("flush_all 1000"), "OK");
+        let node = start_from(source.address(), "");
+        let mut client = node.client();
+        await_current(&mut client);
+        if stops_fill {
+            assert_eq!(client.line("warm_stop"), "OK");
+        } else {
+            source.stop(Signal::SIGKILL);
+            await_state(&mut client, "source_gone");
+        }
+        assert_eq!(count_held(&mut client, 0..10, 10), 10);
+        node.clock().advance(Duration::from_secs(1005));
+        eventually(PATIENCE, || count_held(&mut client, 0..10, 10) == 0);
+    }
 }

@@ -250,7 +250,8 @@ impl Followers {
         let (state, FeedRequest { subscription, asked, is_closing, .. }) = (&mut *self.lock(), request);
         let Some(follower) = state.find(subscription) else { return line(UNKNOWN) };
         follower.is_being_answered = false;
-        if pool.flushes.read(asked.seconds).generation() != follower.backlog.generation {
+        let flushes = pool.flushes.read(asked.seconds);
+        if flushes.generation() != follower.backlog.generation {
             return line(feed::FLUSHED);
         }
         let oldest = slices.iter().map(|slice| slice.oldest_micros).min().flatten();
@@ -265,6 +266,7 @@ impl Followers {
             is_copying: slices.iter().any(|slice| slice.is_copying),
             is_last: *is_closing && oldest == u64::MAX,
             own_lag_micros: request.own_lag_micros,
+            flush_at: flushes.pending(),
         };
         let (mut start, mut deleted) = (Vec::new(), PrefixSet::default());
         frame::put(&mut start, feed::STATUS, &status.encode());

@@ -39,6 +39,8 @@ pub struct Copier {
     pub has_copies: bool,
     /// Clients have written on a predecessor, and the keys are not known here.
     pub has_unknown_writes: bool,
+    /// When a delayed `flush_all` is due on the source, in this server's clock.
+    pub source_flush_at: Option<u32>,
     bytes_per_micro: Option<f64>,
     /// When the bytes copied so far are paid for.
     paid_at: f64,
@@ -67,6 +69,7 @@ impl Copier {
             service: Service::default(),
             has_copies: false,
             has_unknown_writes: false,
+            source_flush_at: None,
             bytes_per_micro: bytes_per_second.map(|rate| rate as f64 / 1e6),
             paid_at: 0.0,
             started_at: 0,
@@ -148,11 +151,22 @@ impl Copier {
     /// What clients have written here goes too, since the source may have changed those keys as well.
     pub fn drop_copies(&mut self, why: &str) {
         self.set_following(Following::Nobody);
+        self.source_flush_at = None;
         if std::mem::take(&mut self.has_copies) {
             log::warn!("peer fill: dropping the copies, because {why}");
             self.followers.spare(self.warming.source(), || self.sink.flush_cache());
             self.warming.fill_restarts.fetch_add(1, Relaxed);
             self.note_incomplete();
+        }
+    }
+
+    /// Makes the source's delayed flush this server's own while no feed will bring it, or takes that back.
+    pub fn schedule_flush(&mut self, is_own: bool) {
+        let Some(at) = self.source_flush_at.filter(|_| !self.sink.was_flushed()) else { return };
+        let (second, flushes) = (self.sink.now().seconds, &self.sink.pool.flushes);
+        let pending = flushes.read(second).pending();
+        if is_own && pending.is_none_or(|own| at < own) || !is_own && pending == Some(at) {
+            flushes.request(if is_own { at } else { NEVER }, second);
         }
     }
 

@@ -77,7 +77,9 @@ impl Feed {
         let had_all = origin == Origin::Empty || origin == Origin::Saved && self.has_all;
         let may_rejoin =
             id != self.source && (self.source != 0 && had_all || copier.followers.has_copied(id));
-        let rejoined = match may_rejoin && copier.has_copies {
+        // Only a saved cache keeps a delayed flush, which must not be forgotten for the copies.
+        let forgets_flush = copier.source_flush_at.is_some() && origin != Origin::Saved;
+        let rejoined = match may_rejoin && copier.has_copies && !forgets_flush {
             true => subscribe(link, format!("rejoin {own}")).await?,
             false => None,
         };
@@ -223,6 +225,7 @@ impl Feed {
         let (now, measured) = (copier.sink.now(), i64::from(asked.seconds) - i64::from(status.second));
         let is_prompt = !self.is_repeated && now.micros < asked.micros + PROMPT_MICROS;
         let lead = *self.lead_seconds.insert(self.lead_seconds.filter(|_| !is_prompt).unwrap_or(measured));
+        copier.source_flush_at = status.flush_at.map(|at| item::shift(at, lead));
         let mut wanted = Vec::new();
         while !frames.is_empty() {
             let (kind, payload) = frame::take(&mut frames)?;

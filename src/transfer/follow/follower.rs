@@ -131,6 +131,8 @@ impl Follower {
             FillState::Off => log::warn!("--warm-from {} has no effect: {reason}", self.name),
             _ => log::info!("peer fill from {} has ended: {reason}", self.name),
         }
+        // A successor hears of it from the source.
+        self.copier.schedule_flush(!self.copier.warming.is_handed_over.load(Relaxed) || self.is_gone);
         let Copier { warming, .. } = &self.copier;
         warming.copies.set_visible_until(u64::MAX);
         warming.current_micros.store(0, Relaxed);
@@ -200,12 +202,14 @@ impl Follower {
         warming.current_micros.store(0, Relaxed);
         warming.copies.set_visible_until(u64::MAX);
         (self.copier.service.was_gone, self.is_gone) = (true, true);
+        self.copier.schedule_flush(true);
     }
 
     fn note_present(&mut self) {
         if std::mem::take(&mut self.is_gone) && self.copier.has_copies {
             let now = self.copier.micros();
             self.copier.serve_from(now);
+            self.copier.schedule_flush(false);
         }
     }
 

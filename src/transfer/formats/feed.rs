@@ -76,6 +76,8 @@ message!(
         5 is_last: bool,
         /// How far the source is behind a source of its own.
         6 own_lag_micros: u64,
+        /// When a delayed `flush_all` is due there.
+        7 flush_at: Option<u32>,
     }
 );
 
