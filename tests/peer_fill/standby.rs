@@ -171,6 +171,7 @@ fn an_older_source_that_restarts_empty_wipes_nothing_until_it_is_used() {
     impl Drop for Older {
         fn drop(&mut self) {
             self.proxy.stop_listening();
+            self.proxy.cut();
         }
     }
     for greeting in [AS_MEMCACHED, AS_VERSION_1] {

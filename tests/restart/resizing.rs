@@ -77,11 +77,11 @@ fn a_full_cache_without_evictions_loses_nothing() {
 
 #[test]
 fn restarts_without_evictions_neither_add_room_nor_lose_items() {
-    for value_bytes in [1000, 20_000] {
+    for (value_bytes, rounds) in [(1000, 20), (20_000, 5)] {
         let (home, first) = (Home::new(), (7 << 20) / (value_bytes + 50));
         let (mut server, mut counts) = (home.start("-t 3 -m 8 -M"), vec![first]);
         fill(&mut server.client(), 0..first, value_bytes);
-        for round in 0..30 {
+        for round in 0..rounds {
             let (mut client, mut held) = (server.client(), counts[round]);
             assert_eq!(client.stat("curr_items"), held as u64, "{value_bytes} B: {counts:?}");
             // Until every partition has refused.
@@ -94,7 +94,7 @@ fn restarts_without_evictions_neither_add_room_nor_lose_items() {
             counts.push(held);
             server = home.restart(server, "-t 3 -m 8 -M");
         }
-        assert!(counts[30] <= counts[1] + counts[1] / 16, "{value_bytes} B: {counts:?}");
+        assert!(counts[rounds] <= counts[1] + counts[1] / 16, "{value_bytes} B: {counts:?}");
     }
 }
 

@@ -350,8 +350,10 @@ impl World {
                 (self.servers[number].is_new, self.servers[number].sound_since) = (false, micros);
             }
             let source = self.servers[number].source.map(|source| &self.servers[source]);
+            // One that is stopping still answers its followers, but they stay orphans.
             let sound_source = source
-                .filter(|it| it.process.is_some() && !it.is_new && (it.orphaned_at.is_none() || number == 1));
+                .filter(|it| it.address.get().is_listening)
+                .filter(|it| !it.is_new && (it.orphaned_at.is_none() || number == 1));
             let has_caught_up = |source: &Server| {
                 let since = source.sound_since.max(self.servers[number].orphaned_at.unwrap_or(0));
                 self.lag(number).is_some_and(|lag| lag < micros - since)
