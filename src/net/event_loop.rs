@@ -21,7 +21,8 @@ use crate::base::operation::Now;
 use crate::config::Security;
 use crate::host::clock::Clock;
 use crate::observe::peer::{CloseReason, Peer};
-use crate::shard::{AcceptedSocket, ConnectionId, Message, Notice, Shard};
+use crate::shard::{AcceptedSocket, Ack, ConnectionId, Message, Notice, Shard};
+use crate::sys::socket::acknowledge;
 use crate::tls::AuthorityRemovals;
 use crate::transfer::handover::DetachedSocket;
 
@@ -277,6 +278,12 @@ impl EventLoop {
                     None => self.group.wakers()[shard].wake(),
                 },
                 Notice::Read(id) => self.streams.resume_reading(id),
+                Notice::Acknowledge(id, ack) => {
+                    let has_tcp = self.shard.connection(id).peer().address.is_some();
+                    if let Some(stream) = self.streams.get(id).filter(|_| has_tcp) {
+                        acknowledge(&stream.socket, ack == Ack::UntilNextReply);
+                    }
+                }
                 Notice::Close(id) => self.close(id),
                 Notice::Probe(id) if self.streams.get(id).is_some_and(|it| has_peer_gone(&it.socket)) => {
                     self.shard.connection(id).close(CloseReason::Normal)

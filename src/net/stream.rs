@@ -8,7 +8,11 @@ use socket2::Socket;
 use crate::base::counters::Event;
 use crate::shard::{ConnectionId, Output, Shard, Transmit};
 use crate::sys::ring::CHUNKS_MAX;
+use crate::sys::socket::acknowledge;
 use crate::tls::{End, Session};
+
+/// More than the last message of a handshake, and less than a part of a large record.
+const SHORT_RECORDS_BYTES: usize = 1 << 10;
 
 pub struct Stream {
     pub socket: Socket,
@@ -49,6 +53,10 @@ impl Stream {
         if let Some(End::Failed { error, is_handshaking }) = &end {
             log::debug!("{}: {error}", shard.connection(id).peer());
             shard.counters().add(Event::HandshakeFailed, usize::from(*is_handshaking));
+        }
+        // The shard does not see this input, and the client's first request may be waiting behind it.
+        if len == 0 && records.len() < SHORT_RECORDS_BYTES {
+            acknowledge(&self.socket, false);
         }
         (len, end.is_some())
     }

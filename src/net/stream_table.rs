@@ -12,7 +12,7 @@ use super::poller::{EventSource, Poller};
 use super::stream::Stream;
 use crate::shard::{ConnectionId, Shard};
 use crate::sys::ring::Tag;
-use crate::sys::socket::unread_len;
+use crate::sys::socket::{acknowledge, unread_len};
 
 /// The small requests of other clients wait while this much is read straight into pages.
 pub const DIRECT_BYTES_PER_TURN: usize = 1 << 20;
@@ -73,9 +73,13 @@ impl OpenStream {
     pub fn read_directly(&self, shard: &mut Shard, budget: &mut usize) {
         if shard.connection(self.id()).fillable_len() > 0 && self.stream.session.is_none() && *budget > 0 {
             let (mut socket, connection) = (&self.stream.socket, shard.connection(self.id()));
-            let len =
-                connection.fill_upload(unread_len(socket), |pages| socket.read_vectored(pages).unwrap_or(0));
+            let arrived = unread_len(socket);
+            let len = connection.fill_upload(arrived, |pages| socket.read_vectored(pages).unwrap_or(0));
             *budget = budget.saturating_sub(len);
+            // No turn follows, and the client may be holding the end of the value back.
+            if len > 0 && len == arrived && shard.connection(self.id()).fillable_len() == 0 {
+                acknowledge(socket, false);
+            }
         }
     }
 }

@@ -25,6 +25,13 @@ pub struct AcceptedSocket {
     pub inherited: Option<Box<InheritedState>>,
 }
 
+/// For how long TCP is to acknowledge input without delay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ack {
+    Once,
+    UntilNextReply,
+}
+
 /// Something for the driver to do.
 pub enum Notice {
     /// The connection may read again.
@@ -33,6 +40,8 @@ pub enum Notice {
     Close(ConnectionId),
     /// The client has ended its input, and is sent little. Close it if it has gone altogether.
     Probe(ConnectionId),
+    /// Its input has earned no reply, which would have acknowledged it.
+    Acknowledge(ConnectionId, Ack),
     Wake(usize),
     Adopt(AcceptedSocket),
 }

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 pub use client::{BULK_READ_BYTES, ConnectionHandle};
-pub use context::{AcceptedSocket, ConnectionId, Notice};
+pub use context::{AcceptedSocket, Ack, ConnectionId, Notice};
 pub use flash::Job;
 pub use freeze::Freeze;
 pub use message::{Message, Requester, Task, TaskResult};

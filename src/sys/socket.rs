@@ -22,8 +22,17 @@ pub fn unsent_len(socket: &impl AsFd) -> usize {
 
 /// A TCP socket counts as readable only with this many bytes, or at its end. A failure costs only wake-ups.
 pub fn set_receive_low_water(socket: &impl AsFd, bytes: usize) {
-    let (descriptor, bytes) = (socket.as_fd().as_raw_fd(), bytes as libc::c_int);
-    let (value, len) = ((&raw const bytes).cast(), size_of_val(&bytes) as libc::socklen_t);
-    // SAFETY: the option reads one `int`, and the borrow keeps the descriptor open.
-    unsafe { libc::setsockopt(descriptor, libc::SOL_SOCKET, libc::SO_RCVLOWAT, value, len) };
+    set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int);
+}
+
+/// Sends the acknowledgement that TCP is holding back. If it `lasts`, none is held back until the next reply.
+pub fn acknowledge(socket: &impl AsFd, lasts: bool) {
+    // With an even value Linux goes back to delaying, so the next request costs no packet of its own.
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_QUICKACK, if lasts { 1 } else { 2 });
+}
+
+fn set_option(socket: &impl AsFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the call reads one `int`, and the borrow keeps the descriptor open.
+    unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), len) };
 }

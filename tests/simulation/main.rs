@@ -1,5 +1,6 @@
 //! Shards and their clients on one thread, under a seeded schedule. See `docs/testing.md`.
 
+mod acks;
 mod audit;
 mod cases;
 #[path = "../support/cluster.rs"]

@@ -19,7 +19,7 @@ use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::peer::{CloseReason, Peer};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{ConnectionId, Job, Notice, Shard, Shared};
+use shardcached::shard::{Ack, ConnectionId, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
 
 pub const SECOND_MICROS: u64 = 1_000_000;
@@ -99,6 +99,7 @@ pub struct Cluster {
     pub turns: u64,
     pub bytes_written: u64,
     pub short_writes: u64,
+    pub acks: Vec<Ack>,
     /// Reads for the caller's disk, each with its shard.
     pub flash_jobs: Vec<(usize, Box<Job>)>,
     seats: Vec<Seat>,
@@ -148,6 +149,7 @@ impl Cluster {
             turns: 0,
             bytes_written: 0,
             short_writes: 0,
+            acks: Vec::new(),
             flash_jobs: Vec::new(),
             sockets: Vec::new(),
             now,
@@ -469,6 +471,7 @@ impl Cluster {
                         shard.connection(id).close(CloseReason::Normal);
                     }
                 }
+                Notice::Acknowledge(_, ack) => self.acks.push(ack),
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
             }
         }

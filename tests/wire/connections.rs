@@ -4,8 +4,8 @@ use std::sync::RwLock;
 use std::thread;
 use std::time::Duration;
 
-use crate::on_each_server;
 use crate::support::{PATIENCE, eventually};
+use crate::{namespace, on_each_server};
 
 const LIMIT: usize = 60;
 
@@ -77,5 +77,35 @@ fn a_pipeline_longer_than_its_round_yields_and_still_finishes() {
             assert_eq!(client.read_line(), count.to_string());
         }
         assert!(client.stat("conn_yields") > 0);
+    });
+}
+
+/// The kernel counts the acknowledgements that its timer has sent, so the test needs no clock. It counts for
+/// a network namespace, so the server and the client get their own.
+#[test]
+fn a_client_with_nagles_algorithm_never_waits_for_a_delayed_acknowledgement() {
+    const ROUNDS: usize = 40;
+    if !namespace::enter() {
+        return;
+    }
+    let large = "x".repeat(32 << 10);
+    let cases: [&[&str]; 4] = [
+        &["set k 0 0 1 noreply\r\nx\r\n", "touch k 0\r\n"],
+        &["mg absent v q\r\n", "mn\r\n"],
+        &["set k 0 0 1\r\n", "x", "\r\n"],
+        &["set k 0 0 32768\r\n", &large, "\r\n"],
+    ];
+    on_each_server(&[], |server| {
+        for writes in cases {
+            let (mut client, before) = (server.client(), namespace::tcp_counter("DelayedACKs"));
+            client.stream().set_nodelay(false).unwrap();
+            for _ in 0..ROUNDS {
+                writes.iter().for_each(|write| client.send(write));
+                assert!(["TOUCHED", "MN", "STORED"].contains(&&*client.read_line()));
+            }
+            // A thread that waits 40 ms for a CPU causes one too.
+            let delayed = namespace::tcp_counter("DelayedACKs") - before;
+            assert!(delayed < ROUNDS / 2, "{delayed} after {:?}", writes[0]);
+        }
     });
 }

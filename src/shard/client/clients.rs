@@ -38,6 +38,8 @@ const ROUND_REQUESTS_WHEN_OVER: usize = 4;
 /// Beyond these, more input is likely to be there already, or a socket to be full.
 const FINAL_SENDS_MAX: usize = 4;
 const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
+/// Nagle's algorithm holds no full segment back, so a client with more than this to send is not waiting.
+const SEGMENT_BYTES_MAX: usize = 64 << 10;
 
 pub struct Clients {
     connections: Slab<Connection>,
@@ -47,6 +49,8 @@ pub struct Clients {
     throttled: Option<Vec<ConnectionId>>,
     /// Those whose socket may take more of its backlog, oldest first.
     writable: VecDeque<ConnectionId>,
+    /// Those whose input has earned no reply in this turn.
+    unanswered: Vec<ConnectionId>,
     /// They are about to go to a successor.
     is_frozen: bool,
     broken: usize,
@@ -71,6 +75,7 @@ impl Clients {
             queue: VecDeque::new(),
             throttled: None,
             writable: VecDeque::new(),
+            unanswered: Vec::new(),
             is_frozen: false,
             broken: 0,
             buffered_bytes: 0,
@@ -229,7 +234,11 @@ impl Clients {
             commands_max: self.round_commands_max,
             skips_reads: connection.is_broken(),
         };
-        connection.read_round(input, (limits, &self.quota), router, cx)
+        let (work, taken) = connection.read_round(input, (limits, &self.quota), router, cx);
+        if matches!(work, Work::Nothing) {
+            self.unanswered.push(id);
+        }
+        (work, taken)
     }
 
     /// Goes on with an administrative command. The connection is settled by the caller or by its send.
@@ -240,7 +249,7 @@ impl Clients {
         }
     }
 
-    /// Ends the rounds that have nothing to send, or nobody to send it to.
+    /// Ends the rounds that have nothing to send, or nobody to send it to, and has their input acknowledged.
     #[inline]
     pub fn end_silent_rounds(&mut self, output: &mut Output, cx: &mut Context) {
         if self.broken > 0 {
@@ -248,7 +257,15 @@ impl Clients {
         }
         while let Some(id) = output.pop_silent() {
             self.connections[id].end_round(cx);
+            self.connections[id].acks.note_silent_round();
+            self.unanswered.push(id);
             self.settle(id, cx);
+        }
+        while let Some(id) = self.unanswered.pop() {
+            let connection = &mut self.connections[id];
+            if connection.state() == State::Idle && connection.input.fillable_len() <= SEGMENT_BYTES_MAX {
+                cx.notices.extend(connection.acks.take().map(|ack| Notice::Acknowledge(id, ack)));
+            }
         }
     }
 

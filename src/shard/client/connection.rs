@@ -18,6 +18,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
+use super::acks::Acks;
 use super::backlog::Backlog;
 use super::buffers::InputBuffers;
 use super::charge::{Shortage, TransferQuota};
@@ -82,6 +83,7 @@ pub enum Reply {
 /// The public parts keep their own invariants. `settle` must follow a change to any.
 pub struct Connection {
     pub input: Input,
+    pub acks: Acks,
     pub backlog: Backlog,
     pub traffic: Traffic,
     pub progress: Progress,
@@ -103,6 +105,7 @@ impl Connection {
     pub fn new(parser: Parser, now_micros: u64) -> Self {
         Self {
             input: Input::new(parser),
+            acks: Acks::default(),
             backlog: Backlog::default(),
             traffic: Traffic::new(now_micros),
             progress: Progress::default(),
@@ -121,6 +124,7 @@ impl Connection {
     #[inline]
     pub fn count_input(&mut self, len: usize, now_micros: u64) {
         self.traffic.count_bytes(len, 0);
+        self.acks.note_input(len);
         if len > 0 && self.input.charge().is_some() {
             self.progress.advance(len, now_micros);
             self.last_active = now_micros;
@@ -204,6 +208,7 @@ impl Connection {
         let Transmit { len, referenced_len, .. } = *transmit;
         self.traffic.measure_replies(len - referenced_len + referenced_len / REFERENCE_DISCOUNT);
         self.traffic.count_bytes(0, accepted.unwrap_or(0));
+        self.acks.note_reply();
         self.is_broken |= accepted.is_none();
         let Some(accepted) = accepted.filter(|&accepted| accepted < len) else {
             self.end_round(cx);

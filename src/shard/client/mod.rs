@@ -1,5 +1,6 @@
 //! A shard's connections: their input, their states, and the memory that their transfers hold.
 
+mod acks;
 mod backlog;
 mod buffers;
 mod charge;
