@@ -82,6 +82,8 @@ pub enum Event {
     FlashThrottled,
     Opened,
     Rejected,
+    /// A connection came from another shard.
+    Migrated,
     ListenDisabled,
     Yielded,
     IdleKicked,

@@ -11,3 +11,4 @@ pub mod keys;
 pub mod operation;
 pub mod prefix_set;
 pub mod removals;
+pub mod topology;

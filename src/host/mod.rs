@@ -2,6 +2,7 @@
 
 pub mod clock;
 mod followed_files;
+pub mod load_meter;
 pub mod notify;
 pub mod secrets;
 pub mod system;

@@ -1,9 +1,10 @@
 //! The loop of a shard's thread: send and wait, gather input, run a turn.
 
-use std::mem;
+use std::any::Any;
 use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
+use std::{io, mem};
 
 use super::acceptor::Acceptor;
 use super::datagrams::Datagrams;
@@ -20,6 +21,7 @@ use super::streams::Streams;
 use crate::base::operation::Now;
 use crate::config::Security;
 use crate::host::clock::Clock;
+use crate::host::load_meter::LoadMeter;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::shard::{AcceptedSocket, Ack, ConnectionId, Message, Notice, Shard};
 use crate::sys::socket::acknowledge;
@@ -39,6 +41,13 @@ pub struct Assignment {
     pub datagram_sockets: Vec<UdpSocket>,
 }
 
+/// What goes along with a migrating connection.
+struct Transport {
+    stream: Stream,
+    /// As its last shard had seen them.
+    authority_removals: Option<AuthorityRemovals>,
+}
+
 pub struct EventLoop {
     pub shard: Shard,
     pub streams: Streams,
@@ -52,6 +61,8 @@ pub struct EventLoop {
     last_active_micros: u64,
     /// The time without either before that.
     last_pause_micros: u64,
+    load_meter: LoadMeter,
+    measured_second: u32,
     /// Once the server stops, the connections whose input still counts.
     followers: Option<Vec<ConnectionId>>,
     datagrams: Datagrams,
@@ -84,6 +95,8 @@ impl EventLoop {
             clock,
             last_active_micros: 0,
             last_pause_micros: u64::MAX,
+            load_meter: LoadMeter::start(),
+            measured_second: 0,
             followers: None,
             datagrams: Datagrams::new(datagram_sockets, &group.shared().config, &poller),
             flash_reads: group.flash().map(|(files, readers)| FlashIo::new(number, files, readers.as_ref())),
@@ -97,6 +110,7 @@ impl EventLoop {
     }
 
     pub fn turn(&mut self) {
+        let began_micros = self.now.micros;
         self.send_and_poll(true);
         if self.is_reading {
             self.datagrams.read(&mut self.shard, &mut self.inputs);
@@ -118,9 +132,30 @@ impl EventLoop {
         if !self.inputs.is_empty() || !self.shard.output().transmits().is_empty() {
             self.last_pause_micros =
                 self.now.micros - mem::replace(&mut self.last_active_micros, self.now.micros);
+        } else if began_micros > self.last_active_micros {
+            self.load_meter
+                .note_spin(self.now.micros.min(self.spin_end_micros()).saturating_sub(began_micros));
         }
         self.inputs.clear(self.streams.ring());
         self.act_on_notices();
+    }
+
+    /// Call it after each turn while the server is serving.
+    #[inline]
+    pub fn balance(&mut self) {
+        if mem::replace(&mut self.measured_second, self.now.seconds) != self.now.seconds {
+            let load = self.load_meter.take();
+            self.shard.migration().note_load(load);
+        }
+        if let Some(id) = self.shard.migration().departing()
+            && self.streams.stop_receiving(id)
+        {
+            self.shard.migration().depart(|| {
+                let stream = self.streams.detach(id, &self.poller).expect("it is not receiving");
+                Box::new(Transport { stream, authority_removals: self.authority_removals.clone() })
+            });
+            self.act_on_notices();
+        }
     }
 
     pub fn turn_until(&mut self, deadline_micros: u64, mut is_done: impl FnMut(&mut Self) -> bool) {
@@ -161,16 +196,14 @@ impl EventLoop {
         Some(DetachedSocket { socket: self.streams.detach(id, &self.poller)?.socket.into(), connection })
     }
 
-    /// Closes the connections whose certificates only a removed authority vouches for.
     #[cold]
     fn close_untrusted(&mut self) {
         let Some(remaining) = self.authority_removals.as_mut().and_then(|it| it.take_remaining()) else {
             return;
         };
         for id in self.shard.connections() {
-            let session = self.streams.get(id).and_then(|stream| stream.session.as_mut());
-            if session.is_some_and(|session| !session.verify_again(&remaining)) {
-                self.shard.connection(id).close(CloseReason::Revoked);
+            if let Some(stream) = self.streams.get(id) {
+                stream.verify_again(id, &remaining, &mut self.shard);
             }
         }
     }
@@ -223,12 +256,15 @@ impl EventLoop {
         Some(self.wait_micros()?.min(SLEEP_AFTER_SENDS_MICROS_MAX))
     }
 
+    fn spin_end_micros(&self) -> u64 {
+        self.last_active_micros + self.group.shared().config.spin.as_micros() as u64
+    }
+
     /// `None` if there is something to do.
     fn wait_micros(&self) -> Option<u64> {
         let has_input = self.is_reading && (self.streams.has_input() || self.datagrams.can_read());
-        let spin_micros = self.group.shared().config.spin.as_micros() as u64;
         let until_accept = self.acceptor.due_in_micros(self.now.micros).unwrap_or(u64::MAX);
-        if has_input || self.now.micros < self.last_active_micros + spin_micros || until_accept == 0 {
+        if has_input || self.now.micros < self.spin_end_micros() || until_accept == 0 {
             return None;
         }
         let is_ending = !self.is_reading || self.followers.is_some();
@@ -290,6 +326,7 @@ impl EventLoop {
                 }
                 Notice::Probe(_) => {}
                 Notice::Adopt(arrival) => self.adopt(arrival),
+                Notice::Arrived(id, transport) => self.take_in(id, transport),
             }
         }
         self.notices = notices;
@@ -303,8 +340,23 @@ impl EventLoop {
         }
         let session =
             (security != Security::Plain).then(|| self.group.system().start_tls(security).map(Box::new));
-        let open = |session| self.streams.open(id, Stream { socket: socket.into(), session }, &self.poller);
-        if let Err(error) = session.transpose().and_then(open) {
+        let stream = |session| Stream { socket: socket.into(), session, placed_on: self.number };
+        self.open(id, session.transpose().map(stream));
+    }
+
+    fn take_in(&mut self, id: ConnectionId, transport: Box<dyn Any + Send>) {
+        let Transport { mut stream, authority_removals } =
+            *transport.downcast().expect("a driver has sent it");
+        if let Some(remaining) =
+            authority_removals.filter(|it| it.has_news()).and_then(|mut it| it.take_remaining())
+        {
+            stream.verify_again(id, &remaining, &mut self.shard);
+        }
+        self.open(id, Ok(stream));
+    }
+
+    fn open(&mut self, id: ConnectionId, stream: io::Result<Stream>) {
+        if let Err(error) = stream.and_then(|stream| self.streams.open(id, stream, &self.poller)) {
             log::warn!("cannot serve {}: {error}", self.shard.connection(id).peer());
             self.shard.connection(id).close(CloseReason::Error);
         }
@@ -315,7 +367,8 @@ impl EventLoop {
             self.datagrams.close(id);
         } else {
             // Before the client can see the close, so that its place under `-c` is free by then.
-            self.group.shared().connection_closed(self.number);
+            let placed_on = self.streams.get(id).map_or(self.number, |stream| stream.placed_on);
+            self.group.shared().connection_closed(placed_on);
         }
         self.streams.close(id, &self.poller);
         self.shard.forget(id);

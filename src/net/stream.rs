@@ -2,14 +2,16 @@
 
 use std::io::{ErrorKind, IoSlice};
 use std::net::Shutdown;
+use std::sync::Arc;
 
 use socket2::Socket;
 
 use crate::base::counters::Event;
+use crate::observe::peer::CloseReason;
 use crate::shard::{ConnectionId, Output, Shard, Transmit};
 use crate::sys::ring::CHUNKS_MAX;
 use crate::sys::socket::acknowledge;
-use crate::tls::{End, Session};
+use crate::tls::{Authorities, End, Session};
 
 /// More than the last message of a handshake, and less than a part of a large record.
 const SHORT_RECORDS_BYTES: usize = 1 << 10;
@@ -17,6 +19,8 @@ const SHORT_RECORDS_BYTES: usize = 1 << 10;
 pub struct Stream {
     pub socket: Socket,
     pub session: Option<Box<Session>>,
+    /// The shard that got it first, and against which it counts.
+    pub placed_on: usize,
 }
 
 impl Stream {
@@ -59,6 +63,13 @@ impl Stream {
             acknowledge(&self.socket, false);
         }
         (len, end.is_some())
+    }
+
+    /// Closes the connection if only an authority that is no longer among these vouches for its certificate.
+    pub fn verify_again(&mut self, id: ConnectionId, authorities: &Arc<Authorities>, shard: &mut Shard) {
+        if self.session.as_mut().is_some_and(|session| !session.verify_again(authorities)) {
+            shard.connection(id).close(CloseReason::Revoked);
+        }
     }
 
     /// Whether its session has records that the socket has not taken.

@@ -94,6 +94,7 @@ pub struct StreamTable {
 }
 
 impl StreamTable {
+    /// After an error the stream is there too, and must be closed.
     pub fn insert(
         &mut self,
         id: ConnectionId,
@@ -104,7 +105,12 @@ impl StreamTable {
         self.opened = (self.opened + 1) % (1 << 24);
         let (tag, read_state) = (u64::from(self.opened) << 32 | id as u64, ReadState::Idle);
         let mut open = OpenStream { stream, read_state, peer_has_closed: false, tag, interest: None };
-        open.set_interest(interest, poller).map(|()| self.open.insert(id, open))
+        let mut watched = open.set_interest(interest, poller);
+        if open.stream.wants_write() {
+            watched = watched.and_then(|()| open.await_room(poller));
+        }
+        self.open.insert(id, open);
+        watched
     }
 
     pub fn remove(&mut self, id: ConnectionId) -> Option<OpenStream> {

@@ -31,8 +31,14 @@ impl Worker {
     /// Returns the shard once the server is stopping, with every socket closed, or nothing after a handover.
     pub fn serve(mut self) -> Option<Shard> {
         loop {
+            while self.group.phase() == Phase::Serving {
+                self.io.turn();
+                self.io.balance();
+            }
+            // One that has left already is in an inbox, which its shard reads before it freezes.
+            self.io.shard.migration().cancel();
             match self.group.phase() {
-                Phase::Serving => self.io.turn(),
+                Phase::Serving => {}
                 Phase::PreparingToFreeze => self.prepare_to_freeze(),
                 Phase::Freezing => break self.freeze(),
                 Phase::Stopping => return Some(self.drain()),

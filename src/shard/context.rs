@@ -1,6 +1,7 @@
 //! What belongs to a shard's thread, and is lent to each of its parts: the time, what it has counted,
 //! and what it wants done when the turn ends.
 
+use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
@@ -44,6 +45,8 @@ pub enum Notice {
     Acknowledge(ConnectionId, Ack),
     Wake(usize),
     Adopt(AcceptedSocket),
+    /// A connection has come from another shard, with what the driver there had for it.
+    Arrived(ConnectionId, Box<dyn Any + Send>),
 }
 
 pub struct Context {

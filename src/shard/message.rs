@@ -1,8 +1,10 @@
 //! What a shard's inbox takes: new connections, commands that need every shard, and items from another server.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+use super::client::Migrant;
 use super::context::AcceptedSocket;
 use crate::observe::dump::Listing;
 use crate::observe::report::Report;
@@ -16,6 +18,8 @@ pub enum Message {
     /// For the broadcast with this number.
     Result(usize, TaskResult),
     Adopt(AcceptedSocket),
+    /// With what its driver had for it.
+    Migrate(Box<Migrant>, Box<dyn Any + Send>),
     Delivery(Delivery),
 }
 

@@ -9,12 +9,14 @@
 //!
 //! [`Shard`] only wires its parts together.
 
+mod balance;
 mod client;
 mod context;
 mod control;
 mod flash;
 mod freeze;
 mod message;
+mod migration;
 mod output;
 mod piece;
 mod replies;
@@ -25,11 +27,13 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
+pub use balance::ThreadLoad;
 pub use client::{BULK_READ_BYTES, ConnectionHandle};
 pub use context::{AcceptedSocket, Ack, ConnectionId, Notice};
 pub use flash::Job;
 pub use freeze::Freeze;
 pub use message::{Message, Requester, Task, TaskResult};
+pub use migration::Migration;
 pub use output::{Output, Transmit};
 pub use route::RoundBatch;
 pub use shared::{Host, Shared};
@@ -38,6 +42,7 @@ use self::client::{Clients, Reply, Watching, Work};
 use self::context::Context;
 use self::control::{Broadcasts, Tasks};
 use self::flash::FlashReads;
+use self::migration::MigrationState;
 use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
@@ -65,6 +70,7 @@ pub struct Shard {
     flash: Option<Box<FlashReads>>,
     broadcasts: Broadcasts,
     tasks: Tasks,
+    migration: MigrationState,
     last_tick: u32,
 }
 
@@ -84,6 +90,7 @@ impl Shard {
             flash: FlashReads::new(number, pool),
             broadcasts: Broadcasts::new(number, shared.shards()),
             tasks: Tasks::new(number),
+            migration: MigrationState::default(),
             last_tick: now.seconds,
         }
     }
@@ -106,7 +113,8 @@ impl Shard {
 
     /// Frees the id of a connection, once the driver has acted on its [`Notice::Close`].
     pub fn forget(&mut self, id: ConnectionId) {
-        self.clients.forget(id, &mut self.cx);
+        self.clients.remove(id, &mut self.cx);
+        self.migration.forget(id);
         self.watching.forget(id);
         self.broadcasts.forget(id);
         self.router.forget(id);
@@ -239,6 +247,10 @@ impl Shard {
         for envelope in self.shared.inbox(self.number).collect() {
             match envelope.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
+                Message::Migrate(migrant, transport) => {
+                    self.clients.take_in(*migrant, transport, &mut self.cx);
+                    self.shared.balance.note_arrival();
+                }
                 Message::Task(requester, task) => self.tasks.add(requester, task, &self.shared),
                 Message::Delivery(delivery) => {
                     match delivery {
@@ -327,6 +339,7 @@ impl Shard {
     pub fn has_work(&self) -> bool {
         self.clients.queued() > 0 && self.can_start_round()
             || self.clients.has_backlogs_to_resend()
+            || self.migration.can_depart(&self.clients)
             || self.router.has_work()
             || self.flash.as_ref().is_some_and(|flash| flash.has_work())
             || self.cx.observer.has_unflushed_lines()
@@ -346,6 +359,7 @@ impl Shard {
         let is_starved = self.clients.queued() > 0 && !self.router.is_full() || self.clients.has_throttled();
         let limits = [
             self.clients.sleep_micros_max(),
+            self.migration.sleep_micros_max(self.cx.now.micros),
             self.router.sleep_micros_max(),
             self.housekeeping.sleep_micros_max(),
             self.flash.as_ref().map_or(u64::MAX, |flash| flash.sleep_micros_max()),
@@ -396,6 +410,12 @@ impl Shard {
 
     pub fn followers(&self) -> Vec<ConnectionId> {
         self.broadcasts.followers()
+    }
+
+    #[inline]
+    pub fn migration(&mut self) -> Migration<'_> {
+        let Self { number, migration, clients, broadcasts, shared, cx, .. } = self;
+        Migration { shard: *number, state: migration, clients, broadcasts, shared, cx }
     }
 
     pub fn freeze(&mut self) -> Freeze<'_> {

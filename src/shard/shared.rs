@@ -1,16 +1,18 @@
 //! What all shards of a server share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
+use super::balance::Balance;
 use super::context::{Context, Notice};
 use super::message::Message;
 use super::route::{RoundBatch, RoutedPartitions};
 use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
+use crate::base::topology::Topology;
 use crate::config::Config;
 use crate::observe::audit::Audit;
 use crate::observe::stats::{Process, ServerFacts};
@@ -59,8 +61,11 @@ pub struct Shared {
     pub followers: Arc<Followers>,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
-    /// Stream connections by shard, side by side because only accepting reads them all.
-    loads: Box<[AtomicU32]>,
+    pub(super) balance: Balance,
+    topology: OnceLock<Topology>,
+    /// Stream connections by the shard that got them first, side by side because only accepting reads them all.
+    /// Migration leaves these alone, or a shard that has given all but one away would get every new one.
+    placed: Box<[AtomicU32]>,
     inboxes: Box<[CachePadded<Inbox<Message>>]>,
 }
 
@@ -91,7 +96,9 @@ impl Shared {
             followers: Arc::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
-            loads: (0..shards).map(|_| AtomicU32::new(0)).collect(),
+            balance: Balance::new(shards),
+            topology: OnceLock::new(),
+            placed: (0..shards).map(|_| AtomicU32::new(0)).collect(),
             inboxes: (0..shards).map(|_| CachePadded::default()).collect(),
             config,
             pool,
@@ -102,6 +109,15 @@ impl Shared {
 
     pub fn shards(&self) -> usize {
         self.inboxes.len()
+    }
+
+    /// Call it before the shards start.
+    pub fn set_topology(&self, topology: Topology) {
+        self.topology.set(topology).expect("no shard has started");
+    }
+
+    pub fn topology(&self) -> &Topology {
+        self.topology.get_or_init(Topology::default)
     }
 
     /// The partitions, while no shard runs.
@@ -160,18 +176,18 @@ impl Shared {
     }
 
     pub fn connections(&self) -> u32 {
-        self.loads.iter().map(|load| load.load(Relaxed)).sum()
+        self.placed.iter().map(|count| count.load(Relaxed)).sum()
     }
 
     /// Counts a new connection against the shard that has the fewest, and names that shard.
     pub fn assign_connection(&self) -> usize {
-        let shard = (0..self.shards()).min_by_key(|&shard| self.loads[shard].load(Relaxed)).unwrap_or(0);
-        self.loads[shard].fetch_add(1, Relaxed);
+        let shard = (0..self.shards()).min_by_key(|&shard| self.placed[shard].load(Relaxed)).unwrap_or(0);
+        self.placed[shard].fetch_add(1, Relaxed);
         shard
     }
 
     pub fn connection_closed(&self, shard: usize) {
-        self.loads[shard].fetch_sub(1, Relaxed);
+        self.placed[shard].fetch_sub(1, Relaxed);
     }
 
     /// All that the stats need beside the shards' reports.

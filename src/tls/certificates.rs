@@ -135,6 +135,7 @@ impl Configs {
 }
 
 /// Tells one shard's thread when a reload has taken an authority away.
+#[derive(Clone)]
 pub struct AuthorityRemovals {
     certificates: Arc<Certificates>,
     seen: u64,

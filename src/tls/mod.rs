@@ -11,6 +11,7 @@ mod refusals;
 mod session;
 mod tickets;
 
+pub use authorities::Authorities;
 pub use certificates::{AuthorityRemovals, Certificates};
 pub use client::client_config;
 pub use session::{End, RECORD_BYTES_MAX, Session};

@@ -44,6 +44,7 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
         TooLarge,
         NoMemory,
         StalledDrop,
+        Migrated,
         FlashRead,
         FlashMiss,
         FlashDamaged,

@@ -2,6 +2,7 @@
 
 mod acks;
 mod audit;
+mod balance;
 mod cases;
 #[path = "../support/cluster.rs"]
 mod cluster;

@@ -47,6 +47,7 @@ pub struct Scenario {
     pub narrow_socket_rate: u32,
     pub reset_rate: u32,
     pub resize_rate: u32,
+    pub migration_rate: u32,
 }
 
 pub trait Dice {
@@ -121,6 +122,7 @@ impl Scenario {
             narrow_socket_rate: random.among([0, 8, 2]),
             reset_rate: random.among([0, 500, 50]),
             resize_rate: random.among([0, 0, 3_000]),
+            migration_rate: random.among([0, 200, 20, 3]),
         };
         match random.u32(..11) {
             // Large values and stalling clients fight over the share of memory for transfers.

@@ -12,6 +12,7 @@ use crate::preemption::{self, Schedule};
 use crate::scenario::{Dice, Scenario};
 use crate::session::Session;
 
+const HANDOVERS: u64 = 20;
 const STALL_STEPS_MAX: usize = 4_000;
 const PREEMPTION_STEPS_MAX: usize = 400;
 /// A run that takes this many steps without a new request is stuck.
@@ -71,6 +72,15 @@ pub fn run(seed: u64, operations: u64) -> Totals {
         stalled_until: vec![0; scenario.shards + scenario.connections],
     };
     world.sessions = (0..scenario.connections).map(|seat| world.connect_anyhow(seat)).collect();
+    // New shards would not know what the old ones were doing on the disk, or were deleting.
+    let handovers = if scenario.is_ordered && scenario.disk.devices == 0 { HANDOVERS } else { 0 };
+    let mut migrating = 0;
+    for part in 1..=handovers {
+        world.operations = operations * part / (handovers + 1);
+        world = preemption::run(world);
+        migrating += world.hand_over_amid_migrations();
+    }
+    world.operations = operations;
     let mut world = preemption::run(world);
     world.calm_down();
     world.read_every_key();
@@ -90,6 +100,7 @@ pub fn run(seed: u64, operations: u64) -> Totals {
     ledger.assert_linearizable(&scenario, may_evict, may_refuse);
     let mut totals = audit::counters(&mut cluster, &ledger);
     totals.insert("reads of extents being reclaimed".into(), disk.reads_of_victims);
+    totals.insert("migrations under way at a handover".into(), migrating as u64);
     audit::memory(cluster, |cluster| disk.finish(cluster, &mut random));
     totals
 }
@@ -117,6 +128,9 @@ impl Schedule for World {
             if self.random.one_in(self.scenario.disk.stall_rate) {
                 self.disk_stalled_until = self.step + self.random.up_to(STALL_STEPS_MAX) as u64;
             }
+        }
+        if self.random.one_in(self.scenario.migration_rate) {
+            self.begin_migration();
         }
         let (actor, stall_rate) = if self.random.bool() {
             (self.random.usize(..shards), self.scenario.shard_stall_rate)
@@ -162,6 +176,22 @@ impl World {
         let (is_binary, is_narrow) =
             (self.random.one_in(3), self.random.one_in(self.scenario.narrow_socket_rate));
         self.connect(seat, is_binary, is_narrow)
+    }
+
+    fn begin_migration(&mut self) {
+        let client = self.sessions[self.random.usize(..self.sessions.len())].client();
+        self.cluster.migrate(client, self.random.usize(..self.scenario.shards));
+    }
+
+    /// Returns how many connections were between two shards.
+    fn hand_over_amid_migrations(&mut self) -> usize {
+        (0..self.scenario.connections).for_each(|_| self.begin_migration());
+        for _ in 0..self.scenario.shards {
+            self.cluster.turn(self.random.usize(..self.scenario.shards));
+        }
+        let migrating = self.cluster.migrating();
+        self.cluster.hand_over(|| self.random.usize(..self.scenario.shards));
+        migrating
     }
 
     fn advance(&mut self, micros: u64) {

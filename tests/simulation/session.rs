@@ -82,6 +82,10 @@ impl Session {
         self.stage == Stage::Talking && (self.open.is_empty() || self.open.len() < 16 && random.one_in(8))
     }
 
+    pub fn client(&self) -> Client {
+        self.client
+    }
+
     pub fn is_waiting(&self) -> bool {
         !self.open.is_empty() || self.stage != Stage::Talking
     }

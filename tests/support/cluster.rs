@@ -21,6 +21,7 @@ use shardcached::observe::peer::{CloseReason, Peer};
 use shardcached::observe::stats::Process;
 use shardcached::shard::{Ack, ConnectionId, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
+use shardcached::transfer::handover::{Detached, InheritedState};
 
 pub const SECOND_MICROS: u64 = 1_000_000;
 const FIRST_SECOND: u32 = 1_800_000_000;
@@ -32,9 +33,10 @@ pub struct Client(usize);
 #[derive(Default)]
 struct Socket {
     shard: usize,
-    /// `None` until the shard's next turn after the opening, and once the server has closed it.
+    /// `None` until the shard's next turn after the opening or a migration, and once the server has closed it.
     id: Option<ConnectionId>,
     is_closed: bool,
+    is_migrating: bool,
     /// It arrives whole and with its end, whatever the read limit.
     is_datagram: bool,
     requests: Vec<u8>,
@@ -81,6 +83,8 @@ struct Seat {
     to_open: Vec<(usize, Protocol)>,
     writable: Vec<ConnectionId>,
     to_read: Vec<usize>,
+    /// A client, and the shard that is to take it.
+    to_migrate: Option<(usize, usize)>,
     /// By transmit of the last turn, until the shard is told.
     accepted: Vec<Option<usize>>,
     /// While it sleeps, the time that it asked to be run at.
@@ -105,6 +109,8 @@ pub struct Cluster {
     seats: Vec<Seat>,
     sockets: Vec<Socket>,
     now: Now,
+    /// By handovers.
+    reopened: u64,
     turns_under_way: usize,
     notices: Vec<Notice>,
 }
@@ -136,6 +142,7 @@ impl Cluster {
             writable: Vec::new(),
             clients: Vec::new(),
             to_read: Vec::new(),
+            to_migrate: None,
             accepted: Vec::new(),
             alarm: None,
             last_second: now.seconds,
@@ -153,6 +160,7 @@ impl Cluster {
             flash_jobs: Vec::new(),
             sockets: Vec::new(),
             now,
+            reopened: 0,
             turns_under_way: 0,
             notices: Vec::new(),
         }
@@ -172,7 +180,7 @@ impl Cluster {
     }
 
     pub fn connections_opened(&self) -> u64 {
-        self.sockets.len() as u64
+        self.sockets.len() as u64 + self.reopened
     }
 
     pub fn now(&self) -> Now {
@@ -195,6 +203,82 @@ impl Cluster {
         seat.alarm = None;
         self.sockets.push(Socket { shard, window: usize::MAX, piece_len: usize::MAX, ..Socket::default() });
         Client(client)
+    }
+
+    /// Has its shard give it to `target`, as a busy one would.
+    pub fn migrate(&mut self, client: Client, target: usize) {
+        let shard = self.sockets[client.0].shard;
+        self.seats[shard].to_migrate = Some((client.0, target));
+        self.wake(shard);
+    }
+
+    /// The connections that are in an inbox.
+    pub fn migrating(&self) -> usize {
+        self.sockets.iter().filter(|socket| socket.is_migrating).count()
+    }
+
+    /// Freezes the shards, and gives their connections to new ones, each to the shard that `place` names. The
+    /// items stay where they are.
+    pub fn hand_over(&mut self, mut place: impl FnMut() -> usize) {
+        for number in 0..self.shards() {
+            self.seats[number].to_migrate = None;
+            self.shard(number).migration().cancel();
+            self.shard(number).freeze().begin();
+            self.wake(number);
+        }
+        let is_at_rest =
+            |it: &mut Shard| !it.freeze().has_parked_rounds() && it.freeze().abandon_purges(&mut Vec::new());
+        self.run_until_asleep();
+        while !(0..self.shards()).all(|number| is_at_rest(self.shard(number))) {
+            self.advance(self.micros_to_alarm().expect("a frozen shard comes to rest"));
+            self.run_until_asleep();
+        }
+        let mut detached = Vec::new();
+        for number in 0..self.shards() {
+            let successor = Shard::new(number, &self.shared, self.now);
+            let mut shard = mem::replace(self.shard(number), successor);
+            *self.shard(number).counters() += shard.counters();
+            for id in shard.connections() {
+                detached.push((
+                    self.seats[number].clients[id],
+                    shard.connection(id).detach().expect("it is at rest"),
+                ));
+            }
+            self.wake(number);
+        }
+        for (client, Detached { session, input, unsent }) in detached {
+            let (number, protocol) = (place(), self.shared.config.protocol);
+            let input = input.iter().flat_map(|part| part.chunks()).flatten().collect();
+            let id = self.shard(number).open(Peer::new(client as i32, Some(0), None), protocol);
+            self.shard(number).connection(id).attach(InheritedState { session, input, unsent });
+            (self.sockets[client].has_reported_end, self.sockets[client].has_failed) = (false, false);
+            self.reopened += 1;
+            self.seat_client(client, number, id);
+        }
+    }
+
+    fn seat_client(&mut self, client: usize, number: usize, id: ConnectionId) {
+        let (seat, socket) = (&mut self.seats[number], &mut self.sockets[client]);
+        seat.clients.resize(seat.clients.len().max(id + 1), 0);
+        (seat.clients[id], socket.id, socket.shard) = (client, Some(id), number);
+        (socket.is_migrating, socket.is_paused, socket.is_listed, socket.awaits_room) = Default::default();
+        self.seats.iter_mut().for_each(|seat| seat.to_read.retain(|&listed| listed != client));
+        self.note_readable(client);
+    }
+
+    fn balance(&mut self, &mut Running { number, ref mut shard, .. }: &mut Running) {
+        if let Some((client, target)) = self.seats[number].to_migrate.take()
+            && let Some(id) = self.sockets[client].id.filter(|_| self.sockets[client].shard == number)
+        {
+            shard.migration().begin(id, target);
+        }
+        let Some(id) = shard.migration().departing() else { return };
+        let seat = &mut self.seats[number];
+        shard.migration().depart(|| {
+            let client = seat.clients[id];
+            (self.sockets[client].id, self.sockets[client].is_migrating) = (None, true);
+            Box::new(client)
+        });
     }
 
     pub fn send_datagram(&mut self, shard: usize, payload: &[u8]) -> Client {
@@ -347,6 +431,8 @@ impl Cluster {
     pub fn end_turn(&mut self, mut turn: Turn) {
         self.turns_under_way -= 1;
         self.act_on_notices(&mut turn.0);
+        self.balance(&mut turn.0);
+        self.act_on_notices(&mut turn.0);
         self.write_sockets(&turn.0);
         if !self.defers_sends {
             self.report_sends(&mut turn.0);
@@ -472,6 +558,7 @@ impl Cluster {
                     }
                 }
                 Notice::Acknowledge(_, ack) => self.acks.push(ack),
+                Notice::Arrived(id, client) => self.seat_client(*client.downcast().unwrap(), number, id),
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
             }
         }

@@ -22,6 +22,7 @@ mod log;
 mod manual;
 mod memory;
 mod metrics;
+mod migration;
 mod namespace;
 mod order;
 mod prefixes;

@@ -53,6 +53,7 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("rejected_connections", &[Event::Rejected]),
     ("listen_disabled_num", &[Event::ListenDisabled]),
     ("conn_yields", &[Event::Yielded]),
+    ("migrated_connections", &[Event::Migrated]),
     ("idle_kicks", &[Event::IdleKicked]),
     ("cmd_get", &[Event::GetHit, Event::GetMiss]),
     ("cmd_set", &[Event::Set]),

@@ -1,5 +1,6 @@
 //! All of a shard's connections, and the order in which they get their rounds.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use super::traffic::WINDOW_MICROS;
 use super::transfers::{TransferAction, Transfers};
 use crate::access::Accounts;
 use crate::base::counters::Event;
-use crate::base::operation::ROUND_REQUESTS_MAX;
+use crate::base::operation::{Now, ROUND_REQUESTS_MAX};
 use crate::config::Config;
 use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
@@ -40,6 +41,14 @@ const FINAL_SENDS_MAX: usize = 4;
 const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
 /// Nagle's algorithm holds no full segment back, so a client with more than this to send is not waiting.
 const SEGMENT_BYTES_MAX: usize = 64 << 10;
+
+/// A connection between two shards.
+pub struct Migrant {
+    connection: Connection,
+    peer: Peer,
+    /// Time must not go back for it.
+    now: Now,
+}
 
 pub struct Clients {
     connections: Slab<Connection>,
@@ -90,22 +99,56 @@ impl Clients {
     }
 
     pub fn open(&mut self, peer: Peer, parser: Parser, cx: &mut Context) -> ConnectionId {
-        let id = self.connections.insert(Connection::new(parser, cx.now.micros));
         if peer.listener.is_some() {
             cx.counters.count(Event::Opened);
             log::trace!("{peer} opened");
             cx.observer.note_connection(&peer, None, cx.now);
         }
+        self.insert(Connection::new(parser, cx.now.micros), peer, cx)
+    }
+
+    fn insert(&mut self, connection: Connection, peer: Peer, cx: &mut Context) -> ConnectionId {
+        self.buffered_bytes += connection.buffered_bytes();
+        let id = self.connections.insert(connection);
         cx.peers.resize_with(cx.peers.len().max(id + 1), Peer::default);
         cx.peers[id] = peer;
         id
     }
 
-    pub fn forget(&mut self, id: ConnectionId, cx: &mut Context) {
+    /// For a connection that has closed, or is to migrate.
+    pub fn remove(&mut self, id: ConnectionId, cx: &mut Context) -> Migrant {
         debug_assert!(!self.queue.contains(&id), "its id would start a round of the next connection");
-        self.broken -= usize::from(self.connections.remove(id).is_broken());
+        let connection = self.connections.remove(id);
+        assert!(connection.state() == State::Closed || connection.can_migrate(), "it is in use");
+        self.broken -= usize::from(connection.is_broken());
+        self.buffered_bytes -= connection.buffered_bytes();
         self.transfers.unwatch(id);
-        cx.peers[id] = Peer::default();
+        Migrant { connection, peer: mem::take(&mut cx.peers[id]), now: cx.now }
+    }
+
+    pub fn take_in(&mut self, migrant: Migrant, transport: Box<dyn Any + Send>, cx: &mut Context) {
+        let Migrant { mut connection, peer, now } = migrant;
+        cx.now = cx.now.later(now);
+        cx.counters.count(Event::Migrated);
+        let is_blocked = connection.state() == State::Blocked;
+        if is_blocked {
+            connection.backlog.await_send();
+        }
+        let id = self.insert(connection, peer, cx);
+        self.writable.extend(is_blocked.then_some(id));
+        cx.notices.push(Notice::Arrived(id, transport));
+        self.hold_input(id, false, cx);
+        self.close_if_revoked(id, cx);
+    }
+
+    pub fn hold_input(&mut self, id: ConnectionId, is_held: bool, cx: &mut Context) {
+        self.connections[id].input.hold(is_held);
+        self.settle(id, cx);
+    }
+
+    /// An estimate of what each connection has cost since the last call.
+    pub fn take_work(&mut self) -> Vec<(ConnectionId, u64)> {
+        self.connections.iter_mut().map(|(id, connection)| (id, connection.traffic.take_work())).collect()
     }
 
     pub fn get(&self, id: ConnectionId) -> &Connection {

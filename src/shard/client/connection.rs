@@ -371,6 +371,18 @@ impl Connection {
         self.is_running() || self.state == State::Queued
     }
 
+    /// Whether it takes requests, and is not on its way to closing.
+    pub fn is_open(&self) -> bool {
+        self.input.state() == InputState::Open && !self.is_broken && !self.is_asked_to_close
+    }
+
+    /// Whether no round, queue or read of its shard refers to it.
+    pub fn can_migrate(&self) -> bool {
+        matches!(self.state, State::Idle | State::Blocked)
+            && !self.has_more_reply
+            && !self.backlog.has_unloaded()
+    }
+
     pub fn has_more_reply(&self) -> bool {
         self.has_more_reply
     }

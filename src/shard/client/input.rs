@@ -50,6 +50,8 @@ pub struct Input {
     needs_more: bool,
     /// The driver was told not to read, and must be told when to go on.
     is_paused: bool,
+    /// It reads no more, because its connection is about to leave the shard.
+    is_held: bool,
     is_bulk: bool,
     parser: Parser,
     /// Unallocated when empty.
@@ -59,9 +61,19 @@ pub struct Input {
 
 impl Input {
     pub fn new(parser: Parser) -> Self {
-        let (is_half_closed, is_paused, is_bulk, unparsed, transfer) = Default::default();
+        let (is_half_closed, is_paused, is_held, is_bulk, unparsed, transfer) = Default::default();
         let state = InputState::Open;
-        Self { state, is_half_closed, needs_more: true, is_paused, is_bulk, parser, unparsed, transfer }
+        Self {
+            state,
+            is_half_closed,
+            needs_more: true,
+            is_paused,
+            is_held,
+            is_bulk,
+            parser,
+            unparsed,
+            transfer,
+        }
     }
 
     pub fn state(&self) -> InputState {
@@ -102,7 +114,7 @@ impl Input {
     }
 
     fn read_len_max(&self) -> usize {
-        if self.is_over() || self.is_half_closed || self.shortage().is_some() {
+        if self.is_over() || self.is_half_closed || self.is_held || self.shortage().is_some() {
             0
         } else if !self.needs_more {
             if self.unparsed.len() < UNPARSED_BYTES_ENOUGH { READ_BYTES } else { 0 }
@@ -118,6 +130,10 @@ impl Input {
         let limit = self.read_len_max();
         self.is_paused = limit == 0;
         if self.is_bulk && self.needs_more && has_buffer_room && limit > 0 { BULK_READ_BYTES } else { limit }
+    }
+
+    pub fn hold(&mut self, is_held: bool) {
+        self.is_held = is_held;
     }
 
     /// True, once, when a paused driver may read again.

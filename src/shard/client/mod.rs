@@ -16,7 +16,7 @@ mod transfers;
 mod upload;
 mod watching;
 
-pub use clients::Clients;
+pub use clients::{Clients, Migrant};
 pub use connection::Reply;
 pub use handle::ConnectionHandle;
 pub use input::BULK_READ_BYTES;

@@ -12,15 +12,21 @@ use crate::shard::context::Context;
 pub const WINDOW_MICROS: u64 = 5_000_000;
 /// A guess that lets a new connection's first round have 128 requests.
 const FIRST_REPLY_LEN: u16 = 512;
+/// About what a round, a request and a kilobyte cost a shard, in nanoseconds. Only their ratios matter.
+const ROUND_WORK: u64 = 5_000;
+const REQUEST_WORK: u64 = 300;
+const KILOBYTE_WORK: u64 = 400;
 
 #[derive(Default)]
 pub struct Traffic {
     opened_micros: u64,
+    rounds: u64,
     requests: u64,
     bytes_in: u64,
     bytes_out: u64,
     /// The low bits of `requests` when the last window began, and when this one did.
     marks: [u32; 2],
+    work_taken: u64,
     /// The length of a reply lately, once it has had one.
     reply_len: Option<u16>,
     /// Of the last round, until its replies have been measured.
@@ -42,6 +48,7 @@ impl Traffic {
 
     #[inline]
     pub fn begin_round(&mut self, round: &ParsedRound, now_micros: u64) {
+        self.rounds += 1;
         self.requests += round.requests as u64;
         // An admin reply must not affect the estimate of reply length.
         self.round_requests = if round.admin.is_some() { 0 } else { round.requests as u16 };
@@ -79,6 +86,13 @@ impl Traffic {
 
     pub fn idle_seconds(&self, now_micros: u64) -> u64 {
         (now_micros - self.round_started) / 1_000_000
+    }
+
+    /// An estimate of what it has cost since the last call.
+    pub fn take_work(&mut self) -> u64 {
+        let kilobytes = (self.bytes_in + self.bytes_out) / 1000;
+        let work = self.rounds * ROUND_WORK + self.requests * REQUEST_WORK + kilobytes * KILOBYTE_WORK;
+        work - mem::replace(&mut self.work_taken, work)
     }
 
     pub fn begin_window(&mut self) {

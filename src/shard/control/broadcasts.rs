@@ -32,6 +32,8 @@ struct Broadcast {
     dialect: Dialect,
     awaited: usize,
     removed: u64,
+    /// The migrations that had ended when it was sent.
+    arrivals: u64,
     report: Option<Box<Report>>,
     slices: Vec<FeedSlice>,
 }
@@ -110,6 +112,7 @@ impl Broadcasts {
             dialect,
             awaited: 0,
             removed: 0,
+            arrivals: 0,
             report: None,
             slices: Vec::new(),
         });
@@ -130,6 +133,10 @@ impl Broadcasts {
 
     pub fn followers(&self) -> Vec<ConnectionId> {
         self.followers.keys().copied().collect()
+    }
+
+    pub fn is_follower(&self, id: ConnectionId) -> bool {
+        self.followers.contains_key(&id)
     }
 
     /// Makes a connection a follower. An `Err` is the reply that refuses.
@@ -172,7 +179,7 @@ impl Broadcasts {
             Task::List(listing) => listing.shard..listing.shard + 1,
             _ => 0..shared.shards(),
         };
-        broadcast.awaited = shards.len();
+        (broadcast.awaited, broadcast.arrivals) = (shards.len(), shared.balance.arrivals());
         for shard in shards {
             let requester = Requester::Shard { shard: self.shard, broadcast: number };
             shared.send(shard, Message::Task(requester, broadcast.task.clone()), cx);
@@ -218,6 +225,12 @@ impl Broadcasts {
             }
         }
         if broadcast.awaited > 0 {
+            return None;
+        }
+        let has_missed = matches!(broadcast.task, Task::CloseClient(_)) && broadcast.removed == 0;
+        if has_missed && shared.balance.has_moved_since(broadcast.arrivals) {
+            // The connection may have been between two shards.
+            self.send(number, shared, cx);
             return None;
         }
         let Broadcast { connection, peer, task, answer, dialect, report, removed, slices, .. } =
