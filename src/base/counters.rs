@@ -84,6 +84,9 @@ pub enum Event {
     Rejected,
     /// A connection came from another shard.
     Migrated,
+    /// Under `-N`, a connection came from no queue of a card, or from one queue too many.
+    RoundRobinFallback,
+    UnexpectedNapiId,
     ListenDisabled,
     Yielded,
     IdleKicked,

@@ -14,6 +14,12 @@ pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), 
     }
     authentication(config, protocol)?;
     tls(config)?;
+    if let Some(shards) = config.shards.filter(|&shards| shards < config.napi_ids as usize) {
+        let queues = config.napi_ids;
+        config
+            .notes
+            .push(format!("-N {queues} is more than the {shards} shards, so queues will change shards"));
+    }
     if config.saved_age_max.is_some() && config.memory_file.is_none() {
         config.notes.push("--max-saved-age has no effect without -e".into());
     }

@@ -142,6 +142,9 @@ struct Flags {
     /// Poll for work this long before sleeping [default: 0]
     #[arg(long, value_name = "MICROSECONDS", help_heading = SHARDS)]
     spin: Option<String>,
+    /// Give each of the network card's N receive queues a shard, which gets its connections
+    #[arg(short = 'N', long, alias = "napi_ids", value_name = "N", help_heading = SHARDS)]
+    napi_ids: Option<String>,
     /// Read even the hottest keys inside their partition, and keep no hot table
     #[arg(long, help_heading = SHARDS)]
     no_hot_copies: bool,
@@ -218,9 +221,6 @@ struct Flags {
     /// There are no slabs
     #[arg(short = 'n', long, value_name = "N", help_heading = IGNORED)]
     slab_min_size: Option<String>,
-    /// A connection goes to the shard that has the fewest
-    #[arg(short = 'N', long, alias = "napi_ids", value_name = "N", help_heading = IGNORED)]
-    napi_ids: Option<String>,
 
     #[arg(hide = true)]
     stray_words: Vec<OsString>,
@@ -305,6 +305,7 @@ impl Flags {
                 None if self.no_pin => Pinning::Off,
                 None => Pinning::Auto,
             },
+            napi_ids: given(&self.napi_ids, |text| number("-N", text, 0..=INT_MAX))?.unwrap_or(0),
             io: given(&self.io, values::io)?.unwrap_or(default.io),
             spin: given(&self.spin, |text| number("--spin", text, 0..=1_000_000))?
                 .map_or(default.spin, Duration::from_micros),
@@ -363,7 +364,6 @@ impl Flags {
         let without_effect = [
             (self.slab_growth_factor.is_some(), "-f", NO_SLABS),
             (self.slab_min_size.is_some(), "-n", NO_SLABS),
-            (self.napi_ids.is_some(), "-N", "a connection goes to the shard that has the fewest"),
         ];
         let flags = without_effect.into_iter().filter(|(given, ..)| *given);
         let words = self.stray_words.iter().filter(|word| !word.is_empty());

@@ -18,3 +18,4 @@ pub use flags::parse;
 pub use settings::{
     Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls, WarmFrom,
 };
+pub use values::cpus as cpu_list;

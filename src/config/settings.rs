@@ -46,6 +46,8 @@ pub struct Config {
     /// `None` leaves the count to the host's CPUs and memory.
     pub shards: Option<usize>,
     pub pinning: Pinning,
+    /// `-N`: unless it is 0, a connection goes to the shard of the card's queue that has received it.
+    pub napi_ids: u32,
     pub io: Io,
     /// How long a shard polls for work before it sleeps.
     pub spin: Duration,
@@ -214,6 +216,7 @@ impl Default for Config {
             flash_readers: 8,
             shards: None,
             pinning: Pinning::Auto,
+            napi_ids: 0,
             io: Io::Auto,
             spin: Duration::ZERO,
             hot_copies: true,

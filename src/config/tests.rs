@@ -215,7 +215,7 @@ fn what_has_no_effect_gets_one_note() {
     let cases = [
         ("-f 1.05", "-f has no effect"),
         ("-n 5", "-n has no effect"),
-        ("--napi-ids 2", "-N has no effect"),
+        ("--napi-ids 3 -t 2", "-N 3 is more than the 2 shards"),
         ("-o hashpower=20 -o hashpower=22", "hashpower has no effect"),
         ("-o slab_automove", "slab_automove has no effect"),
         ("-o slab_automove=0", "slab_automove has no effect"),

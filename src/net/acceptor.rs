@@ -1,15 +1,19 @@
 //! Accepts connections, within `-c` and the descriptors that there are.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mio::Interest;
+use socket2::Socket;
 
 use super::listener::Listener;
+use super::placement::Placement;
 use super::poller::{EventSource, Poller};
 use crate::base::counters::{Counters, Event};
 use crate::config::Security;
 use crate::shard::{AcceptedSocket, Shared};
+use crate::sys::socket::{incoming_cpu, incoming_napi_id};
 
 const ACCEPTS_PER_TURN_MAX: usize = 32;
 /// No event says that another shard has closed a connection, so a full server looks again.
@@ -23,6 +27,9 @@ pub struct Acceptor {
     paused_until: Option<u64>,
     /// New TLS clients wait in the backlog, for a successor.
     holds_tls_back: bool,
+    placement: Placement,
+    /// Room for a copy of the shards' counts.
+    counts: Vec<u32>,
 }
 
 impl Acceptor {
@@ -32,7 +39,7 @@ impl Acceptor {
                 .register(&listener.socket, EventSource::Listener(number), Interest::READABLE)
                 .expect("watching a listener");
         }
-        Self { listeners, ready: Vec::new(), paused_until: None, holds_tls_back: false }
+        Self { listeners, ..Self::default() }
     }
 
     pub fn note_ready(&mut self, listener: usize) {
@@ -58,6 +65,7 @@ impl Acceptor {
     /// Returns the new connections, each with its shard.
     pub fn accept(
         &mut self,
+        own: usize,
         shared: &Shared,
         counters: &mut Counters,
         now_micros: u64,
@@ -80,9 +88,11 @@ impl Acceptor {
                     }
                 }
                 Ok((socket, peer)) => {
-                    let (socket, peer) = (socket.into(), peer.as_socket());
-                    let arrival = AcceptedSocket { socket, listener: number, peer, inherited: None };
-                    arrivals.push((shared.assign_connection(), arrival));
+                    let peer = peer.as_socket();
+                    let shard = self.place(&socket, peer, own, shared, counters);
+                    let arrival =
+                        AcceptedSocket { socket: socket.into(), listener: number, peer, inherited: None };
+                    arrivals.push((shared.place_connection(Some(shard)), arrival));
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => _ = self.ready.remove(0),
                 Err(error)
@@ -104,6 +114,24 @@ impl Acceptor {
         // A busy listener must not keep the others waiting.
         self.ready.reverse();
         arrivals
+    }
+
+    fn place(
+        &mut self,
+        socket: &Socket,
+        peer: Option<SocketAddr>,
+        own: usize,
+        shared: &Shared,
+        counters: &mut Counters,
+    ) -> usize {
+        if shared.config.napi_ids > 0 {
+            return self.placement.by_napi_id(incoming_napi_id(socket), shared.shards(), counters);
+        }
+        // Over loopback, packets arrive on the CPU of the client, which needs it itself.
+        let has_packets = peer.is_some_and(|peer| !peer.ip().to_canonical().is_loopback());
+        let cpu = (has_packets && !shared.topology().shard_cpus.is_empty()).then(|| incoming_cpu(socket));
+        self.counts.splice(.., shared.placed());
+        self.placement.by_cpu(cpu.flatten(), own, &self.counts, shared.topology())
     }
 
     fn pause(&mut self, shared: &Shared, counters: &mut Counters, now_micros: u64, cause: &str) {

@@ -294,7 +294,7 @@ impl EventLoop {
 
     fn accept(&mut self) {
         for (shard, arrival) in
-            self.acceptor.accept(self.group.shared(), self.shard.counters(), self.now.micros)
+            self.acceptor.accept(self.number, self.group.shared(), self.shard.counters(), self.now.micros)
         {
             if shard == self.number {
                 self.adopt(arrival)

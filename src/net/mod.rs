@@ -15,6 +15,7 @@ mod group;
 mod inputs;
 mod listener;
 mod low_water;
+mod placement;
 mod poller;
 mod probe;
 mod ring;

@@ -60,6 +60,8 @@ const GENERAL: MetricTable = &[
     ("compacted_items", "shardcached_items_compacted_total", "Items moved out of segments of garbage."),
     ("stalled_drops", "shardcached_connections_stalled_total", "Transfers dropped for being too slow."),
     ("migrated_connections", "shardcached_connections_migrated_total", "Moves to a less busy shard."),
+    ("round_robin_fallback", "memcached_round_robin_fallback_total", "Connections without a queue, under -N."),
+    ("unexpected_napi_ids", "memcached_unexpected_napi_ids_total", "Times -N met more queues than shards."),
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),

@@ -54,7 +54,8 @@ impl Migration<'_> {
     pub fn note_load(&mut self, load: ThreadLoad) {
         self.cancel();
         self.shared.balance.publish(self.shard, load);
-        let is_busy = load.is_busy() && self.shared.shards() > 1;
+        // With -N the operator has tied each connection to the shard of its queue.
+        let is_busy = load.is_busy() && self.shared.shards() > 1 && self.shared.config.napi_ids == 0;
         if is_busy && !self.state.was_busy {
             // What the connections did while it was not busy says nothing about now.
             self.clients.take_work();

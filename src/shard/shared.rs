@@ -176,12 +176,19 @@ impl Shared {
     }
 
     pub fn connections(&self) -> u32 {
-        self.placed.iter().map(|count| count.load(Relaxed)).sum()
+        self.placed().sum()
     }
 
-    /// Counts a new connection against the shard that has the fewest, and names that shard.
-    pub fn assign_connection(&self) -> usize {
-        let shard = (0..self.shards()).min_by_key(|&shard| self.placed[shard].load(Relaxed)).unwrap_or(0);
+    /// By shard, the connections that it has been given.
+    pub fn placed(&self) -> impl Iterator<Item = u32> {
+        self.placed.iter().map(|count| count.load(Relaxed))
+    }
+
+    /// Counts a new connection against `shard`, or else the one that has the fewest, and names that shard.
+    pub fn place_connection(&self, shard: Option<usize>) -> usize {
+        let fewest =
+            || self.placed().enumerate().min_by_key(|&(_, count)| count).map_or(0, |(shard, _)| shard);
+        let shard = shard.unwrap_or_else(fewest);
         self.placed[shard].fetch_add(1, Relaxed);
         shard
     }

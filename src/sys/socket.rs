@@ -31,6 +31,21 @@ pub fn acknowledge(socket: &impl AsFd, lasts: bool) {
     set_option(socket, libc::IPPROTO_TCP, libc::TCP_QUICKACK, if lasts { 1 } else { 2 });
 }
 
+/// The CPU that has processed the socket's last packet, after any steering by RPS.
+pub fn incoming_cpu(socket: &impl AsFd) -> Option<usize> {
+    socket2::SockRef::from(socket).cpu_affinity().ok().filter(|&cpu| cpu < libc::CPU_SETSIZE as usize)
+}
+
+/// The kernel's number for the card's queue that has received it, if one has.
+pub fn incoming_napi_id(socket: &impl AsFd) -> Option<u32> {
+    let (descriptor, mut id, mut len) =
+        (socket.as_fd().as_raw_fd(), 0u32, size_of::<u32>() as libc::socklen_t);
+    let (level, name) = (libc::SOL_SOCKET, libc::SO_INCOMING_NAPI_ID);
+    // SAFETY: the call writes at most `len` bytes, and the borrow keeps the descriptor open.
+    unsafe { libc::getsockopt(descriptor, level, name, (&raw mut id).cast(), &raw mut len) };
+    (id != 0).then_some(id)
+}
+
 fn set_option(socket: &impl AsFd, level: libc::c_int, name: libc::c_int, value: libc::c_int) {
     let len = size_of_val(&value) as libc::socklen_t;
     // SAFETY: the call reads one `int`, and the borrow keeps the descriptor open.

@@ -25,6 +25,7 @@ mod metrics;
 mod migration;
 mod namespace;
 mod order;
+mod placement;
 mod prefixes;
 mod process;
 mod refusals;

@@ -54,6 +54,8 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("listen_disabled_num", &[Event::ListenDisabled]),
     ("conn_yields", &[Event::Yielded]),
     ("migrated_connections", &[Event::Migrated]),
+    ("round_robin_fallback", &[Event::RoundRobinFallback]),
+    ("unexpected_napi_ids", &[Event::UnexpectedNapiId]),
     ("idle_kicks", &[Event::IdleKicked]),
     ("cmd_get", &[Event::GetHit, Event::GetMiss]),
     ("cmd_set", &[Event::Set]),

@@ -35,6 +35,7 @@ pub fn settings(server: &ServerFacts) -> Stats {
     stats.add("domain_socket", path(config.unix_socket.as_ref()));
     stats.add("umask", format!("{:o}", config.unix_mask));
     stats.add("num_threads", server.shards);
+    stats.add("num_napi_ids", config.napi_ids);
     stats.add("stat_key_prefix", config.delimiter().escape_ascii().to_string());
     stats.add("reqs_per_event", config.requests_per_round.unwrap_or(ROUND_REQUESTS_MAX as u32));
     stats.add("tcp_backlog", config.backlog);

@@ -105,7 +105,7 @@ fn receive_all(
                 peer: inherited.session.peer,
                 inherited: Some(Box::new(inherited)),
             };
-            context.post(shared.assign_connection(), Message::Adopt(arrival));
+            context.post(shared.place_connection(None), Message::Adopt(arrival));
             connections += 1;
         }
     };

@@ -7,8 +7,10 @@ use std::{io, mem};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::shard_thread::{Restart, ShardThread};
+use crate::base::topology::Topology;
 use crate::config::{Failure, Io, Pinning};
 use crate::host::clock::Clock;
+use crate::host::cpus;
 use crate::host::system::System;
 use crate::net::{Assignment, Listener, Waker, WorkerGroup};
 use crate::shard::Shared;
@@ -53,12 +55,15 @@ impl ShardThreads {
             }
             log::warn!("running unpinned: {refusal}");
         }
+        let are_pinned = threads.iter().all(ShardThread::is_pinned);
+        let shard_cpus = cpus.iter().flatten().copied().filter(|_| are_pinned).collect();
+        shared.set_topology(Topology { cpus: cpus::groups(), shard_cpus });
         let context = WorkerGroup::new(Arc::clone(shared), Arc::clone(system), wakers, listeners);
         Ok(Self { context: Arc::new(context), threads })
     }
 
     pub fn are_pinned(&self) -> bool {
-        self.threads.iter().all(ShardThread::is_pinned)
+        !self.context.shared().topology().shard_cpus.is_empty()
     }
 
     pub fn context(&self) -> &Arc<WorkerGroup> {
