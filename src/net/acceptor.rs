@@ -1,6 +1,10 @@
 //! Accepts connections, within `-c` and the descriptors that there are.
+//!
+//! There is one acceptor, so that `-c` is exact. The shards take turns at running it, so that it slows the
+//! clients of none more than the others', and no thread has to be woken only to accept.
 
 use std::io::ErrorKind;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,6 +19,8 @@ use crate::config::Security;
 use crate::shard::{AcceptedSocket, Shared};
 use crate::sys::socket::{incoming_cpu, incoming_napi_id};
 
+/// About a millisecond of a shard's time.
+const ACCEPTS_PER_SHARD: usize = 64;
 const ACCEPTS_PER_TURN_MAX: usize = 32;
 /// No event says that another shard has closed a connection, so a full server looks again.
 const RETRY_MICROS: u64 = 10_000;
@@ -27,19 +33,34 @@ pub struct Acceptor {
     paused_until: Option<u64>,
     /// New TLS clients wait in the backlog, for a successor.
     holds_tls_back: bool,
+    /// By the shard that has it now.
+    accepted: usize,
     placement: Placement,
     /// Room for a copy of the shards' counts.
     counts: Vec<u32>,
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>, poller: &Poller) -> Self {
-        for (number, listener) in listeners.iter().enumerate() {
+    pub fn new(listeners: Vec<Listener>) -> Self {
+        Self { listeners, ..Self::default() }
+    }
+
+    /// Epoll then reports the connections that are waiting already.
+    pub fn watched_by(self, poller: &Poller) -> Self {
+        for (number, Listener { socket, .. }) in self.listeners.iter().enumerate() {
             poller
-                .register(&listener.socket, EventSource::Listener(number), Interest::READABLE)
+                .register(socket, EventSource::Listener(number), Interest::READABLE)
                 .expect("watching a listener");
         }
-        Self { listeners, ..Self::default() }
+        self
+    }
+
+    /// Leaves one without listeners in its place, if it is time for the next shard.
+    pub fn pass_on(&mut self, poller: &Poller) -> Option<Self> {
+        (self.accepted >= ACCEPTS_PER_SHARD && !self.holds_tls_back).then(|| {
+            self.listeners.iter().for_each(|listener| poller.deregister(&listener.socket));
+            Self { accepted: 0, ..mem::take(self) }
+        })
     }
 
     pub fn note_ready(&mut self, listener: usize) {
@@ -50,9 +71,10 @@ impl Acceptor {
     }
 
     pub fn hold_tls_back(&mut self, holds: bool) {
-        self.holds_tls_back = holds;
-        self.ready.clear();
-        (0..self.listeners.len()).for_each(|listener| self.note_ready(listener));
+        if mem::replace(&mut self.holds_tls_back, holds) != holds {
+            self.ready.clear();
+            (0..self.listeners.len()).for_each(|listener| self.note_ready(listener));
+        }
     }
 
     /// How soon it has something to try.
@@ -113,6 +135,7 @@ impl Acceptor {
         }
         // A busy listener must not keep the others waiting.
         self.ready.reverse();
+        self.accepted += arrivals.len();
         arrivals
     }
 

@@ -88,7 +88,7 @@ impl EventLoop {
         Self {
             shard,
             streams: Streams::new(ring, group.shared().shards()),
-            acceptor: Acceptor::new(listeners, &poller),
+            acceptor: Acceptor::new(listeners).watched_by(&poller),
             is_reading: true,
             number,
             now: clock.now(),
@@ -143,6 +143,12 @@ impl EventLoop {
     /// Call it after each turn while the server is serving.
     #[inline]
     pub fn balance(&mut self) {
+        self.take_acceptor();
+        if self.group.wakers().len() > 1
+            && let Some(acceptor) = self.acceptor.pass_on(&self.poller)
+        {
+            self.group.pass_acceptor(acceptor, (self.number + 1) % self.group.wakers().len());
+        }
         if mem::replace(&mut self.measured_second, self.now.seconds) != self.now.seconds {
             let load = self.load_meter.take();
             self.shard.migration().note_load(load);
@@ -158,6 +164,16 @@ impl EventLoop {
         }
     }
 
+    /// If it has been passed to this shard.
+    #[inline]
+    pub fn take_acceptor(&mut self) {
+        if let Some(acceptor) =
+            self.group.has_acceptor_for(self.number).then(|| self.group.take_acceptor()).flatten()
+        {
+            self.acceptor = acceptor.watched_by(&self.poller);
+        }
+    }
+
     pub fn turn_until(&mut self, deadline_micros: u64, mut is_done: impl FnMut(&mut Self) -> bool) {
         while !is_done(self) && self.now.micros < deadline_micros {
             self.turn();
@@ -167,6 +183,7 @@ impl EventLoop {
     /// Returns the time.
     pub fn stop_reading(&mut self) -> u64 {
         (self.acceptor, self.is_reading) = (Acceptor::default(), false);
+        drop(self.group.take_acceptor());
         self.read_clock()
     }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use super::acceptor::Acceptor;
 use super::driver::Waker;
 use super::listener::Listener;
 use crate::base::prefix_set::PrefixSet;
@@ -48,6 +49,8 @@ pub struct WorkerGroup {
     /// With the threads that read them, if rings cannot.
     flash: OnceLock<(Arc<FlashFiles>, Option<Arc<Readers>>)>,
     phase: AtomicU8,
+    /// The acceptor on its way to a shard, and one more than that shard's number, or 0.
+    acceptor: (Mutex<Option<Acceptor>>, AtomicUsize),
     /// By shard, whether all its connections could move.
     can_freeze: Box<[AtomicBool]>,
     /// Each worker counts once for each step of stopping or freezing that it has done.
@@ -60,8 +63,19 @@ impl WorkerGroup {
         let listener_settings =
             listeners.iter().map(|listener| (listener.protocol, listener.security)).collect();
         let can_freeze = wakers.iter().map(|_| AtomicBool::new(false)).collect();
-        let (flash, phase, steps_done, frozen) = Default::default();
-        Self { shared, system, wakers, listener_settings, flash, phase, can_freeze, steps_done, frozen }
+        let (flash, phase, acceptor, steps_done, frozen) = Default::default();
+        Self {
+            shared,
+            system,
+            wakers,
+            listener_settings,
+            flash,
+            phase,
+            acceptor,
+            can_freeze,
+            steps_done,
+            frozen,
+        }
     }
 
     /// Call it before the workers start.
@@ -112,6 +126,23 @@ impl WorkerGroup {
 
     pub(super) fn listener_settings(&self, listener: usize) -> (Protocol, Security) {
         self.listener_settings[listener]
+    }
+
+    pub(super) fn pass_acceptor(&self, acceptor: Acceptor, shard: usize) {
+        *self.acceptor.0.lock().expect(NO_PANIC) = Some(acceptor);
+        self.acceptor.1.store(shard + 1, Release);
+        self.wakers[shard].wake();
+    }
+
+    #[inline]
+    pub(super) fn has_acceptor_for(&self, shard: usize) -> bool {
+        self.acceptor.1.load(Acquire) == shard + 1
+    }
+
+    /// Only shards that are stopping can meet at this lock.
+    pub(super) fn take_acceptor(&self) -> Option<Acceptor> {
+        self.acceptor.1.store(0, Relaxed);
+        self.acceptor.0.lock().expect(NO_PANIC).take()
     }
 
     #[inline]

@@ -73,8 +73,9 @@ impl Worker {
     #[cold]
     fn prepare_to_freeze(&mut self) {
         let Self { number, group, io } = self;
-        io.acceptor.hold_tls_back(true);
         while group.phase() == Phase::PreparingToFreeze {
+            io.take_acceptor();
+            io.acceptor.hold_tls_back(true);
             io.tls_connections().into_iter().for_each(|id| io.shard.connection(id).end_between_requests());
             io.act_on_notices();
             group.set_can_freeze(

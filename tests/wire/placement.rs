@@ -59,3 +59,20 @@ fn under_napi_ids_connections_from_no_queue_go_round_the_shards() {
         assert_eq!(clients[0].stats_of("settings").number("num_napi_ids"), 3);
     });
 }
+
+/// A client that has no company is served by the shard that has accepted it.
+#[test]
+fn the_shards_take_turns_at_accepting() {
+    const EACH: u64 = 128;
+    on_each_server(&[], |server| {
+        for _ in 0..3 * EACH {
+            let mut client = server.client();
+            client.send("quit\r\n");
+            client.read_until_closed();
+        }
+        let stats = server.client().stats_of("shards");
+        for shard in 0..3 {
+            assert!(stats.number(&format!("{shard}:requests")).abs_diff(EACH) <= 2, "{stats:?}");
+        }
+    });
+}

@@ -70,7 +70,7 @@ impl ShardThreads {
         &self.context
     }
 
-    /// The first shard accepts connections for all. Datagram sockets are shared out.
+    /// The first shard begins with the acceptor. Datagram sockets are shared out.
     pub fn start(&self, mut listeners: Vec<Listener>, datagram_sockets: Vec<UdpSocket>, restart: Restart) {
         // The limit is the user's, so registered buffers leave half of it for other programs' rings.
         if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_MEMLOCK) {
