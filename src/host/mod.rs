@@ -1,5 +1,6 @@
 //! What the server takes from its host: the time, secrets from files, and the service manager.
 
+pub mod affinity;
 pub mod clock;
 pub mod cpus;
 mod followed_files;

@@ -19,18 +19,20 @@ use super::ring::{RingDriver, SendResults};
 use super::stream::Stream;
 use super::streams::Streams;
 use crate::base::operation::Now;
-use crate::config::Security;
+use crate::config::{Pinning, Security};
+use crate::host::affinity::Affinity;
 use crate::host::clock::Clock;
 use crate::host::load_meter::LoadMeter;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::shard::{AcceptedSocket, Ack, ConnectionId, Message, Notice, Shard};
+use crate::sys::ring::SHARED_TIMER_MICROS;
 use crate::sys::socket::acknowledge;
 use crate::tls::AuthorityRemovals;
 use crate::transfer::handover::DetachedSocket;
 
 /// A turn with few, small replies sends them and sleeps in one system call. A socket that refuses a part of
 /// one does not end that sleep, so it lasts no longer than this.
-const SLEEP_AFTER_SENDS_MICROS_MAX: u64 = 20_000;
+const SLEEP_AFTER_SENDS_MICROS_MAX: u64 = SHARED_TIMER_MICROS;
 /// With more time than this between requests, that limit would cost more wake-ups than the call saves.
 const PAUSE_MICROS_MAX: u64 = SLEEP_AFTER_SENDS_MICROS_MAX / 4;
 
@@ -63,6 +65,8 @@ pub struct EventLoop {
     last_pause_micros: u64,
     load_meter: LoadMeter,
     measured_second: u32,
+    /// Unless it is not pinned, or the operator has chosen its CPU.
+    affinity: Option<Affinity>,
     /// Once the server stops, the connections whose input still counts.
     followers: Option<Vec<ConnectionId>>,
     datagrams: Datagrams,
@@ -85,6 +89,8 @@ impl EventLoop {
         let (Driver { poller, ring }, Assignment { group, listeners, datagram_sockets }) =
             (driver, assignment);
         let ring = ring.map(|ring| RingDriver::new(ring, shard.output(), &poller, group.system()));
+        let cpus = &group.shared().topology().shard_cpus;
+        let own_cpu = cpus.get(number).filter(|_| group.shared().config.pinning == Pinning::Auto);
         Self {
             shard,
             streams: Streams::new(ring, group.shared().shards()),
@@ -97,6 +103,7 @@ impl EventLoop {
             last_pause_micros: u64::MAX,
             load_meter: LoadMeter::start(),
             measured_second: 0,
+            affinity: own_cpu.map(|&own| Affinity::new(own, cpus.clone())),
             followers: None,
             datagrams: Datagrams::new(datagram_sockets, &group.shared().config, &poller),
             flash_reads: group.flash().map(|(files, readers)| FlashIo::new(number, files, readers.as_ref())),
@@ -152,6 +159,7 @@ impl EventLoop {
         if mem::replace(&mut self.measured_second, self.now.seconds) != self.now.seconds {
             let load = self.load_meter.take();
             self.shard.migration().note_load(load);
+            self.affinity.iter_mut().for_each(|affinity| affinity.follow(load));
         }
         if let Some(id) = self.shard.migration().departing()
             && self.streams.stop_receiving(id)

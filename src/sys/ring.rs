@@ -35,6 +35,11 @@ const SEND_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 /// still come, and have at most 56 bits.
 pub type Tag = u64;
 
+/// Waits of just this length share one timer, and so may end early. Starting and cancelling one for each
+/// is a good part of what a lone request costs.
+pub const SHARED_TIMER_MICROS: u64 = 20_000;
+static SHARED_TIMER: Timespec = Timespec::new().nsec(SHARED_TIMER_MICROS as u32 * 1000);
+
 const KIND_SHIFT: u32 = 56;
 const RECEIVE: u64 = 1 << KIND_SHIFT;
 const SEND: u64 = 2 << KIND_SHIFT;
@@ -42,6 +47,7 @@ const POLL: u64 = 3 << KIND_SHIFT;
 const WAKE: u64 = 4 << KIND_SHIFT;
 const IGNORED: u64 = 5 << KIND_SHIFT;
 const READ: u64 = 6 << KIND_SHIFT;
+const TIMER: u64 = 7 << KIND_SHIFT;
 
 pub enum Completion {
     Received {
@@ -81,6 +87,7 @@ pub struct Ring {
     /// cannot would let a single socket take every buffer, so older kernels receive a shot at a time.
     pub bounds_multishot: bool,
     pub fixed_send: FixedSend,
+    has_timer: bool,
     registered: std::ops::Range<usize>,
     headers: Vec<libc::msghdr>,
     chunks: Vec<libc::iovec>,
@@ -145,6 +152,7 @@ impl Ring {
             reads: FileReads::default(),
             bounds_multishot: true,
             fixed_send: FixedSend::Unregistered,
+            has_timer: false,
             registered: 0..0,
             headers: Vec::new(),
             chunks: Vec::new(),
@@ -226,7 +234,7 @@ impl Ring {
     }
 
     fn push_unborrowed(&mut self, entry: squeue::Entry, user_data: u64) {
-        // SAFETY: every caller's entry names no memory, or only the ring's own buffers.
+        // SAFETY: every caller's entry names no memory, or only a static or the ring's own buffers.
         unsafe { self.push(&entry.user_data(user_data)) }
     }
 
@@ -364,18 +372,19 @@ impl Ring {
                 self.ring.submitter().enter::<libc::sigset_t>(queued, 0, EnterFlags::GETEVENTS.bits(), None)
             };
         };
+        if micros == SHARED_TIMER_MICROS && !mem::replace(&mut self.has_timer, true) {
+            self.push_unborrowed(opcode::Timeout::new(&SHARED_TIMER).build(), TIMER);
+        }
         let timeout = Timespec::from(std::time::Duration::from_micros(micros));
+        let is_timed = self.has_timer && micros >= SHARED_TIMER_MICROS;
+        let args = if is_timed { SubmitArgs::new() } else { SubmitArgs::new().timespec(&timeout) };
         // Otherwise an idle server shows as a host whose every core waits for a disk.
         let flags = if self.ring.params().is_feature_no_iowait() {
             EnterFlags::NO_IOWAIT
         } else {
             EnterFlags::empty()
         };
-        self.ring.submitter().submit_with_args_and_flags(
-            completions,
-            &SubmitArgs::new().timespec(&timeout),
-            flags,
-        )
+        self.ring.submitter().submit_with_args_and_flags(completions, &args, flags)
     }
 
     /// Returns the number of sends among the completions.
@@ -409,6 +418,7 @@ impl Ring {
                 }
                 // SAFETY: this is the completion of that entry.
                 READ => unsafe { self.reads.finish(tag as usize, result) },
+                TIMER => self.has_timer = false,
                 POLL => done.push(Completion::Ready(tag)),
                 WAKE => done.push(Completion::WakeFailed(tag as usize)),
                 _ => {}

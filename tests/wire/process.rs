@@ -6,6 +6,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::{fs, thread};
 
 use nix::sys::signal::kill;
@@ -264,6 +265,8 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
         core_affinity::get_core_ids().unwrap().iter().map(|cpu| cpu.id.to_string()).collect();
     let counters = numbered("counter", 8 * cpus.len());
     on_each_server(&["-t", &cpus.len().to_string()], |server| {
+        // Before the load, whose threads may make a shard leave its CPU.
+        assert_eq!(BTreeSet::from_iter(cpus_of_shards(server)), cpus);
         server.client().set_all(counters.iter().map(|key| (key.clone(), "0")));
         in_parallel(cpus.len(), |_| {
             let mut client = server.client();
@@ -274,7 +277,25 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
         let total = (PASSES * cpus.len()).to_string().into_bytes();
         let expected: Vec<_> = counters.iter().map(|key| (key.clone(), total.clone())).collect();
         assert_eq!(server.client().get_many(&counters), expected);
-        assert_eq!(BTreeSet::from_iter(cpus_of_shards(server)), cpus);
+    });
+}
+
+#[test]
+fn a_shard_that_has_to_share_its_cpu_is_unpinned() {
+    let cpus = core_affinity::get_core_ids().unwrap();
+    let [first, _, ..] = cpus[..] else { return skip("unpinning, with one CPU") };
+    let server = Server::start(&["-t", &cpus.len().to_string()]);
+    let (mut client, running) = (server.client(), Arc::new(()));
+    let test = Arc::downgrade(&running);
+    thread::spawn(move || {
+        assert!(core_affinity::set_for_current(first));
+        while test.strong_count() > 0 {
+            std::hint::spin_loop();
+        }
+    });
+    eventually(PATIENCE, || {
+        client.set_all(numbered("key", 50_000).into_iter().map(|key| (key, "")));
+        cpus_of_shards(&server).iter().any(|list| list.parse::<usize>().is_err())
     });
 }
 

@@ -3,11 +3,12 @@
 //! Timed work, such as expiry, is the owner's. But when memory is short and another partition is the
 //! one to free some, a shard does that itself, and so never depends on that partition's owner.
 
-use std::hint;
 use std::sync::Arc;
+use std::{hint, mem};
 
 use super::router::Router;
 use super::visitor::Attempt;
+use crate::base::counters::Event;
 use crate::shard::context::Context;
 use crate::store::{Pool, Store, WorkLeft};
 
@@ -18,6 +19,10 @@ const RETRY_MICROS: u64 = 200;
 const KEPT_OUT_MICROS_MAX: u64 = 10_000;
 /// A few tenths of a millisecond, for which the shard's connections wait.
 pub const SLICES_PER_TURN: usize = 48;
+/// Replies and new requests wait for a turn's housekeeping. So it does this little, and one slice more for
+/// each so many bytes received, which keeps it ahead of the writes.
+const SLICES_MIN: usize = 2;
+const INPUT_BYTES_PER_SLICE: u64 = 512;
 /// Between two slices: long enough for a thread that spins on another core to get in.
 const PAUSE_SPINS: u32 = 6;
 
@@ -35,6 +40,8 @@ pub struct Housekeeping {
     state: HousekeepingState,
     kept_out_since: Option<u64>,
     due_at: u64,
+    /// As counted at the last slices.
+    bytes_read: u64,
 }
 
 /// A shard's way into its own partition, for one short piece of work at a time.
@@ -82,7 +89,12 @@ impl OwnPartition<'_> {
         let run_slice =
             |store: &mut Store, cx: &mut Context| store.housekeeping().run_slice(&mut cx.counters);
         let (mut elsewhere, mut state) = (None, HousekeepingState::HasMore);
-        for _ in 0..SLICES_PER_TURN {
+        let bytes_read = cx.counters.in_class(Event::BytesRead, 0);
+        let input_bytes =
+            bytes_read.saturating_sub(mem::replace(&mut self.housekeeping.bytes_read, bytes_read));
+        let earned = SLICES_MIN + (input_bytes / INPUT_BYTES_PER_SLICE) as usize;
+        let is_starved = self.housekeeping.pool.budget.is_starved();
+        for _ in 0..if is_starved { SLICES_PER_TURN } else { earned.min(SLICES_PER_TURN) } {
             self.housekeeping.pool.update_curve();
             let work_left = match elsewhere {
                 None => self.visit(cx, run_slice),
@@ -133,6 +145,7 @@ impl Housekeeping {
             state: HousekeepingState::Done,
             kept_out_since: None,
             due_at: 0,
+            bytes_read: 0,
         }
     }
 
