@@ -112,6 +112,9 @@ impl Datagrams {
 
     #[inline]
     pub fn write(&mut self, output: &Output, sent: &mut SendResults) {
+        if self.is_empty() {
+            return;
+        }
         for (number, transmit) in output.transmits().iter().enumerate() {
             if self.serves(transmit.connection) {
                 sent.push((number, self.gather(output, transmit)));

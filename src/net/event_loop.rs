@@ -211,7 +211,7 @@ impl EventLoop {
     }
 
     pub fn tls_connections(&mut self) -> Vec<ConnectionId> {
-        let ids = self.shard.connections().into_iter();
+        let ids = self.streams.has_tls().then(|| self.shard.connections()).into_iter().flatten();
         ids.filter(|&id| self.streams.get(id).is_some_and(|stream| stream.session.is_some())).collect()
     }
 

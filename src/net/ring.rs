@@ -20,7 +20,7 @@ const POLLER_TAG: Tag = u32::MAX as Tag;
 pub type SendResults = Vec<(usize, Option<usize>)>;
 
 /// What a receive has brought.
-enum Receipt {
+enum ReceiveOutcome {
     Data { data: Filled, goes_on: bool },
     Nothing,
     End,
@@ -31,7 +31,7 @@ pub struct RingDriver {
     poller_descriptor: RawFd,
     completions: Vec<Completion>,
     /// Those of TLS connections, in order. Each keeps its buffer until there is room for the plaintext.
-    to_decrypt: VecDeque<(Tag, Receipt)>,
+    to_decrypt: VecDeque<(Tag, ReceiveOutcome)>,
     ciphertext: Ciphertext,
     /// Connections that send so much at once that one large read beats many of the ring's buffers.
     readable: VecDeque<ConnectionId>,
@@ -111,8 +111,8 @@ impl RingDriver {
         poller: &Poller,
     ) {
         let room_min = BUFFER_BYTES + RECORD_BYTES_MAX;
-        while let Some((tag, receipt)) = self.to_decrypt.pop_front_if(|_| inputs.room().len() >= room_min) {
-            let Some((id, data)) = accept_receipt(&mut self.ring, table, inputs, tag, receipt) else {
+        while let Some((tag, outcome)) = self.to_decrypt.pop_front_if(|_| inputs.room().len() >= room_min) {
+            let Some((id, data)) = note_receive(&mut self.ring, table, inputs, tag, outcome) else {
                 continue;
             };
             let open = table.find(tag).expect("it has just been found");
@@ -141,7 +141,8 @@ impl RingDriver {
         let Self { ring, ciphertext, completions, .. } = self;
         let transmits = output.map_or(&[][..], Output::transmits);
         ciphertext.clear();
-        for (number, transmit) in transmits.iter().enumerate() {
+        let to_encrypt = if table.has_tls() { transmits } else { &[] };
+        for (number, transmit) in to_encrypt.iter().enumerate() {
             if let Some((output, open)) = output.zip(table.open.get_mut(transmit.connection))
                 && open.stream.session.as_mut().is_some_and(|it| ciphertext.add(it, output, number).is_none())
             {
@@ -156,10 +157,10 @@ impl RingDriver {
 
         let mut has_events = false;
         for completion in completions.drain(..) {
-            let (tag, receipt) = match completion {
-                Completion::Received { tag, data, goes_on } => (tag, Receipt::Data { data, goes_on }),
-                Completion::Interrupted(tag) => (tag, Receipt::Nothing),
-                Completion::Ended(tag) => (tag, Receipt::End),
+            let (tag, outcome) = match completion {
+                Completion::Received { tag, data, goes_on } => (tag, ReceiveOutcome::Data { data, goes_on }),
+                Completion::Interrupted(tag) => (tag, ReceiveOutcome::Nothing),
+                Completion::Ended(tag) => (tag, ReceiveOutcome::End),
                 Completion::Sent { number, mut accepted } => {
                     let stream =
                         &mut table.open.get_mut(transmits[number].connection).expect("it is open").stream;
@@ -188,9 +189,9 @@ impl RingDriver {
                     continue;
                 }
             };
-            if table.find(tag).is_some_and(|open| open.stream.session.is_some()) {
-                self.to_decrypt.push_back((tag, receipt));
-            } else if let Some((id, data)) = accept_receipt(ring, table, inputs, tag, receipt) {
+            if table.has_tls() && table.find(tag).is_some_and(|open| open.stream.session.is_some()) {
+                self.to_decrypt.push_back((tag, outcome));
+            } else if let Some((id, data)) = note_receive(ring, table, inputs, tag, outcome) {
                 inputs.push_provided(id, data);
             }
         }
@@ -222,23 +223,23 @@ fn add_sends<'a>(
 
 /// Notes whether the receive has ended, and returns its data if the stream is still open.
 #[inline]
-fn accept_receipt(
+fn note_receive(
     ring: &mut Ring,
     table: &mut StreamTable,
     inputs: &mut Inputs,
     tag: Tag,
-    receipt: Receipt,
+    outcome: ReceiveOutcome,
 ) -> Option<(ConnectionId, Filled)> {
-    let goes_on = matches!(receipt, Receipt::Data { goes_on: true, .. });
+    let goes_on = matches!(outcome, ReceiveOutcome::Data { goes_on: true, .. });
     let id = table.find(tag).map(|open| {
         open.read_state = if goes_on { ReadState::Receiving } else { ReadState::Idle };
         open.id()
     });
-    table.to_read.extend(id.filter(|_| !goes_on && !matches!(receipt, Receipt::End)));
-    match (id, receipt) {
-        (Some(id), Receipt::Data { data, .. }) => return Some((id, data)),
-        (None, Receipt::Data { data, .. }) => ring.give_back(data),
-        (Some(id), Receipt::End) => inputs.push_read(id, 0..0, true),
+    table.to_read.extend(id.filter(|_| !goes_on && !matches!(outcome, ReceiveOutcome::End)));
+    match (id, outcome) {
+        (Some(id), ReceiveOutcome::Data { data, .. }) => return Some((id, data)),
+        (None, ReceiveOutcome::Data { data, .. }) => ring.give_back(data),
+        (Some(id), ReceiveOutcome::End) => inputs.push_read(id, 0..0, true),
         _ => {}
     }
     None

@@ -90,6 +90,8 @@ pub struct StreamTable {
     /// Those that may need a read, or a receive to be started.
     pub to_read: VecDeque<ConnectionId>,
     pub marks: LowWaterMarks,
+    /// How many of them have TLS.
+    sessions: usize,
     opened: u32,
 }
 
@@ -102,6 +104,7 @@ impl StreamTable {
         interest: Option<Interest>,
         poller: &Poller,
     ) -> io::Result<()> {
+        self.sessions += usize::from(stream.session.is_some());
         self.opened = (self.opened + 1) % (1 << 24);
         let (tag, read_state) = (u64::from(self.opened) << 32 | id as u64, ReadState::Idle);
         let mut open = OpenStream { stream, read_state, peer_has_closed: false, tag, interest: None };
@@ -114,7 +117,14 @@ impl StreamTable {
     }
 
     pub fn remove(&mut self, id: ConnectionId) -> Option<OpenStream> {
-        self.open.remove(id).inspect(|open| self.marks.lower(id, &open.stream.socket))
+        let open = self.open.remove(id)?;
+        self.sessions -= usize::from(open.stream.session.is_some());
+        self.marks.lower(id, &open.stream.socket);
+        Some(open)
+    }
+
+    pub fn has_tls(&self) -> bool {
+        self.sessions > 0
     }
 
     pub fn socket(&self, id: ConnectionId) -> Option<&Socket> {

@@ -69,6 +69,10 @@ impl Streams {
         Some(open.stream)
     }
 
+    pub fn has_tls(&self) -> bool {
+        self.table.has_tls()
+    }
+
     pub fn resume_reading(&mut self, id: ConnectionId) {
         self.table.to_read.push_back(id);
     }

@@ -78,10 +78,7 @@ impl Worker {
             io.acceptor.hold_tls_back(true);
             io.tls_connections().into_iter().for_each(|id| io.shard.connection(id).end_between_requests());
             io.act_on_notices();
-            group.set_can_freeze(
-                *number,
-                io.tls_connections().is_empty() && !io.shard.freeze().has_long_replies(),
-            );
+            group.set_can_freeze(*number, !io.streams.has_tls() && !io.shard.freeze().has_long_replies());
             io.turn();
         }
         group.set_can_freeze(*number, false);

@@ -13,7 +13,7 @@ const UNLOAD_MICROS: u64 = 40_000;
 const UNLOAD_DOUBLINGS_MAX: u8 = 4;
 
 #[derive(Default)]
-pub struct Backlog {
+pub struct ReplyBacklog {
     pieces: VecDeque<Piece>,
     /// The socket may have room, and it is the shard that has yet to offer them.
     awaits_send: bool,
@@ -21,7 +21,7 @@ pub struct Backlog {
     reloads: u8,
 }
 
-impl Backlog {
+impl ReplyBacklog {
     pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
         self.pieces.iter()
     }

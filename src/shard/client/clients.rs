@@ -252,7 +252,7 @@ impl Clients {
     pub fn abort(&mut self, id: ConnectionId, cx: &mut Context) {
         log::debug!("{}: cannot finish a reply from flash", cx.peers[id]);
         cx.counters.count(Event::StalledDrop);
-        self.connections[id].end_round(cx);
+        self.connections[id].abandon_round();
         self.close(id, Some(CloseReason::Stalled), cx);
     }
 

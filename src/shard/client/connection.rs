@@ -19,7 +19,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 
 use super::acks::Acks;
-use super::backlog::Backlog;
+use super::backlog::ReplyBacklog;
 use super::buffers::InputBuffers;
 use super::charge::{Shortage, TransferQuota};
 use super::input::{Input, InputState};
@@ -84,7 +84,7 @@ pub enum Reply {
 pub struct Connection {
     pub input: Input,
     pub acks: Acks,
-    pub backlog: Backlog,
+    pub backlog: ReplyBacklog,
     pub traffic: Traffic,
     pub progress: Progress,
     state: State,
@@ -106,7 +106,7 @@ impl Connection {
         Self {
             input: Input::new(parser),
             acks: Acks::default(),
-            backlog: Backlog::default(),
+            backlog: ReplyBacklog::default(),
             traffic: Traffic::new(now_micros),
             progress: Progress::default(),
             state: State::Idle,
@@ -224,7 +224,7 @@ impl Connection {
         true
     }
 
-    /// For a round whose replies have all been sent, that had none, or that cannot be finished.
+    /// For a round whose replies have all been sent, or that had none.
     #[inline]
     pub fn end_round(&mut self, cx: &mut Context) {
         assert!(self.is_running(), "a round ends once");
@@ -234,6 +234,12 @@ impl Connection {
             self.end_wait(cx);
             self.traffic.record_latency(cx);
         }
+    }
+
+    /// Ends a round whose replies cannot be completed, so that it can be closed.
+    pub fn abandon_round(&mut self) {
+        assert!(self.is_running(), "a round ends once");
+        self.state = State::Idle;
     }
 
     #[inline]
@@ -329,7 +335,7 @@ impl Connection {
         self.end_wait(cx);
         self.input.quit();
         self.input.trim(buffers);
-        (self.state, self.backlog) = (State::Closed, Backlog::default());
+        (self.state, self.backlog) = (State::Closed, ReplyBacklog::default());
         let has_failed = self.is_broken && !self.input.is_half_closed();
         reason.or(has_failed.then_some(CloseReason::Error)).unwrap_or(self.close_reason)
     }
