@@ -24,7 +24,7 @@ use crate::host::affinity::Affinity;
 use crate::host::clock::Clock;
 use crate::host::load_meter::LoadMeter;
 use crate::observe::peer::{CloseReason, Peer};
-use crate::shard::{AcceptedSocket, Ack, ConnectionId, Message, Notice, Shard};
+use crate::shard::{AcceptedSocket, ConnectionId, Message, Notice, Shard};
 use crate::sys::ring::SHARED_TIMER_MICROS;
 use crate::sys::socket::acknowledge;
 use crate::tls::AuthorityRemovals;
@@ -339,10 +339,10 @@ impl EventLoop {
                     None => self.group.wakers()[shard].wake(),
                 },
                 Notice::Read(id) => self.streams.resume_reading(id),
-                Notice::Acknowledge(id, ack) => {
+                Notice::Acknowledge(id) => {
                     let has_tcp = self.shard.connection(id).peer().address.is_some();
                     if let Some(stream) = self.streams.get(id).filter(|_| has_tcp) {
-                        acknowledge(&stream.socket, ack == Ack::UntilNextReply);
+                        acknowledge(&stream.socket);
                     }
                 }
                 Notice::Close(id) => self.close(id),

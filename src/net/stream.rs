@@ -60,7 +60,7 @@ impl Stream {
         }
         // The shard does not see this input, and the client's first request may be waiting behind it.
         if len == 0 && records.len() < SHORT_RECORDS_BYTES {
-            acknowledge(&self.socket, false);
+            acknowledge(&self.socket);
         }
         (len, end.is_some())
     }

@@ -78,7 +78,7 @@ impl OpenStream {
             *budget = budget.saturating_sub(len);
             // No turn follows, and the client may be holding the end of the value back.
             if len > 0 && len == arrived && shard.connection(self.id()).fillable_len() == 0 {
-                acknowledge(socket, false);
+                acknowledge(socket);
             }
         }
     }

@@ -26,13 +26,6 @@ pub struct AcceptedSocket {
     pub inherited: Option<Box<InheritedState>>,
 }
 
-/// For how long TCP is to acknowledge input without delay.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ack {
-    Once,
-    UntilNextReply,
-}
-
 /// Something for the driver to do.
 pub enum Notice {
     /// The connection may read again.
@@ -42,7 +35,7 @@ pub enum Notice {
     /// The client has ended its input, and is sent little. Close it if it has gone altogether.
     Probe(ConnectionId),
     /// Its input has earned no reply, which would have acknowledged it.
-    Acknowledge(ConnectionId, Ack),
+    Acknowledge(ConnectionId),
     Wake(usize),
     Adopt(AcceptedSocket),
     /// A connection has come from another shard, with what the driver there had for it.

@@ -29,7 +29,7 @@ use std::sync::mpsc::Sender;
 
 pub use balance::ThreadLoad;
 pub use client::{BULK_READ_BYTES, ConnectionHandle};
-pub use context::{AcceptedSocket, Ack, ConnectionId, Notice};
+pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use freeze::Freeze;
 pub use message::{Message, Requester, Task, TaskResult};

@@ -25,10 +25,10 @@ pub fn set_receive_low_water(socket: &impl AsFd, bytes: usize) {
     set_option(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int);
 }
 
-/// Sends the acknowledgement that TCP is holding back. If it `lasts`, none is held back until the next reply.
-pub fn acknowledge(socket: &impl AsFd, lasts: bool) {
+/// Sends the acknowledgement that TCP is holding back.
+pub fn acknowledge(socket: &impl AsFd) {
     // With an even value Linux goes back to delaying, so the next request costs no packet of its own.
-    set_option(socket, libc::IPPROTO_TCP, libc::TCP_QUICKACK, if lasts { 1 } else { 2 });
+    set_option(socket, libc::IPPROTO_TCP, libc::TCP_QUICKACK, 2);
 }
 
 /// The CPU that has processed the socket's last packet, after any steering by RPS.

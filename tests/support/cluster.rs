@@ -19,7 +19,7 @@ use shardcached::base::operation::Now;
 use shardcached::config::{Config, Protocol};
 use shardcached::observe::peer::{CloseReason, Peer};
 use shardcached::observe::stats::Process;
-use shardcached::shard::{Ack, ConnectionId, Job, Notice, Shard, Shared};
+use shardcached::shard::{ConnectionId, Job, Notice, Shard, Shared};
 use shardcached::store::Pool;
 use shardcached::transfer::handover::{Detached, InheritedState};
 
@@ -103,7 +103,7 @@ pub struct Cluster {
     pub turns: u64,
     pub bytes_written: u64,
     pub short_writes: u64,
-    pub acks: Vec<Ack>,
+    pub acks: u64,
     /// Reads for the caller's disk, each with its shard.
     pub flash_jobs: Vec<(usize, Box<Job>)>,
     seats: Vec<Seat>,
@@ -156,7 +156,7 @@ impl Cluster {
             turns: 0,
             bytes_written: 0,
             short_writes: 0,
-            acks: Vec::new(),
+            acks: 0,
             flash_jobs: Vec::new(),
             sockets: Vec::new(),
             now,
@@ -557,7 +557,7 @@ impl Cluster {
                         shard.connection(id).close(CloseReason::Normal);
                     }
                 }
-                Notice::Acknowledge(_, ack) => self.acks.push(ack),
+                Notice::Acknowledge(_) => self.acks += 1,
                 Notice::Arrived(id, client) => self.seat_client(*client.downcast().unwrap(), number, id),
                 Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
             }

@@ -3,27 +3,28 @@
 //! TCP holds an acknowledgement back for 40 ms, to send it with the reply. A client with Nagle's algorithm
 //! holds its next small write back until then. So after a `noreply`, or half a command, both would wait.
 
-use std::mem;
-
-use crate::shard::context::Ack;
-
 /// With so many silent rounds in a row, a connection is a stream of writes.
-const STREAM_ROUNDS: u8 = 3;
-/// Once told to, the kernel acknowledges a segment below 536 bytes when it is read. It may take a larger one
-/// for a full one, and wait for a second. This leaves room for the frame of a TLS record.
-const SMALL_INPUT_BYTES: u16 = 448;
+const STREAM_ROUNDS: u8 = 8;
+/// A stream is acknowledged no more often than this, so that its client still gathers many writes in a packet.
+pub const STREAM_ACK_MICROS: u64 = 500;
+
+pub enum AckDue {
+    Never,
+    Now,
+    Later,
+}
 
 #[derive(Default)]
 pub struct Acks {
     /// Since the last reply or acknowledgement.
-    input_bytes: u16,
+    has_input: bool,
     silent_rounds: u8,
-    is_streaming: bool,
+    sent_at: u64,
 }
 
 impl Acks {
-    pub fn note_input(&mut self, len: usize) {
-        self.input_bytes = self.input_bytes.saturating_add(len.try_into().unwrap_or(u16::MAX));
+    pub fn note_input(&mut self) {
+        self.has_input = true;
     }
 
     pub fn note_silent_round(&mut self) {
@@ -31,18 +32,18 @@ impl Acks {
     }
 
     pub fn note_reply(&mut self) {
-        *self = Self::default();
+        (self.has_input, self.silent_rounds) = (false, 0);
     }
 
-    /// What is owed now that the connection waits for its client.
-    pub fn take(&mut self) -> Option<Ack> {
-        match mem::take(&mut self.input_bytes) {
-            0 => None,
-            ..SMALL_INPUT_BYTES if self.is_streaming => None,
-            _ => {
-                self.is_streaming = self.silent_rounds >= STREAM_ROUNDS;
-                Some(if self.is_streaming { Ack::UntilNextReply } else { Ack::Once })
-            }
+    /// For when the connection waits for its client. After `Now` nothing is owed.
+    pub fn take(&mut self, now_micros: u64) -> AckDue {
+        if !self.has_input {
+            AckDue::Never
+        } else if self.silent_rounds >= STREAM_ROUNDS && now_micros < self.sent_at + STREAM_ACK_MICROS {
+            AckDue::Later
+        } else {
+            (self.has_input, self.sent_at) = (false, now_micros);
+            AckDue::Now
         }
     }
 }

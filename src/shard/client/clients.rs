@@ -8,6 +8,7 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use slab::Slab;
 
+use super::acks::{AckDue, STREAM_ACK_MICROS};
 use super::buffers::InputBuffers;
 use super::charge::TransferQuota;
 use super::connection::{Connection, Next, Reply, State};
@@ -60,6 +61,8 @@ pub struct Clients {
     writable: VecDeque<ConnectionId>,
     /// Those whose input has earned no reply in this turn.
     unanswered: Vec<ConnectionId>,
+    /// Those of earlier turns whose acknowledgement waits, some twice or closed since, and until when.
+    unacknowledged: (Vec<ConnectionId>, u64),
     /// They are about to go to a successor.
     is_frozen: bool,
     broken: usize,
@@ -85,6 +88,7 @@ impl Clients {
             throttled: None,
             writable: VecDeque::new(),
             unanswered: Vec::new(),
+            unacknowledged: (Vec::new(), 0),
             is_frozen: false,
             broken: 0,
             buffered_bytes: 0,
@@ -135,6 +139,7 @@ impl Clients {
             connection.backlog.await_send();
         }
         let id = self.insert(connection, peer, cx);
+        self.unanswered.push(id);
         self.writable.extend(is_blocked.then_some(id));
         cx.notices.push(Notice::Arrived(id, transport));
         self.hold_input(id, false, cx);
@@ -304,10 +309,24 @@ impl Clients {
             self.unanswered.push(id);
             self.settle(id, cx);
         }
-        while let Some(id) = self.unanswered.pop() {
-            let connection = &mut self.connections[id];
-            if connection.state() == State::Idle && connection.input.fillable_len() <= SEGMENT_BYTES_MAX {
-                cx.notices.extend(connection.acks.take().map(|ack| Notice::Acknowledge(id, ack)));
+        if !(self.unanswered.is_empty() && self.unacknowledged.0.is_empty()) {
+            self.acknowledge(cx);
+        }
+    }
+
+    fn acknowledge(&mut self, cx: &mut Context) {
+        let (later, due_at) = &mut self.unacknowledged;
+        if later.is_empty() || cx.now.micros >= *due_at {
+            self.unanswered.append(later);
+            *due_at = cx.now.micros + STREAM_ACK_MICROS;
+        }
+        let awaits_client =
+            |it: &&mut Connection| it.state() == State::Idle && it.input.fillable_len() <= SEGMENT_BYTES_MAX;
+        for id in self.unanswered.drain(..) {
+            match self.connections.get_mut(id).filter(awaits_client).map(|it| it.acks.take(cx.now.micros)) {
+                Some(AckDue::Now) => cx.notices.push(Notice::Acknowledge(id)),
+                Some(AckDue::Later) if later.last() != Some(&id) => later.push(id),
+                _ => {}
             }
         }
     }
@@ -520,7 +539,8 @@ impl Clients {
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
-        self.transfers.sleep_micros_max()
+        let until_ack = if self.unacknowledged.0.is_empty() { u64::MAX } else { STREAM_ACK_MICROS };
+        self.transfers.sleep_micros_max().min(until_ack)
     }
 
     /// Whether nothing that has been received is still to be run or answered.
