@@ -21,11 +21,16 @@ pub fn key(mut id: u64) -> [u8; KEY_BYTES] {
     key
 }
 
-/// Appends `size` bytes: `id` itself, then noise that depends on it.
+/// Appends `size` bytes: `id` itself, then noise that depends on it. No two values have anything in common
+/// that a dictionary could learn.
 pub fn push_value(out: &mut Vec<u8>, id: u64, size: usize) {
     let head = size.min(8);
     out.extend_from_slice(&id.to_le_bytes()[..head]);
     out.extend_from_slice(&NOISE[id as usize % NOISE_OFFSETS..][..size - head]);
+    let (start, mask) = (out.len() - (size - head), fastrand::Rng::with_seed(id).u64(..));
+    for word in out[start..].as_chunks_mut().0 {
+        *word = (u64::from_le_bytes(*word) ^ mask).to_le_bytes();
+    }
 }
 
 pub fn push_all(out: &mut Vec<u8>, parts: &[&[u8]]) {

@@ -58,6 +58,12 @@ pub enum Event {
     ProtectedGhostHit,
     Compacted,
     DirectReclaim,
+    Compressed,
+    CompressionNanos,
+    Expanded,
+    ExpansionNanos,
+    /// A compressed value got its plain form back, to be changed or because it is read often.
+    Restored,
     /// A reply needed a value that was on flash.
     FlashWanted,
     /// It then had to say that the item is missing.

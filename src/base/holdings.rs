@@ -49,6 +49,9 @@ pub struct Holdings {
     pub queues: [QueueHoldings; 3],
     pub cold_bytes: u64,
     pub flash_items: u64,
+    pub compressed_items: u64,
+    /// What those would take more in their plain form.
+    pub saved_bytes: u64,
 }
 
 impl Holdings {
@@ -80,6 +83,8 @@ impl Holdings {
         self.garbage_bytes += other.garbage_bytes;
         self.cold_bytes += other.cold_bytes;
         self.flash_items += other.flash_items;
+        self.compressed_items += other.compressed_items;
+        self.saved_bytes += other.saved_bytes;
         for (sum, queue) in self.queues.iter_mut().zip(other.queues) {
             sum.bytes += queue.bytes;
             sum.age_seconds = sum.age_seconds.max(queue.age_seconds);

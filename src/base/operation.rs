@@ -184,6 +184,11 @@ impl Op {
         matches!(self, Self::Get | Self::Touch(_) | Self::Fetch(_))
     }
 
+    /// Whether it is a read that counts toward keeping its item.
+    pub fn is_use(&self) -> bool {
+        self.is_read() && !matches!(self, Self::Fetch(Fetch { leave_no_trace: true, .. }))
+    }
+
     /// Whether it makes the new value out of the old one.
     #[inline]
     pub fn changes_value(&self) -> bool {
@@ -267,7 +272,7 @@ pub struct Item<'a> {
     pub cas: u64,
     pub expiry: u32,
     pub last_access: u32,
-    /// Header, key and value.
+    /// Header, key and value. Compression makes no difference to it.
     pub size: u32,
     pub fetched: bool,
     pub stale: bool,
@@ -285,6 +290,7 @@ pub enum ValueForm {
     #[default]
     Plain,
     OnFlash,
+    Compressed,
 }
 
 impl Item<'_> {

@@ -89,6 +89,9 @@ struct Flags {
     /// Answer with an error when memory is full, instead of evicting
     #[arg(short = 'M', long, help_heading = MEMORY)]
     disable_evictions: bool,
+    /// Do not compress cold values when memory is nearly full
+    #[arg(long, help_heading = MEMORY)]
+    no_compression: bool,
     /// Turn CAS values off
     #[arg(short = 'C', long, help_heading = MEMORY)]
     disable_cas: bool,
@@ -292,6 +295,7 @@ impl Flags {
             memory_bytes: given(&self.memory_limit, values::memory_bytes)?.unwrap_or(default.memory_bytes),
             item_bytes_max: given(&self.max_item_size, values::item_bytes)?.unwrap_or(default.item_bytes_max),
             evictions: !self.disable_evictions,
+            compression: !self.no_compression,
             cas: !self.disable_cas,
             memory_file: self.memory_file,
             saved_age_max: given(&self.max_saved_age, |text| number("--max-saved-age", text, 0..=u32::MAX))?,

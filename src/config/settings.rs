@@ -29,6 +29,7 @@ pub struct Config {
     pub memory_bytes: usize,
     pub item_bytes_max: usize,
     pub evictions: bool,
+    pub compression: bool,
     pub cas: bool,
     pub memory_file: Option<PathBuf>,
     /// A saved cache that is more seconds old than this is not loaded. `None` if the flag is not given.
@@ -204,6 +205,7 @@ impl Default for Config {
             memory_bytes: 64 << 20,
             item_bytes_max: 1 << 20,
             evictions: true,
+            compression: true,
             cas: true,
             memory_file: None,
             saved_age_max: None,

@@ -83,6 +83,7 @@ fn options_and_our_own_flags_set_their_fields() {
         ("--cpus 1 --no-pin", |c| c.pinning = Pinning::Off),
         ("--no-pin --cpus 1", |c| c.pinning = Pinning::Cpus(vec![1])),
         ("--io epoll --spin 20", |c| (c.io, c.spin) = (Io::Epoll, Duration::from_micros(20))),
+        ("--no-compression", |c| c.compression = false),
         ("--always-forward", |c| c.always_forward = true),
         ("--io=uring --no-hot-copies", |c| (c.io, c.hot_copies) = (Io::Uring, false)),
         ("--metrics [::1]:9150", |c| c.metrics = Some(at("::1", Some(9150)))),

@@ -6,7 +6,7 @@ use crossbeam_utils::CachePadded;
 
 use super::one::Partition;
 use crate::base::operation::Now;
-use crate::store::{Pool, Rules, Store};
+use crate::store::{Dictionaries, Pool, Rules, Store};
 use crate::sys::inbox::{Envelope, Envelopes, Inbox};
 
 pub struct Partitions<M: Send> {
@@ -17,12 +17,20 @@ pub struct Partitions<M: Send> {
 }
 
 impl<M: Send> Partitions<M> {
-    pub fn new(pool: &Arc<Pool>, rules: Rules, shares_hot_items: bool) -> Self {
+    pub fn new(
+        pool: &Arc<Pool>,
+        rules: Rules,
+        shares_hot_items: bool,
+        dictionaries: Option<&Arc<Dictionaries>>,
+    ) -> Self {
         let numbers = 0..pool.budget.partitions();
         // A lone shard never finds its latch taken.
         let shares_hot_items = shares_hot_items && numbers.len() > 1;
-        let partition =
-            |number| Partition::new(Store::new(pool, number, rules, Now::default()), shares_hot_items);
+        let partition = |number| {
+            let mut store = Store::new(pool, number, rules, Now::default());
+            dictionaries.inspect(|dictionaries| store.compression().enable(dictionaries));
+            Partition::new(store, shares_hot_items)
+        };
         Self {
             partitions: numbers.clone().map(partition).collect(),
             returns: numbers.map(|_| CachePadded::default()).collect(),
@@ -41,7 +49,7 @@ impl<M: Send> Partitions<M> {
     }
 
     #[inline(always)]
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
     }
 

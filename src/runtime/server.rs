@@ -84,6 +84,14 @@ impl Server {
 
         let threads = ShardThreads::spawn(&shared, &system, &cpus, &listeners, clock)?;
         abort_on_panic();
+        if let Some(dictionaries) = &shared.dictionaries {
+            let own = Arc::clone(dictionaries);
+            let trainer =
+                std::thread::Builder::new().name("trainer".into()).spawn(move || own.train_forever());
+            let trainer =
+                trainer.map_err(|error| Failure::system(format!("cannot start a thread: {error}")))?;
+            dictionaries.set_trainer(trainer.thread().clone());
+        }
         shared.warming.is_loading.store(memory_file.is_some() && predecessor.is_none(), Relaxed);
         let metrics_ports = monitor::start(prepared.metrics_listeners, threads.context(), clock)?;
         let reloader = prepared.secrets.start_reloader()?;

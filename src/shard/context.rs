@@ -5,6 +5,7 @@ use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
+use super::expansion::Expansions;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -50,6 +51,7 @@ pub struct Context {
     pub before_reset: Option<Box<BeforeReset>>,
     pub hot_keys: HotKeys,
     pub observer: Observer,
+    pub expansions: Expansions,
     /// By connection.
     pub peers: Vec<Peer>,
     pub notices: Vec<Notice>,
@@ -69,6 +71,7 @@ impl Context {
             latency: Latency::default(),
             before_reset: None,
             hot_keys: HotKeys::new(now.micros, shard as u64),
+            expansions: Expansions::default(),
             peers: Vec::new(),
             notices: Vec::new(),
             to_nudge: Vec::new(),

@@ -11,8 +11,10 @@
 
 mod balance;
 mod client;
+mod compression;
 mod context;
 mod control;
+mod expansion;
 mod flash;
 mod freeze;
 mod message;
@@ -39,6 +41,7 @@ pub use route::RoundBatch;
 pub use shared::{Host, Shared};
 
 use self::client::{Clients, Reply, Watching, Work};
+use self::compression::Compression;
 use self::context::Context;
 use self::control::{Broadcasts, Tasks};
 use self::flash::FlashReads;
@@ -67,6 +70,7 @@ pub struct Shard {
     staged: Staged<'static>,
     output: Output,
     housekeeping: Housekeeping,
+    compression: Option<Box<Compression>>,
     flash: Option<Box<FlashReads>>,
     broadcasts: Broadcasts,
     tasks: Tasks,
@@ -87,6 +91,7 @@ impl Shard {
             staged: Staged::default(),
             output: Output::new(),
             housekeeping: Housekeeping::new(number, pool),
+            compression: Compression::new(number, shared),
             flash: FlashReads::new(number, pool),
             broadcasts: Broadcasts::new(number, shared.shards()),
             tasks: Tasks::new(number),
@@ -281,6 +286,9 @@ impl Shard {
             partition.run_slices(cx);
             cx.observer.take_removals(&mut cx.counters, cx.now);
         }
+        if let Some(compression) = self.compression.as_mut().filter(|it| it.is_due(cx.now.micros)) {
+            compression.run(&mut housekeeping.own_partition(router), shared, cx);
+        }
     }
 
     #[cold]
@@ -296,6 +304,8 @@ impl Shard {
         self.router.shrink();
         self.output.shrink();
         self.housekeeping.make_due();
+        self.cx.expansions.age(self.cx.now.seconds);
+        self.compression.iter_mut().for_each(|compression| compression.age(&self.cx));
     }
 
     pub fn output(&self) -> &Output {
@@ -344,6 +354,7 @@ impl Shard {
             || self.flash.as_ref().is_some_and(|flash| flash.has_work())
             || self.cx.observer.has_unflushed_lines()
             || self.housekeeping.has_work()
+            || self.compression.as_ref().is_some_and(|compression| compression.has_work())
             || !self.tasks.is_empty() && !self.housekeeping.is_kept_out()
             || !self.cx.notices.is_empty()
             || self.shared.inbox(self.number).has_mail()
@@ -362,6 +373,7 @@ impl Shard {
             self.migration.sleep_micros_max(self.cx.now.micros),
             self.router.sleep_micros_max(),
             self.housekeeping.sleep_micros_max(),
+            self.compression.as_ref().map_or(u64::MAX, |it| it.sleep_micros_max(self.cx.now.micros)),
             self.flash.as_ref().map_or(u64::MAX, |flash| flash.sleep_micros_max()),
         ];
         Some(limits.into_iter().fold(if is_starved { STARVED_RETRY_MICROS } else { u64::MAX }, u64::min))

@@ -11,10 +11,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::context::ConnectionId;
+use super::expansion::{ExpandedPages, Expansion};
 use super::piece::Piece;
 use super::replies::{Deferred, Part, Replies};
 use crate::protocol::reply::{Rendered, ReplyBuffer};
-use crate::store::Body;
+use crate::store::{Body, Pool};
 use crate::sys::mapping::Mapping;
 
 /// The part that a driver registers with the kernel.
@@ -142,6 +143,21 @@ impl Output {
             reply[at..][..pages.len()].copy_from_slice(pages);
         }
         self.len += rendered.len + pages.len();
+    }
+
+    /// Renders and commits the reply of a read whose value has been expanded. Returns the bytes that it holds in pages.
+    pub(super) fn commit_expanded(&mut self, expansion: &Expansion, pool: &Arc<Pool>) -> usize {
+        let may_copy = self.has_room_for_pages();
+        match expansion.render(self.room(), may_copy, pool) {
+            (rendered, ExpandedPages::ToCopy(pages)) => {
+                self.commit_copied(rendered, pages);
+                0
+            }
+            (rendered, ExpandedPages::Shared(body)) => {
+                self.commit(rendered.len, rendered.body_at.zip(Some(&body)));
+                body.len()
+            }
+        }
     }
 
     /// `commit` for a value whose pages start at an offset.

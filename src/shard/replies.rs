@@ -105,6 +105,12 @@ impl Replies {
         self.bytes.extend_from_slice(reply);
     }
 
+    /// Adds a reply together with the pages of its value.
+    pub fn push_copied(&mut self, room: &ReplyBuffer, rendered: Rendered, pages: &[u8]) {
+        let (before, after) = room[..rendered.len].split_at(rendered.body_at.unwrap_or(0));
+        [before, pages, after].into_iter().for_each(|bytes| self.bytes.extend_from_slice(bytes));
+    }
+
     /// Adds what a socket has not taken.
     pub fn push_backlog(&mut self, backlog: VecDeque<Piece>) {
         for piece in backlog {

@@ -18,7 +18,7 @@ use crate::observe::audit::Audit;
 use crate::observe::stats::{Process, ServerFacts};
 use crate::observe::watch::Watchers;
 use crate::partition::Stay;
-use crate::store::{Pool, Rules};
+use crate::store::{Dictionaries, Pool, Rules};
 use crate::sys::inbox::{Envelope, Inbox};
 use crate::transfer::feed::Followers;
 use crate::transfer::follow::Follower;
@@ -51,6 +51,8 @@ pub struct Shared {
     pub config: Config,
     pub pool: Arc<Pool>,
     pub partitions: Arc<RoutedPartitions>,
+    /// `None` if compression is off.
+    pub dictionaries: Option<Arc<Dictionaries>>,
     /// `None` if nobody need log in.
     pub accounts: Option<Arc<Accounts>>,
     pub host: Box<dyn Host>,
@@ -87,8 +89,14 @@ impl Shared {
         host: Box<dyn Host>,
     ) -> Arc<Self> {
         let shards = pool.budget.partitions();
+        let dictionaries = config.compression.then(|| Dictionaries::new(&pool));
         Arc::new(Self {
-            partitions: Arc::new(RoutedPartitions::new(&pool, rules(&config), config.hot_copies)),
+            partitions: Arc::new(RoutedPartitions::new(
+                &pool,
+                rules(&config),
+                config.hot_copies,
+                dictionaries.as_ref(),
+            )),
             records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
             watchers: Arc::default(),
             audit: Audit::default(),
@@ -102,6 +110,7 @@ impl Shared {
             inboxes: (0..shards).map(|_| CachePadded::default()).collect(),
             config,
             pool,
+            dictionaries,
             accounts,
             host,
         })
@@ -215,6 +224,8 @@ impl Shared {
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),
             transit_bytes: self.pool.transit.all_bytes() + self.pool.long_lines.bytes(),
+            compression_bytes: self.pool.compression_bytes(),
+            training_time: self.dictionaries.as_ref().map(|it| it.training_time()).unwrap_or_default(),
             curve: self.pool.curve(),
             flash: self.pool.flash().map(|flash| flash.status(now.micros)),
         }

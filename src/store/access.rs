@@ -45,7 +45,7 @@ impl StoreAccess<'_> {
 
     pub fn expire(&mut self, found: &Found) {
         let found = &self.items.with_hot_reads(*found);
-        let size = self.items.size(found);
+        let size = self.items.plain_size(found);
         self.counters.count_item(Event::Expired, size);
         if !found.header.is(FETCHED) {
             self.counters.count_item(Event::ExpiredUnfetched, size);

@@ -54,11 +54,13 @@ pub struct Chores {
     pub(super) flushed: Option<FlushedMemory>,
     /// The second for which idle pages are to go back to the system.
     pub(super) surplus_of: Option<u32>,
+    /// The partition has values to compress, and its shard may be asleep.
+    pub(super) wakes_owner: bool,
 }
 
 impl Chores {
-    /// Does them all, and keeps its lists for the next stay.
-    pub fn run(&mut self, pool: &Pool) {
+    /// Does them all, and keeps its lists for the next stay. True if the partition's shard must be woken.
+    pub fn run(&mut self, pool: &Pool) -> bool {
         self.bodies.drain(..).for_each(Body::disown);
         self.untouched.drain(..).for_each(Untouched::touch);
         if let Some(flushed) = self.flushed.take() {
@@ -67,5 +69,6 @@ impl Chores {
         if let Some(second) = self.surplus_of.take() {
             pool.release_surplus(second);
         }
+        std::mem::take(&mut self.wakes_owner)
     }
 }

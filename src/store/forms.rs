@@ -1,15 +1,26 @@
 //! Values that are not in their plain form. The rest of the store handles their records like any others,
 //! and reports here when one comes, moves or goes.
 
+use super::compression::{self, Table};
 use super::flash::{Locator, Stubs};
-use super::log::record::{Header, ON_FLASH};
+use super::log::record::{COMPRESSED, HAS_BODY, Header, ON_FLASH};
 use super::memory::pool::Pool;
+use super::recent_reads::RecentReads;
 use crate::base::holdings::Holdings;
-use crate::base::operation::{Item, ValueForm};
+use crate::base::operation::{Item, PAGE_BYTES, ValueForm};
+
+/// Values that are read often get one part in this many of a partition back in their plain form, at a rate of
+/// half of that a second.
+const RESTORED_PART: usize = 32;
 
 pub struct Forms {
     /// `None` without a flash tier.
     stubs: Option<Box<Stubs>>,
+    stub_reads: RecentReads,
+    table: Table,
+    compressed_reads: RecentReads,
+    /// A second, and the bytes that have been chosen in it to be made plain.
+    restored: (u32, usize),
 }
 
 /// `None` unless the record is a stub.
@@ -18,10 +29,15 @@ pub fn locator(header: &Header, record: &[u8]) -> Option<Locator> {
     header.is(ON_FLASH).then(|| Locator::of_stub(header.inline(record)))
 }
 
-/// The form and the length of a value that is not plain.
-#[cold]
-pub fn describe(inline: &[u8]) -> (ValueForm, u32) {
-    (ValueForm::OnFlash, Locator::of_stub(inline).len)
+/// The form and the length of a value that is not plain, and the size that its item is reported to have.
+#[inline(never)]
+pub fn describe(header: &Header, inline: &[u8]) -> (ValueForm, u32, u32) {
+    if header.is(ON_FLASH) {
+        return (ValueForm::OnFlash, Locator::of_stub(inline).len, header.record_len() as u32);
+    }
+    let (len, slot_bytes) = (compression::plain_len(inline), |has_body| 4 * u32::from(has_body));
+    let before_value = (header.record_len() - inline.len()) as u32 - slot_bytes(header.is(HAS_BODY));
+    (ValueForm::Compressed, len, before_value + slot_bytes(len as usize >= PAGE_BYTES) + len)
 }
 
 /// What an item would take with its value in RAM, as the miss-ratio curve counts it.
@@ -36,7 +52,48 @@ pub fn imported_len(item: &Item) -> u32 {
 
 impl Forms {
     pub fn new(pool: &Pool) -> Self {
-        Self { stubs: pool.flash().map(|flash| Box::new(Stubs::new(flash))) }
+        let (stub_reads, table, compressed_reads, restored) = Default::default();
+        Self {
+            stubs: pool.flash().map(|flash| Box::new(Stubs::new(flash))),
+            stub_reads,
+            table,
+            compressed_reads,
+            restored,
+        }
+    }
+
+    /// Whether a value that is not plain can be met.
+    #[inline]
+    pub fn may_have_any(&self) -> bool {
+        self.stubs.is_some() || !self.table.is_empty()
+    }
+
+    pub fn table(&self) -> &Table {
+        &self.table
+    }
+
+    pub fn table_mut(&mut self) -> &mut Table {
+        &mut self.table
+    }
+
+    /// Counts a read of a stub, and says whether its value is worth a place among `room` like it in RAM.
+    pub fn note_stub_read(&mut self, hash: u64, room: usize) -> bool {
+        self.stub_reads.note(hash, room)
+    }
+
+    /// Counts a read of a compressed value, and says whether that should be made plain.
+    pub fn note_compressed_read(
+        &mut self,
+        hash: u64,
+        len: usize,
+        partition_bytes: usize,
+        second: u32,
+    ) -> bool {
+        let room_bytes = partition_bytes / RESTORED_PART;
+        let restored = if self.restored.0 == second { self.restored.1 } else { 0 };
+        let is_chosen = self.compressed_reads.note(hash, room_bytes / len) && restored < room_bytes / 2;
+        self.restored = (second, restored + if is_chosen { len } else { 0 });
+        is_chosen
     }
 
     pub fn stubs_mut(&mut self) -> &mut Stubs {
@@ -61,11 +118,16 @@ impl Forms {
 
     pub fn report(&self, holdings: &mut Holdings) {
         holdings.flash_items = self.absent_count() as u64;
+        holdings.compressed_items = self.table.value_count() as u64;
     }
 
-    #[cold]
+    #[inline(never)]
     pub fn add(&mut self, record: &[u8], segment: u32) {
-        locator(&Header::read(record), record).inspect(|&at| self.stubs_mut().add(at, segment));
+        let header = Header::read(record);
+        match locator(&header, record) {
+            Some(at) => self.stubs_mut().add(at, segment),
+            None => self.table.add(header.inline(record)),
+        }
     }
 
     #[cold]
@@ -73,14 +135,18 @@ impl Forms {
         locator(&Header::read(record), record).inspect(|&at| self.stubs_mut().note_place(at, segment));
     }
 
-    #[cold]
+    #[inline(never)]
     pub fn remove(&mut self, record: &[u8]) {
-        locator(&Header::read(record), record).inspect(|&at| self.stubs_mut().remove(at));
+        let header = Header::read(record);
+        match locator(&header, record) {
+            Some(at) => self.stubs_mut().remove(at),
+            None => self.table.remove(header.inline(record)),
+        }
     }
 
-    /// `records` are all of the partition that are not plain.
-    pub fn check_invariants<'a>(&self, records: impl Iterator<Item = &'a [u8]>) {
-        let stubs = records.filter(|record| Header::read(record).is(ON_FLASH));
-        assert_eq!(stubs.count(), self.absent_count(), "stubs");
+    /// `headers` are all of the partition.
+    pub fn check_invariants(&self, headers: impl Iterator<Item = Header> + Clone) {
+        let count = |form| headers.clone().filter(|header| header.is(form)).count();
+        assert_eq!([ON_FLASH, COMPRESSED].map(count), [self.absent_count(), self.table.value_count()]);
     }
 }

@@ -8,6 +8,7 @@ mod access;
 mod cas;
 mod chores;
 mod commands;
+mod compression;
 pub mod flash;
 mod flash_read;
 mod forms;
@@ -20,6 +21,7 @@ mod log;
 mod memory;
 mod mrc;
 mod policy;
+mod recent_reads;
 mod sampler;
 mod scan;
 mod state;
@@ -29,6 +31,7 @@ mod views;
 
 pub use chores::Chores;
 pub use commands::Applied;
+pub use compression::{CompressedValue, Compressor, Dictionaries, Expander, is_needed as needs_compression};
 pub use flash_read::{Read, ReadFailure};
 pub use hot::{HotCopy, HotTable};
 pub use housekeeping::WorkLeft;
@@ -44,7 +47,7 @@ pub use scan::{Verdict, Walk};
 pub use state::{Rules, Store};
 pub use survey::Survey;
 pub use tracking::CopyState;
-pub use views::Portable;
+pub use views::{Effort, Obstacle, Portable};
 
 /// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
 pub const PARTITION_BYTES_MIN: usize = 256 << 10;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::access::StoreAccess;
 use super::cas::CasSequence;
 use super::commands::{self, Applied, Transaction};
+use super::compression::{Dictionaries, Expander, Scan};
 use super::hot::HotTable;
 use super::housekeeping::Housekeeper;
 use super::index::IndexHint;
@@ -32,7 +33,7 @@ pub struct Rules {
 pub struct Store {
     now: Now,
     pub(super) flushes: FlushState,
-    pool: Arc<Pool>,
+    pub(super) pool: Arc<Pool>,
     pub(super) cas: CasSequence,
     size_limit: SizeLimit,
     pub(super) parts: Box<Parts>,
@@ -43,6 +44,11 @@ pub(super) struct Parts {
     pub housekeeper: Housekeeper,
     pub sampler: Sampler,
     pub tracking: Tracking,
+    /// `None` if compression is off.
+    pub dictionaries: Option<Arc<Dictionaries>>,
+    pub scan: Scan,
+    /// For items that are exported.
+    pub expander: Expander,
 }
 
 impl Store {
@@ -61,6 +67,9 @@ impl Store {
                 housekeeper,
                 sampler: Sampler::new(number, flushes.generation()),
                 tracking: Tracking::default(),
+                dictionaries: None,
+                scan: Scan::default(),
+                expander: Expander::new(pool),
             }),
         }
     }

@@ -15,3 +15,4 @@ pub mod ring;
 pub mod slot;
 pub mod socket;
 pub mod test_clock;
+pub mod zdict;

@@ -24,6 +24,7 @@ pub fn freeze(
         flush_at: stores[0].transfer().pending_flush().unwrap_or(NEVER),
         limit_bytes: stores[0].pool().budget.limit(),
         held_bytes: stores[0].pool().budget.used(),
+        saved_bytes: stores.iter().map(|store| store.reports().holdings(false).saved_bytes).sum(),
         flash_seal,
         flag_bytes: config.memory_bytes,
         following,
@@ -39,5 +40,6 @@ pub fn inherit(stores: &mut [impl DerefMut<Target = Store>], config: &Config, fr
         budget.set_limit(frozen.limit_bytes.max(stores.len() * PARTITION_BYTES_MIN));
     }
     // Items pack a little differently each time, and under `-M` a full cache must keep them all.
-    Rule::Move { overdraws: !config.evictions && frozen.limit_bytes <= budget.limit() }
+    let would_fit = frozen.limit_bytes <= budget.limit() && (config.compression || frozen.saved_bytes == 0);
+    Rule::Move { overdraws: !config.evictions && would_fit }
 }

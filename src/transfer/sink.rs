@@ -17,6 +17,9 @@ use crate::store::{Body, KeyHasher, Pool, Portable};
 /// What the batches hold together, and at least for each partition.
 const BATCHES_BYTES: usize = 128 << 10;
 const BATCH_BYTES_MIN: usize = 8 << 10;
+/// How often a batch looks whether compression has made room for it, and for how long at most.
+const COMPRESSION_PAUSE_MICROS: u64 = 200;
+const COMPRESSION_MICROS_MAX: u64 = 1_000_000;
 const VALUE_PIECE_BYTES: usize = 32 * PAGE_BYTES;
 
 pub struct Sink<'a> {
@@ -29,6 +32,8 @@ pub struct Sink<'a> {
     /// By shard.
     batches: Vec<(VecDeque<IntakeEntry>, Vec<u8>)>,
     unsent_bytes: usize,
+    /// Some of them may wait for compression to make room.
+    may_wait: bool,
     piece: Vec<u8>,
     done: mpsc::Sender<Receipt>,
     receipts: mpsc::Receiver<Receipt>,
@@ -49,6 +54,7 @@ impl<'a> Sink<'a> {
             item_bytes_max,
             batches: (0..pool.budget.partitions()).map(|_| Default::default()).collect(),
             unsent_bytes: 0,
+            may_wait: false,
             piece: Vec::new(),
             done,
             receipts,
@@ -91,6 +97,8 @@ impl<'a> Sink<'a> {
         item::put(bytes, record, None);
         entries.push_back(IntakeEntry { hash, len: bytes.len() - start, body, rule });
         self.unsent_bytes += record_bytes(record);
+        // Clients wait for a handover, so that does not wait for a gain which the predecessor did not have.
+        self.may_wait |= rule == Rule::Copy || rule != Rule::Change && self.pool.backlog.expects_excess();
     }
 
     /// The same for a value that `link` has next. It is read a piece at a time, and so never held twice.
@@ -164,6 +172,7 @@ impl<'a> Sink<'a> {
     /// Sends what has been added, once the shards have stored what came before.
     pub async fn send(&mut self) {
         self.wait().await;
+        self.await_compression().await;
         for (shard, batch) in self.batches.iter_mut().enumerate().filter(|(_, batch)| !batch.0.is_empty()) {
             let room =
                 (VecDeque::with_capacity(batch.0.len() * 5 / 4), Vec::with_capacity(batch.1.len() * 5 / 4));
@@ -175,6 +184,18 @@ impl<'a> Sink<'a> {
             self.away += 1;
         }
         self.unsent_bytes = 0;
+    }
+
+    /// Values arrive plain, so those of a cache that was compressed fit only at the pace of compression.
+    async fn await_compression(&mut self) {
+        let (may_wait, until) = (mem::take(&mut self.may_wait), self.now().micros + COMPRESSION_MICROS_MAX);
+        while may_wait
+            && !self.pool.has_room_for_transfers()
+            && !self.pool.backlog.is_empty()
+            && self.now().micros < until
+        {
+            self.sleep(COMPRESSION_PAUSE_MICROS).await;
+        }
     }
 
     async fn wait(&mut self) {

@@ -140,7 +140,7 @@ fn a_smaller_successor_keeps_the_newest_and_what_fits_its_item_limit() {
     let (old, mut client) = (site.start(""), site.client());
     fill(&mut client, 0..40_000, 1000);
     client.set("large", vec![0; 600_000]);
-    let _new = site.replace(old, "-m 16 -I 512k -t 1");
+    let _new = site.replace(old, "-m 16 -I 512k -t 1 --no-compression");
     assert_eq!(count_held(&mut client, 35_000..40_000, 1000), 5000);
     assert_eq!((count_held(&mut client, 0..5000, 1000), client.get("large")), (0, None));
 }
@@ -148,11 +148,11 @@ fn a_smaller_successor_keeps_the_newest_and_what_fits_its_item_limit() {
 #[test]
 fn a_full_cache_without_evictions_loses_nothing() {
     let site = Site::new();
-    let (old, mut client) = (site.start("-m 8 -M"), site.client());
+    let (old, mut client) = (site.start("-m 8 -M --no-compression"), site.client());
     fill(&mut client, 0..10_000, 1000);
     let held = count_held(&mut client, 0..10_000, 1000);
     assert!((5000..10_000).contains(&held));
-    let _new = site.replace(old, "-m 8 -M -t 3");
+    let _new = site.replace(old, "-m 8 -M -t 3 --no-compression");
     assert_eq!(count_held(&mut client, 0..10_000, 1000), held);
 }
 

@@ -36,10 +36,10 @@ fn key(id: u64) -> String {
     format!("key:{id:012}")
 }
 
-/// Different for each id, from its first byte to its last.
+/// Different for each id, from its first byte to its last, and with nothing to compress.
 fn value(id: u64, size: usize) -> Vec<u8> {
-    let mut value = id.to_le_bytes().repeat(size.div_ceil(8));
-    value.truncate(size);
+    let mut value = vec![0; size];
+    fastrand::Rng::with_seed(id).fill(&mut value);
     value
 }
 

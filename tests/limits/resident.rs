@@ -53,9 +53,9 @@ fn the_peak_includes_the_holes_between_large_values() {
         store(&mut client, 0..13_000, 4096);
         let deleted = (0..13_000).filter(|id| id % 4 > 0);
         client.send(deleted.map(|id| format!("delete {} noreply\r\n", key(id))).collect::<String>());
-        let small = "v".repeat(3000);
-        let stored =
-            (100_000..).take_while(|&id| client.store("set", &key(id), 0, &small) == "STORED").count();
+        let stored = (100_000..)
+            .take_while(|&id| client.store("set", &key(id), 0, value(id, 3000)) == "STORED")
+            .count();
         assert!(stored > 1000, "{stored} items");
         assert_peak_within_64_mib(server, 2);
     });

@@ -42,7 +42,8 @@ pub struct Worst {
 
 /// Fills the cache, and stores what the scenarios ask for.
 pub fn prepare(client: &mut Client) {
-    client.set_all((0..80_000).map(|id| (format!("filler:{id}"), [b'f'; 1_000])));
+    let noise = || std::array::from_fn::<u8, 1_000, _>(|_| fastrand::u8(..));
+    client.set_all((0..80_000).map(|id| (format!("filler:{id}"), noise())));
     client.set_all((0..BAIT_KEYS).map(|id| (format!("bait:{id}"), vec![b'b'; LARGE_BYTES])));
     client.set("small", [b's'; 2_000]);
 }

@@ -79,7 +79,7 @@ fn a_fill_that_is_stopped_returns_the_rights_to_refill_that_it_has_won() {
 pub fn check_a_small_node_gets_the_items_in_use(source: &mut Client, address: SocketAddr, state: &str) {
     fill(source, 0..30_000, 1000);
     assert_eq!(count_held(source, 20_000..24_000, 1000), 4000);
-    let node = start_from(address, "-m 8");
+    let node = start_from(address, "-m 8 --no-compression");
     let mut client = node.client();
     await_state(&mut client, state);
     let stats = client.stats();

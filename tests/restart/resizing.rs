@@ -86,8 +86,14 @@ fn restarts_without_evictions_neither_add_room_nor_lose_items() {
             assert_eq!(client.stat("curr_items"), held as u64, "{value_bytes} B: {counts:?}");
             // Until every partition has refused.
             for refusal in 0..30 {
-                let mut set = |number| {
-                    client.store("set", &format!("{round}:{refusal}:{number}"), 0, value(0, value_bytes))
+                let start = held;
+                let mut set = |number: usize| {
+                    client.store(
+                        "set",
+                        &format!("{round}:{refusal}:{number}"),
+                        0,
+                        value(first + start + number, value_bytes),
+                    )
                 };
                 held += (0..).take_while(|&number| set(number) == "STORED").count();
             }

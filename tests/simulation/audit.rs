@@ -39,6 +39,9 @@ pub fn counters(cluster: &mut Cluster, ledger: &Ledger) -> Totals {
         Evicted,
         Expired,
         Compacted,
+        Compressed,
+        Expanded,
+        Restored,
         Promoted,
         Flush,
         TooLarge,
@@ -120,7 +123,7 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
             (store.items(), store.reports().holdings(false))
         });
         assert_eq!(
-            (report.holdings.items(), report.holdings.bytes()),
+            (report.holdings.items(), report.holdings.bytes() + report.holdings.saved_bytes),
             found,
             "items and bytes of shard {number}"
         );
@@ -136,7 +139,8 @@ pub fn memory(mut cluster: Cluster, finish_disk: impl FnMut(&mut Cluster) -> boo
         );
     }
     while pool.release_idle(0) {}
-    assert_eq!(pool.budget.used() as u64, arena_bytes, "with no items, only the arenas are charged");
+    let charged_bytes = pool.budget.used() - pool.compression_bytes();
+    assert_eq!(charged_bytes as u64, arena_bytes, "with no items, only arenas and compression are charged");
     drop(cluster);
     assert_eq!((pool.budget.used(), Arc::strong_count(&pool)), (0, 1), "memory outlives the shards");
 }

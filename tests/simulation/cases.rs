@@ -81,7 +81,8 @@ fn a_lone_client_wakes_no_other_shard_and_needs_none_even_to_flush() {
 fn writes_by_visit_keep_the_limit_and_evict_evenly_while_the_owners_never_run() {
     const LIMIT: usize = 16 << 20;
     for (len, keys_per_batch) in [(100, 2_000), (3_000, 100), (50_000, 6)] {
-        let mut cluster = Cluster::new(Config { memory_bytes: LIMIT, ..Config::default() }, 8, 1);
+        let mut cluster =
+            Cluster::new(Config { memory_bytes: LIMIT, compression: false, ..Config::default() }, 8, 1);
         let (client, pool) = (cluster.open(0), Arc::clone(&cluster.shared.pool));
         let batches = 3 * LIMIT / (len + 40) / keys_per_batch;
         for first in (0..batches).map(|batch| batch * keys_per_batch) {

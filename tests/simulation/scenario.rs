@@ -33,6 +33,7 @@ pub struct Scenario {
     pub change_percent: u32,
     pub hot_change_percent: u32,
     pub small_value_bytes_max: usize,
+    pub values_compress: bool,
     pub large_value_rate: u32,
     pub expiry_rate: u32,
     pub wipe_rate: u32,
@@ -111,6 +112,7 @@ impl Scenario {
             change_percent: random.among([30, 60, 80]),
             hot_change_percent: random.among([1, 4, 30]),
             small_value_bytes_max: random.among([64, 1_200, 4_095, 4_095]),
+            values_compress: false,
             large_value_rate: random.among([0, 300, 40, 8]),
             expiry_rate: random.among([0, 20, 3]),
             wipe_rate: random.among([0, 10_000, 10_000, 500]),
@@ -124,7 +126,7 @@ impl Scenario {
             resize_rate: random.among([0, 0, 3_000]),
             migration_rate: random.among([0, 200, 20, 3]),
         };
-        match random.u32(..11) {
+        match random.u32(..14) {
             // Large values and stalling clients fight over the share of memory for transfers.
             0 => Self {
                 connections: mixed.connections.max(30),
@@ -168,6 +170,18 @@ impl Scenario {
                 resize_rate: 0,
                 pipeline_max: random.among([4, 8, 32]),
                 preemption_rate: random.among([100, 30, 10]),
+                ..mixed
+            },
+            // Values that compress, in partitions that are just large enough for that.
+            6..9 => Self {
+                shards: shards.min(3),
+                memory_bytes: shards.min(3) << 20,
+                values_compress: true,
+                keys: random.among([2_000, 8_000]),
+                hot_percent: 10,
+                change_percent: 60,
+                small_value_bytes_max: random.among([1_200, 4_095, 4_095]),
+                wipe_rate: random.among([0, 10_000]),
                 ..mixed
             },
             _ => mixed,

@@ -26,6 +26,14 @@ static TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..1 << 20).flat_map(|_| piece()).collect()
 });
 
+/// The same for values that compress: phrases from the start of the other, and bytes of their own between.
+static PHRASE_TAPE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut random = Rng::with_seed(1);
+    let mut piece =
+        || [&TAPE[40 * random.usize(..40)..][..40], &TAPE[random.usize(..1 << 20)..][..12]].concat();
+    (0..21_000).flat_map(|_| piece()).collect()
+});
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Protocol {
     Classic,
@@ -169,7 +177,9 @@ impl Composer<'_> {
         } else {
             self.random.usize(..=small_value_bytes_max)
         };
-        &TAPE[self.random.usize(..TAPE.len() - len)..][..len]
+        let tape =
+            if self.scenario.values_compress && !self.random.one_in(16) { &*PHRASE_TAPE } else { &*TAPE };
+        &tape[self.random.usize(..tape.len() - len)..][..len]
     }
 
     fn multi_get(&mut self, first: u32) {

@@ -65,6 +65,7 @@ fn a_limit_on_writable_memory_is_a_shortage_like_any_other() {
             let mut command = Command::new("sh");
             command.args(["-c", r#"ulimit -d 81920 && exec "$0" "$@""#]).arg(program());
             let limit = if is_enough { 16 } else { 256 };
+            command.arg("--no-compression");
             let server = Server::start_with(command.args(["--io", io, "-t", "2", "-m", &limit.to_string()]));
             let mut client = server.client();
             for size in sizes {

@@ -262,7 +262,8 @@ fn a_busy_metrics_port_stops_the_start() {
 #[test]
 fn the_miss_ratio_curve_is_in_stats_and_metrics_once_it_has_samples() {
     let port = Port::reserve();
-    let server = Server::start(&["-t", "2", "-m", "4", "--metrics", &port.address().to_string()]);
+    let server =
+        Server::start(&["-t", "2", "-m", "4", "--no-compression", "--metrics", &port.address().to_string()]);
     let mut client = server.client();
     assert_eq!(client.lines("stats mrc"), ["STAT samples 0", "STAT status too_few_samples"]);
     assert!(!get(&port, "/metrics").1.contains("mrc"));

@@ -66,7 +66,7 @@ fn a_twentieth_of_the_cache_is_estimated_within_a_tenth_among_countless_prefixes
 
 #[test]
 fn evictions_and_many_reads_are_put_down_to_their_prefix() {
-    let server = Server::start(&["-t", "2", "-m", "8", "-D", "/"]);
+    let server = Server::start(&["-t", "2", "-m", "8", "--no-compression", "-D", "/"]);
     let mut client = server.client();
     assert_eq!(client.line("stats detail off"), "OK");
     let key = |number| format!("{}/{number}", if number % 4 == 0 { "few" } else { "many" });

@@ -220,7 +220,7 @@ fn a_monitor_that_tries_sasl_or_an_unknown_group_can_carry_on() {
 fn a_write_refused_for_memory_counts_in_its_size_class() {
     // One that arrives with its command, and one that is uploaded into pages.
     for (value_len, class) in [(3000, 7), (100_000, 12)] {
-        on_each_server(&["-M", "-m", "4"], |server| {
+        on_each_server(&["-M", "-m", "4", "--no-compression"], |server| {
             let (mut client, value) = (server.client(), noise(value_len));
             let refused =
                 numbered("k", 2000).iter().any(|key| client.store("set", key, 0, &value) != "STORED");

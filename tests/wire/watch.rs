@@ -133,7 +133,7 @@ fn a_prefix_and_a_sample_filter_at_the_source() {
 
 #[test]
 fn every_eviction_appears_with_its_reason_and_so_does_an_expiry() {
-    let server = Server::start(&["-t", "3", "-m", "8", "-o", "watcher_logbuf_size=4096"]);
+    let server = Server::start(&["-t", "3", "-m", "8", "--no-compression", "-o", "watcher_logbuf_size=4096"]);
     let (mut evictions, mut client) = (watch(&server, "evictions"), server.client());
     client.set_all(numbered("k", 12_000).into_iter().map(|key| (key, [b'v'; 1000])));
     let evicted = client.stat("evictions") as usize;

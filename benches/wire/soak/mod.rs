@@ -71,6 +71,10 @@ pub fn run(program: &Program, options: &Options) -> Result<()> {
         ("Wrong values", wrong.to_string()),
         ("Writes refused for lack of memory", shared.out_of_memory.load(Relaxed).to_string()),
         ("Evictions", server.connect()?.stat("evictions")?.to_string()),
+        (
+            "Values compressed",
+            server.connect()?.stat("compressions").map_or("none".into(), |it| it.to_string()),
+        ),
         ("Connections", server.connect()?.stat("total_connections")?.to_string()),
         ("Resident MiB, median of the second quarter", format!("{early:.1}")),
         ("Resident MiB, median of the last quarter", format!("{late:.1}")),

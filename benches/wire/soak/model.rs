@@ -13,10 +13,16 @@ use crate::items::push_value;
 /// Servers count time in whole seconds, and read their clock only now and then.
 const EXPIRY_SLACK: Duration = Duration::from_secs(2);
 
-/// A value that no other key, and no other version of this key, has.
+/// A value that no other key, and no other version of this key, has. Those of three keys in four compress.
 pub fn versioned_value(id: u64, version: u32, size: usize) -> Vec<u8> {
     let mut value = Vec::with_capacity(size);
     push_value(&mut value, id << 32 | u64::from(version), size);
+    if !id.is_multiple_of(4) {
+        const FIELD: &[u8] = br#"","status":"active","visibility":"public","token":""#;
+        for part in value.chunks_mut(FIELD.len() + 8).filter_map(|part| part.get_mut(8..)) {
+            part.copy_from_slice(&FIELD[..part.len()]);
+        }
+    }
     value
 }
 

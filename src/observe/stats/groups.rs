@@ -1,6 +1,7 @@
 //! Makes each group of `stats` from the shards' reports.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::flash;
 use super::mrc::mrc;
@@ -101,6 +102,9 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("second_chance_ghost_hits", &[Event::SecondChanceGhostHit]),
     ("protected_ghost_hits", &[Event::ProtectedGhostHit]),
     ("compacted_items", &[Event::Compacted]),
+    ("compressions", &[Event::Compressed]),
+    ("expansions", &[Event::Expanded]),
+    ("compressions_undone", &[Event::Restored]),
     ("stalled_drops", &[Event::StalledDrop]),
     ("requests", &[Event::Request]),
     ("forwarded_requests", &[Event::Forwarded]),
@@ -143,6 +147,15 @@ fn general(stats: &mut Stats, report: &Report, server: &ServerFacts) {
     stats.add("memory_used_bytes", server.used_bytes);
     stats.add("segment_bytes", holdings.segment_bytes);
     stats.add("garbage_bytes", holdings.garbage_bytes);
+    stats.add("compressed_items", holdings.compressed_items);
+    stats.add("compression_saved_bytes", holdings.saved_bytes);
+    stats.add("compression_overhead_bytes", server.compression_bytes);
+    for (name, event) in
+        [("compression_time", Event::CompressionNanos), ("expansion_time", Event::ExpansionNanos)]
+    {
+        stats.add(name, Value::Time(Duration::from_nanos(report.counters.total(event))));
+    }
+    stats.add("training_time", Value::Time(server.training_time));
     stats.add("transit_bytes", server.transit_bytes);
     stats.add("buffered_bytes", report.buffered_bytes);
     stats.add("registered_bytes", process.registered_bytes);

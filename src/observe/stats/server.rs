@@ -45,6 +45,9 @@ pub struct ServerFacts<'a> {
     pub limit_bytes: usize,
     pub used_bytes: usize,
     pub transit_bytes: usize,
+    /// Dictionaries, samples and contexts.
+    pub compression_bytes: usize,
+    pub training_time: Duration,
     pub curve: Curve,
     pub flash: Option<FlashStatus>,
 }

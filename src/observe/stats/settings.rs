@@ -64,6 +64,7 @@ pub fn settings(server: &ServerFacts) -> Stats {
         ("lru_crawler", true),
         ("lru_segmented", true),
         ("ssl_enabled", config.tls.is_some()),
+        ("compression", config.compression),
         ("hot_copies", config.hot_copies),
         ("always_forward", config.always_forward),
     ];

@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use super::steps::StepExtras;
 use crate::base::counters::Event;
-use crate::base::operation::{Item, Key, Now, Outcome};
+use crate::base::operation::{Item, Key, Now, Outcome, ValueForm};
 use crate::observe::observer::KeyChange;
 use crate::observe::peer::Peer;
 use crate::observe::watch::lines::ObservedRequest;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::protocol::{Options, Request};
 use crate::shard::context::{ConnectionId, Context};
+use crate::shard::expansion::{Expansion, Expansions};
 use crate::shard::replies::Deferred;
-use crate::store::Read;
-use crate::store::{Applied, Body, Store};
+use crate::store::{Applied, Body, Obstacle, Read, Store};
 
 pub enum Executed<'a> {
     /// The length of its reply, and its large value with the place where that belongs.
@@ -23,6 +23,8 @@ pub enum Executed<'a> {
     Deferred(Box<Deferred>),
     /// It cannot run until this read has brought its item's value back.
     Blocked(Box<Read>),
+    /// Its value must be expanded: for its reply if it is a read, and otherwise before it can run.
+    Compressed(Box<Expansion>),
 }
 
 #[inline(always)]
@@ -31,13 +33,17 @@ fn render<'a>(
     key: &[u8],
     options: &Options,
     (outcome, body): Applied<'a>,
-    now: Now,
+    (now, expansions): (Now, &mut Expansions),
 ) -> Executed<'a> {
     let rendered = reply::render(room, key, options, &outcome, now);
     match outcome {
         Outcome::Found(item) if !item.is_plain() && rendered.body_at.is_some() => {
             hint::cold_path();
-            Executed::Deferred(Deferred::new(*options, key, item.without_value(), now))
+            let item = item.without_value();
+            match item.form {
+                ValueForm::Compressed => Executed::Compressed(expansions.start(Some((*options, item, now)))),
+                _ => Executed::Deferred(Deferred::new(*options, key, item, now)),
+            }
         }
         _ => Executed::Answered(rendered.len, rendered.body_at.zip(body)),
     }
@@ -76,7 +82,7 @@ pub fn in_store<'a>(
             move |options, value| {
                 let now = store.now();
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
-                render(room, key.bytes, options, applied, now)
+                render(room, key.bytes, options, applied, (now, &mut cx.expansions))
             },
         ),
         None => {
@@ -99,9 +105,12 @@ fn with_options<'a>(
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     if options.op.changes_value()
-        && let Some(read) = store.forms().prepare_change(key)
+        && let Some(obstacle) = store.forms().prepare_change(key)
     {
-        return Executed::Blocked(Box::new(read));
+        return match obstacle {
+            Obstacle::Read(read) => Executed::Blocked(Box::new(read)),
+            Obstacle::Compressed => Executed::Compressed(cx.expansions.start(None)),
+        };
     }
     let body = body.take();
     if cx.observer.is_due(options.op.is_read()) {
@@ -109,7 +118,7 @@ fn with_options<'a>(
     }
     let now = store.now();
     let applied = store.apply(&mut cx.counters, &options.op, key, value, body);
-    render(room, key.bytes, options, applied, now)
+    render(room, key.bytes, options, applied, (now, &mut cx.expansions))
 }
 
 /// The same for a request that somebody listens for.
@@ -123,7 +132,7 @@ fn observed<'a>(
     (value, body): (&[u8], Option<Body>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
-    let (Context { observer, counters, peers, .. }, now) = (cx, store.now());
+    let (Context { observer, counters, peers, expansions, .. }, now) = (cx, store.now());
     observer.take_removals(counters, now);
     let (interest, peer) = (observer.expect(key.bytes, &options.op), origin.peer(peers));
     let mut change = KeyChange {
@@ -139,7 +148,7 @@ fn observed<'a>(
             &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
             &change,
         );
-        return render(room, key.bytes, options, (outcome, None), now);
+        return render(room, key.bytes, options, (outcome, None), (now, expansions));
     }
     let (outcome, body) = store.apply(counters, &options.op, key, value, body);
     observer.record(
@@ -147,7 +156,7 @@ fn observed<'a>(
         &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
         &change,
     );
-    render(room, key.bytes, options, (outcome, body), now)
+    render(room, key.bytes, options, (outcome, body), (now, expansions))
 }
 
 /// Answers a read with an item from a hot table.

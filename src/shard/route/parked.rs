@@ -197,6 +197,22 @@ impl Parked {
     pub fn move_on(&mut self, mut round: Box<Round>, runner: &mut Runner) {
         let Runner { visitor, hot_reads, cx, room } = runner;
         while round.read.is_none() {
+            match round.take_unexpanded() {
+                None => {}
+                Some((partition, expansion)) if expansion.is_read() => {
+                    visitor.finish_read(partition, expansion, cx, |expansion, pool| {
+                        round.push_expanded(expansion, room, pool)
+                    })
+                }
+                Some((_, mut expansion)) => {
+                    cx.expansions.expand(
+                        &mut expansion,
+                        (visitor.partitions().pool(), cx.now),
+                        &mut cx.counters,
+                    );
+                    round.set_expanded(expansion);
+                }
+            }
             let next = round.run_locally((hot_reads, visitor.partitions()), cx, room);
             let Some(partition) = next.filter(|_| !round.must_pause()) else {
                 return self.complete.push_back(round);

@@ -3,6 +3,8 @@
 //! The round itself travels to the partition of its next request, so no request can overtake another,
 //! and its replies gather in order wherever it goes.
 
+use std::sync::Arc;
+
 use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::steps::{Heat, StepExtras, Steps, Target};
@@ -11,12 +13,13 @@ use crate::observe::peer::Peer;
 use crate::partition::Stay;
 use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
+use crate::shard::expansion::{ExpandedPages, Expansion};
 use crate::shard::replies::Replies;
-use crate::store::Read;
+use crate::store::{Pool, Read};
 
 pub type RoutedPartitions = crate::partition::Partitions<RoundBatch>;
 
-/// With more replies than this, a round copies no large value from a hot table.
+/// With more replies than this, a round copies no large value into them.
 const COPIED_BYTES_MAX: usize = 128 << 10;
 
 #[derive(Default)]
@@ -32,6 +35,10 @@ pub struct Round {
     next: usize,
     /// The read that the next request waits for, and later the same read when it has ended.
     pub read: Option<Box<Read>>,
+    /// A value that the last stay has copied out, and that is to be expanded before the round goes on.
+    unexpanded: Option<(usize, Box<Expansion>)>,
+    /// The value that the next request changes.
+    expanded: Option<Box<Expansion>>,
 }
 
 /// Rounds whose next requests are for one partition, on their way through its channel and back.
@@ -103,8 +110,7 @@ impl Round {
                     (room, self.replies.len() < COPIED_BYTES_MAX),
                 )
             {
-                let (before, after) = room[..rendered.len].split_at(rendered.body_at.unwrap_or(0));
-                [before, pages, after].into_iter().for_each(|bytes| self.replies.push(bytes, None));
+                self.replies.push_copied(room, rendered, pages);
             } else {
                 return Some(partition);
             }
@@ -129,6 +135,9 @@ impl Round {
             {
                 self.refuse_next();
             }
+            if self.expanded.take().is_some_and(|expansion| !expansion.restore(store, &mut cx.counters)) {
+                self.refuse_next();
+            }
             let (request, extras) = self.steps.get(self.next, &[]);
             match execute::in_store(
                 store,
@@ -139,6 +148,13 @@ impl Round {
             ) {
                 Executed::Answered(len, body) => self.replies.push(&room[..len], body),
                 Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, hash)),
+                Executed::Compressed(mut expansion) => {
+                    expansion.copy_out(store, Key { bytes: request.key, hash });
+                    store.count_requests(expansion.is_read().into());
+                    self.next += usize::from(expansion.is_read());
+                    self.unexpanded = Some((partition.into(), expansion));
+                    return self.next - first;
+                }
                 Executed::Blocked(read) => {
                     self.read = Some(read);
                     return self.next - first;
@@ -158,6 +174,26 @@ impl Round {
                 return self.next - first;
             }
         }
+    }
+
+    /// The value that the last stay has left to be expanded, and its partition.
+    pub fn take_unexpanded(&mut self) -> Option<(usize, Box<Expansion>)> {
+        self.unexpanded.take()
+    }
+
+    /// Adds the reply of the read that has left it.
+    pub fn push_expanded(&mut self, expansion: &Expansion, room: &mut ReplyBuffer, pool: &Arc<Pool>) {
+        match expansion.render(room, self.replies.len() < COPIED_BYTES_MAX, pool) {
+            (rendered, ExpandedPages::ToCopy(pages)) => self.replies.push_copied(room, rendered, pages),
+            (rendered, ExpandedPages::Shared(body)) => {
+                self.replies.push(&room[..rendered.len], rendered.body_at.zip(Some(&body)))
+            }
+        }
+    }
+
+    /// Takes the value along that its next request changes.
+    pub fn set_expanded(&mut self, expansion: Box<Expansion>) {
+        self.expanded = Some(expansion);
     }
 
     /// Whether its replies so far must be sent before a further request runs in a partition.

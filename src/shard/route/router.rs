@@ -235,8 +235,20 @@ impl Router {
                         value_room = value_room.saturating_sub(deferred.value_len());
                         output.defer(deferred.pin(visitor.store(), key.hash));
                     }
+                    Executed::Compressed(mut expansion) if expansion.is_read() => {
+                        expansion.copy_out(visitor.store(), key);
+                        visitor.store().count_requests(1);
+                        if !request.form.is_read() {
+                            visitor.note_write(cx);
+                        }
+                        visitor.finish_read(partition, expansion, cx, |expansion, pool| {
+                            value_room = value_room.saturating_sub(output.commit_expanded(expansion, pool));
+                        });
+                        (forwarded, next) = (forwarded + usize::from(partition != *shard), next + 1);
+                        continue;
+                    }
                     // The parked round will find the same, and take it from there.
-                    Executed::Blocked(_) => break false,
+                    Executed::Blocked(_) | Executed::Compressed(_) => break false,
                 }
                 visitor.store().count_requests(1);
                 forwarded += usize::from(partition != *shard);

@@ -1,12 +1,14 @@
 //! A thread's stays in the partitions: one at a time, each short, and none leaving work forgotten.
 
 use std::hint;
+use std::sync::Arc;
 
 use super::round::{RoundBatch, RoutedPartitions};
 use crate::base::counters::Event;
 use crate::partition::Stay;
 use crate::shard::context::Context;
-use crate::store::{Chores, Store};
+use crate::shard::expansion::Expansion;
+use crate::store::{Chores, Pool, Store};
 use crate::sys::preemption;
 
 /// A microsecond or two: enough for a holder that is running to finish its requests.
@@ -147,6 +149,25 @@ impl<'a> Visitor<'a> {
         })
     }
 
+    /// Leaves, expands the value of a read, and lets `reply` render it. A value that is read often is then made
+    /// plain, unless its partition is taken.
+    #[inline(never)]
+    pub fn finish_read(
+        &mut self,
+        partition: usize,
+        mut expansion: Box<Expansion>,
+        cx: &mut Context,
+        reply: impl FnOnce(&Expansion, &Arc<Pool>),
+    ) {
+        self.leave(cx);
+        cx.expansions.expand(&mut expansion, (self.partitions.pool(), cx.now), &mut cx.counters);
+        reply(&expansion, self.partitions.pool());
+        if expansion.is_worth_restoring() {
+            self.run(partition, Attempt::Once, cx, |stay, cx| expansion.restore(stay, &mut cx.counters));
+        }
+        cx.expansions.end(expansion);
+    }
+
     /// It must be called before the visitor is dropped.
     #[inline(always)]
     pub fn leave(&mut self, cx: &mut Context) {
@@ -164,10 +185,11 @@ impl<'a> Visitor<'a> {
             self.state.to_revisit.extend(pending.has_mail.then_some(self.partition));
             cx.to_nudge.extend(pending.wakes_owner.then_some(self.partition));
         }
-        (self.partition, self.has_written) = (NOWHERE, false);
+        let partition = std::mem::replace(&mut self.partition, NOWHERE);
+        self.has_written = false;
         preemption::point();
-        if has_chores {
-            self.state.chores.run(self.partitions.pool());
+        if has_chores && self.state.chores.run(self.partitions.pool()) {
+            cx.to_nudge.push(partition);
         }
     }
 }

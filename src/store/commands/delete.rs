@@ -18,7 +18,7 @@ pub fn delete(mut tx: Transaction, delete: &Delete, key: Key) -> Outcome<'static
         tx.counters.count(Event::DeleteMiss);
         return Outcome::Exists;
     }
-    let size = tx.items.size(&found);
+    let size = tx.items.plain_size(&found);
     let expiry = delete.ttl.map(|ttl| ttl.expiry(tx.now));
     if let Some(flags) = delete.empty {
         let cas = delete.new_cas.or(Some(found.header.cas).filter(|_| !delete.invalidate));

@@ -88,7 +88,7 @@ pub fn touch<'a>(mut tx: Transaction<'a>, ttl: Ttl, key: Key) -> Applied<'a> {
     header.expiry = ttl.expiry(tx.now);
     tx.sample(key.hash, |_| SampledAccess::Touch { expiry: header.expiry });
     tx.items.amend(&found, header);
-    let size = tx.items.size(&found);
+    let size = tx.items.plain_size(&found);
     tx.counters.count_item(Event::TouchHit, size);
     show(tx, &found)
 }

@@ -7,9 +7,6 @@ use super::tier::Flash;
 
 /// Extents whose numbers are equal modulo this share a bit.
 const MASK_BITS: usize = 256;
-const RECENT_READS_MAX: usize = 16 << 10;
-/// A value comes back to RAM when it is read this often before others take its place among the recent reads.
-const READS_TO_RECACHE: u32 = 3;
 
 #[derive(Clone, Copy, Default)]
 struct Mask([u64; MASK_BITS / 64]);
@@ -27,14 +24,12 @@ pub struct Stubs {
     live_bytes: Vec<u32>,
     /// By segment, the extents that its stubs may refer to.
     masks: Vec<Mask>,
-    /// Thirty bits of a hash, and a count.
-    recent_reads: Vec<u32>,
 }
 
 impl Stubs {
     pub fn new(flash: &Arc<Flash>) -> Self {
         let live_bytes = vec![0; flash.layout().extents()];
-        Self { flash: Arc::clone(flash), count: 0, live_bytes, masks: Vec::new(), recent_reads: Vec::new() }
+        Self { flash: Arc::clone(flash), count: 0, live_bytes, masks: Vec::new() }
     }
 
     #[inline]
@@ -76,17 +71,6 @@ impl Stubs {
         let skipped = self.masks.get(start as usize..)?.iter().position(|mask| mask.0[word] & bit != 0)?;
         self.masks[start as usize + skipped] = Mask::default();
         Some(start + skipped as u32)
-    }
-
-    /// Counts a read, and says whether the value is read often enough to deserve a place among the
-    /// `room` values like it that RAM could hold.
-    pub fn note_read(&mut self, hash: u64, room: usize) -> bool {
-        self.recent_reads.resize(RECENT_READS_MAX, 0);
-        let slots = (room / 4).clamp(16, RECENT_READS_MAX).next_power_of_two();
-        let (entry, tag) = (&mut self.recent_reads[hash as usize % slots], (hash >> 16) as u32 & !3);
-        let reads = if *entry & !3 == tag { (*entry & 3) + 1 } else { 1 };
-        *entry = if reads < READS_TO_RECACHE { tag | reads } else { 0 };
-        reads == READS_TO_RECACHE
     }
 }
 

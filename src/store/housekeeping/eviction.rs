@@ -65,7 +65,7 @@ impl Evictor {
     fn count_first_read(&mut self, items: &Items, address: Address) {
         let found = items.at(0, address);
         if items.queue_of(&found) == Queue::Probation {
-            self.policy.note_first_read(items.size(&found));
+            self.policy.note_first_read(items.plain_size(&found));
         }
     }
 
@@ -266,7 +266,7 @@ impl Evictor {
 
     #[inline]
     fn evict_item(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue) {
-        let (header, size) = (&found.header, cx.items.size(found));
+        let (header, size) = (&found.header, cx.items.plain_size(found));
         if header.expiry <= cx.now.seconds {
             return cx.expire(found);
         }
@@ -283,9 +283,9 @@ impl Evictor {
             list_removal(cx.counters, cx.items, found, cause);
         }
         if queue != Queue::Cold {
-            self.ghosts.remember(found.hash, self.policy.note_eviction(queue, size));
+            self.ghosts.remember(found.hash, self.policy.note_eviction(queue, cx.items.size(found)));
         }
-        cx.items.note_eviction(size, cx.now.seconds.saturating_sub(header.last_access));
+        cx.items.note_eviction(found, cx.now.seconds.saturating_sub(header.last_access));
         cx.items.remove(found);
     }
 }

@@ -15,7 +15,7 @@ mod waste;
 use std::sync::Arc;
 
 use self::eviction::Evictor;
-pub use self::spill::{can_spill, locator_of};
+pub use self::spill::{can_spill, is_movable, locator_of};
 use self::waste::{SPARE_SEGMENTS_MAX, Waste, WasteCollector};
 use super::access::StoreAccess;
 use super::chores::Chores;

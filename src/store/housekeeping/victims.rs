@@ -8,7 +8,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::store::access::StoreAccess;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::{FETCHED, Header, PUBLISHED};
+use crate::store::log::record::{FETCHED, Header, PUBLISHED, STAYS_PLAIN};
 use crate::store::log::{Cursor, Log, Place, QueuedAt};
 use crate::store::policy::{Terms, Use};
 
@@ -76,7 +76,7 @@ impl Victims {
         if spill::is_stub(found) {
             return (self.spares_used && mark != Use::Never || self.targets.cold).then_some(Queue::Cold);
         }
-        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.size(found)) {
+        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.plain_size(found)) {
             Some(to) if self.spares_used => Some(to),
             _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
         }
@@ -191,6 +191,7 @@ fn reset_mark(items: &mut Items, mut found: Found, to: Queue) -> Found {
     if found.header.is(PUBLISHED) {
         found = items.withdraw(items.with_hash(found.address));
     }
+    found.header.clear(STAYS_PLAIN);
     // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
     if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
         found.header.set_mark(Use::Never);

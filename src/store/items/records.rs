@@ -11,7 +11,9 @@ use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, ValueForm};
 use crate::store::forms::{self, Forms};
 use crate::store::log::calendar::Calendar;
-use crate::store::log::record::{self, CLAIMED, DEAD, Draft, FETCHED, HAS_BODY, Header, NOT_PLAIN, STALE};
+use crate::store::log::record::{
+    self, CLAIMED, COMPRESSED, DEAD, Draft, FETCHED, HAS_BODY, Header, NOT_PLAIN, STALE,
+};
 use crate::store::log::{Address, Log, Place, QueuedAt};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::body::Body;
@@ -40,6 +42,8 @@ pub struct Records {
     census: [Census; CLASSES],
     /// Items by size in steps of 32 bytes, if `track_sizes` is on.
     sizes: Option<BTreeMap<u32, u64>>,
+    /// What the compressed items would take more in their plain form.
+    saved_bytes: u64,
     scratch: Vec<u8>,
 }
 
@@ -47,7 +51,7 @@ impl Records {
     pub(super) fn new(pool: &Arc<Pool>, track_sizes: bool) -> Self {
         let (log, forms, sizes) = (Log::new(pool), Forms::new(pool), track_sizes.then(BTreeMap::new));
         let (bodies, census, scratch) = Default::default();
-        Self { log, calendar: Calendar::new(), bodies, forms, census, sizes, scratch }
+        Self { log, calendar: Calendar::new(), bodies, forms, census, sizes, saved_bytes: 0, scratch }
     }
 
     /// An empty set in which no cursor of this one finds a segment.
@@ -99,9 +103,20 @@ impl Records {
         self.log.frames_mut().trim(keep, &mut self.scratch);
     }
 
-    pub fn note_eviction(&mut self, size: u32, idle_seconds: u32) {
-        self.census[class_of(size)].evicted_idle_seconds = idle_seconds;
-        self.log.note_eviction(size);
+    pub fn note_eviction(&mut self, found: &Found, idle_seconds: u32) {
+        self.census[class_of(self.plain_size(found))].evicted_idle_seconds = idle_seconds;
+        self.log.note_eviction(self.size(found));
+    }
+
+    #[inline]
+    pub fn saved_bytes(&self) -> u64 {
+        self.saved_bytes
+    }
+
+    /// Its `size` if it were not compressed. Size classes go by this, so that no report shows the other.
+    #[inline]
+    pub fn plain_size(&self, found: &Found) -> u32 {
+        if found.header.is(COMPRESSED) { self.view(found).0.size } else { self.size(found) }
     }
 
     /// Whether a record fits without more memory.
@@ -161,9 +176,11 @@ impl Records {
     ) -> (Item<'a>, Option<&'a Arc<Body>>) {
         let body = header.body_slot(record).map(|slot| &bodies[slot].body);
         let (inline, body_len) = (header.inline(record), body.map_or(0, |body| body.len()));
-        let (form, value_len) = match header.is(NOT_PLAIN) {
-            true => forms::describe(inline),
-            false => (ValueForm::Plain, (body_len + inline.len()) as u32),
+        let (form, value_len, size) = match header.is(NOT_PLAIN) {
+            true => forms::describe(header, inline),
+            false => {
+                (ValueForm::Plain, (body_len + inline.len()) as u32, (body_len + header.record_len()) as u32)
+            }
         };
         let item = Item {
             inline,
@@ -172,7 +189,7 @@ impl Records {
             cas: header.cas,
             expiry: header.expiry,
             last_access: header.last_access,
-            size: (body_len + header.record_len()) as u32,
+            size,
             fetched: header.is(FETCHED),
             stale: header.is(STALE),
             claimed: header.is(CLAIMED),
@@ -228,6 +245,7 @@ impl Records {
             garbage_bytes: log.garbage_bytes() as u64,
             queues: Queue::ALL.map(queue),
             cold_bytes: log.bytes_in(Queue::Cold) as u64,
+            saved_bytes: self.saved_bytes,
             ..Holdings::default()
         };
         self.forms.report(&mut holdings);
@@ -236,11 +254,25 @@ impl Records {
 
     #[inline]
     fn count(&mut self, size: usize, change: i64) {
-        let class = &mut self.census[class_of(size as u32)];
+        self.count_as(size as u32, size, change);
+    }
+
+    /// The same for an item that is not plain, and is live.
+    #[inline(never)]
+    fn count_other(&mut self, address: Address, change: i64) {
+        let found = self.at(0, address);
+        let (plain_size, size) = (self.plain_size(&found), self.size(&found));
+        self.saved_bytes = self.saved_bytes.wrapping_add_signed(change * i64::from(plain_size - size));
+        self.count_as(plain_size, size as usize, change);
+    }
+
+    #[inline]
+    fn count_as(&mut self, plain_size: u32, size: usize, change: i64) {
+        let class = &mut self.census[class_of(plain_size)];
         class.items = class.items.wrapping_add_signed(change);
         class.bytes = class.bytes.wrapping_add_signed(change * size as i64);
         if let Some(sizes) = &mut self.sizes {
-            let count = sizes.entry((size as u32).next_multiple_of(32)).or_default();
+            let count = sizes.entry(plain_size.next_multiple_of(32)).or_default();
             *count = count.wrapping_add_signed(change);
         }
     }
@@ -256,14 +288,19 @@ impl Records {
     ) -> Address {
         let header = draft.header(body.is_some());
         let (len, body_len) = (header.record_len(), body.as_ref().map_or(0, Body::len));
-        let arrival = self.log.arrive((len + body_len).saturating_sub(replaced_bytes), now_micros);
+        let arrival = match place {
+            Place::Scanned(segment) => self.log.segments()[segment as usize].arrival,
+            _ => self.log.arrive((len + body_len).saturating_sub(replaced_bytes), now_micros),
+        };
         let slot = body.map(|body| self.bodies.insert(StoredBody { body: Arc::new(body), arrival }));
         let address = self.log.append(place, len, body_len, arrival);
         draft.write(&header, slot, self.log.record_mut(address));
         self.calendar.note(address.segment(), draft.expiry);
-        self.count(len + body_len, 1);
         if header.is(NOT_PLAIN) {
             self.forms.add(self.log.record(address), address.segment());
+            self.count_other(address, 1);
+        } else {
+            self.count(len + body_len, 1);
         }
         address
     }
@@ -315,10 +352,13 @@ impl Records {
     pub(super) fn retire(&mut self, found: &Found) -> Option<Arc<Body>> {
         if found.header.is(NOT_PLAIN) {
             self.forms.remove(self.log.record(found.address));
+            self.count_other(found.address, -1);
         }
         let body = self.body_slot(found).map(|slot| self.bodies.remove(slot).body);
         let body_len = body.as_ref().map_or(0, |body| body.len());
-        self.count(found.header.record_len() + body_len, -1);
+        if !found.header.is(NOT_PLAIN) {
+            self.count(found.header.record_len() + body_len, -1);
+        }
         self.kill_record(found, body_len);
         body
     }
@@ -382,8 +422,9 @@ impl Records {
         );
         assert_eq!(self.bytes_from_class(0), queue_bytes.iter().sum(), "bytes by class");
         assert_eq!(all.iter().filter(|found| found.header.is(HAS_BODY)).count(), self.bodies.len(), "bodies");
-        let others = all.iter().filter(|found| found.header.is(NOT_PLAIN));
-        self.forms.check_invariants(others.map(|found| self.log.record(found.address)));
+        let saved = all.iter().map(|found| u64::from(self.plain_size(found) - self.size(found)));
+        assert_eq!(saved.sum::<u64>(), self.saved_bytes, "bytes saved");
+        self.forms.check_invariants(all.iter().map(|found| found.header));
         all
     }
 }

@@ -50,6 +50,8 @@ pub enum Place {
     Newest(Queue),
     /// About where this segment stands, so that being compacted does not make an item young.
     Beside(u32),
+    /// The same for the items of a segment that is being scanned for compression.
+    Scanned(u32),
 }
 
 const NONE: u32 = u32::MAX;
@@ -65,6 +67,8 @@ pub struct Segment {
     pub queue: Queue,
     /// That of its oldest item.
     pub arrival: QueuedAt,
+    /// The log's `written_bytes` when it joined its queue.
+    written_at: u64,
     /// Numbers are used again, and this is not.
     serial: u32,
     older: u32,
@@ -83,8 +87,10 @@ pub struct Cursor {
 struct Ends {
     oldest: u32,
     newest: u32,
-    /// Open for `Place::Newest` and for `Place::Beside`.
-    open: [u32; 2],
+    /// Open for each kind of [`Place`].
+    open: [u32; 3],
+    /// Neither this nor a newer one has been scanned for compression.
+    unscanned: u32,
     /// The clock at which its younger half began, when last worked out.
     middle: u64,
     /// Live items, their bodies included.
@@ -101,6 +107,10 @@ pub struct Log {
     /// not count, so that a key which is rewritten all the time does not age the others.
     clock: u64,
     evicted_bytes: u64,
+    /// Counts all bytes that have joined a queue.
+    written_bytes: u64,
+    /// About how much the scan has passed without seeing it, since it last started.
+    missed_bytes: usize,
     /// Dead records in segments that are not free yet.
     garbage_bytes: usize,
 }
@@ -112,9 +122,18 @@ impl Log {
             segments: Vec::new(),
             unused_numbers: Vec::new(),
             last_serial: 0,
-            queues: [Ends { oldest: NONE, newest: NONE, open: [NONE; 2], middle: u64::MAX, bytes: 0 }; 4],
+            queues: [Ends {
+                oldest: NONE,
+                newest: NONE,
+                open: [NONE; 3],
+                unscanned: NONE,
+                middle: u64::MAX,
+                bytes: 0,
+            }; 4],
             clock: 0,
             evicted_bytes: 0,
+            written_bytes: 0,
+            missed_bytes: 0,
             garbage_bytes: 0,
         }
     }
@@ -272,8 +291,15 @@ impl Log {
     #[inline(always)]
     pub fn append(&mut self, place: Place, len: usize, body_len: usize, arrival: QueuedAt) -> Address {
         let (queue, lane) = match place {
-            Place::Newest(queue) => (queue, 0),
-            Place::Beside(segment) => (self.segments[segment as usize].queue, 1),
+            Place::Newest(queue) => {
+                self.written_bytes += (len + body_len) as u64;
+                (queue, 0)
+            }
+            Place::Beside(segment) => {
+                self.missed_bytes += if self.is_unscanned(segment) { len + body_len } else { 0 };
+                (self.segments[segment as usize].queue, 1)
+            }
+            Place::Scanned(segment) => (self.segments[segment as usize].queue, 2),
         };
         let mut number = self.queues[queue as usize].open[lane];
         if !self.fits(number, len) {
@@ -291,9 +317,12 @@ impl Log {
 
     #[cold]
     fn open(&mut self, queue: Queue, place: Place, now: QueuedAt) -> u32 {
-        let (older, arrival) = match place {
-            Place::Newest(_) => (self.queues[queue as usize].newest, now),
-            Place::Beside(segment) => (segment, self.segments[segment as usize].arrival),
+        let (older, arrival, written_at) = match place {
+            Place::Newest(_) => (self.queues[queue as usize].newest, now, self.written_bytes),
+            Place::Beside(number) | Place::Scanned(number) => {
+                let Segment { arrival, written_at, .. } = self.segments[number as usize];
+                (number, arrival, written_at)
+            }
         };
         self.last_serial = self.last_serial.wrapping_add(1);
         let segment = Segment {
@@ -304,6 +333,7 @@ impl Log {
             body_bytes: 0,
             queue,
             arrival,
+            written_at,
             older: NONE,
             newer: NONE,
         };
@@ -316,6 +346,9 @@ impl Log {
         self.frames.assign(number);
         self.frames.grow_ahead();
         self.link_after(older, number);
+        if let Place::Newest(_) = place {
+            self.await_scan(number);
+        }
         number
     }
 
@@ -362,7 +395,7 @@ impl Log {
     /// A cold segment stays open, since it may last very long and its empty end would be lost all that time.
     pub fn close_older_than(&mut self, age: u64) {
         for queue in Queue::ALL {
-            let [newest, _] = &mut self.queues[queue as usize].open;
+            let [newest, ..] = &mut self.queues[queue as usize].open;
             if self.segments.get(*newest as usize).is_some_and(|open| self.clock - open.arrival.clock > age) {
                 *newest = NONE;
             }
@@ -383,7 +416,65 @@ impl Log {
         self.queues[segment.queue as usize].bytes -= bytes;
         self.queues[queue as usize].bytes += bytes;
         (segment.queue, segment.arrival) = (queue, QueuedAt { micros, clock: self.clock });
+        self.written_bytes += bytes as u64;
+        self.segments[number as usize].written_at = self.written_bytes;
         self.link_after(self.queues[queue as usize].newest, number);
+        self.await_scan(number);
+    }
+
+    /// For the newest segment of its queue.
+    fn await_scan(&mut self, number: u32) {
+        let unscanned = &mut self.queues[self.segments[number as usize].queue as usize].unscanned;
+        if *unscanned == NONE {
+            *unscanned = number;
+        }
+    }
+
+    fn is_unscanned(&self, number: u32) -> bool {
+        let Segment { queue, written_at, .. } = self.segments[number as usize];
+        self.segments
+            .get(self.queues[queue as usize].unscanned as usize)
+            .is_some_and(|first| first.written_at <= written_at)
+    }
+
+    /// The segment that has waited longest for the scan, if `young_bytes` have been written since.
+    pub fn oldest_unscanned(&self, young_bytes: usize) -> Option<u32> {
+        let written_at = |&number: &u32| self.segments[number as usize].written_at;
+        let firsts = self.queues.iter().map(|ends| ends.unscanned).filter(|&number| number != NONE);
+        firsts
+            .min_by_key(written_at)
+            .filter(|oldest| written_at(oldest) + young_bytes as u64 <= self.written_bytes)
+    }
+
+    /// Moves the scan past that segment, and returns its start and its live bytes.
+    pub fn take_unscanned(&mut self, young_bytes: usize) -> Option<(Cursor, usize)> {
+        let number = self.oldest_unscanned(young_bytes)?;
+        let (segment, span) = (self.segments[number as usize], self.live_bytes() as u64 / 16);
+        let ends = &mut self.queues[segment.queue as usize];
+        ends.unscanned = segment.newer;
+        if ends.open[0] == number {
+            self.missed_bytes += self.frames.frame_bytes() - segment.end as usize;
+        }
+        // Its items must not join a segment that stands far from theirs, nor their own.
+        let is_far = |open: &Segment| open.arrival.clock.abs_diff(segment.arrival.clock) > span;
+        if ends.open[2] == number || self.segments.get(ends.open[2] as usize).is_some_and(is_far) {
+            ends.open[2] = NONE;
+        }
+        Some((self.cursor(number), segment.live_bytes as usize + segment.body_bytes as usize))
+    }
+
+    pub fn restart_scan(&mut self) {
+        self.queues.iter_mut().for_each(|ends| ends.unscanned = ends.oldest);
+        self.missed_bytes = 0;
+    }
+
+    pub fn missed_bytes(&self) -> usize {
+        self.missed_bytes
+    }
+
+    /// Something that the scan has passed, or will pass, is worth a later look.
+    pub fn note_missed(&mut self, bytes: usize) {
+        self.missed_bytes += bytes;
     }
 
     fn link_after(&mut self, older: u32, number: u32) {
@@ -394,7 +485,14 @@ impl Log {
     }
 
     fn unlink(&mut self, number: u32) {
-        let Segment { queue, older, newer, .. } = self.segments[number as usize];
+        let Segment { queue, older, newer, written_at, .. } = self.segments[number as usize];
+        if self.queues[queue as usize].unscanned == number {
+            // Where eviction has caught up with the scan, that goes on with new items, which have longest to stay.
+            let (behind, live_bytes) = ((self.written_bytes - written_at) as usize, self.live_bytes());
+            let skips = older == NONE && behind > live_bytes / 8;
+            self.queues[queue as usize].unscanned = if skips { NONE } else { newer };
+            self.missed_bytes += if skips { self.bytes_in(queue) } else { 0 };
+        }
         self.join(queue, older, newer);
     }
 

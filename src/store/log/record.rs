@@ -30,8 +30,11 @@ pub const HAS_BODY: u32 = 1 << 26;
 const MARK_SHIFT: u32 = 27;
 /// It is a stub, whose inline bytes say where on flash its value is.
 pub const ON_FLASH: u32 = 1 << 29;
+pub const COMPRESSED: u32 = 1 << 30;
 /// The bits of the forms other than the plain one.
-pub const NOT_PLAIN: u32 = ON_FLASH;
+pub const NOT_PLAIN: u32 = ON_FLASH | COMPRESSED;
+/// Its value is read often or does not compress, and is left alone for this pass through its queue.
+pub const STAYS_PLAIN: u32 = 1 << 31;
 
 /// The state bits for `mark`.
 #[inline]

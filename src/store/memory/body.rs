@@ -55,7 +55,17 @@ impl Body {
         Self::with_supply(Supply::Pool(Arc::clone(pool)), len)
     }
 
-    /// The same from a shard's cache, if that has room for such values.
+    /// Copies the whole pages of `bytes`, if it has any, and returns the rest. `None` if the system refuses.
+    pub fn split<'a>(pool: &Arc<Pool>, bytes: &'a [u8]) -> Option<(Option<Self>, &'a [u8])> {
+        if bytes.len() < PAGE_BYTES {
+            return Some((None, bytes));
+        }
+        let mut body = Self::new(pool, bytes.len());
+        let rest = body.grow(bytes.len() / PAGE_BYTES).then(|| body.fill(0, bytes))?;
+        Some((Some(body), rest))
+    }
+
+    /// An empty body from a shard's cache, if that has room for such values.
     pub fn from_cache(cache: &Arc<PageCache>, len: usize) -> Self {
         match cache.start_body(len / PAGE_BYTES) {
             true => Self::with_supply(Supply::Cache(Arc::clone(cache)), len),

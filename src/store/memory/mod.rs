@@ -1,6 +1,7 @@
 //! The memory that `-m` pays for, and the little else that all partitions share.
 
 pub mod arena;
+pub mod backlog;
 pub mod body;
 pub mod budget;
 pub mod flushed;

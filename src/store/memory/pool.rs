@@ -1,9 +1,11 @@
 //! All that the partitions' stores have in common.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
+use super::backlog::CompressionBacklog;
 use super::budget::Budget;
 use super::flushes::Flushes;
 use super::hasher::KeyHasher;
@@ -28,6 +30,9 @@ const TRANSIT_SHARE: usize = 4;
 const OWN_TRANSIT_SHARE: usize = 16;
 const OWN_TRANSIT_BYTES_MAX: usize = 4 << 20;
 
+/// For the batches that a transfer has on their way, and for learning a dictionary from them.
+const TRANSFER_ROOM_BYTES: usize = 1536 << 10;
+
 /// What items leave of a limit on writable memory, for the heap and for growth that cannot wait.
 const HEADROOM_BYTES: usize = 8 << 20;
 const HEADROOM_BYTES_PER_SHARD: usize = 1 << 20;
@@ -45,6 +50,8 @@ pub struct Pool {
     /// Long lines of keys, which lie on the heap.
     pub long_lines: Transit,
     pub flushes: CachePadded<Flushes>,
+    pub backlog: CompressionBacklog,
+    compression_bytes: AtomicUsize,
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
@@ -69,6 +76,8 @@ impl Pool {
             transit: Transit::new(shards),
             long_lines: Transit::default(),
             flushes: CachePadded::default(),
+            backlog: CompressionBacklog::new(shards),
+            compression_bytes: AtomicUsize::new(0),
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),
             pages: PageBank::new(system_page_bytes()),
@@ -114,6 +123,22 @@ impl Pool {
         self.flash().is_some_and(|flash| !flash.is_full())
             || self.budget.has_room(bytes + self.budget.partitions() * 2 * self.segment_bytes)
             || self.budget.has_waste()
+    }
+
+    /// Whether a transfer can go on without waiting for compression.
+    pub fn has_room_for_transfers(&self) -> bool {
+        self.budget.has_room(TRANSFER_ROOM_BYTES + self.budget.partitions() * 2 * self.segment_bytes)
+    }
+
+    /// What dictionaries, their samples and the contexts take.
+    pub fn compression_bytes(&self) -> usize {
+        self.compression_bytes.load(Relaxed)
+    }
+
+    /// One of those has changed its size.
+    pub(in crate::store) fn charge_compression(&self, old_bytes: usize, bytes: usize) {
+        self.compression_bytes.fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
+        if bytes > old_bytes { self.charge(bytes - old_bytes) } else { self.budget.refund(old_bytes - bytes) }
     }
 
     /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.

@@ -43,6 +43,8 @@ pub struct Update {
     pub partition: usize,
     pub items: usize,
     pub item_bytes: usize,
+    /// What the items would take more without compression.
+    pub saved_bytes: usize,
     pub generation: u32,
     pub now_seconds: u32,
     pub samples: [Option<Sample>; BATCH_SAMPLES],
@@ -68,9 +70,9 @@ struct EstimatorState {
     rate: f64,
     reads: f64,
     misses: f64,
-    /// The items and their bytes, by partition and in all.
-    held: Box<[(usize, usize)]>,
-    all_held: (usize, usize),
+    /// The items and their bytes, and the bytes that compression saves, by partition and in all.
+    held: Box<[[usize; 3]]>,
+    all_held: [usize; 3],
     generation: u32,
     second: u32,
 }
@@ -88,8 +90,8 @@ impl Estimator {
             rate: 1.0,
             reads: 0.0,
             misses: 0.0,
-            held: vec![(0, 0); partitions].into(),
-            all_held: (0, 0),
+            held: vec![[0; 3]; partitions].into(),
+            all_held: [0; 3],
             generation: 0,
             second: 0,
         };
@@ -150,14 +152,17 @@ impl EstimatorState {
     /// Samples as many keys as fit in the slots. That is a share in proportion to the size of the items,
     /// and so is what a request costs anyway.
     fn scale(&mut self, update: &Update, limit: usize, capacity: impl Fn(usize, usize) -> usize) {
-        let (items, bytes) =
-            std::mem::replace(&mut self.held[update.partition], (update.items, update.item_bytes));
-        self.all_held = (self.all_held.0 - items + update.items, self.all_held.1 - bytes + update.item_bytes);
+        let new = [update.items, update.item_bytes, update.saved_bytes];
+        let old = std::mem::replace(&mut self.held[update.partition], new);
+        self.all_held = std::array::from_fn(|index| self.all_held[index] - old[index] + new[index]);
+        let [items, bytes, saved_bytes] = self.all_held;
         // With nothing stored, assume the items that would cost most to sample.
-        let item_bytes = self.all_held.1.checked_div(self.all_held.0).unwrap_or(64);
-        let capacities = Curve::limits_around(limit).map(|limit| capacity(limit, item_bytes) as f64);
+        let item_bytes = bytes.checked_div(items).unwrap_or(64);
+        // Samples have their plain sizes, so a cache that compresses counts as that much larger.
+        let gain = 1.0 + saved_bytes as f64 / bytes.max(1) as f64;
+        let capacities = Curve::limits_around(limit).map(|limit| capacity(limit, item_bytes) as f64 * gain);
 
-        let held_bytes = self.simulation.slots() as f64 * SLOTS_HELD * item_bytes as f64;
+        let held_bytes = self.simulation.slots() as f64 * SLOTS_HELD * item_bytes as f64 * gain;
         let ideal = (held_bytes / capacities[POINTS - 1]).min(1.0);
         if !(ideal / 1.5..=ideal * 1.125).contains(&self.rate) {
             if ideal < self.rate {

@@ -25,7 +25,7 @@ impl FlashView<'_> {
         let room = pool.budget.limit() / pool.budget.partitions() / read.locator().len as usize;
         match pool.flash().map(|flash| flash.tuning.get(Setting::RecacheRate)) {
             Some(rate @ ..=1) => rate == 1,
-            _ => self.0.parts.items.forms_mut().stubs_mut().note_read(read.key().hash, room),
+            _ => self.0.parts.items.forms_mut().note_stub_read(read.key().hash, room),
         }
     }
 

@@ -3,6 +3,7 @@
 use crate::base::counters::Counters;
 use crate::store::access::StoreAccess;
 use crate::store::chores::Chores;
+use crate::store::compression;
 use crate::store::housekeeping::WorkLeft;
 use crate::store::state::{Parts, Store};
 
@@ -21,11 +22,20 @@ impl HousekeepingView<'_> {
     /// partition can now free. True if it has added to `chores`.
     #[inline]
     pub fn end_writes(&mut self, chores: &mut Chores) -> bool {
-        let (now, Parts { items, housekeeper, sampler, .. }) = (self.0.now(), &mut *self.0.parts);
+        let (now, Parts { items, housekeeper, sampler, dictionaries, scan, .. }) =
+            (self.0.now(), &mut *self.0.parts);
         sampler.note_writes(items);
         housekeeper.publish_changes(items, now);
         items.has_chores() && {
             housekeeper.take_chores(items, chores);
+            let (log, pool) = (items.log(), items.pool());
+            if dictionaries.is_some()
+                && scan.is_unattended(log, pool, now.micros)
+                && compression::is_needed(pool)
+            {
+                scan.keep_polling(now.micros);
+                chores.wakes_owner = true;
+            }
             true
         }
     }

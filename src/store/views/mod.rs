@@ -1,13 +1,17 @@
 //! The narrow part of a [`Store`] that each kind of caller needs. A view lasts no longer than a stay.
 
+mod compression;
 mod flash;
 mod forms;
 mod housekeeping;
 mod reports;
 mod transfer;
 
+use self::compression::CompressionView;
+pub use self::compression::Effort;
 use self::flash::FlashView;
 use self::forms::FormsView;
+pub use self::forms::Obstacle;
 use self::housekeeping::HousekeepingView;
 use self::reports::ReportView;
 pub use self::transfer::Portable;
@@ -23,6 +27,10 @@ impl Store {
     #[inline(always)]
     pub fn forms(&mut self) -> FormsView<'_> {
         FormsView(self)
+    }
+
+    pub fn compression(&mut self) -> CompressionView<'_> {
+        CompressionView(self)
     }
 
     pub fn flash(&mut self) -> FlashView<'_> {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use crate::base::counters::Counters;
 use crate::base::holdings::Queue;
-use crate::base::operation::{Item, Key, Now, PAGE_BYTES};
+use crate::base::operation::{Item, Key, Now, PAGE_BYTES, ValueForm};
+use crate::store::compression::{CompressedValue, Expander};
 use crate::store::forms;
 use crate::store::index::Index;
 use crate::store::items::{Found, Items};
@@ -18,7 +19,8 @@ use crate::store::tracking::{CopyState, Written};
 
 /// An item apart from how it is stored. Its value starts with the pages handed over beside it.
 ///
-/// The value of a stub is its locator, which means something only beside the same files.
+/// The value of a stub is its locator, which means something only beside the same files. A compressed value
+/// is expanded when it is exported, and is left out of a walk or a journal, which run under the latch.
 #[derive(Clone, Copy)]
 pub struct Portable<'a> {
     pub key: &'a [u8],
@@ -115,8 +117,8 @@ impl TransferView<'_> {
 
     /// Removes a key's item, and shows it to `take` first unless it has expired.
     pub fn export_and_remove(&mut self, key: Key, mut take: impl FnMut(Portable, Option<&Body>)) {
-        let (now, items) = (self.0.now(), &mut self.0.parts.items);
-        items.find(key).inspect(|found| hand_over(items, now, found, &mut take));
+        let (now, Parts { items, expander, .. }) = (self.0.now(), &mut *self.0.parts);
+        items.find(key).inspect(|found| hand_over((items, expander), now, found, &mut take));
     }
 
     /// The same for about `bytes_max` of the items that would be evicted first, so that a smaller cache that
@@ -126,18 +128,18 @@ impl TransferView<'_> {
         bytes_max: usize,
         mut take: impl FnMut(Portable, Option<&Body>),
     ) {
-        let (now, items) = (self.0.now(), &mut self.0.parts.items);
+        let (now, Parts { items, expander, .. }) = (self.0.now(), &mut *self.0.parts);
         let queues = [Queue::Cold, Queue::Probation, Queue::SecondChance, Queue::Protected];
         let Some(segment) = queues.into_iter().find_map(|queue| items.log().oldest(queue)) else { return };
         let (mut listed, mut bytes) = (Vec::new(), 0);
         for found in items.addresses_in(segment).map(|address| items.with_hash(address)) {
             listed.push(found);
-            bytes += items.size(&found) as usize;
+            bytes += items.plain_size(&found) as usize;
             if bytes >= bytes_max {
                 break;
             }
         }
-        listed.iter().for_each(|found| hand_over(items, now, found, &mut take));
+        listed.iter().for_each(|found| hand_over((items, expander), now, found, &mut take));
         items.free_bodies();
         while items.pool().release_idle(1 << 20) {}
     }
@@ -155,10 +157,7 @@ impl TransferView<'_> {
             while let Some(segment) = items.log().oldest(queue) {
                 listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
                 for found in listed.drain(..) {
-                    if found.header.expiry > now.seconds {
-                        let (portable, body) = view(&items, &found);
-                        take(portable, body)?;
-                    }
+                    show((&items, &mut self.0.parts.expander), now, &found, &mut take).transpose()?;
                     items.discard(&found);
                     items.free_bodies();
                     while pool.release_idle(1 << 20) {}
@@ -241,16 +240,45 @@ impl TransferView<'_> {
 fn view<'a>(items: &'a Items, found: &Found) -> (Portable<'a>, Option<&'a Body>) {
     let (item, body) = items.view(found);
     let (used, protected) = (found.header.mark() != Use::Never, items.queue_of(found) != Queue::Probation);
-    let item = if item.is_plain() { item } else { Item { value_len: item.inline.len() as u32, ..item } };
+    let item = match item.form {
+        ValueForm::Plain => item,
+        ValueForm::OnFlash => Item { value_len: item.inline.len() as u32, ..item },
+        ValueForm::Compressed => Item { inline: &[], size: items.size(found), ..item },
+    };
+    let body = body.filter(|_| item.is_plain());
     (Portable { key: items.key(found), item, used, protected }, body.map(|body| &**body))
 }
 
-/// Removes an item, and shows it to `take` first unless it has expired.
-fn hand_over(items: &mut Items, now: Now, found: &Found, take: &mut impl FnMut(Portable, Option<&Body>)) {
-    let found = &items.with_hot_reads(*found);
-    if found.header.expiry > now.seconds {
-        let (portable, body) = view(items, found);
-        take(portable, body);
+/// Shows `take` an item with its value expanded, unless it has expired.
+fn show<T>(
+    (items, expander): (&Items, &mut Expander),
+    now: Now,
+    found: &Found,
+    take: &mut impl FnMut(Portable, Option<&Body>) -> T,
+) -> Option<T> {
+    let (portable, body) = Some(view(items, found)).filter(|_| found.header.expiry > now.seconds)?;
+    if portable.item.form != ValueForm::Compressed {
+        return Some(take(portable, body));
     }
+    let ((item, body), mut copy) = (items.view(found), CompressedValue::default());
+    items.forms().table().copy_out((body.map(|body| &**body), item.inline), &mut copy);
+    expander.expand(&mut copy);
+    Some(take(
+        Portable {
+            item: Item { inline: copy.plain()?, form: ValueForm::Plain, ..portable.item },
+            ..portable
+        },
+        None,
+    ))
+}
+
+fn hand_over(
+    (items, expander): (&mut Items, &mut Expander),
+    now: Now,
+    found: &Found,
+    take: &mut impl FnMut(Portable, Option<&Body>),
+) {
+    let found = &items.with_hot_reads(*found);
+    show((items, expander), now, found, take);
     items.remove(found);
 }

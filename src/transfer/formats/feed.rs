@@ -85,7 +85,7 @@ message!(
 #[inline]
 pub fn put_item(frames: &mut Vec<u8>, is_change: bool, record: &Portable, body: Option<&Body>) -> usize {
     let stub = record.item.is_on_flash().then(|| Locator::of_stub(record.item.inline));
-    if stub.is_none() && record.item.value_len <= VALUE_BYTES_MAX {
+    if record.item.is_plain() && record.item.value_len <= VALUE_BYTES_MAX {
         frames.extend_from_slice(&frame::head(if is_change { CHANGE } else { COPY }, record_bytes(record)));
         item::put(frames, record, body);
     } else if record.item.stale {

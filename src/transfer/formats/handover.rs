@@ -86,6 +86,8 @@ message!(
         /// What `-m` said, or zero. `cache_memlimit` may have made the limit another.
         7 flag_bytes: usize,
         8 following: Following,
+        /// What its items would take more without compression.
+        9 saved_bytes: u64,
     }
 );
 

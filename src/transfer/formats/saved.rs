@@ -13,8 +13,10 @@ pub const RANKS: usize = 480;
 pub type Histogram = [u64; RANKS];
 
 const MAGIC: &[u8; 8] = b"SHRDCACH";
-/// A cache without a flash tier is saved as version 1, which every release reads.
-const VERSION: u32 = 2;
+/// A cache is saved in the lowest version that can hold it: 2 has stubs, and 3 compressed blocks.
+const VERSION: u32 = 3;
+/// In the field of a block's writer.
+const COMPRESSED: u32 = 1 << 31;
 pub const HEADER_BYTES: usize = 4096;
 pub const BLOCK_HEAD_BYTES: usize = 16;
 /// The records of a block take no more than this, unless there is only one.
@@ -54,7 +56,11 @@ pub struct SavedHeader {
 impl SavedHeader {
     pub fn encode(&self) -> Vec<u8> {
         let (Self { cache, .. }, mut bytes) = (self, MAGIC.to_vec());
-        bytes.put_u32_le(if cache.flash_seal.is_some() { VERSION } else { 1 });
+        bytes.put_u32_le(if cache.saved_bytes > 0 {
+            VERSION
+        } else {
+            1 + u32::from(cache.flash_seal.is_some())
+        });
         bytes.put_u32_le(self.writers);
         [self.id, self.file_bytes, cache.items, cache.last_cas].iter().for_each(|&it| bytes.put_u64_le(it));
         [self.saved_at, cache.flush_at].iter().for_each(|&field| bytes.put_u32_le(field));
@@ -65,6 +71,7 @@ impl SavedHeader {
             Following::Ended | Following::At(FeedPlace { is_written: true, .. }) => 0,
             Following::Nobody | Following::At(_) => 1,
         });
+        bytes.put_u64_le(cache.saved_bytes);
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
         bytes
@@ -82,7 +89,7 @@ impl SavedHeader {
         let [id, expected, items, last_cas] = [(); 4].map(|()| fields.get_u64_le());
         let [saved_at, flush_at] = [(); 2].map(|()| fields.get_u32_le());
         let histogram = [(); RANKS].map(|()| fields.get_u64_le());
-        let flash_seal = (version > 1).then_some(fields.get_u64_le());
+        let flash_seal = Some(fields.get_u64_le()).filter(|&seal| version == 2 || version > 2 && seal != 0);
         let [flag_bytes, limit_bytes] = [(); 2].map(|()| fields.get_u64_le() as usize);
         let following = if fields.get_u8() == 0 { Following::Ended } else { Following::Nobody };
         if writers == 0 || last_cas > u64::MAX / 2 {
@@ -96,6 +103,7 @@ impl SavedHeader {
             flush_at,
             limit_bytes,
             held_bytes: 0,
+            saved_bytes: fields.get_u64_le(),
             flash_seal,
             flag_bytes,
             following,
@@ -113,6 +121,8 @@ pub struct BlockHead {
     pub records_bytes: u32,
     pub writer: u32,
     pub checksum: u32,
+    /// The bytes that follow are a zstd frame, and the length and the checksum are that frame's.
+    pub is_compressed: bool,
 }
 
 impl BlockHead {
@@ -122,7 +132,9 @@ impl BlockHead {
         let (mut rest, mut hasher) = (&mut bytes[..], crc32fast::Hasher::new());
         hasher.update(&id.to_le_bytes());
         hasher.update(&offset.to_le_bytes());
-        for field in [self.records_bytes, self.writer, self.checksum] {
+        for field in
+            [self.records_bytes, self.writer | if self.is_compressed { COMPRESSED } else { 0 }, self.checksum]
+        {
             rest.put_u32_le(field);
             hasher.update(&field.to_le_bytes());
         }
@@ -133,7 +145,9 @@ impl BlockHead {
     pub fn decode(bytes: &[u8; BLOCK_HEAD_BYTES], id: u64, offset: u64) -> Option<Self> {
         let mut fields = &bytes[..];
         let [records_bytes, writer, checksum] = [(); 3].map(|()| fields.get_u32_le());
-        Some(Self { records_bytes, writer, checksum }).filter(|head| head.encode(id, offset) == *bytes)
+        let (writer, is_compressed) = (writer & !COMPRESSED, writer & COMPRESSED != 0);
+        Some(Self { records_bytes, writer, checksum, is_compressed })
+            .filter(|head| head.encode(id, offset) == *bytes)
     }
 }
 
@@ -143,7 +157,8 @@ mod tests {
 
     #[test]
     fn a_block_is_good_only_at_its_offset_in_its_file() {
-        let bytes = BlockHead { records_bytes: 30, writer: 1, checksum: 5 }.encode(77, 4096);
+        let bytes =
+            BlockHead { records_bytes: 30, writer: 1, checksum: 5, is_compressed: true }.encode(77, 4096);
         let is_good = |id, offset| BlockHead::decode(&bytes, id, offset).is_some();
         assert_eq!([is_good(77, 4096), is_good(78, 4096), is_good(77, 4097)], [true, false, false]);
     }

@@ -39,6 +39,9 @@ impl Wanted {
     }
 }
 
+/// What learning dictionaries takes, with the values that wait for them, while the predecessor still has its own.
+const COMPRESSION_BYTES: usize = 4 << 20;
+
 pub struct Taker {
     link: Link,
     sink: Sink<'static>,
@@ -71,7 +74,11 @@ impl Taker {
         let rule = frozen::inherit(&mut stores, config, frozen);
         let (limit, larger) = (pool.budget.limit(), pool.budget.limit().max(frozen.limit_bytes));
         // The rest is for what clients write meanwhile, and for the segments that each shard keeps open.
-        let allowed_bytes = larger - limit + larger / 32 + pool.slack_bytes();
+        let mut allowed_bytes = larger - limit + larger / 32 + pool.slack_bytes();
+        if config.compression && frozen.saved_bytes > limit.saturating_sub(frozen.held_bytes) as u64 {
+            pool.backlog.expect_excess(true);
+            allowed_bytes += COMPRESSION_BYTES;
+        }
         let charged_bytes = frozen.held_bytes.saturating_sub(allowed_bytes);
         pool.budget.charge(charged_bytes);
         warming.is_taking_over.store(true, Relaxed);
@@ -94,6 +101,7 @@ impl Taker {
         self.sink.store_all().await;
         self.sink.pool.flash().inspect(|flash| flash.end_inheritance());
         self.warming.restored_items.store(self.sink.total.stored, Relaxed);
+        self.sink.pool.backlog.expect_excess(false);
         self.warming.is_taking_over.store(false, Release);
         self.sink.tell_all(|| Delivery::EndOfHandover);
         outcome

@@ -13,7 +13,7 @@ use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Config;
-use crate::store::{Chores, Pool, Portable, Store};
+use crate::store::{Chores, Compressor, Pool, Portable, Store};
 use crate::transfer::formats::handover::Frozen;
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
 use crate::transfer::formats::saved::{
@@ -38,15 +38,19 @@ pub fn load(
     // 0.2.0 does not say what its limit was.
     let limit_bytes = if cache.limit_bytes == 0 { file_bytes as usize } else { cache.limit_bytes };
     let rule = frozen::inherit(&mut stores, config, &Frozen { limit_bytes, ..cache });
+    let dictionaries = stores[0].compression().dictionaries().cloned();
+    // What the records take in all, and what they should take here, where they may be compressed again.
+    let histogram_bytes = header.histogram.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
+    let plain_bytes = if cache.saved_bytes == 0 { file_bytes } else { histogram_bytes };
+    let needed_bytes = plain_bytes.saturating_sub(dictionaries.as_ref().map_or(0, |_| cache.saved_bytes));
     let overdraws = rule == Rule::Move { overdraws: true };
     // What RAM has no room for can move to the flash that is free now.
     let flash_bytes = pool.flash().map_or(0, |flash| flash.spare_bytes());
-    let fits = overdraws || file_bytes <= pool.budget.limit() as u64 + flash_bytes;
+    let fits = overdraws || needed_bytes <= pool.budget.limit() as u64 + flash_bytes;
     // Evicting would go by the order of loading, not by that of use, so a file that is too large is cut
     // down to what surely fits.
-    let record_bytes = file_bytes / cache.items.max(1);
-    let ram_items =
-        stores[0].transfer().items_that_fit(record_bytes.saturating_sub(RECORD_HEAD_BYTES as u64));
+    let [record_bytes, item_bytes] = [plain_bytes, needed_bytes].map(|bytes| bytes / cache.items.max(1));
+    let ram_items = stores[0].transfer().items_that_fit(item_bytes.saturating_sub(RECORD_HEAD_BYTES as u64));
     let loader = Loader {
         file,
         header,
@@ -64,7 +68,9 @@ pub fn load(
     let locked: Vec<_> = stores.iter_mut().map(|store| Mutex::new(&mut **store)).collect();
     workers.run_all(loader.readers, &|number| {
         let (intake, counters, chores) = Default::default();
-        let local = IdleStores { stores: &locked, workers, warming, overdraws, intake, counters, chores };
+        let compressor = dictionaries.as_ref().map(|dictionaries| Compressor::new(dictionaries, number));
+        let local =
+            IdleStores { compressor, stores: &locked, workers, warming, overdraws, intake, counters, chores };
         let read = block_on(loader.read(number, Sink::new(local, &pool, config.item_bytes_max)));
         _ = read.map_err(|damage| loader.damage.set(damage));
     });
@@ -123,8 +129,12 @@ impl Loader<'_> {
                 }
             };
             let (file, hasher) = (Arc::clone(&self.file), crc32fast::Hasher::new());
-            let mut link = Link::new(Block { file, head, start, read_bytes: 0, freed_bytes: 0, hasher });
-            match sink.add_records(&mut link, head.records_bytes as usize, self.rule, adjust).await {
+            let block = Block { file, head, start, read_bytes: 0, freed_bytes: 0, hasher };
+            let added = async {
+                let (mut link, len) = block.open().await?;
+                sink.add_records(&mut link, len, self.rule, adjust).await
+            };
+            match added.await {
                 Err(error) if error.kind() == ErrorKind::InvalidData => return Err(Damage::Block(offset)),
                 added => added?,
             }
@@ -145,6 +155,31 @@ struct Block {
     read_bytes: usize,
     freed_bytes: usize,
     hasher: crc32fast::Hasher,
+}
+
+impl Block {
+    /// A link to its records, and their length.
+    async fn open(self) -> io::Result<(Link, usize)> {
+        let (len, is_compressed) = (self.head.records_bytes as usize, self.head.is_compressed);
+        let mut link = Link::new(self);
+        if !is_compressed {
+            return Ok((link, len));
+        }
+        let mut frame = vec![0; len.min(BLOCK_BYTES)];
+        link.fill(&mut frame).await?;
+        let records = zstd::bulk::decompress(&frame, BLOCK_BYTES).ok().filter(|_| len <= BLOCK_BYTES);
+        let records = records.ok_or(ErrorKind::InvalidData)?;
+        let len = records.len();
+        Ok((Link::new(ExpandedBlock(io::Cursor::new(records))), len))
+    }
+}
+
+struct ExpandedBlock(io::Cursor<Vec<u8>>);
+
+impl Remote for ExpandedBlock {
+    fn receive(&mut self, buffer: &mut [u8], _: bool) -> Poll<io::Result<usize>> {
+        Poll::Ready(io::Read::read(&mut self.0, buffer))
+    }
 }
 
 impl Remote for Block {
@@ -172,6 +207,7 @@ struct IdleStores<'a, 'b> {
     warming: &'a Warming,
     overdraws: bool,
     intake: Intake,
+    compressor: Option<Compressor>,
     /// What does not fit is reported in the log, and is no eviction that a client has caused.
     counters: Counters,
     chores: Chores,
@@ -192,6 +228,11 @@ impl Local for IdleStores<'_, '_> {
         self.intake.accept(delivery);
         while !self.intake.is_idle() {
             self.intake.run_slice(&mut store, &mut self.counters, self.warming);
+            while let Some(compressor) = &mut self.compressor
+                && !store.compression().run_alone(compressor, &mut self.counters)
+            {
+                self.workers.pause();
+            }
             // What overdraws was in RAM before, and a full flash tier may have no room for it.
             while !self.overdraws && !store.housekeeping().make_room_alone(&mut self.counters) {
                 self.workers.pause();

@@ -17,6 +17,8 @@ use crate::transfer::frozen;
 use crate::transfer::link::{Storage, Workers};
 use crate::transfer::warming::Warming;
 
+/// That of zstd.
+const LEVEL: i32 = 1;
 const NO_PANIC: &str = "a panic aborts the process";
 
 /// Empties the stores into `file`, and writes its header last. `id` is random.
@@ -32,7 +34,16 @@ pub fn save(
         (frozen::freeze(&mut stores, server, flash_seal, now), i64::from(now.unix) - i64::from(now.seconds));
     let stores: Vec<_> = stores.iter_mut().map(|store| Mutex::new(&mut **store)).collect();
     let (end, failure, histogram) = ((HEADER_BYTES as u64).into(), OnceLock::new(), Mutex::new([0; RANKS]));
-    let draft = SavedDraft { file, id, workers, total_items: cache.items, items: 0.into(), end, failure };
+    let draft = SavedDraft {
+        file,
+        id,
+        workers,
+        total_items: cache.items,
+        items: 0.into(),
+        end,
+        failure,
+        compresses: cache.saved_bytes > 0,
+    };
     workers.run_all(stores.len(), &|number| {
         let buffer = Vec::with_capacity(BLOCK_BYTES);
         let (mut writer, mut ranks) = (BlockWriter { draft: &draft, number, buffer, items: 0 }, [0; RANKS]);
@@ -66,6 +77,8 @@ struct SavedDraft<'a> {
     file: &'a dyn Storage,
     id: u64,
     workers: &'a dyn Workers,
+    /// Plain, the values of a compressed cache would not fit where there is room for `-m`.
+    compresses: bool,
     total_items: u64,
     items: AtomicU64,
     /// Where the next block goes. Only that no two blocks get the same offset matters.
@@ -103,6 +116,9 @@ impl BlockWriter<'_> {
         if items == 0 || draft.failure.get().is_some() {
             return draft.failure.get().map_or(Ok(()), |error| Err(error.kind().into()));
         }
+        let frame = (draft.compresses && large.is_none()).then(|| zstd::bulk::compress(buffer, LEVEL).ok());
+        let frame = frame.flatten().filter(|frame| frame.len() < buffer.len());
+        let is_compressed = frame.map(|frame| buffer.clone_from(&frame)).is_some();
         let len = large.map_or(buffer.len(), |(record, _)| item::record_bytes(record));
         let offset = draft.end.fetch_add((BLOCK_HEAD_BYTES + len) as u64, Relaxed);
         let (mut at, mut hasher) = (offset + BLOCK_HEAD_BYTES as u64, crc32fast::Hasher::new());
@@ -124,8 +140,12 @@ impl BlockWriter<'_> {
         drain(buffer);
         draft.items.fetch_add(items, Relaxed);
         draft.workers.advance(items, draft.total_items);
-        let head =
-            BlockHead { records_bytes: len as u32, writer: self.number as u32, checksum: hasher.finalize() };
+        let head = BlockHead {
+            records_bytes: len as u32,
+            writer: self.number as u32,
+            checksum: hasher.finalize(),
+            is_compressed,
+        };
         written.and_then(|()| draft.file.write(&head.encode(draft.id, offset), offset))
     }
 }

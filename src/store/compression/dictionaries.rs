@@ -1,0 +1,338 @@
+//! What is known of each kind of value, for all shards: its dictionary, or the sample that is to become one.
+//!
+//! ```text
+//! sampling --> training --+--> ready ---(values compress worse)----> sampling
+//!                         +--> paused --(many values have passed)--> sampling
+//! ```
+//!
+//! Shards only try the lock, and the trainer does not hold it while it trains. The atomics only tell a shard
+//! when to take the lock, so they are relaxed.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use super::codec::Encoder;
+use super::kinds::KINDS_MAX;
+use super::training::TrainingSet;
+use crate::store::memory::pool::Pool;
+
+/// There is a kind for so much of the limit.
+const BYTES_PER_KIND: usize = 4 << 20;
+/// The samples together take one part in this many of the limit. Beyond that the largest is used as it is.
+const SAMPLES_PART: usize = 32;
+const HURRIED_BYTES_MIN: usize = 48 << 10;
+/// While compression holds more than one part in this many, a kind that has a dictionary gets no other.
+const OVERHEAD_PART: usize = 16;
+/// Values that do not compress are tried again after one part in this many of the limit has passed. The pause
+/// doubles each time, this often.
+const PAUSE_PART: u64 = 16;
+const PAUSE_DOUBLINGS: u32 = 3;
+/// A search that finds no better dictionary raises the share that is expected by this factor, so that such
+/// searches end. It stays below the second, since the sample may have missed values that need a new one.
+const LENIENCE: f32 = 1.2;
+const EXPECTED_SHARE_MAX: f32 = 0.75;
+/// How long a dictionary stays that no value refers to, and a sample that does not grow.
+const UNUSED_DICTIONARY_SECONDS: u32 = 10;
+const UNUSED_SAMPLE_SECONDS: u32 = 600;
+
+/// What a shard does with the values of a kind.
+#[derive(Clone)]
+pub enum Treatment {
+    Sample,
+    /// With the share of their size that values should be left with.
+    Compress(Arc<Encoder>, f32),
+    Skip,
+}
+
+enum KindState {
+    Sampling(Option<TrainingSet>),
+    /// `None` once the trainer has taken it.
+    Training(Option<TrainingSet>),
+    Ready,
+    Paused {
+        until_bytes: u64,
+    },
+}
+
+struct Kind {
+    state: KindState,
+    encoder: Option<Arc<Encoder>>,
+    /// The share of their size that `encoder` has lately left of values.
+    share: f32,
+    pauses: u32,
+    used_at: u32,
+}
+
+impl Default for Kind {
+    fn default() -> Self {
+        Self { state: KindState::Sampling(None), encoder: None, share: 0.0, pauses: 0, used_at: 0 }
+    }
+}
+
+impl Kind {
+    fn sampled_bytes(&self) -> usize {
+        if let KindState::Sampling(Some(set)) = &self.state { set.len() } else { 0 }
+    }
+}
+
+struct Kinds {
+    each: Vec<Kind>,
+    /// That of the flushes. All that is here comes from values that were stored in it.
+    generation: u32,
+    second: u32,
+}
+
+/// A shard's copy of what to do with each kind.
+#[derive(Default)]
+pub struct Treatments {
+    pub each: Vec<Treatment>,
+    version: Option<u64>,
+    pub generation: u32,
+    /// That of the pool's backlog.
+    pub epoch: u64,
+    /// How often a kind has become ready, after which the values that were passed over need another look.
+    pub readied: u64,
+}
+
+pub struct Dictionaries {
+    pool: Arc<Pool>,
+    kinds: Mutex<Kinds>,
+    /// It changes whenever a treatment does.
+    version: AtomicU64,
+    readied: AtomicU64,
+    scanned_bytes: AtomicU64,
+    /// When the first pause ends.
+    resume_at_bytes: AtomicU64,
+    trainer: OnceLock<Thread>,
+    training_nanos: AtomicU64,
+}
+
+impl Dictionaries {
+    pub fn new(pool: &Arc<Pool>) -> Arc<Self> {
+        let each = (0..(pool.budget.limit() / BYTES_PER_KIND).clamp(1, KINDS_MAX))
+            .map(|_| Kind::default())
+            .collect();
+        let (version, readied, scanned_bytes, trainer, training_nanos) = Default::default();
+        let (kinds, resume_at_bytes) =
+            (Mutex::new(Kinds { each, generation: 0, second: 0 }), u64::MAX.into());
+        Arc::new(Self {
+            pool: Arc::clone(pool),
+            kinds,
+            resume_at_bytes,
+            version,
+            readied,
+            scanned_bytes,
+            trainer,
+            training_nanos,
+        })
+    }
+
+    pub(super) fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn training_time(&self) -> Duration {
+        Duration::from_nanos(self.training_nanos.load(Relaxed))
+    }
+
+    /// The body of the trainer's thread. Without one, as in a simulation, whoever completes a sample trains on it.
+    pub fn train_forever(&self) -> ! {
+        loop {
+            while self.train_next() {}
+            thread::park();
+        }
+    }
+
+    pub fn set_trainer(&self, trainer: Thread) {
+        self.trainer.set(trainer).expect("there is one trainer");
+    }
+
+    /// `None` if the lock is taken, or there has been a later flush. An earlier one's dictionaries are dropped.
+    fn try_lock(&self, generation: u32) -> Option<MutexGuard<'_, Kinds>> {
+        let mut kinds = self.kinds.try_lock().ok()?;
+        if generation > kinds.generation {
+            for kind in &mut kinds.each {
+                if matches!(std::mem::take(kind).state, KindState::Training(_)) {
+                    self.pool.backlog.end_training();
+                }
+            }
+            kinds.generation = generation;
+            self.version.fetch_add(1, Relaxed);
+        }
+        (generation == kinds.generation).then_some(kinds)
+    }
+
+    /// Brings a shard's copy up to date. False if it must be called again.
+    pub(super) fn refresh(&self, copy: &mut Treatments, generation: u32) -> bool {
+        let scanned_bytes = self.scanned_bytes.load(Relaxed);
+        let resumes = scanned_bytes >= self.resume_at_bytes.load(Relaxed);
+        let current = (Some(self.version.load(Relaxed)), generation, self.pool.backlog.epoch());
+        if (copy.version, copy.generation, copy.epoch) == current && !resumes {
+            return true;
+        }
+        let Some(mut kinds) = self.try_lock(generation) else { return false };
+        if resumes {
+            self.resume_at_bytes.store(u64::MAX, Relaxed);
+            self.version.fetch_add(1, Relaxed);
+        }
+        copy.each.clear();
+        for kind in &mut kinds.each {
+            match kind.state {
+                KindState::Paused { until_bytes } if resumes && until_bytes <= scanned_bytes => {
+                    kind.state = KindState::Sampling(None)
+                }
+                KindState::Paused { until_bytes } => _ = self.resume_at_bytes.fetch_min(until_bytes, Relaxed),
+                _ => {}
+            }
+            copy.each.push(match (&kind.state, &kind.encoder) {
+                (KindState::Sampling(_), _) => Treatment::Sample,
+                (KindState::Ready, Some(encoder)) => Treatment::Compress(Arc::clone(encoder), kind.share),
+                _ => Treatment::Skip,
+            });
+        }
+        (copy.version, copy.generation) = (Some(self.version.load(Relaxed)), generation);
+        (copy.epoch, copy.readied) = (self.pool.backlog.epoch(), self.readied.load(Relaxed));
+        true
+    }
+
+    pub(super) fn note_scanned(&self, bytes: usize) {
+        if bytes > 0 {
+            self.scanned_bytes.fetch_add(bytes as u64, Relaxed);
+        }
+    }
+
+    /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken.
+    pub(super) fn sample<'a>(&self, generation: u32, values: impl Iterator<Item = (usize, u64, &'a [u8])>) {
+        let Some(mut kinds) = self.try_lock(generation) else { return };
+        let (second, mut has_work) = (kinds.second, false);
+        for (number, hash, value) in values {
+            let kind = &mut kinds.each[number];
+            let KindState::Sampling(set) = &mut kind.state else { continue };
+            kind.used_at = second;
+            if set.get_or_insert_with(|| TrainingSet::new(&self.pool)).add(&self.pool, hash, value) {
+                has_work |= self.queue(kind);
+            }
+        }
+        if kinds.each.iter().map(Kind::sampled_bytes).sum::<usize>() > self.pool.budget.limit() / SAMPLES_PART
+        {
+            has_work |= self.queue_largest(&mut kinds, 0);
+        }
+        drop(kinds);
+        if has_work {
+            self.wake_trainer();
+        }
+    }
+
+    /// Makes do with the largest sample, if that is of any use, since no more values can come without room.
+    pub(super) fn hurry(&self, generation: u32) -> bool {
+        let has_work = self
+            .try_lock(generation)
+            .is_some_and(|mut kinds| self.queue_largest(&mut kinds, HURRIED_BYTES_MIN));
+        if has_work {
+            self.wake_trainer();
+        }
+        has_work
+    }
+
+    fn wake_trainer(&self) {
+        match self.trainer.get() {
+            Some(trainer) => trainer.unpark(),
+            None => while self.train_next() {},
+        }
+    }
+
+    fn queue_largest(&self, kinds: &mut Kinds, bytes_min: usize) -> bool {
+        let largest = kinds.each.iter_mut().max_by_key(|kind| kind.sampled_bytes());
+        largest.is_some_and(|kind| kind.sampled_bytes() > bytes_min && self.queue(kind))
+    }
+
+    fn queue(&self, kind: &mut Kind) -> bool {
+        let KindState::Sampling(set) = &mut kind.state else { return false };
+        kind.state = KindState::Training(set.take());
+        self.pool.backlog.start_training();
+        self.version.fetch_add(1, Relaxed);
+        true
+    }
+
+    /// Says that `encoder` has left this `share` of some values, which is far more than it should.
+    pub(super) fn relearn(&self, generation: u32, number: usize, encoder: &Arc<Encoder>, share: f32) {
+        let Some(mut kinds) = self.try_lock(generation) else { return };
+        let kind = &mut kinds.each[number];
+        if matches!(kind.state, KindState::Ready)
+            && kind.encoder.as_ref().is_some_and(|own| Arc::ptr_eq(own, encoder))
+        {
+            kind.share = share.min(kind.share * LENIENCE).min(EXPECTED_SHARE_MAX);
+            kind.state = KindState::Sampling(None);
+            self.version.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// False if no sample is complete.
+    fn train_next(&self) -> bool {
+        let lock = || self.kinds.lock().expect("a panic aborts the process");
+        let mut kinds = lock();
+        let take = |(number, kind): (usize, &mut Kind)| match &mut kind.state {
+            KindState::Training(set) => Some((number, set.take()?, kind.encoder.clone())),
+            _ => None,
+        };
+        let Some((number, set, old)) = kinds.each.iter_mut().enumerate().find_map(take) else { return false };
+        let generation = kinds.generation;
+        drop(kinds);
+
+        // Only the stats depend on this clock.
+        let (started, limit) = (Instant::now(), self.pool.budget.limit());
+        let may_add = old.is_none() || self.pool.compression_bytes() < limit / OVERHEAD_PART;
+        let best = set.train(&self.pool, old, may_add);
+        self.training_nanos.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+
+        let mut kinds = lock();
+        if kinds.generation != generation {
+            return true;
+        }
+        let (used_at, kind) = (kinds.second, &mut kinds.each[number]);
+        *kind = match best {
+            Some((encoder, share)) => {
+                self.readied.fetch_add(1, Relaxed);
+                // If nothing better was found, less is expected from now on.
+                let is_kept = kind.encoder.as_ref().is_some_and(|old| Arc::ptr_eq(old, &encoder));
+                let share = if is_kept { share.max(kind.share) } else { share };
+                Kind { state: KindState::Ready, encoder: Some(encoder), share, pauses: 0, used_at }
+            }
+            None => {
+                let until_bytes =
+                    self.scanned_bytes.load(Relaxed) + ((limit as u64 / PAUSE_PART) << kind.pauses);
+                let pauses = PAUSE_DOUBLINGS.min(kind.pauses + 1);
+                Kind { state: KindState::Paused { until_bytes }, pauses, ..Kind::default() }
+            }
+        };
+        self.version.fetch_add(1, Relaxed);
+        self.pool.backlog.end_training();
+        true
+    }
+
+    /// Frees what is unused or from before a flush. Call it once a second.
+    pub(super) fn age(&self, generation: u32, second: u32) {
+        let Some(mut kinds) = self.try_lock(generation).filter(|kinds| kinds.second < second) else { return };
+        kinds.second = second;
+        for kind in &mut kinds.each {
+            let (has_values, unused_seconds) = (
+                kind.encoder.as_ref().is_some_and(|it| Arc::strong_count(it.dictionary()) > 1),
+                second - kind.used_at,
+            );
+            match &mut kind.state {
+                KindState::Ready if has_values => kind.used_at = second,
+                KindState::Ready if unused_seconds >= UNUSED_DICTIONARY_SECONDS => {
+                    *kind = Kind::default();
+                    self.version.fetch_add(1, Relaxed);
+                }
+                KindState::Sampling(set) if unused_seconds >= UNUSED_SAMPLE_SECONDS => {
+                    *set = None;
+                    kind.encoder.take_if(|_| !has_values);
+                }
+                _ => {}
+            }
+        }
+    }
+}

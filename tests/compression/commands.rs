@@ -1,0 +1,90 @@
+//! A client cannot tell that a value is compressed.
+
+use shardcached::config::Config;
+
+use crate::cluster::Cluster;
+use crate::support::records::RecordKind::*;
+use crate::{Cache, LIMIT_BYTES, key};
+
+/// Each command goes to a compressed item of its own, and to the same item in a cache that has room.
+#[test]
+fn every_command_answers_as_for_a_plain_value() {
+    let commands = [
+        "get K K",
+        "gets K",
+        "gat 100 K",
+        "gats -1 K",
+        "touch K 100",
+        "me K",
+        "mg K s v f t c h l k",
+        "mg K s",
+        "mg K v u",
+        "mg K v T30 R60 t",
+        "append K 0 0 3\r\nend",
+        "prepend K 0 0 5\r\nstart",
+        "ms K 2 MA c s\r\nxy",
+        "incr K 1",
+        "ma K v",
+        "add K 0 0 1\r\nx",
+        "replace K 5 0 1\r\nx",
+        "cas K 0 0 1 1\r\nx",
+        "md K I T30",
+        "md K x",
+        "delete K",
+    ];
+    let kind = |number: usize| if number.is_multiple_of(50) { Page } else { Profile };
+    for config in [Config::default(), Config { always_forward: true, cas: false, ..Config::default() }] {
+        let mut cluster = Cluster::new(Config { memory_bytes: 8 * LIMIT_BYTES, ..config.clone() }, 2, 1);
+        let mut caches = [Cache::new(config), Cache { client: cluster.open(0), cluster }];
+        caches.iter_mut().for_each(|cache| cache.fill(0..30_000, kind));
+        for (index, command) in commands.iter().enumerate() {
+            for number in [100 * index, 100 * index + 50, 100 * index + 1, 100 * index + 2] {
+                let request = format!("{}\r\nmg N s v f t c\r\nme N\r\n", command.replace('K', "N"))
+                    .replace('N', &key(number));
+                let [reply, expected] = caches.each_mut().map(|cache| cache.ask(&request));
+                assert!(reply == expected && !reply.starts_with("EN"), "{request}: {reply}");
+            }
+        }
+        let counts = caches.each_mut().map(|cache| cache.stat("expansions"));
+        assert!(counts[0] >= 4 * commands.len() && counts[1] == 0, "{counts:?}");
+        let [dump, expected] = caches.each_mut().map(|cache| cache.ask("lru_crawler metadump all\r\n"));
+        assert!(dump == expected && dump.lines().count() > 29_000, "the dumps differ");
+    }
+}
+
+#[test]
+fn a_number_that_has_been_compressed_can_be_incremented() {
+    let mut cache = Cache::new(Config::default());
+    for first in (0..120_000).step_by(100) {
+        cache.ask(
+            &(first..first + 100)
+                .map(|number| format!("ms {} 100 q\r\n{number:<100}\r\n", key(number)))
+                .collect::<String>(),
+        );
+    }
+    assert_eq!(cache.ask(&format!("incr {} 5\r\n", key(30_000))), "30005\r\n");
+    assert_eq!(cache.stat("compressions_undone"), 1);
+}
+
+#[test]
+fn one_get_of_many_large_values_comes_whole_through_a_narrow_socket() {
+    let mut cache = Cache::new(Config::default());
+    cache.fill(0..1_600, |_| Page);
+    let (numbers, slow) = (0..250, cache.cluster.open(1));
+    cache.cluster.narrow(slow, 3_000, usize::MAX);
+    cache
+        .cluster
+        .send(slow, format!("get {}\r\n", numbers.clone().map(key).collect::<Vec<_>>().join(" ")).as_bytes());
+    let entry = |number| {
+        let value = Page.value(number);
+        [format!("VALUE {} 0 {}\r\n", key(number), value.len()).into_bytes(), value, b"\r\n".into()].concat()
+    };
+    let (expected, mut replies) =
+        (numbers.flat_map(entry).chain(*b"END\r\n").collect::<Vec<_>>(), Vec::new());
+    for _ in 0..expected.len() / 1_000 {
+        cache.cluster.run_until_asleep();
+        replies.extend(cache.cluster.take_replies(slow));
+    }
+    assert!(replies == expected);
+    assert!(cache.stat("expansions") > 200 && cache.stat("transit_bytes") == 0);
+}

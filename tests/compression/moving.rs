@@ -1,0 +1,158 @@
+//! A compressed cache in a real process: through a restart, a handover and a fill, and beside flash.
+
+use std::ops::Range;
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, thread};
+
+use tempfile::TempDir;
+
+use crate::key;
+use crate::support::records::RecordKind::{self, *};
+use crate::support::{Client, PATIENCE, Port, Server, Signal, eventually, program};
+
+const LIMIT_MIB: u64 = 32;
+const WRITTEN: usize = 360_000;
+
+/// What is written changes when the cache has long been full, and before the first values have left.
+fn kind(number: usize) -> RecordKind {
+    if number.is_multiple_of(100) {
+        Page
+    } else if number < 220_000 {
+        Profile
+    } else {
+        Order
+    }
+}
+
+struct Site {
+    directory: TempDir,
+    port: Port,
+}
+
+impl Site {
+    fn new() -> Self {
+        Self { directory: tempfile::tempdir().unwrap(), port: Port::reserve() }
+    }
+
+    fn start(&self, flags: &str) -> Server {
+        let mut command = Command::new(program());
+        command
+            .current_dir(&self.directory)
+            .args(format!("-t 2 -m {LIMIT_MIB} -l {} {flags}", self.port.address()).split_whitespace());
+        let server = Server::spawn_exactly(&mut command, Port::reserve());
+        eventually(PATIENCE, || server.log().contains("listening on"));
+        server
+    }
+
+    fn client(&self) -> Client {
+        Client::connect(self.port.address())
+    }
+
+    /// Writes no faster than the values are compressed, and returns how many are held.
+    fn fill(&self) -> u64 {
+        let mut client = self.client();
+        let mut last = None;
+        for first in (0..WRITTEN).step_by(1_000) {
+            client.set_all((first..first + 1_000).map(|number| (key(number), kind(number).value(number))));
+            // A cache that is still short of memory after this has nothing left to compress.
+            for _ in 0..20 {
+                let stats = client.stats();
+                if stats.number("memory_used_bytes") < (LIMIT_MIB - 1) << 20
+                    || last.replace(stats.number("compressions")) == last
+                {
+                    break;
+                }
+                thread::sleep(Duration::from_millis(10));
+            }
+        }
+        let stats = client.stats();
+        assert!(
+            stats.number("bytes") + stats.number("compression_saved_bytes") > (3 * LIMIT_MIB / 2) << 20,
+            "{:?}",
+            stats.0
+        );
+        assert!(stats.number("evictions") + stats.number("store_no_memory") > 0, "it is not full");
+        stats.number("curr_items")
+    }
+
+    /// A wrong value fails the test.
+    fn count_held(&self, numbers: Range<usize>) -> u64 {
+        let (mut client, keys) = (self.client(), numbers.map(key).collect::<Vec<_>>());
+        let check = |(key, found): &(String, Vec<u8>)| {
+            let number = key[4..].parse().unwrap();
+            assert!(*found == kind(number).value(number), "{key} has a wrong value");
+        };
+        keys.chunks(500).flat_map(|keys| client.get_many(keys)).inspect(check).count() as u64
+    }
+
+    #[track_caller]
+    fn assert_has_kept(&self, before: u64) {
+        let held = self.count_held(0..WRITTEN);
+        println!("{held} of {before}");
+        assert!(held >= before * 99 / 100, "{held} of {before}");
+        assert!(self.client().stat("memory_used_bytes") <= (LIMIT_MIB << 20) * 33 / 32);
+    }
+}
+
+#[test]
+fn a_restart_keeps_the_items_through_a_file_no_larger_than_the_limit() {
+    for flags in ["-e cache", "-e cache -M"] {
+        let site = Site::new();
+        let (mut server, before) = (site.start(flags), site.fill());
+        assert!(server.stop(Signal::SIGTERM).success());
+        assert!(fs::metadata(site.directory.path().join("cache")).unwrap().len() <= LIMIT_MIB << 20);
+        let mut server = site.start(flags);
+        site.assert_has_kept(before);
+
+        assert!(server.stop(Signal::SIGTERM).success());
+        let _server = site.start(&format!("{flags} --no-compression"));
+        assert!((before / 4..before * 2 / 3).contains(&site.count_held(0..WRITTEN)), "{flags}");
+    }
+}
+
+#[test]
+fn a_damaged_block_of_compressed_items_gives_misses_and_a_log_line() {
+    let site = Site::new();
+    let (mut server, _) = (site.start("-e cache"), site.fill());
+    assert!(server.stop(Signal::SIGTERM).success());
+    let path = site.directory.path().join("cache");
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.iter_mut().nth_back(1_000).unwrap() ^= 1;
+    fs::write(&path, bytes).unwrap();
+    let server = site.start("-e cache");
+    assert!(server.log().contains("is damaged"), "{}", server.log());
+    assert_eq!(site.count_held(0..WRITTEN), 0);
+}
+
+#[test]
+fn a_handover_keeps_the_items() {
+    let site = Site::new();
+    let (mut old, before) = (site.start("--handover socket"), site.fill());
+    let new = site.start("--handover socket");
+    assert!(old.wait().success());
+    eventually(PATIENCE, || new.log().contains("took over"));
+    site.assert_has_kept(before);
+}
+
+#[test]
+fn a_fill_copies_the_items() {
+    let (source, site) = (Site::new(), Site::new());
+    let (_source, before) = (source.start(""), source.fill());
+    let _follower = site.start(&format!("--warm-from {}", source.port.address()));
+    let mut client = site.client();
+    eventually(PATIENCE, || client.stats().text("warm_state") == "following");
+    site.assert_has_kept(before);
+}
+
+#[test]
+fn beside_flash_small_values_are_compressed_and_large_ones_move() {
+    let site = Site::new();
+    let _server = site.start("-o ext_path=flash:64m");
+    let mut client = site.client();
+    client.set_all((0..260_000).map(|number| (key(number), kind(number).value(number))));
+    eventually(PATIENCE, || client.stat("compressed_items") > 5_000);
+    let stats = client.stats();
+    assert!(stats.number("extstore_objects_used") > 0);
+    assert!(site.count_held(0..260_000) >= client.stat("curr_items"));
+}
