@@ -51,7 +51,7 @@ struct Seen {
     increments: u64,
 }
 
-struct Pass {
+struct Trial {
     seconds: f64,
     peak_bytes: u64,
     /// Sorted.
@@ -100,29 +100,29 @@ fn measure(program: &Program, options: &Options, items: u64) -> Result<Vec<Strin
     let mut idle = (0..options.idle).map(|_| server.connect()).collect::<Result<Vec<_>>>()?;
     let alone_bytes = server.resident_bytes()?;
 
-    let mut passes = Vec::new();
+    let mut trials = Vec::new();
     for _ in 0..options.repeats.get() {
-        passes.push(hand_over(&mut server, program, &flags, options, items)?);
+        trials.push(hand_over(&mut server, program, &flags, options, items)?);
         idle.iter_mut().try_for_each(Client::finish)?;
         let held = client.stat("curr_items")?;
         ensure!(held == items + 1 + options.clients.get() as u64, "{held} items are left");
     }
     let worst = |phase: usize, quantile: f64| {
         let at = |waits: &[u32]| waits[((waits.len() - 1) as f64 * quantile) as usize];
-        let each: Vec<_> = passes.iter().map(|pass| f64::from(at(&pass.waits[phase])) / 1e3).collect();
-        progress(format!("quantile {quantile} of each pass: {each:?} ms"));
+        let each: Vec<_> = trials.iter().map(|trial| f64::from(at(&trial.waits[phase])) / 1e3).collect();
+        progress(format!("quantile {quantile} of each trial: {each:?} ms"));
         format!("{:.1}", each.into_iter().fold(0.0, f64::max))
     };
     Ok(vec![
         items.to_string(),
         limit_mib.to_string(),
-        format!("{:.2}", median(passes.iter().map(|pass| pass.seconds))),
-        format!("{:.0}", median(passes.iter().map(|pass| pass.waits[1].len() as f64))),
+        format!("{:.2}", median(trials.iter().map(|trial| trial.seconds))),
+        format!("{:.0}", median(trials.iter().map(|trial| trial.waits[1].len() as f64))),
         worst(1, 0.99),
         worst(1, 1.0),
         worst(0, 1.0),
         format!("{:.0}", mib(alone_bytes)),
-        format!("{:.0}", mib(passes.iter().map(|pass| pass.peak_bytes).fold(0, u64::max))),
+        format!("{:.0}", mib(trials.iter().map(|trial| trial.peak_bytes).fold(0, u64::max))),
     ])
 }
 
@@ -133,7 +133,7 @@ fn hand_over(
     flags: &str,
     options: &Options,
     items: u64,
-) -> Result<Pass> {
+) -> Result<Trial> {
     let (address, phase, mut client) = (server.address, &AtomicU8::new(BEFORE), server.connect()?);
     client.queued.extend_from_slice(b"set counter 0 0 1\r\n0\r\n");
     client.expect("STORED")?;
@@ -157,7 +157,7 @@ fn hand_over(
         client.queued.extend_from_slice(b"incr counter 0\r\n");
         client.expect(&all.increments.to_string()).context("an increment was lost")?;
         all.waits.iter_mut().for_each(|waits| waits.sort_unstable());
-        Ok(Pass { seconds, peak_bytes: replaced?, waits: all.waits })
+        Ok(Trial { seconds, peak_bytes: replaced?, waits: all.waits })
     })
 }
 

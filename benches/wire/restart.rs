@@ -35,7 +35,7 @@ pub struct Options {
 }
 
 /// One save or load.
-struct Pass {
+struct Trial {
     seconds: f64,
     peak_bytes: u64,
 }
@@ -97,25 +97,25 @@ fn measure(
     }
 
     let mut cells = vec![format!("{value_bytes} B")];
-    for passes in [&saves, &loads] {
-        let core_micros = median(passes.iter().map(|pass| pass.seconds)) * placement.shards as f64 * 1e6;
+    for trials in [&saves, &loads] {
+        let core_micros = median(trials.iter().map(|trial| trial.seconds)) * placement.shards as f64 * 1e6;
         cells.push(format!("{:.2}", items as f64 / core_micros));
         cells.push(format!("{:.0}", file_bytes as f64 / core_micros));
     }
-    let peak = |passes: &[Pass]| mib(passes.iter().map(|pass| pass.peak_bytes).fold(0, u64::max));
+    let peak = |trials: &[Trial]| mib(trials.iter().map(|trial| trial.peak_bytes).fold(0, u64::max));
     cells.extend([serving_bytes, file_bytes].map(|bytes| format!("{:.0}", mib(bytes))));
     cells.push(format!("{:.0} / {:.0}", peak(&saves), peak(&loads)));
     Ok(cells)
 }
 
 /// From the signal to the end of the process.
-fn save(server: &mut Server, directory: &Path) -> Result<Pass> {
+fn save(server: &mut Server, directory: &Path) -> Result<Trial> {
     let (started, mut peak_bytes) = (Instant::now(), 0);
     server.ask_to_stop()?;
     loop {
         if let Some(status) = server.exit_status()? {
             ensure!(status.success(), "the save failed: {status}");
-            return Ok(Pass { seconds: started.elapsed().as_secs_f64(), peak_bytes });
+            return Ok(Trial { seconds: started.elapsed().as_secs_f64(), peak_bytes });
         }
         peak_bytes = peak_bytes.max(footprint(server, directory)?);
         thread::sleep(SAMPLE_PAUSE);
@@ -123,7 +123,7 @@ fn save(server: &mut Server, directory: &Path) -> Result<Pass> {
 }
 
 /// From the start of the process to its first reply.
-fn load(server: &Server, directory: &Path, started: Instant) -> Result<Pass> {
+fn load(server: &Server, directory: &Path, started: Instant) -> Result<Trial> {
     let mut client = server.connect()?;
     let reply = thread::spawn(move || client.finish().map(|()| started.elapsed().as_secs_f64()));
     let mut peak_bytes = 0;
@@ -131,7 +131,7 @@ fn load(server: &Server, directory: &Path, started: Instant) -> Result<Pass> {
         peak_bytes = peak_bytes.max(footprint(server, directory)?);
         thread::sleep(SAMPLE_PAUSE);
     }
-    Ok(Pass { seconds: reply.join().expect("the client does not panic")?, peak_bytes })
+    Ok(Trial { seconds: reply.join().expect("the client does not panic")?, peak_bytes })
 }
 
 /// A process that has just ended, and a file that has just been renamed, count as nothing.

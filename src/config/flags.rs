@@ -32,7 +32,7 @@ Options of -o:
   maxconns_fast         Refuse clients beyond -c with an error [default]
   no_maxconns_fast      Leave clients beyond -c waiting; no_modern does the same
   track_sizes           Count items by size, for `stats sizes`
-  ext_path=FILE:SIZE    Keep values in this file, of a size such as 64G, when RAM is full; repeatable
+  ext_path=FILE:SIZE    A file for values when RAM is full, of a size such as 64G; repeatable
   ext_item_size=BYTES   Smaller items stay in RAM [default: 512]
   ext_item_age=SECONDS  Move values that are idle this long even if RAM has room [default: never]
   ext_max_frag=SHARE    Compact an extent if at most this share of it is live [default: 0.8]

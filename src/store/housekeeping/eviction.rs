@@ -72,10 +72,16 @@ impl Evictor {
     /// The mark of an item that is being used in the second `now`.
     #[inline(always)]
     pub fn note_use(&mut self, items: &Items, found: &Found, now: u32) -> Use {
+        let segment = found.address.segment();
         match found.header.mark() {
             Use::Late => Use::Late,
+            mark if self.policy.is_filling()
+                && items.log().segments()[segment as usize].queue != Queue::Cold =>
+            {
+                mark.counted()
+            }
             // A hot item comes here for half of its pass.
-            Use::Early if items.log().is_young(found.address.segment()) => Use::Early,
+            Use::Early if items.log().is_young(segment) => Use::Early,
             _ => self.judge_use(items, found.address, now),
         }
     }

@@ -45,6 +45,12 @@ pub enum Use {
 }
 
 impl Use {
+    /// After one more use in a queue that is still growing, and so has no halves.
+    #[inline(always)]
+    pub fn counted(self) -> Self {
+        if self == Self::Never { Self::Early } else { Self::Late }
+    }
+
     /// From the two lowest bits.
     #[inline]
     pub fn from_bits(bits: u32) -> Self {
@@ -115,6 +121,11 @@ pub struct Policy {
 }
 
 impl Policy {
+    #[inline(always)]
+    pub fn is_filling(&self) -> bool {
+        self.capacity == 0
+    }
+
     /// Call it before evicting.
     pub fn set_capacity(&mut self, bytes: u64) {
         self.capacity = bytes.max(1);
@@ -171,9 +182,8 @@ impl Policy {
     /// What an item's mark becomes when it is used. `is_burst` says that it was used a moment ago.
     #[inline(always)]
     pub fn note_use(&mut self, mark: Use, is_burst: bool, position: impl FnOnce() -> Position) -> Use {
-        // A queue that is still growing has no halves, so uses are counted instead.
-        if mark == Use::Late || self.capacity == 0 {
-            return if mark == Use::Never { Use::Early } else { Use::Late };
+        if mark == Use::Late || self.is_filling() {
+            return mark.counted();
         }
         let Position { queue, age, queue_age } = position();
         if mark == Use::Never {
