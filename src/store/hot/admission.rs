@@ -14,16 +14,27 @@ const NOMINEES_PER_REPLACEMENT: u32 = 16;
 /// Below this many partitions, copying a value's pages costs more than taking turns at its latch.
 const PARTITIONS_FOR_PAGES_MIN: usize = 8;
 
-/// A value that is replaced unread raises a slot's score, and one that was read lowers it. So a small
-/// item leaves if over two thirds of its values go unread, and a large one if over a fifth do.
-const UNREAD_SMALL: u64 = 1;
-const UNREAD_LARGE: u64 = 8;
+/// A value that is replaced unread raises a slot's score, and one that was read lowers it by this much.
 const READ: u64 = 2;
-const SCORE_MAX: u64 = 32;
-/// Few enough that a hot key is soon back after a burst of writes.
-const REFUSALS_SMALL: u32 = 32;
-/// Each further trial of a large item copies a dozen values under the latch.
-const REFUSALS_LARGE: u32 = 256;
+
+/// When an item counts as mostly written. The larger it is, the more its copy costs under the latch.
+struct WriteRule {
+    unread: u64,
+    score_max: u64,
+    /// The nominations that its key is then refused.
+    refusals: u32,
+}
+
+impl WriteRule {
+    /// It leaves if over two thirds of its values go unread, or a half, or a quarter.
+    fn of(key: Key, item: &Item) -> Self {
+        match (table::is_large(key.bytes.len(), item.value_len), item.value_len as usize) {
+            (false, _) => Self { unread: 1, score_max: 32, refusals: 32 },
+            (true, ..PAGE_BYTES) => Self { unread: 2, score_max: 32, refusals: 32 },
+            (true, _) => Self { unread: 6, score_max: 96, refusals: 256 },
+        }
+    }
+}
 
 pub struct Admission {
     table: Arc<HotTable>,
@@ -79,16 +90,12 @@ impl Admission {
     /// Whether an item that has changed keeps its slot. `was_read` is about its last value.
     pub fn keeps(&mut self, slot: usize, key: Key, item: &Item, was_read: bool) -> bool {
         let score = self.table.write_score(slot);
-        let is_large = table::is_large(key.bytes.len(), item.value_len);
-        let new_score = match (was_read, is_large) {
-            (true, _) => score.load(Relaxed).saturating_sub(READ),
-            (false, true) => score.load(Relaxed) + UNREAD_LARGE,
-            (false, false) => score.load(Relaxed) + UNREAD_SMALL,
-        };
+        let (rule, old_score) = (WriteRule::of(key, item), score.load(Relaxed));
+        let new_score = if was_read { old_score.saturating_sub(READ) } else { old_score + rule.unread };
         score.store(new_score, Relaxed);
-        if new_score > SCORE_MAX {
-            self.refused[slot / WAYS] = (key.hash, if is_large { REFUSALS_LARGE } else { REFUSALS_SMALL });
+        if new_score > rule.score_max {
+            self.refused[slot / WAYS] = (key.hash, rule.refusals);
         }
-        new_score <= SCORE_MAX && self.suits(slot, key, item)
+        new_score <= rule.score_max && self.suits(slot, key, item)
     }
 }
