@@ -53,6 +53,8 @@ pub struct WorkerGroup {
     acceptor: (Mutex<Option<Acceptor>>, AtomicUsize),
     /// By shard, whether all its connections could move.
     can_freeze: Box<[AtomicBool]>,
+    /// The workers that are preparing to freeze.
+    preparing: AtomicUsize,
     /// Each worker counts once for each step of stopping or freezing that it has done.
     steps_done: AtomicUsize,
     frozen: (Mutex<FrozenWorkers>, Condvar),
@@ -72,6 +74,7 @@ impl WorkerGroup {
             flash,
             phase,
             acceptor,
+            preparing: AtomicUsize::new(0),
             can_freeze,
             steps_done,
             frozen,
@@ -185,6 +188,21 @@ impl WorkerGroup {
         let frozen = changed.wait_while(frozen.lock().expect(NO_PANIC), |it| it.workers < self.wakers.len());
         let FrozenWorkers { detached, deleted, .. } = std::mem::take(&mut *frozen.expect(NO_PANIC));
         (detached, deleted)
+    }
+
+    pub(super) fn begin_preparing(&self) {
+        if self.preparing.fetch_add(1, Release) + 1 == self.wakers.len() {
+            self.wakers.iter().for_each(Waker::wake);
+        }
+    }
+
+    pub(super) fn are_all_preparing(&self) -> bool {
+        self.preparing.load(Acquire) == self.wakers.len()
+    }
+
+    pub(super) fn end_preparing(&self, shard: usize) {
+        self.preparing.fetch_sub(1, Relaxed);
+        self.set_can_freeze(shard, false);
     }
 
     pub(super) fn set_can_freeze(&self, shard: usize, can: bool) {

@@ -48,7 +48,7 @@ impl Worker {
     }
 
     fn drain(self) -> Shard {
-        let Self { group, mut io, .. } = self;
+        let Self { number, group, mut io } = self;
         let began = io.stop_reading();
         let (deadline, mut counted_from, mut was_purging) = (began + PURGES_MICROS, began, false);
         io.hear_only_followers();
@@ -59,9 +59,9 @@ impl Worker {
             }
             io.shard.is_drained() || now >= counted_from + DRAIN_MICROS
         });
-        // Other shards may still have requests for this one.
+        // Other shards may still have requests for this one, or have sent it a connection.
         group.note_step_done();
-        io.turn_until(deadline, |_| group.have_all_done(1));
+        io.turn_until(deadline, |_| group.have_all_done(1) && !group.shared().inbox(number).has_mail());
         if group.shared().followers.count() > 0 {
             complete_followers(&mut io, &group);
         }
@@ -73,15 +73,22 @@ impl Worker {
     #[cold]
     fn prepare_to_freeze(&mut self) {
         let Self { number, group, io } = self;
+        let mut has_all_connections = false;
+        group.begin_preparing();
         while group.phase() == Phase::PreparingToFreeze {
+            // A shard that is still serving may send this one a connection.
+            has_all_connections |= group.are_all_preparing() && !group.shared().inbox(*number).has_mail();
             io.take_acceptor();
             io.acceptor.hold_tls_back(true);
             io.tls_connections().into_iter().for_each(|id| io.shard.connection(id).end_between_requests());
             io.act_on_notices();
-            group.set_can_freeze(*number, !io.streams.has_tls() && !io.shard.freeze().has_long_replies());
+            let can_move_all = !io.streams.has_tls() && !io.shard.freeze().has_long_replies();
+            group.set_can_freeze(*number, has_all_connections && can_move_all);
             io.turn();
         }
-        group.set_can_freeze(*number, false);
+        group.end_preparing(*number);
+        // The last turn may have used up the wake-up that came with it.
+        io.take_acceptor();
         io.acceptor.hold_tls_back(false);
     }
 

@@ -78,6 +78,8 @@ pub struct SourceListing {
     /// The highest CAS value of the last listing. An item with a higher one has been written since.
     last_cas: Option<u64>,
     is_copying: bool,
+    /// The last pass left no key out, so any other is new, even if it was written as the listing went by.
+    has_all: bool,
     missing_passes: u32,
     /// Those since the last whose changes were all stored.
     listings_begun: u32,
@@ -93,6 +95,7 @@ impl SourceListing {
             known: HashMap::default(),
             last_cas: None,
             is_copying: true,
+            has_all: false,
             missing_passes: 0,
             listings_begun: 0,
             flash_value_bytes: None,
@@ -137,6 +140,7 @@ impl SourceListing {
                 }
             }
             copier.store(true).await;
+            self.has_all &= left == Left::Nothing;
             self.missing_passes += u32::from(left == Left::Missing);
             let is_whole =
                 left == Left::Nothing || left == Left::Missing && self.missing_passes >= MISSING_PASSES_MAX;
@@ -159,6 +163,7 @@ impl SourceListing {
             (self.pool.budget.limit() / QUEUE_SHARE).clamp(*QUEUE_BYTES.start(), *QUEUE_BYTES.end());
         let (mut queues, mut key, mut last_cas) = (Queues::default(), Vec::new(), self.last_cas.unwrap_or(0));
         self.known.values_mut().for_each(|known| known.digest &= !LISTED);
+        let had_all = std::mem::replace(&mut self.has_all, true) && !self.is_copying;
         // A walk of the queues misses the items that move meanwhile, but older releases have no other.
         link.send("lru_crawler metadump hash\r\n")?;
         for count in 0_u64.. {
@@ -186,11 +191,14 @@ impl SourceListing {
                 None if has_no_room => None,
                 None if self.last_cas.is_some_and(|last| listed.cas > last) => Some(0),
                 None if copier.is_full() => None,
+                None if had_all => Some(0),
                 None => Some(if listed.is_fetched { 1 } else { 2 }),
             };
+            self.has_all &= queue.is_some() || known.is_some();
             if let Some(FetchQueue { keys, items, is_cut }) = queue.map(|queue| &mut queues[queue]) {
                 *is_cut |= keys.len() + size_of_val(&items[..]) > bytes_max;
                 if *is_cut {
+                    self.has_all = false;
                     // As if it had not been listed, so that its copy goes.
                     continue;
                 }
