@@ -35,14 +35,14 @@ impl ThreadLoad {
     }
 }
 
-pub struct Balance {
+pub struct LoadBalance {
     /// By shard, running and waiting. They are side by side because each is written once a second.
     loads: Box<[[AtomicU32; 2]]>,
     departures: AtomicU64,
     arrivals: AtomicU64,
 }
 
-impl Balance {
+impl LoadBalance {
     pub fn new(shards: usize) -> Self {
         let (departures, arrivals) = Default::default();
         Self { loads: (0..shards).map(|_| Default::default()).collect(), departures, arrivals }
@@ -132,7 +132,7 @@ mod tests {
         let cpus = [0, 0, 2].map(|first| CpuGroups { cache: first, node: first }).into();
         let topology = Topology { cpus, shard_cpus: vec![0, 1, 2] };
         for (name, loads, work, expected) in cases {
-            let balance = Balance::new(loads.len());
+            let balance = LoadBalance::new(loads.len());
             for (shard, &(running, waiting)) in loads.iter().enumerate() {
                 balance.publish(shard, ThreadLoad { running, waiting });
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
-use super::balance::Balance;
+use super::balance::LoadBalance;
 use super::context::{Context, Notice};
 use super::message::Message;
 use super::route::{RoundBatch, RoutedPartitions};
@@ -63,7 +63,7 @@ pub struct Shared {
     pub followers: Arc<Followers>,
     pub verbosity: AtomicU8,
     pub is_accepting: AtomicBool,
-    pub(super) balance: Balance,
+    pub(super) balance: LoadBalance,
     topology: OnceLock<Topology>,
     /// Stream connections by the shard that got them first, side by side because only accepting reads them all.
     /// Migration leaves these alone, or a shard that has given all but one away would get every new one.
@@ -104,7 +104,7 @@ impl Shared {
             followers: Arc::default(),
             verbosity: AtomicU8::new(config.verbosity),
             is_accepting: AtomicBool::new(true),
-            balance: Balance::new(shards),
+            balance: LoadBalance::new(shards),
             topology: OnceLock::new(),
             placed: (0..shards).map(|_| AtomicU32::new(0)).collect(),
             inboxes: (0..shards).map(|_| CachePadded::default()).collect(),

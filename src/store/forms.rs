@@ -1,7 +1,7 @@
 //! Values that are not in their plain form. The rest of the store handles their records like any others,
 //! and reports here when one comes, moves or goes.
 
-use super::compression::{self, Table};
+use super::compression::{self, DictionaryTable};
 use super::flash::{Locator, Stubs};
 use super::log::record::{COMPRESSED, HAS_BODY, Header, ON_FLASH};
 use super::memory::pool::Pool;
@@ -17,7 +17,7 @@ pub struct Forms {
     /// `None` without a flash tier.
     stubs: Option<Box<Stubs>>,
     stub_reads: RecentReads,
-    table: Table,
+    table: DictionaryTable,
     compressed_reads: RecentReads,
     /// A second, and the bytes that have been chosen in it to be made plain.
     restored: (u32, usize),
@@ -68,11 +68,11 @@ impl Forms {
         self.stubs.is_some() || !self.table.is_empty()
     }
 
-    pub fn table(&self) -> &Table {
+    pub fn table(&self) -> &DictionaryTable {
         &self.table
     }
 
-    pub fn table_mut(&mut self) -> &mut Table {
+    pub fn table_mut(&mut self) -> &mut DictionaryTable {
         &mut self.table
     }
 

@@ -28,12 +28,12 @@ fn block_header(len: usize) -> [u8; 3] {
 }
 
 /// Heap memory of compression, which counts within `-m` for as long as this exists.
-pub struct Charge {
+pub struct HeapCharge {
     pool: Arc<Pool>,
     bytes: usize,
 }
 
-impl Charge {
+impl HeapCharge {
     pub fn new(pool: &Arc<Pool>, bytes: usize) -> Self {
         pool.charge_compression(0, bytes);
         Self { pool: Arc::clone(pool), bytes }
@@ -46,7 +46,7 @@ impl Charge {
     }
 }
 
-impl Drop for Charge {
+impl Drop for HeapCharge {
     fn drop(&mut self) {
         self.set(0);
     }
@@ -55,22 +55,22 @@ impl Drop for Charge {
 /// What expanding needs. It lives for as long as any value refers to it.
 pub struct Dictionary {
     tables: DDict<'static>,
-    _charge: Charge,
+    _charge: HeapCharge,
 }
 
 /// What compressing needs. It lives only while its dictionary is the present one of a kind.
 pub struct Encoder {
     tables: CDict<'static>,
     dictionary: Arc<Dictionary>,
-    _charge: Charge,
+    _charge: HeapCharge,
 }
 
 impl Encoder {
     pub fn new(pool: &Arc<Pool>, content: &[u8]) -> Option<Self> {
         let (tables, inverse) = (CDict::try_create(content, LEVEL)?, DDict::try_create(content)?);
         let dictionary =
-            Arc::new(Dictionary { _charge: Charge::new(pool, inverse.sizeof()), tables: inverse });
-        Some(Self { _charge: Charge::new(pool, tables.sizeof()), tables, dictionary })
+            Arc::new(Dictionary { _charge: HeapCharge::new(pool, inverse.sizeof()), tables: inverse });
+        Some(Self { _charge: HeapCharge::new(pool, tables.sizeof()), tables, dictionary })
     }
 
     pub fn dictionary(&self) -> &Arc<Dictionary> {
@@ -147,12 +147,12 @@ impl CompressedValue {
 /// A thread's means of expanding values. It takes memory only once it is used.
 pub struct Expander {
     context: Option<DCtx<'static>>,
-    charge: Charge,
+    charge: HeapCharge,
 }
 
 impl Expander {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { context: None, charge: Charge::new(pool, 0) }
+        Self { context: None, charge: HeapCharge::new(pool, 0) }
     }
 
     /// Returns how long it took. If it fails, for a fault of the machine or a lack of memory, the value has no

@@ -7,7 +7,7 @@ use std::time::Instant;
 use zstd::zstd_safe::CCtx;
 
 use super::batch::Batch;
-use super::codec::Charge;
+use super::codec::HeapCharge;
 use super::dictionaries::{Dictionaries, Treatment};
 use super::kinds::KINDS_MAX;
 use crate::base::counters::{Counters, Event};
@@ -50,13 +50,13 @@ pub struct Compressor {
     yields: Vec<Yield>,
     context: Option<CCtx<'static>>,
     room: Vec<u8>,
-    charge: Charge,
+    charge: HeapCharge,
 }
 
 impl Compressor {
     pub fn new(dictionaries: &Arc<Dictionaries>, partition: usize) -> Self {
         let (charge, (batch, yields, context, room)) =
-            (Charge::new(dictionaries.pool(), 0), Default::default());
+            (HeapCharge::new(dictionaries.pool(), 0), Default::default());
         Self { dictionaries: Arc::clone(dictionaries), partition, charge, batch, yields, context, room }
     }
 

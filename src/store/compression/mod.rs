@@ -5,7 +5,7 @@
 //!                                 +--sample--> trainer --> dictionary of that kind of value
 //! ```
 //!
-//! Nothing here runs under a latch but the [`Table`] of a partition and its [`Scan`]. The steps that copy
+//! Nothing here runs under a latch but the [`DictionaryTable`] of a partition and its [`Scan`]. The steps that copy
 //! values out and put them back are in `views/compression.rs`.
 
 mod batch;
@@ -23,4 +23,4 @@ pub use compressor::{Compressor, is_needed};
 pub use dictionaries::Dictionaries;
 pub use kinds::kind_of;
 pub use scan::{Scan, ScanStep};
-pub use table::{PREFIX_BYTES, Table, plain_len};
+pub use table::{DictionaryTable, PREFIX_BYTES, plain_len};

@@ -22,9 +22,9 @@ pub fn plain_len(inline: &[u8]) -> u32 {
 
 /// Each with the number of values that refer to it. It leaves with the last of them.
 #[derive(Default)]
-pub struct Table(Slab<(Arc<DictionaryHandle>, usize)>);
+pub struct DictionaryTable(Slab<(Arc<DictionaryHandle>, usize)>);
 
-impl Table {
+impl DictionaryTable {
     /// What a value's inline bytes start with. That value must then be stored. `None` if no slot is free.
     pub fn prefix(&mut self, dictionary: &Arc<Dictionary>, plain_len: usize) -> Option<[u8; PREFIX_BYTES]> {
         let slot = match self.0.iter().find(|(_, (handle, _))| Arc::ptr_eq(&handle.0, dictionary)) {

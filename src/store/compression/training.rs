@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use zstd::zstd_safe::CCtx;
 
-use super::codec::{Charge, Encoder, LEVEL, SHARE_MAX};
+use super::codec::{Encoder, HeapCharge, LEVEL, SHARE_MAX};
 use crate::store::memory::pool::Pool;
 use crate::sys::zdict;
 
@@ -33,12 +33,12 @@ pub struct TrainingSet {
     lens: Vec<usize>,
     /// A partition may be scanned twice, and an item that counted twice would flatter the dictionary.
     hashes: HashSet<u64>,
-    charge: Charge,
+    charge: HeapCharge,
 }
 
 impl TrainingSet {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { bytes: Vec::new(), lens: Vec::new(), hashes: HashSet::new(), charge: Charge::new(pool, 0) }
+        Self { bytes: Vec::new(), lens: Vec::new(), hashes: HashSet::new(), charge: HeapCharge::new(pool, 0) }
     }
 
     pub fn len(&self) -> usize {

@@ -28,7 +28,7 @@ enum ScanPhase {
     Over,
 }
 
-struct Scan {
+struct FeedScan {
     lease: Lease,
     started: u32,
     phase: ScanPhase,
@@ -47,7 +47,7 @@ struct SliceJob<R> {
 
 /// `R` says who gets a slice.
 pub struct Feeds<R> {
-    scans: Vec<Scan>,
+    scans: Vec<FeedScan>,
     jobs: VecDeque<SliceJob<R>>,
 }
 
@@ -68,7 +68,7 @@ impl<R> Feeds<R> {
         if !matches!(opening.from, Start::Place { .. }) {
             store.transfer().open_journal(lease.clone(), opening.from == Start::Launch);
             let started = store.now().seconds;
-            self.scans.push(Scan {
+            self.scans.push(FeedScan {
                 lease: lease.clone(),
                 started,
                 phase: ScanPhase::InUse,
@@ -138,7 +138,7 @@ impl ScanPhase {
     }
 }
 
-impl Scan {
+impl FeedScan {
     /// Returns the bytes that it has taken.
     fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
         let mut bytes = 0;
