@@ -23,7 +23,8 @@ pub fn least_room(sizes: Sizes) -> usize {
 ///
 /// Also returns how many keys it has stored, which is somewhat more than fit. The lowest are among the newest.
 pub fn fill(shards: usize, sizes: Sizes, room: usize) -> (Load, usize) {
-    let config = Config { memory_bytes: shards * SHARD_BYTES, ..Config::default() };
+    // Its values are all alike, and would shrink to nothing.
+    let config = Config { memory_bytes: shards * SHARD_BYTES, compression: false, ..Config::default() };
     let mut load = Load::empty(shards, config, sizes);
     let budget = &load.cluster.shared.pool.budget;
     budget.charge((budget.limit() - budget.reserve()).saturating_sub(shards * room));
