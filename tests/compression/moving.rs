@@ -53,7 +53,16 @@ impl Site {
     fn fill(&self) -> u64 {
         let mut client = self.client();
         let mut last = None;
-        for first in (0..WRITTEN).step_by(1_000) {
+        let plain_bytes = |client: &mut Client| {
+            let stats = client.stats();
+            stats.number("bytes") + stats.number("compression_saved_bytes")
+        };
+        // On a busy machine the writes outrun the training of dictionaries, and go on until that has caught up.
+        for written in (0..4 * WRITTEN).step_by(1_000) {
+            let first = written % WRITTEN;
+            if first == 0 && plain_bytes(&mut client) > (3 * LIMIT_MIB / 2) << 20 {
+                break;
+            }
             client.set_all((first..first + 1_000).map(|number| (key(number), kind(number).value(number))));
             // A cache that is still short of memory after this has nothing left to compress.
             for _ in 0..20 {

@@ -17,6 +17,7 @@ fn survives(scenario: Scenario) {
         let (items, resident) = (client.stat("curr_items"), server.resident_bytes());
 
         let unsent = scenario.play(server, Duration::from_millis(1_200)).unsent_bytes;
+        println!("{} MiB unsent: {}", unsent / MIB, scenario.description());
         assert!(unsent < 256 * MIB, "{} MiB lie unsent in the kernel", unsent / MIB);
 
         let peak = server.peak_resident_bytes();

@@ -1,5 +1,6 @@
 //! Clients that misbehave, and one that behaves. The `wire` benchmark times the same scenarios.
 
+use std::collections::HashMap;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -56,9 +57,10 @@ fn unsent_bytes(server: &Server) -> u64 {
         let fields: Vec<_> = line.split_whitespace().collect();
         let (sending, _) =
             fields[4].split_once(':').filter(|_| fields[1].ends_with(&format!(":{port:04X}")))?;
-        u64::from_str_radix(sending, 16).ok()
+        Some((fields[2].to_owned(), u64::from_str_radix(sending, 16).ok()?))
     };
-    sockets.lines().filter_map(unsent).sum()
+    // The kernel makes the list a page at a time, and repeats sockets if others come or go meanwhile.
+    sockets.lines().filter_map(unsent).collect::<HashMap<_, _>>().values().sum()
 }
 
 impl Scenario {

@@ -319,13 +319,17 @@ fn cpus_may_lie_outside_the_inherited_mask() {
 fn shards_are_pinned_without_reading_the_topology() {
     let cpu = core_affinity::get_core_ids().unwrap().last().unwrap().id.to_string();
     on_each_driver(|io| {
+        let began = std::time::Instant::now();
         let [server, unpinned] =
             [&format!("--cpus={cpu}"), "--no-pin"].map(|flag| Server::start(&["--io", io, "-t", "8", flag]));
         let reads = |server: &Server| -> u64 {
             let counts = fs::read_to_string(format!("/proc/{}/io", server.pid())).unwrap();
             counts.lines().find_map(|line| line.strip_prefix("syscr: ")).unwrap().parse().unwrap()
         };
-        assert!(reads(&server) < reads(&unpinned) + 8, "{} against {}", reads(&server), reads(&unpinned));
+        let (pinned_reads, unpinned_reads) = (reads(&server), reads(&unpinned));
+        // Each shard also reads its own load, whenever a new second has begun.
+        let load_reads = 8 * (began.elapsed().as_secs() + 1);
+        assert!(pinned_reads < unpinned_reads + 8 + load_reads, "{pinned_reads} against {unpinned_reads}");
         let shards = cpus_of_shards(&server);
         assert!(shards.len() >= 8 && shards.iter().all(|allowed| *allowed == cpu), "{shards:?}");
     });
