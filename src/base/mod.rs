@@ -11,4 +11,5 @@ pub mod keys;
 pub mod operation;
 pub mod prefix_set;
 pub mod removals;
+pub mod tenant;
 pub mod topology;

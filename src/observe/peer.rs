@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::escape::escape;
+use crate::base::tenant::Tenant;
 
 /// It displays as the log names it.
 #[derive(Clone, Default)]
@@ -15,12 +16,13 @@ pub struct Peer {
     pub listener: Option<usize>,
     /// `None` on a Unix socket.
     pub address: Option<SocketAddr>,
+    pub tenant: Tenant,
     user: Option<Arc<str>>,
 }
 
 impl Peer {
     pub fn new(descriptor: i32, listener: Option<usize>, address: Option<SocketAddr>) -> Self {
-        Self { descriptor, listener, address, user: None }
+        Self { descriptor, listener, address, tenant: Tenant::DEFAULT, user: None }
     }
 
     pub fn log_in(&mut self, user: &[u8]) {

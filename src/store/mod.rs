@@ -26,6 +26,7 @@ mod sampler;
 mod scan;
 mod state;
 mod survey;
+mod tenants;
 mod tracking;
 mod views;
 
@@ -39,13 +40,14 @@ pub use index::IndexHint;
 pub use journal::Lease;
 pub use log::record::HEADER_BYTES;
 pub use memory::body::Body;
-pub use memory::hasher::KeyHasher;
+pub use memory::hasher::{KeyHasher, TenantSeed};
 pub use memory::page_cache::PageCache;
 pub use memory::pool::Pool;
 pub use memory::transit::{Permit, Transit};
 pub use scan::{Verdict, Walk};
 pub use state::{Rules, Store};
 pub use survey::Survey;
+pub use tenants::Tenants;
 pub use tracking::CopyState;
 pub use views::{Effort, Obstacle, Portable};
 

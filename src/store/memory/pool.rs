@@ -17,6 +17,7 @@ use crate::base::operation::PAGE_BYTES;
 use crate::store::flash::Flash;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
+use crate::store::tenants::Tenants;
 use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
 
@@ -49,7 +50,8 @@ pub struct Pool {
     pub transit: Transit,
     /// Long lines of keys, which lie on the heap.
     pub long_lines: Transit,
-    pub flushes: CachePadded<Flushes>,
+    pub flushes: Arc<CachePadded<Flushes>>,
+    tenants: Option<Tenants>,
     pub backlog: CompressionBacklog,
     compression_bytes: AtomicUsize,
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
@@ -71,11 +73,23 @@ fn segment_bytes(partition_bytes: usize) -> usize {
 impl Pool {
     /// `seed` is that of the hash.
     pub fn new(limit: usize, shards: usize, large_pages: bool, seed: u64) -> Arc<Self> {
+        Self::with_tenants(limit, shards, large_pages, seed, false)
+    }
+
+    pub fn with_tenants(
+        limit: usize,
+        shards: usize,
+        large_pages: bool,
+        seed: u64,
+        has_tenants: bool,
+    ) -> Arc<Self> {
+        let flushes = Arc::default();
         Arc::new(Self {
             budget: Budget::new(limit, shards),
             transit: Transit::new(shards),
             long_lines: Transit::default(),
-            flushes: CachePadded::default(),
+            tenants: has_tenants.then(|| Tenants::new(&flushes)),
+            flushes,
             backlog: CompressionBacklog::new(shards),
             compression_bytes: AtomicUsize::new(0),
             balance: CachePadded::default(),
@@ -84,7 +98,7 @@ impl Pool {
             large_pages,
             segment_bytes: segment_bytes(limit / shards),
             flash: OnceLock::new(),
-            hasher: KeyHasher::new(seed, shards),
+            hasher: KeyHasher::new(seed, shards, has_tenants),
             shortage_warning: Once::new(),
         })
     }
@@ -97,6 +111,12 @@ impl Pool {
     #[inline]
     pub fn flash(&self) -> Option<&Arc<Flash>> {
         self.flash.get()
+    }
+
+    /// With them, every key that the store is given or shows is a stored key.
+    #[inline]
+    pub fn tenants(&self) -> Option<&Tenants> {
+        self.tenants.as_ref()
     }
 
     #[inline]

@@ -1,0 +1,8 @@
+//! What the store knows of tenants: how much each holds and may hold, and which of its items are flushed.
+//!
+//! All tenants share the segments and the queues, so an idle one costs nothing, and the one eviction policy gives
+//! memory to whichever items earn hits. Quotas only overrule it.
+
+mod registry;
+
+pub use registry::Tenants;
