@@ -125,6 +125,8 @@ impl Server {
             source.as_ref().and_then(|source| source.login.clone()),
             importer::sink(threads.context(), clock),
         );
+        // Reading the flags and a saved cache leaves much behind.
+        heap::trim();
         let all_stopped = memory_file.is_some().then(|| Arc::new(Barrier::new(shards)));
         threads.start(listeners, datagram_sockets, Restart { all_stopped, takeover: takeover.clone() });
         if let Some(((fill, source), follower)) = fill.zip(source).zip(follower) {

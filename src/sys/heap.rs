@@ -21,10 +21,17 @@ pub fn keep_trimmed() {
     std::thread::spawn(|| {
         loop {
             std::thread::sleep(std::time::Duration::from_secs(2));
-            // SAFETY: `malloc_trim` has no preconditions, and takes the allocator's own locks.
-            unsafe { libc::malloc_trim(0) };
+            trim();
         }
     });
+}
+
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` has no preconditions, and takes the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 #[cfg(not(target_env = "gnu"))]

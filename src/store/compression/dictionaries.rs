@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use super::codec::Encoder;
 use super::kinds::KINDS_MAX;
-use super::training::TrainingSet;
+use super::training::{TrainingSet, Verdict};
 use crate::store::memory::pool::Pool;
 
 /// There is a kind for so much of the limit.
@@ -211,8 +211,10 @@ impl Dictionaries {
             let kind = &mut kinds.each[number];
             let KindState::Sampling(set) = &mut kind.state else { continue };
             kind.used_at = second;
-            if set.get_or_insert_with(|| TrainingSet::new(&self.pool)).add(&self.pool, hash, value) {
-                has_work |= self.queue(kind);
+            match set.get_or_insert_with(|| TrainingSet::new(&self.pool)).add(&self.pool, hash, value) {
+                Verdict::WantsMore => {}
+                Verdict::Complete => has_work |= self.queue(kind),
+                Verdict::Noise => self.pause(kind),
             }
         }
         if kinds.each.iter().map(Kind::sampled_bytes).sum::<usize>() > self.pool.budget.limit() / SAMPLES_PART
@@ -256,6 +258,14 @@ impl Dictionaries {
         true
     }
 
+    /// For a kind whose values do not compress.
+    fn pause(&self, kind: &mut Kind) {
+        let bytes = (self.pool.budget.limit() as u64 / PAUSE_PART) << kind.pauses;
+        let state = KindState::Paused { until_bytes: self.scanned_bytes.load(Relaxed) + bytes };
+        *kind = Kind { state, pauses: PAUSE_DOUBLINGS.min(kind.pauses + 1), ..Kind::default() };
+        self.version.fetch_add(1, Relaxed);
+    }
+
     /// Says that `encoder` has left this `share` of some values, which is far more than it should.
     pub(super) fn relearn(&self, generation: u32, number: usize, encoder: &Arc<Encoder>, share: f32) {
         let Some(mut kinds) = self.try_lock(generation) else { return };
@@ -292,22 +302,17 @@ impl Dictionaries {
             return true;
         }
         let (used_at, kind) = (kinds.second, &mut kinds.each[number]);
-        *kind = match best {
+        match best {
             Some((encoder, share)) => {
                 self.readied.fetch_add(1, Relaxed);
                 // If nothing better was found, less is expected from now on.
                 let is_kept = kind.encoder.as_ref().is_some_and(|old| Arc::ptr_eq(old, &encoder));
                 let share = if is_kept { share.max(kind.share) } else { share };
-                Kind { state: KindState::Ready, encoder: Some(encoder), share, pauses: 0, used_at }
+                *kind = Kind { state: KindState::Ready, encoder: Some(encoder), share, pauses: 0, used_at };
+                self.version.fetch_add(1, Relaxed);
             }
-            None => {
-                let until_bytes =
-                    self.scanned_bytes.load(Relaxed) + ((limit as u64 / PAUSE_PART) << kind.pauses);
-                let pauses = PAUSE_DOUBLINGS.min(kind.pauses + 1);
-                Kind { state: KindState::Paused { until_bytes }, pauses, ..Kind::default() }
-            }
-        };
-        self.version.fetch_add(1, Relaxed);
+            None => self.pause(kind),
+        }
         self.pool.backlog.end_training();
         true
     }

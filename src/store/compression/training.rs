@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use zstd::zstd_safe::CCtx;
+use zstd::zstd_safe::{CCtx, CParameter};
 
 use super::codec::{Encoder, HeapCharge, LEVEL, SHARE_MAX};
 use crate::store::memory::pool::Pool;
@@ -19,6 +19,9 @@ const JUDGING_PART: usize = 8;
 /// A sample ends at this size if it does not shrink even to this share, so that noise takes little memory.
 const PROBE_BYTES: usize = 32 << 10;
 const PROBE_SHARE_MAX: f32 = 0.95;
+/// With these its context takes a tenth of the usual memory.
+const PROBE_PARAMETERS: [CParameter; 3] =
+    [CParameter::CompressionLevel(LEVEL), CParameter::HashLog(12), CParameter::MaxBlockSize(4 << 10)];
 /// Its length, and its key's hash in a set.
 const VALUE_OVERHEAD_BYTES: usize = 32;
 /// Old values keep the old dictionary alive, so a new one must bring values down to this share of their size with that.
@@ -26,6 +29,13 @@ const IMPROVEMENT: f32 = 0.85;
 
 fn dictionary_bytes(pool: &Pool) -> usize {
     (pool.budget.limit() / DICTIONARY_PART).clamp(DICTIONARY_BYTES.0, DICTIONARY_BYTES.1)
+}
+
+pub enum Verdict {
+    WantsMore,
+    Complete,
+    /// Its values have nothing in common.
+    Noise,
 }
 
 pub struct TrainingSet {
@@ -45,8 +55,7 @@ impl TrainingSet {
         self.bytes.len()
     }
 
-    /// Returns whether it is complete.
-    pub fn add(&mut self, pool: &Pool, hash: u64, value: &[u8]) -> bool {
+    pub fn add(&mut self, pool: &Pool, hash: u64, value: &[u8]) -> Verdict {
         let is_probed = self.len() >= PROBE_BYTES;
         if self.hashes.insert(hash) {
             let start = &value[..value.len().min(dictionary_bytes(pool) / 4)];
@@ -57,14 +66,21 @@ impl TrainingSet {
                     + self.lens.len().next_multiple_of(64) * VALUE_OVERHEAD_BYTES,
             );
         }
-        self.len() >= SAMPLE_FACTOR * dictionary_bytes(pool)
-            || !is_probed && self.len() >= PROBE_BYTES && !self.shrinks_to(PROBE_SHARE_MAX)
+        if !is_probed && self.len() >= PROBE_BYTES && !self.shrinks_to(PROBE_SHARE_MAX) {
+            Verdict::Noise
+        } else if self.len() >= SAMPLE_FACTOR * dictionary_bytes(pool) {
+            Verdict::Complete
+        } else {
+            Verdict::WantsMore
+        }
     }
 
     /// Values that have nothing in common are found out in a fraction of the time that training takes.
     fn shrinks_to(&self, share: f32) -> bool {
-        zstd::bulk::compress(&self.bytes, LEVEL)
-            .is_ok_and(|frame| frame.len() as f32 <= self.len() as f32 * share)
+        let Some(mut context) = CCtx::try_create() else { return false };
+        let mut room = Vec::with_capacity((self.len() as f32 * share) as usize);
+        PROBE_PARAMETERS.into_iter().all(|parameter| context.set_parameter(parameter).is_ok())
+            && context.compress2(&mut room, &self.bytes).is_ok()
     }
 
     /// The best encoder for such values, which may be the `old` one, and the share of their size that it
@@ -75,8 +91,8 @@ impl TrainingSet {
         old: Option<Arc<Encoder>>,
         may_add: bool,
     ) -> Option<(Arc<Encoder>, f32)> {
-        let (mut context, mut room) =
-            (CCtx::try_create().filter(|_| self.shrinks_to(SHARE_MAX))?, Vec::new());
+        self.shrinks_to(PROBE_SHARE_MAX).then_some(())?;
+        let (mut context, mut room) = (CCtx::try_create()?, Vec::new());
         // The newest values judge, since the next ones will be most like them.
         let (learnt, judging) = self.lens.split_at(self.lens.len() - self.lens.len().div_ceil(JUDGING_PART));
         let (learnt_bytes, judging_bytes) = self.bytes.split_at(learnt.iter().sum());

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::idle::RUN_PAGES;
 use super::page::{self, Page};
 use super::page_cache::PageCache;
-use super::pool::{BODY_OVERHEAD_BYTES, Pool};
+use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
 use crate::store::flash::Pinned;
 
@@ -51,7 +51,7 @@ impl Body {
 
     /// An empty body that expects to grow to `len` bytes.
     pub fn new(pool: &Arc<Pool>, len: usize) -> Self {
-        pool.budget.charge(BODY_OVERHEAD_BYTES);
+        pool.add_bodies(1);
         Self::with_supply(Supply::Pool(Arc::clone(pool)), len)
     }
 
@@ -231,7 +231,7 @@ impl Drop for Body {
             pool.transit.remove_flash(len);
         }
         if !cache.is_some_and(|cache| cache.end_body(&mut self.pages)) {
-            pool.give_back_pages(mem::take(&mut self.pages), BODY_OVERHEAD_BYTES);
+            pool.give_back_pages(mem::take(&mut self.pages), 1);
         }
     }
 }

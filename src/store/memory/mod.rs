@@ -3,6 +3,7 @@
 pub mod arena;
 pub mod backlog;
 pub mod body;
+mod body_heap;
 pub mod budget;
 pub mod flushed;
 pub mod flushes;

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use crossbeam_utils::CachePadded;
 
 use super::page::Page;
-use super::pool::{BODY_OVERHEAD_BYTES, PAGE_COST_BYTES, Pool};
+use super::pool::{PAGE_COST_BYTES, Pool};
 
 /// The overhead of this many bodies is charged at once.
 const BUNDLE_BODIES: usize = 32;
@@ -54,7 +54,7 @@ impl PageCache {
             return false;
         }
         if free.bodies == 0 {
-            budget.charge(BUNDLE_BODIES * BODY_OVERHEAD_BYTES);
+            self.pool.add_bodies(BUNDLE_BODIES);
             free.bodies = BUNDLE_BODIES;
         }
         free.bodies -= 1;
@@ -97,7 +97,7 @@ impl PageCache {
         let (pages, bodies) =
             (free.pages.len().saturating_sub(kept_pages), free.bodies.saturating_sub(kept_bodies));
         free.bodies -= bodies;
-        self.pool.give_back_pages(free.pages.drain(..pages).rev().collect(), bodies * BODY_OVERHEAD_BYTES);
+        self.pool.give_back_pages(free.pages.drain(..pages).rev().collect(), bodies);
     }
 
     /// Gives all back to the pool, and takes nothing until it is next used. Call it once a second.

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Once, OnceLock};
 use crossbeam_utils::CachePadded;
 
 use super::backlog::CompressionBacklog;
+use super::body_heap::BodyHeap;
 use super::budget::Budget;
 use super::flushes::Flushes;
 use super::hasher::KeyHasher;
@@ -21,8 +22,6 @@ use crate::store::tenants::Tenants;
 use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
 
-/// What a body takes from the heap: itself, its list of pages, and its slot in the store.
-pub(super) const BODY_OVERHEAD_BYTES: usize = 128;
 pub(super) const PAGE_COST_BYTES: usize = PAGE_BYTES + size_of::<Page>();
 
 /// Transfers may hold one part in this many of the limit.
@@ -58,6 +57,7 @@ pub struct Pool {
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
     pages: PageBank,
+    body_heap: CachePadded<BodyHeap>,
     pub(in crate::store) large_pages: bool,
     pub(in crate::store) segment_bytes: usize,
     flash: OnceLock<Arc<Flash>>,
@@ -95,6 +95,7 @@ impl Pool {
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),
             pages: PageBank::new(system_page_bytes()),
+            body_heap: CachePadded::default(),
             large_pages,
             segment_bytes: segment_bytes(limit / shards),
             flash: OnceLock::new(),
@@ -263,11 +264,17 @@ impl Pool {
         self.budget.try_charge(count * PAGE_COST_BYTES) && self.take_charged_pages(count, into)
     }
 
-    /// Refunds the pages, and `other_bytes` with them.
-    pub(super) fn give_back_pages(&self, pages: Vec<Page>, other_bytes: usize) {
-        let cost = pages.len() * PAGE_COST_BYTES + other_bytes;
+    /// Charges what so many bodies take besides their pages.
+    pub(super) fn add_bodies(&self, bodies: usize) {
+        self.body_heap.add(bodies, &self.budget);
+    }
+
+    /// Refunds the pages, and so many `bodies` with them.
+    pub(super) fn give_back_pages(&self, pages: Vec<Page>, bodies: usize) {
+        let cost = pages.len() * PAGE_COST_BYTES;
         self.pages.give_back(pages);
         self.budget.refund(cost);
+        self.body_heap.remove(bodies, &self.budget);
     }
 
     fn take_charged_pages(&self, count: usize, into: &mut Vec<Page>) -> bool {
