@@ -1,6 +1,7 @@
 //! What a partition holds now, as opposed to what has happened to it.
 
 use std::collections::BTreeMap;
+use std::ops::AddAssign;
 
 use super::classes::CLASSES;
 
@@ -24,12 +25,49 @@ pub enum Queue {
     Protected,
     /// With a flash tier: stubs, and the small items that the other queues have judged to be unused.
     Cold,
+    /// With tenants: items that would have been evicted, but for their tenant's reservation.
+    Reserved,
 }
 
 impl Queue {
     /// Those that the eviction policy manages.
     pub const ALL: [Self; 3] = [Self::Probation, Self::SecondChance, Self::Protected];
-    pub const NAMES: [&str; 4] = ["probation", "second_chance", "protected", "cold"];
+    pub const EVERY: [Self; 5] =
+        [Self::Probation, Self::SecondChance, Self::Protected, Self::Cold, Self::Reserved];
+    pub const NAMES: [&str; 5] = ["probation", "second_chance", "protected", "cold", "reserved"];
+
+    #[inline(always)]
+    pub fn is_managed(self) -> bool {
+        (self as usize) < Self::ALL.len()
+    }
+}
+
+/// What a tenant has lost since the server started.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RemovalCounts {
+    pub evicted: u64,
+    pub evicted_unfetched: u64,
+    pub expired: u64,
+    pub expired_unfetched: u64,
+    pub flash_evicted: u64,
+}
+
+impl AddAssign for RemovalCounts {
+    fn add_assign(&mut self, other: Self) {
+        self.evicted += other.evicted;
+        self.evicted_unfetched += other.evicted_unfetched;
+        self.expired += other.expired;
+        self.expired_unfetched += other.expired_unfetched;
+        self.flash_evicted += other.flash_evicted;
+    }
+}
+
+/// The least that a table of all tenants needs of each.
+#[derive(Clone, Copy, Default)]
+pub struct TenantTotals {
+    pub items: u64,
+    pub bytes: u64,
+    pub removed: RemovalCounts,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,6 +90,8 @@ pub struct Holdings {
     pub compressed_items: u64,
     /// What those would take more in their plain form.
     pub saved_bytes: u64,
+    /// Only in the holdings of a tenant, whose removals no thread's counters tell apart.
+    pub removed: RemovalCounts,
 }
 
 impl Holdings {
@@ -85,6 +125,7 @@ impl Holdings {
         self.flash_items += other.flash_items;
         self.compressed_items += other.compressed_items;
         self.saved_bytes += other.saved_bytes;
+        self.removed += other.removed;
         for (sum, queue) in self.queues.iter_mut().zip(other.queues) {
             sum.bytes += queue.bytes;
             sum.age_seconds = sum.age_seconds.max(queue.age_seconds);

@@ -327,6 +327,11 @@ impl SizeLimit {
         Self(item_bytes_max - if cas { 59 } else { 51 })
     }
 
+    /// The same for keys that have `len` bytes before them.
+    pub fn with_tag(self, len: usize) -> Self {
+        Self(self.0 + len)
+    }
+
     #[inline]
     pub fn admits(self, key_len: usize, flags: u32, value_len: usize) -> bool {
         key_len + if flags == 0 { 0 } else { 4 } + value_len <= self.0

@@ -17,6 +17,8 @@ pub enum Cause {
     Unused(Queue),
     /// It was in use, but so was all around it, and a write could not wait.
     Forced(Queue),
+    /// It stood unused in this queue, and its tenant was at its maximum.
+    TenantFull(Queue),
     /// Its extent was the oldest of a full flash tier.
     FlashFull,
     /// It is still there, with its value on flash. These are listed whenever all evictions are.

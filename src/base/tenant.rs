@@ -46,6 +46,12 @@ impl Tenant {
     }
 }
 
+/// The key as the store has it, on a server with tenants or without.
+#[inline(always)]
+pub fn stored_key<'a>(tenant: Option<Tenant>, key: &'a [u8], buffer: &'a mut StoredKeyBuffer) -> &'a [u8] {
+    tenant.map_or(key, |tenant| tenant.stored_key(key, buffer))
+}
+
 /// What a tenant may count on, and may take, of the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quota {

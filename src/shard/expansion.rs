@@ -73,7 +73,7 @@ impl Expansion {
         });
         let outcome =
             parts.as_ref().map_or(Outcome::Missing, |&(_, inline)| Outcome::Found(Item { inline, ..*item }));
-        let rendered = reply::render(room, &self.key, options, &outcome, *now);
+        let rendered = reply::render(room, pool.client_key(&self.key), options, &outcome, *now);
         (rendered, parts.map_or(ExpandedPages::ToCopy(&[]), |(pages, _)| pages))
     }
 }

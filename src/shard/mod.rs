@@ -199,6 +199,7 @@ impl Shard {
     /// Returns how much of `input` it took.
     #[inline]
     fn start_round<'a>(&mut self, id: ConnectionId, input: &'a [u8], staged: &mut Staged<'a>) -> usize {
+        self.router.begin_round(id, &self.cx);
         let (work, taken) = self.clients.read_round(id, input, &mut self.router, &mut self.cx);
         match work {
             Work::Nothing => {}

@@ -31,8 +31,7 @@ impl Deferred {
 
     /// Makes sure of the value. The partition must not have been left since the request ran.
     #[cold]
-    pub fn pin(mut self: Box<Self>, store: &mut Store, hash: u64) -> Box<Self> {
-        let key = Key { bytes: &self.key, hash };
+    pub fn pin(mut self: Box<Self>, store: &mut Store, key: Key) -> Box<Self> {
         let (read, is_read_often) = store.forms().start_read(key);
         (self.read, self.is_read_often) = (Some(read), is_read_often);
         self

@@ -4,6 +4,7 @@ use super::items::{Found, Items};
 use super::log::Address;
 use super::log::record::FETCHED;
 use crate::base::counters::{Counters, Event};
+use crate::base::holdings::RemovalCounts;
 use crate::base::operation::{Key, Now};
 use crate::base::removals::Cause;
 
@@ -24,7 +25,8 @@ impl StoreAccess<'_> {
     /// Removes an item that it finds expired.
     #[inline(always)]
     pub fn find(&mut self, key: Key) -> Option<Found> {
-        let found = self.items.find(key)?;
+        let found = self.items.find_unflushed(key)?;
+        debug_assert!(!self.items.is_flushed(found.address), "a request finds a flushed item");
         let found = self.items.with_hot_reads(found);
         if found.header.expiry <= self.now.seconds {
             StoreAccess { items: self.items, counters: self.counters, now: self.now }
@@ -43,8 +45,22 @@ impl StoreAccess<'_> {
         self.items.free_bodies();
     }
 
+    #[inline(always)]
+    pub fn count_for_tenant(&mut self, found: &Found, count: impl FnOnce(&mut RemovalCounts)) {
+        if let Some(tenant) = self.items.ledger().map(|_| self.items.tenant_at(found.address)) {
+            count(self.items.ledger_mut().expect("there are tenants").removed(tenant));
+        }
+    }
+
     pub fn expire(&mut self, found: &Found) {
+        if self.items.is_flushed(found.address) {
+            return self.items.remove(found);
+        }
         let found = &self.items.with_hot_reads(*found);
+        self.count_for_tenant(found, |removed| {
+            removed.expired += 1;
+            removed.expired_unfetched += u64::from(!found.header.is(FETCHED));
+        });
         let size = self.items.plain_size(found);
         self.counters.count_item(Event::Expired, size);
         if !found.header.is(FETCHED) {

@@ -99,7 +99,7 @@ impl Read {
             _ => self.outcome = Some(Err(ReadFailure::Unreadable)),
         }
         if self.filled_bytes >= self.page_bytes() {
-            let is_intact = Locator::checksum(self.key().bytes, self.value()) == self.locator().checksum;
+            let is_intact = self.source.is_intact(self.value());
             self.outcome = Some(if is_intact { Ok(()) } else { Err(ReadFailure::Damaged) });
         }
     }

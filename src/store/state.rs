@@ -16,9 +16,11 @@ use super::memory::pool::Pool;
 use super::mrc::SampledAccess;
 use super::sampler::Sampler;
 use super::scan::{Verdict, Walk};
+use super::tenants::Account;
 use super::tracking::{self, Tracking};
 use crate::base::counters::Counters;
 use crate::base::operation::{Item, Key, Now, Op, Outcome, SizeLimit};
+use crate::base::tenant::Tenant;
 
 #[derive(Clone, Copy)]
 pub struct Rules {
@@ -61,7 +63,7 @@ impl Store {
             flushes,
             pool: Arc::clone(pool),
             cas: CasSequence::new(number, pool.budget.partitions(), rules.cas),
-            size_limit: rules.size_limit,
+            size_limit: rules.size_limit.with_tag(pool.tag_len()),
             parts: Box::new(Parts {
                 items,
                 housekeeper,
@@ -117,13 +119,30 @@ impl Store {
                 housekeeper.discard_all(items, self.now);
             }
         }
-        items.hot_table().inspect(|table| table.set_epoch(flushes.generation(), self.now.seconds));
+        items.catch_up_with_tenants(self.now.seconds);
+        items.hot_table().inspect(|table| table.set_epoch(flushes.version(), self.now.seconds));
         self.flushes = flushes;
     }
 
     /// The generation of flushes that the items belong to.
     pub fn generation(&self) -> u32 {
         self.flushes.generation()
+    }
+
+    /// With tenants, call it before all else that a request does here.
+    #[inline(always)]
+    pub fn prepare_for(&mut self, tenant: Tenant, counters: &mut Counters, op: &Op, key: Key) {
+        let (now, Parts { items, housekeeper, .. }) = (self.now, &mut *self.parts);
+        let Some(ledger) = items.ledger() else { return };
+        let may_store = !matches!(op, Op::Get | Op::Touch(_) | Op::Delete(_) | Op::Inspect);
+        let (has_flushed, has_max) =
+            (ledger.has_flushed(), may_store && ledger.account(tenant).is_some_and(Account::has_max));
+        if has_flushed {
+            items.remove_flushed(key);
+        }
+        if has_max && op.may_change() {
+            housekeeper.keep_to_max(&mut StoreAccess { items, counters, now }, tenant);
+        }
     }
 
     /// `body` and then `inline` are the value of a write.
@@ -200,7 +219,7 @@ impl Store {
     /// Starts a table of hot items, which it keeps current from now on. Call it before serving.
     pub fn share_hot_items(&mut self) -> Arc<HotTable> {
         let table = self.parts.items.share_hot_items();
-        table.set_epoch(self.generation(), self.now.seconds);
+        table.set_epoch(self.flushes.version(), self.now.seconds);
         table
     }
 

@@ -131,6 +131,7 @@ pub fn removal(key: &[u8], removal: &Removal, now: Now) -> impl Display {
         let (reason, queue) = match removal.cause {
             Cause::Unused(queue) => ("unused", queue),
             Cause::Forced(queue) => ("forced", queue),
+            Cause::TenantFull(queue) => ("tenant_full", queue),
             Cause::FlashFull => ("flash_full", Queue::Cold),
             Cause::Spilled => {
                 write!(out, "type=extwrite key={key} fetch={fetch} ttl={ttl} la={idle} clsid={class} ")?;

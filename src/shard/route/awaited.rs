@@ -15,6 +15,7 @@ use super::round::Round;
 use super::steps::Steps;
 use super::visitor::{Attempt, Visitor};
 use crate::base::operation::Key;
+use crate::base::tenant::{self, STORED_KEY_BYTES_MAX, Tenant};
 use crate::shard::context::Context;
 use crate::transfer::formats::handover::put_key;
 use crate::transfer::handover::Wanted;
@@ -36,15 +37,16 @@ impl Awaited {
     pub fn wants_any(
         &mut self,
         (steps, range): (&mut Steps, Range<usize>),
-        input: &[u8],
+        (input, tenant): (&[u8], Option<Tenant>),
         visitor: &mut Visitor,
         cx: &mut Context,
     ) -> bool {
-        let len = self.next.keys.len();
+        let (len, buffer) = (self.next.keys.len(), &mut [0; STORED_KEY_BYTES_MAX]);
         for index in range {
             let target = steps.target(index);
             if !target.is_answer() {
-                let key = Key { bytes: steps.get(index, input).0.key, hash: target.hash };
+                let bytes = tenant::stored_key(tenant, steps.get(index, input).0.key, buffer);
+                let key = Key { bytes, hash: target.hash };
                 let has_entered = visitor.enter(target.partition.into(), Attempt::Once, cx);
                 if !has_entered || visitor.store().peek(key).is_none() {
                     put_key(&mut self.next.keys, key.bytes);

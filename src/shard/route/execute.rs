@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::steps::StepExtras;
 use crate::base::counters::Event;
-use crate::base::operation::{Item, Key, Now, Outcome, ValueForm};
+use crate::base::operation::{Item, Key, Now, Op, Outcome, ValueForm};
+use crate::base::tenant::Tenant;
 use crate::observe::observer::KeyChange;
 use crate::observe::peer::Peer;
 use crate::observe::watch::lines::ObservedRequest;
@@ -67,31 +68,41 @@ impl<'a> RequestOrigin<'a> {
     }
 }
 
+/// `key` is the request's as the store has it, and `tenant` is `None` on a server without any.
 #[inline(always)]
 pub fn in_store<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (request, extras): (Request, Option<&mut StepExtras>),
-    (hash, origin): (u64, RequestOrigin),
+    (key, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
-    let key = Key { bytes: request.key, hash };
     match extras {
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
+                prepare(store, cx, (&options.op, key), tenant);
                 let now = store.now();
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
-                render(room, key.bytes, options, applied, (now, &mut cx.expansions))
+                render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
         ),
-        None => {
-            request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
-        }
+        None => request.expand(|options, value| {
+            prepare(store, cx, (&options.op, key), tenant);
+            observed(store, cx, (options, origin), key, (value, None), room)
+        }),
         Some(StepExtras::Options(options, body)) => {
+            prepare(store, cx, (&options.op, key), tenant);
             with_options(store, cx, (options, origin), key, (request.data, body), room)
         }
         Some(StepExtras::Answer(..)) => unreachable!("an answer has no partition"),
+    }
+}
+
+#[inline(always)]
+fn prepare(store: &mut Store, cx: &mut Context, (op, key): (&Op, Key), tenant: Option<Tenant>) {
+    if let Some(tenant) = tenant {
+        store.prepare_for(tenant, &mut cx.counters, op, key);
     }
 }
 
@@ -116,9 +127,9 @@ fn with_options<'a>(
     if cx.observer.is_due(options.op.is_read()) {
         return observed(store, cx, (options, origin), key, (value, body), room);
     }
-    let now = store.now();
+    let (now, client_key) = (store.now(), store.pool().client_key(key.bytes));
     let applied = store.apply(&mut cx.counters, &options.op, key, value, body);
-    render(room, key.bytes, options, applied, (now, &mut cx.expansions))
+    render(room, client_key, options, applied, (now, &mut cx.expansions))
 }
 
 /// The same for a request that somebody listens for.
@@ -133,8 +144,9 @@ fn observed<'a>(
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     let (Context { observer, counters, peers, expansions, .. }, now) = (cx, store.now());
+    let client_key = store.pool().client_key(key.bytes);
     observer.take_removals(counters, now);
-    let (interest, peer) = (observer.expect(key.bytes, &options.op), origin.peer(peers));
+    let (interest, peer) = (observer.expect(client_key, &options.op), origin.peer(peers));
     let mut change = KeyChange {
         before: if interest.needs_before() { store.peek(key) } else { None },
         after: None,
@@ -145,18 +157,18 @@ fn observed<'a>(
         change.after = store.peek(key);
         observer.record(
             interest,
-            &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
+            &ObservedRequest { key: client_key, options, outcome: &outcome, peer, now },
             &change,
         );
-        return render(room, key.bytes, options, (outcome, None), (now, expansions));
+        return render(room, client_key, options, (outcome, None), (now, expansions));
     }
     let (outcome, body) = store.apply(counters, &options.op, key, value, body);
     observer.record(
         interest,
-        &ObservedRequest { key: key.bytes, options, outcome: &outcome, peer, now },
+        &ObservedRequest { key: client_key, options, outcome: &outcome, peer, now },
         &change,
     );
-    render(room, key.bytes, options, (outcome, body), (now, expansions))
+    render(room, client_key, options, (outcome, body), (now, expansions))
 }
 
 /// Answers a read with an item from a hot table.

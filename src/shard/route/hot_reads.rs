@@ -1,7 +1,7 @@
 //! Finds the keys that this shard reads often, and answers reads from the partitions' hot tables.
 
 use super::execute::{self, RequestOrigin};
-use super::steps::{Heat, StepExtras, Target};
+use super::steps::{Heat, StepExtras};
 use crate::base::operation::{Item, Key, PAGE_BYTES};
 use crate::partition::Partitions;
 use crate::protocol::Request;
@@ -87,7 +87,7 @@ impl HotReads {
     #[inline(never)]
     pub fn answer(
         &mut self,
-        (partitions, target): (&Partitions<impl Send>, Target),
+        (partitions, partition, key): (&Partitions<impl Send>, usize, Key),
         (request, extras): (Request, Option<&StepExtras>),
         (origin, cx): (RequestOrigin, &mut Context),
         (room, has_room_for_pages): (&mut ReplyBuffer, bool),
@@ -96,20 +96,19 @@ impl HotReads {
             Some(StepExtras::Options(options, _)) => *options,
             _ => request.expand(|options, _| *options),
         };
-        let table =
-            partitions.get(target.partition.into()).hot_table().filter(|_| !options.dialect.shows_use())?;
-        if !has_room_for_pages && table.may_have_pages(target.hash) {
+        let table = partitions.get(partition).hot_table().filter(|_| !options.dialect.shows_use())?;
+        if !has_room_for_pages && table.may_have_pages(key.hash) {
             return None;
         }
-        let (key, second) = (Key { bytes: request.key, hash: target.hash }, cx.now.seconds);
+        let second = cx.now.seconds;
         let item =
-            table.read(key, partitions.pool().flushes.read(second).generation(), second, &mut self.copy)?;
+            table.read(key, partitions.pool().flushes.read(second).version(), second, &mut self.copy)?;
         let (pages, inline) = item.inline.split_at(item.inline.len() / PAGE_BYTES * PAGE_BYTES);
         if !pages.is_empty() && !has_room_for_pages {
             return None;
         }
         let rendered =
-            execute::from_hot_table(Item { inline, ..item }, cx, (key.bytes, &options), origin, room);
+            execute::from_hot_table(Item { inline, ..item }, cx, (request.key, &options), origin, room);
         Some((rendered, if rendered.body_at.is_some() { pages } else { &[] }))
     }
 }

@@ -9,6 +9,7 @@ use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::steps::{Heat, StepExtras, Steps, Target};
 use crate::base::operation::{Key, Now, Op, Refusal, Refused};
+use crate::base::tenant::{self, STORED_KEY_BYTES_MAX, Tenant};
 use crate::observe::peer::Peer;
 use crate::partition::Stay;
 use crate::protocol::reply::ReplyBuffer;
@@ -26,6 +27,8 @@ const COPIED_BYTES_MAX: usize = 128 << 10;
 pub struct Round {
     pub connection: ConnectionId,
     pub peer: Peer,
+    /// `None` on a server without tenants.
+    pub tenant: Option<Tenant>,
     pub steps: Steps,
     pub replies: Replies,
     /// The bytes of its requests, and those expected of its replies.
@@ -95,6 +98,7 @@ impl Round {
         cx: &mut Context,
         room: &mut ReplyBuffer,
     ) -> Option<usize> {
+        let key_buffer = &mut [0; STORED_KEY_BYTES_MAX];
         while self.next < self.steps.len() {
             let (target, (request, extras)) = (self.steps.target(self.next), self.steps.get(self.next, &[]));
             let partition = usize::from(target.partition);
@@ -104,7 +108,14 @@ impl Round {
             } else if target.heat.is_read()
                 && partitions.get(partition).may_publish(target.hash)
                 && let Some((rendered, pages)) = hot_reads.answer(
-                    (partitions, target),
+                    (
+                        partitions,
+                        partition,
+                        Key {
+                            bytes: tenant::stored_key(self.tenant, request.key, key_buffer),
+                            hash: target.hash,
+                        },
+                    ),
                     (request, extras.as_deref()),
                     (RequestOrigin::Parked(&self.peer), cx),
                     (room, self.replies.len() < COPIED_BYTES_MAX),
@@ -128,6 +139,7 @@ impl Round {
         room: &mut ReplyBuffer,
     ) -> usize {
         let (first, partition) = (self.next, self.steps.target(self.next).partition);
+        let key_buffer = &mut [0; STORED_KEY_BYTES_MAX];
         loop {
             let Target { hash, heat, .. } = self.steps.target(self.next);
             if let Some(read) = self.read.take()
@@ -139,17 +151,18 @@ impl Round {
                 self.refuse_next();
             }
             let (request, extras) = self.steps.get(self.next, &[]);
+            let key = Key { bytes: tenant::stored_key(self.tenant, request.key, key_buffer), hash };
             match execute::in_store(
                 store,
                 cx,
                 (request, extras),
-                (hash, RequestOrigin::Parked(&self.peer)),
+                (key, RequestOrigin::Parked(&self.peer), self.tenant),
                 room,
             ) {
                 Executed::Answered(len, body) => self.replies.push(&room[..len], body),
-                Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, hash)),
+                Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, key)),
                 Executed::Compressed(mut expansion) => {
-                    expansion.copy_out(store, Key { bytes: request.key, hash });
+                    expansion.copy_out(store, key);
                     store.count_requests(expansion.is_read().into());
                     self.next += usize::from(expansion.is_read());
                     self.unexpanded = Some((partition.into(), expansion));
@@ -162,7 +175,7 @@ impl Round {
             }
             store.count_requests(1);
             if heat == Heat::Nominee {
-                store.nominate(Key { bytes: request.key, hash });
+                store.nominate(key);
             }
             self.next += 1;
             let next = (self.next < self.steps.len()).then(|| self.steps.target(self.next));

@@ -18,6 +18,7 @@ use super::steps::{Heat, StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor, VisitorState};
 use crate::base::counters::Event;
 use crate::base::operation::{KEY_BYTES_MAX, Key, ROUND_REQUESTS_MAX};
+use crate::base::tenant::{self, STORED_KEY_BYTES_MAX, Tenant};
 use crate::config::Config;
 use crate::protocol::reply::REPLY_BYTES_MAX;
 use crate::protocol::{Answer, Dialect, Options, Request, decode_key};
@@ -25,7 +26,7 @@ use crate::shard::context::{ConnectionId, Context};
 use crate::shard::output::{self, Output};
 use crate::shard::piece::Piece;
 use crate::store::Read;
-use crate::store::{Body, KeyHasher, Pool, Store};
+use crate::store::{Body, KeyHasher, Pool, Store, TenantSeed};
 use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
 use crate::transfer::handover::Wanted;
@@ -66,6 +67,9 @@ pub struct Router {
     shard: usize,
     partitions: Arc<RoutedPartitions>,
     hasher: KeyHasher,
+    /// That of the round that is being staged, and the seed of its hashes. `None` without tenants.
+    tenant: Option<Tenant>,
+    seed: TenantSeed,
     always_forwards: bool,
     steps: Steps,
     hot_reads: HotReads,
@@ -83,6 +87,8 @@ impl Router {
             shard,
             partitions: Arc::clone(partitions),
             hasher: pool.hasher(),
+            tenant: pool.tenants().map(|_| Tenant::DEFAULT),
+            seed: pool.hasher().seed(Tenant::DEFAULT),
             always_forwards: config.always_forward,
             steps: Steps::default(),
             hot_reads: HotReads::new(),
@@ -98,9 +104,18 @@ impl Router {
         }
     }
 
+    /// Call it before staging a connection's requests.
+    #[inline(always)]
+    pub fn begin_round(&mut self, connection: ConnectionId, cx: &Context) {
+        if let Some(tenant) = &mut self.tenant {
+            *tenant = cx.peers[connection].tenant;
+            self.seed = self.hasher.seed(*tenant);
+        }
+    }
+
     #[inline(always)]
     fn target(&mut self, key: &[u8], is_read: bool, cx: &mut Context) -> Target {
-        let hash = self.hasher.hash(key);
+        let hash = self.hasher.hash_from(self.seed, key);
         let number = self.hasher.partition(hash);
         cx.hot_keys.see(key, hash);
         let partition = self.partitions.get(number);
@@ -159,16 +174,33 @@ impl Router {
     }
 
     /// Runs the staged rounds. Each ends with its replies sealed in the output, or is parked.
+    #[inline]
     pub fn run(&mut self, staged: &mut Staged, output: &mut Output, cx: &mut Context) {
+        match self.tenant {
+            None => self.run_rounds::<false>(staged, output, cx),
+            Some(_) => self.run_rounds::<true>(staged, output, cx),
+        }
+    }
+
+    /// Compiled twice, so that a server without tenants spends nothing on them.
+    #[inline(never)]
+    fn run_rounds<const HAS_TENANTS: bool>(
+        &mut self,
+        staged: &mut Staged,
+        output: &mut Output,
+        cx: &mut Context,
+    ) {
         let Self { shard, partitions, steps, hot_reads, parked, visits, awaited, .. } = self;
         let mut visitor = Visitor::new(partitions, visits);
         let has_company = staged.0.len() > 1 || !parked.is_empty();
         let (mut next, mut prefetched, mut forwarded) = (0, 0, 0);
+        let key_buffer = &mut [0; STORED_KEY_BYTES_MAX];
         for round in staged.0.drain(..) {
+            let tenant = HAS_TENANTS.then(|| cx.peers[round.connection].tenant);
             if let Some(awaited) = awaited
-                && awaited.wants_any((steps, next..round.end), round.input, &mut visitor, cx)
+                && awaited.wants_any((steps, next..round.end), (round.input, tenant), &mut visitor, cx)
             {
-                let rest = set_aside(&round, steps, next, parked, output, cx);
+                let rest = set_aside((&round, tenant), steps, next, parked, output, cx);
                 parked.count(&rest);
                 awaited.hold(rest);
                 next = round.end;
@@ -186,8 +218,9 @@ impl Router {
                 preemption::point();
                 let target = steps.target(next);
                 let (partition, (request, extras)) = (target.partition.into(), steps.get(next, round.input));
-                let (key, origin) =
-                    (Key { bytes: request.key, hash: target.hash }, RequestOrigin::Own(round.connection));
+                let key =
+                    Key { bytes: tenant::stored_key(tenant, request.key, key_buffer), hash: target.hash };
+                let origin = RequestOrigin::Own(round.connection);
                 if target.is_answer() {
                     let len = execute::answer(extras, output.room());
                     output.commit(len, None);
@@ -199,7 +232,7 @@ impl Router {
                     let has_room = output.has_room_for_pages();
                     let (request, room) = ((request, extras.as_deref()), (output.room(), has_room));
                     if let Some((rendered, pages)) =
-                        hot_reads.answer((partitions, target), request, (origin, cx), room)
+                        hot_reads.answer((partitions, partition, key), request, (origin, cx), room)
                     {
                         output.commit_copied(rendered, pages);
                         next += 1;
@@ -222,7 +255,7 @@ impl Router {
                     visitor.store(),
                     cx,
                     (request, extras),
-                    (key.hash, origin),
+                    (key, origin, tenant),
                     output.room(),
                 );
                 match executed {
@@ -233,7 +266,7 @@ impl Router {
                     }
                     Executed::Deferred(deferred) => {
                         value_room = value_room.saturating_sub(deferred.value_len());
-                        output.defer(deferred.pin(visitor.store(), key.hash));
+                        output.defer(deferred.pin(visitor.store(), key));
                     }
                     Executed::Compressed(mut expansion) if expansion.is_read() => {
                         expansion.copy_out(visitor.store(), key);
@@ -264,7 +297,7 @@ impl Router {
                 output.seal(round.connection);
             } else {
                 visitor.leave(cx);
-                let rest = set_aside(&round, steps, next, parked, output, cx);
+                let rest = set_aside((&round, tenant), steps, next, parked, output, cx);
                 parked.park(rest);
                 next = round.end;
             }
@@ -460,7 +493,7 @@ fn prefetch_items(
 /// Makes what is left of a round, from `next` on, independent of its input.
 #[cold]
 fn set_aside(
-    staged: &StagedRound,
+    (staged, tenant): (&StagedRound, Option<Tenant>),
     steps: &mut Steps,
     next: usize,
     parked: &mut Parked,
@@ -470,7 +503,7 @@ fn set_aside(
     let mut round = parked.new_round();
     output.take_unsealed(&mut round.replies);
     (next..staged.end).for_each(|index| steps.move_to(index, staged.input, &mut round.steps));
-    round.connection = staged.connection;
+    (round.connection, round.tenant) = (staged.connection, tenant);
     round.peer.clone_from(&cx.peers[staged.connection]);
     round.weight =
         round.steps.owned_bytes() + round.replies.len() + round.steps.len() * usize::from(staged.reply_len);

@@ -43,7 +43,7 @@ pub fn join(
         tx.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
         Outcome::NotStored
     };
-    if !tx.can_grow(new_bytes) {
+    if !tx.is_within_quota(key, value_len - item.value_len as usize) || !tx.can_grow(new_bytes) {
         return refuse(&mut tx);
     }
     // Making room may have moved the item, or evicted it.

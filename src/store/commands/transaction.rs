@@ -6,9 +6,10 @@ use std::sync::Arc;
 use crate::base::counters::Event;
 use crate::base::holdings::Queue;
 use crate::base::operation::{Key, NEVER, Outcome, SizeLimit};
+use crate::base::tenant::Tenant;
 use crate::store::access::StoreAccess;
 use crate::store::cas::CasSequence;
-use crate::store::housekeeping::{Housekeeper, can_spill};
+use crate::store::housekeeping::{Housekeeper, can_spill, may_grow};
 use crate::store::items::{Found, Items};
 use crate::store::log::record::{Draft, HEADER_BYTES, mark_state};
 use crate::store::memory::body::Body;
@@ -100,6 +101,14 @@ impl<'a> Transaction<'a> {
         self.can_afford(bytes) || can_spill(self.items, self.now.micros)
     }
 
+    /// False if, under `-M`, the key's tenant may not have `bytes` more.
+    pub fn is_within_quota(&self, key: Key, bytes: usize) -> bool {
+        self.housekeeper.evicts()
+            || self.items.ledger().is_none()
+            || bytes == 0
+            || may_grow(self.items, Tenant::split(key.bytes).0, bytes, self.now.micros)
+    }
+
     /// Frees what this partition can toward room for `bytes`. It may move or evict items.
     pub fn make_room(&mut self, bytes: usize) {
         self.housekeeper.make_room_alone(&mut self.context, bytes);
@@ -161,8 +170,11 @@ impl<'a> Transaction<'a> {
         }
         // Items from an earlier server may overdraw, and leave segments open that each restart would fill anew.
         let is_over = |budget: &Budget| budget.is_overdrawn() && !budget.can_any_free_memory();
+        let growth = || size.saturating_sub(old.map_or(0, |old| self.items.size(old))) as usize;
         if !self.housekeeper.evicts()
-            && (!self.items.has_place_for(&draft, body.is_some()) || is_over(&self.items.pool().budget))
+            && (!self.items.has_place_for(&draft, body.is_some())
+                || is_over(&self.items.pool().budget)
+                || !self.is_within_quota(key, growth()))
         {
             return false;
         }

@@ -6,19 +6,23 @@ use super::locator::Locator;
 use super::references::PIN;
 use super::tier::Flash;
 use crate::base::operation::Key;
+use crate::store::memory::pool::Pool;
 
 pub struct Pinned {
     flash: Arc<Flash>,
     key: Box<[u8]>,
+    /// The checksum leaves a tenant's tag out, since that differs from one process to the next.
+    tag_len: usize,
     hash: u64,
     locator: Locator,
 }
 
 impl Pinned {
     /// The caller must hold the value's live bytes, as it does in a partition that has its stub.
-    pub(in crate::store) fn new(flash: &Arc<Flash>, key: Key, locator: Locator) -> Arc<Self> {
+    pub(in crate::store) fn new(pool: &Pool, key: Key, locator: Locator) -> Arc<Self> {
+        let (flash, tag_len) = (pool.flash().expect("a value is on flash"), pool.tag_len());
         flash.extents.hold(flash.layout().extent_of(locator.address), PIN);
-        Arc::new(Self { flash: Arc::clone(flash), key: key.bytes.into(), hash: key.hash, locator })
+        Arc::new(Self { flash: Arc::clone(flash), key: key.bytes.into(), tag_len, hash: key.hash, locator })
     }
 
     pub fn flash(&self) -> &Flash {
@@ -27,6 +31,10 @@ impl Pinned {
 
     pub fn key(&self) -> Key<'_> {
         Key { bytes: &self.key, hash: self.hash }
+    }
+
+    pub fn is_intact<'a>(&self, value: impl Iterator<Item = &'a [u8]>) -> bool {
+        Locator::checksum(&self.key[self.tag_len..], value) == self.locator.checksum
     }
 
     pub fn locator(&self) -> Locator {

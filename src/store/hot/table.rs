@@ -117,18 +117,12 @@ impl HotTable {
     /// The key's item with all of its value inline, if the table can answer. That is the moment at which
     /// the read takes effect. The item does not say when or whether it was read before.
     ///
-    /// The partition must have been entered in the reader's `second` and `generation` of flushes, and in
+    /// The partition must have been entered in the reader's `second` and version of the `flushes`, and in
     /// no later one. So a read here takes part in expiry and flushes as a visit would.
     #[inline(always)]
-    pub fn read<'a>(
-        &self,
-        key: Key,
-        generation: u32,
-        second: u32,
-        copy: &'a mut HotCopy,
-    ) -> Option<Item<'a>> {
+    pub fn read<'a>(&self, key: Key, flushes: u32, second: u32, copy: &'a mut HotCopy) -> Option<Item<'a>> {
         let (slot, mark, _) = self.parts(self.locate(key.hash)?);
-        let is_current = || self.words[EPOCH_AT].load(SeqCst) == epoch(generation, second);
+        let is_current = || self.words[EPOCH_AT].load(SeqCst) == epoch(flushes, second);
         let version = is_current().then(|| slot.read(&mut copy.0[..]))?.filter(|_| is_current())?;
         let (found_key, item) = decode(&copy.0[..]);
         if !keys::equal(found_key, key.bytes) || item.expiry <= second {
@@ -140,8 +134,8 @@ impl HotTable {
         Some(item)
     }
 
-    pub(in crate::store) fn set_epoch(&self, generation: u32, second: u32) {
-        self.words[EPOCH_AT].store(epoch(generation, second), SeqCst);
+    pub(in crate::store) fn set_epoch(&self, flushes: u32, second: u32) {
+        self.words[EPOCH_AT].store(epoch(flushes, second), SeqCst);
     }
 
     pub(in crate::store) fn is_free(&self, number: usize) -> bool {
@@ -199,6 +193,6 @@ impl HotTable {
 }
 
 #[inline(always)]
-fn epoch(generation: u32, second: u32) -> u64 {
-    u64::from(generation) << 32 | u64::from(second)
+fn epoch(flushes: u32, second: u32) -> u64 {
+    u64::from(flushes) << 32 | u64::from(second)
 }

@@ -4,8 +4,9 @@ use std::mem;
 use std::sync::Arc;
 
 use super::ghosts::Ghosts;
+use super::quotas;
 use super::spill::{self, Plan, Planner, SpillTargets, Unspilled};
-use super::victims::Victims;
+use super::victims::{Judgement, Victims};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::NEVER;
@@ -76,7 +77,7 @@ impl Evictor {
         match found.header.mark() {
             Use::Late => Use::Late,
             mark if self.policy.is_filling()
-                && items.log().segments()[segment as usize].queue != Queue::Cold =>
+                && items.log().segments()[segment as usize].queue.is_managed() =>
             {
                 mark.counted()
             }
@@ -91,7 +92,7 @@ impl Evictor {
     fn judge_use(&mut self, items: &Items, address: Address, now: u32) -> Use {
         let found = items.at(0, address);
         let mark = found.header.mark();
-        if items.log().segments()[address.segment() as usize].queue == Queue::Cold {
+        if !items.log().segments()[address.segment() as usize].queue.is_managed() {
             return if mark == Use::Never && spill::is_young(items, &found) { Use::Early } else { Use::Late };
         }
         self.policy.note_use(mark, found.header.last_access == now, || items.position(&found))
@@ -179,8 +180,12 @@ impl Evictor {
         let judged = self.judged_micros.filter(|_| is_unfinished && !is_flood_elsewhere);
         // Evicting a cold item frees little, so that comes last, and only where they are what fills RAM.
         let budget = &items.pool().budget;
-        let is_cold_large = || log.bytes_in(Queue::Cold) > budget.limit() / budget.partitions() / 4;
-        let cold = || (self.evicts && is_cold_large()).then_some(now_micros);
+        let unreserved =
+            || (budget.limit() / budget.partitions()).saturating_sub(log.bytes_in(Queue::Reserved));
+        let is_cold_large = || log.bytes_in(Queue::Cold) > unreserved() / 4;
+        let cold = || {
+            (self.evicts && is_cold_large() || quotas::find_surplus(items).is_some()).then_some(now_micros)
+        };
         judged.or(first(Queue::Probation)).or_else(|| first(next_queue()?)).or_else(cold)
     }
 
@@ -193,7 +198,10 @@ impl Evictor {
         }
         self.fit_ghosts(cx.items);
         cx.items.log_mut().find_middles();
-        let (capacity, cold_bytes) = (self.capacity(cx.items), cx.items.log().bytes_in(Queue::Cold) as u64);
+        let [cold_bytes, reserved_bytes] =
+            [Queue::Cold, Queue::Reserved].map(|it| cx.items.log().bytes_in(it) as u64);
+        let capacity = self.capacity(cx.items);
+        let capacity = capacity.saturating_sub(reserved_bytes).max(capacity / 16);
         self.policy.set_capacity(capacity.saturating_sub(cold_bytes).max(capacity / 16));
         cx.items.log_mut().close_older_than(self.policy.batch_span_max());
         let pool = cx.items.pool();
@@ -209,6 +217,12 @@ impl Evictor {
             Plan::EvictCold => (Some(Queue::Cold), SpillTargets::default()),
             Plan::Judge(targets) => (due, targets),
         };
+        if let Some(tenant) = quotas::find_surplus(cx.items) {
+            let remove = |cx: &mut StoreAccess, found: &Found| {
+                self.remove(cx, found, Queue::Probation, targets.values)
+            };
+            return quotas::release_surplus(cx, tenant, targets, remove);
+        }
         let log = cx.items.log();
         let Some((queue, arrival)) = queue.and_then(|queue| Some((queue, log.first_arrival(queue)?))) else {
             return true;
@@ -217,7 +231,7 @@ impl Evictor {
             self.judged_micros = Some(arrival.micros);
         }
         let terms = self.policy.terms(queue, log.bytes_in(queue) as u64);
-        Victims::oldest(log, queue, terms, targets, may_keep)
+        Victims::oldest(log, queue, Judgement { terms, targets, spares_used: may_keep })
             .is_none_or(|victims| self.judge(cx, items, victims))
     }
 
@@ -237,14 +251,19 @@ impl Evictor {
             items.iter().for_each(|found| self.ghosts.prefetch(found.hash));
         }
         let queue = victims.queue();
-        let rest = victims.move_slice(cx, items, |cx, found, may_spill| {
-            if may_spill && found.header.expiry > cx.now.seconds && spill::is_movable(cx.items, found) {
-                return self.spill_item(cx, found, queue);
-            }
-            self.evict_item(cx, found, queue);
-            true
-        });
+        let rest =
+            victims.move_slice(cx, items, |cx, found, may_spill| self.remove(cx, found, queue, may_spill));
         rest.map(|rest| self.victims = rest).is_ok()
+    }
+
+    /// Takes an item out of RAM. False if it must wait for its spill.
+    #[inline(always)]
+    fn remove(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue, may_spill: bool) -> bool {
+        if may_spill && found.header.expiry > cx.now.seconds && spill::is_movable(cx.items, found) {
+            return self.spill_item(cx, found, queue);
+        }
+        self.evict_item(cx, found, queue);
+        true
     }
 
     /// False if the item must wait.
@@ -272,26 +291,35 @@ impl Evictor {
 
     #[inline]
     fn evict_item(&mut self, cx: &mut StoreAccess, found: &Found, queue: Queue) {
-        let (header, size) = (&found.header, cx.items.plain_size(found));
-        if header.expiry <= cx.now.seconds {
+        if found.header.expiry <= cx.now.seconds {
             return cx.expire(found);
         }
-        cx.counters.count_item(Event::Evicted, size);
-        if header.expiry != NEVER {
-            cx.counters.count_item(Event::EvictedWithExpiry, size);
-        }
-        if !header.is(FETCHED) {
-            cx.counters.count_item(Event::EvictedUnfetched, size);
-        }
-        if cx.counters.removals.wants_eviction() {
-            let was_used = header.mark() != Use::Never;
-            let cause = if was_used { Cause::Forced(queue) } else { Cause::Unused(queue) };
-            list_removal(cx.counters, cx.items, found, cause);
-        }
+        let cause =
+            if found.header.mark() == Use::Never { Cause::Unused(queue) } else { Cause::Forced(queue) };
+        count_eviction(cx, found, cause);
         if queue != Queue::Cold {
             self.ghosts.remember(found.hash, self.policy.note_eviction(queue, cx.items.size(found)));
         }
-        cx.items.note_eviction(found, cx.now.seconds.saturating_sub(header.last_access));
+        cx.items.note_eviction(found, cx.now.seconds.saturating_sub(found.header.last_access));
         cx.items.remove(found);
+    }
+}
+
+#[inline(always)]
+pub fn count_eviction(cx: &mut StoreAccess, found: &Found, cause: Cause) {
+    let (header, size) = (&found.header, cx.items.plain_size(found));
+    cx.counters.count_item(Event::Evicted, size);
+    if header.expiry != NEVER {
+        cx.counters.count_item(Event::EvictedWithExpiry, size);
+    }
+    if !header.is(FETCHED) {
+        cx.counters.count_item(Event::EvictedUnfetched, size);
+    }
+    cx.count_for_tenant(found, |removed| {
+        removed.evicted += 1;
+        removed.evicted_unfetched += u64::from(!header.is(FETCHED));
+    });
+    if cx.counters.removals.wants_eviction() {
+        list_removal(cx.counters, cx.items, found, cause);
     }
 }

@@ -39,6 +39,7 @@ impl Sweep {
         for (address, record) in cx.items.log().live_from(&mut self.cursor).take(SLICE_CHECKED_MAX) {
             checked += 1;
             match Header::read(record).expiry {
+                _ if cx.items.is_flushed(address) => expired.push(cx.items.with_hash(address)),
                 NEVER => {}
                 expiry if expiry <= now => expired.push(cx.items.with_hash(address)),
                 expiry => (self.first, self.last) = (self.first.min(expiry), self.last.max(expiry)),

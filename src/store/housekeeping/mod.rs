@@ -8,6 +8,7 @@ mod compaction;
 mod eviction;
 mod expiry;
 mod ghosts;
+mod quotas;
 mod spill;
 mod victims;
 mod waste;
@@ -15,6 +16,7 @@ mod waste;
 use std::sync::Arc;
 
 use self::eviction::Evictor;
+pub use self::quotas::may_grow;
 pub use self::spill::{can_spill, is_movable, locator_of};
 use self::waste::{SPARE_SEGMENTS_MAX, Waste, WasteCollector};
 use super::access::StoreAccess;
@@ -23,8 +25,10 @@ use super::hot;
 use super::items::{Found, Items};
 use super::memory::budget::{HAS_NOTHING, HAS_WASTE, ReclaimRank};
 use super::memory::pool::Pool;
+use super::tenants::Ledger;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
+use crate::base::tenant::Tenant;
 
 /// One for the next write, and one for the items that freeing a segment moves.
 const SPARE_SEGMENTS_MIN: usize = 2;
@@ -38,6 +42,8 @@ const GARBAGE_PERCENT_WHEN_NOT_FULL: usize = 50;
 
 /// A write does one slice of freeing memory. Only when writes have outrun that does it do up to this many.
 const SLICES_PER_WRITE_MAX: usize = 256;
+/// How often a partition looks whether a tenant's writes to others have taken it past its maximum.
+const QUOTA_CHECK_MICROS: u64 = 10_000;
 /// An item leaves the hot table when it has not been read there for this long.
 const HOT_IDLE_SECONDS: u32 = 2;
 
@@ -72,6 +78,7 @@ pub struct Housekeeper {
     oldest_seen: ReclaimRank,
     /// The second in which the hot table was last looked over.
     hot_aged_at: u32,
+    quotas_due_at: u64,
 }
 
 #[inline]
@@ -95,6 +102,7 @@ impl Housekeeper {
             published_unused_bytes: 0,
             oldest_seen: 0,
             hot_aged_at: 0,
+            quotas_due_at: if pool.tenants().is_some() { 0 } else { u64::MAX },
         }
     }
 
@@ -166,6 +174,8 @@ impl Housekeeper {
         cx.items.note_slice();
         let work_left = if self.hot_aged_at != cx.now.seconds && cx.items.hot_table().is_some() {
             self.age_hot_items(cx)
+        } else if cx.now.micros >= self.quotas_due_at && !self.pool.budget.is_overdrawn() {
+            self.check_quotas(cx)
         } else if self.pool.budget.has_room(0) {
             self.free_waste(cx)
         } else {
@@ -199,6 +209,29 @@ impl Housekeeper {
             }
         }
         WorkLeft::More
+    }
+
+    /// Other work has its turn between two slices of this, which may take long.
+    #[cold]
+    fn check_quotas(&mut self, cx: &mut StoreAccess) -> WorkLeft {
+        let tenant = quotas::find_excess(cx.items, cx.now.seconds);
+        if !tenant.is_some_and(|tenant| quotas::shrink(cx, tenant, self.evicts)) {
+            self.quotas_due_at = cx.now.micros + QUOTA_CHECK_MICROS;
+        } else if !self.pool.budget.has_room(0) {
+            self.quotas_due_at = cx.now.micros + 1;
+        }
+        WorkLeft::More
+    }
+
+    /// Called before a write of a tenant that has a maximum looks its key up.
+    pub fn keep_to_max(&mut self, cx: &mut StoreAccess, tenant: Tenant) {
+        let is_far_over =
+            |ledger: &Ledger| ledger.account(tenant).is_some_and(|it| it.is_far_over(ledger.tenants()));
+        for _ in 0..SLICES_PER_WRITE_MAX {
+            if !quotas::shrink(cx, tenant, self.evicts) || !cx.items.ledger().is_some_and(is_far_over) {
+                break;
+            }
+        }
     }
 
     /// Called before a write looks its key up, since this may move items.

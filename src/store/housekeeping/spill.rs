@@ -57,8 +57,9 @@ impl Planner {
     pub fn plan(&self, items: &Items, capacity: u64, may_keep: bool, now_micros: u64) -> Plan {
         let Some(flash) = items.pool().flash() else { return Plan::Judge(SpillTargets::default()) };
         let (log, readiness) = (items.log(), flash.readiness(Purpose::Spill, now_micros));
-        let (live, cold) = (log.live_bytes() as u64, log.bytes_in(Queue::Cold) as u64);
-        let fixed = cold.max(live - self.movable_bytes(items, flash));
+        let (live, cold) =
+            ((log.live_bytes() - log.bytes_in(Queue::Reserved)) as u64, log.bytes_in(Queue::Cold) as u64);
+        let fixed = cold.max(live.saturating_sub(self.movable_bytes(items, flash)));
         let is_crowded = readiness == Err(FlashRefusal::Failed) || fixed > capacity - capacity / LEAST_PART;
         if cold == live || is_crowded && cold > capacity / LEAST_PART {
             Plan::EvictCold
@@ -83,7 +84,7 @@ impl Planner {
 
     /// Whether the partition has values to give, and flash takes them now or soon.
     pub fn can_make_room(&self, items: &Items, now_micros: u64) -> bool {
-        let has_warm_items = items.log().live_bytes() > items.log().bytes_in(Queue::Cold);
+        let has_warm_items = Queue::ALL.iter().any(|&queue| items.log().bytes_in(queue) > 0);
         let has_values = items.pool().flash().is_some_and(|flash| self.movable_bytes(items, flash) > 0);
         has_warm_items && has_values && can_spill(items, now_micros)
     }
@@ -134,10 +135,11 @@ pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Unspilled> {
         .append((len as usize, value()), Purpose::Spill, cx.now.micros)
         .map_err(|refusal| Unspilled { is_brief: refusal == FlashRefusal::Busy })?;
     let key = Key { bytes: cx.items.key(found), hash: found.hash };
-    let locator = Locator { address, len, checksum: Locator::checksum(key.bytes, value()) };
+    let locator =
+        Locator { address, len, checksum: Locator::checksum(cx.items.pool().client_key(key.bytes), value()) };
     // A reply that is held up can then let go of the pages, and read the value again later.
     if let Some(body) = body.filter(|body| Arc::strong_count(body) > 1) {
-        *body.source() = Some(Pinned::new(flash, key, locator));
+        *body.source() = Some(Pinned::new(cx.items.pool(), key, locator));
     }
     cx.counters.count(Event::FlashWritten);
     cx.counters.add(Event::FlashBytesWritten, len as usize);

@@ -11,15 +11,40 @@ use crate::store::items::{Found, Items};
 use crate::store::log::record::{FETCHED, Header, PUBLISHED, STAYS_PLAIN};
 use crate::store::log::{Cursor, Log, Place, QueuedAt};
 use crate::store::policy::{Terms, Use};
+use crate::store::tenants::Ledger;
 
 /// How many headers a slice reads or writes.
 const SLICE_HEADERS: usize = 256;
 
+/// What decides where an item goes from the end of its queue.
+#[derive(Clone, Copy)]
+pub struct Judgement {
+    pub terms: Terms,
+    pub targets: SpillTargets,
+    /// Otherwise the items leave whatever their marks.
+    pub spares_used: bool,
+}
+
+impl Judgement {
+    /// `None` is out of RAM.
+    #[inline(always)]
+    pub fn destination(&self, items: &Items, found: &Found) -> Option<Queue> {
+        // Reads from the hot table leave no mark, so such an item gets a second chance outside the table.
+        let least = if found.header.is(PUBLISHED) { Use::Early } else { Use::Never };
+        let mark = found.header.mark().max(least);
+        if spill::is_stub(found) {
+            return (self.spares_used && mark != Use::Never || self.targets.cold).then_some(Queue::Cold);
+        }
+        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.plain_size(found)) {
+            Some(to) if self.spares_used => Some(to),
+            _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
+        }
+    }
+}
+
 pub struct Victims {
     queue: Queue,
-    terms: Terms,
-    targets: SpillTargets,
-    spares_used: bool,
+    judgement: Judgement,
     arrival: QueuedAt,
     cursor: Cursor,
     stage: Stage,
@@ -28,7 +53,7 @@ pub struct Victims {
 enum Stage {
     /// With how many are bound for each queue, how many there are, and what they have in pages.
     Reading {
-        bound_for: [usize; 4],
+        bound_for: [usize; Queue::EVERY.len()],
         count: usize,
         body_len: usize,
     },
@@ -41,17 +66,11 @@ enum Stage {
 }
 
 impl Victims {
-    /// `None` if the queue is empty. Unless it `spares_used`, the items leave whatever their marks.
-    pub fn oldest(
-        log: &Log,
-        queue: Queue,
-        terms: Terms,
-        targets: SpillTargets,
-        spares_used: bool,
-    ) -> Option<Self> {
+    /// `None` if the queue is empty.
+    pub fn oldest(log: &Log, queue: Queue, judgement: Judgement) -> Option<Self> {
         let (cursor, arrival) = (log.cursor(log.oldest(queue)?), log.first_arrival(queue)?);
-        let stage = Stage::Reading { bound_for: [0; 4], count: 0, body_len: 0 };
-        Some(Self { queue, terms, targets, spares_used, arrival, cursor, stage })
+        let stage = Stage::Reading { bound_for: Default::default(), count: 0, body_len: 0 };
+        Some(Self { queue, judgement, arrival, cursor, stage })
     }
 
     /// The segment may have been freed since the last slice.
@@ -67,19 +86,10 @@ impl Victims {
         matches!(self.stage, Stage::Reading { .. })
     }
 
-    /// `None` is out of RAM.
     #[inline(always)]
     fn destination(&self, items: &Items, found: &Found) -> Option<Queue> {
-        // Reads from the hot table leave no mark, so such an item gets a second chance outside the table.
-        let least = if found.header.is(PUBLISHED) { Use::Early } else { Use::Never };
-        let mark = found.header.mark().max(least);
-        if spill::is_stub(found) {
-            return (self.spares_used && mark != Use::Never || self.targets.cold).then_some(Queue::Cold);
-        }
-        match self.terms.destination(mark, found.header.is(FETCHED | PUBLISHED), items.plain_size(found)) {
-            Some(to) if self.spares_used => Some(to),
-            _ => (self.targets.cold && !spill::is_movable(items, found)).then_some(Queue::Cold),
-        }
+        let reserved = || (items.ledger().is_some() && is_spared(items, found)).then_some(Queue::Reserved);
+        self.judgement.destination(items, found).or_else(reserved)
     }
 
     /// Does a slice, and after the last says whether nearly all stay. Large items end the victims before their
@@ -113,14 +123,14 @@ impl Victims {
 
         let is_most = |part: usize| part * 8 > count * 7;
         // An unused item joins the cold queue only once, so that is no reinsertion.
-        let reinserted =
-            if queue == Queue::Cold { &bound_for[..] } else { &bound_for[..Queue::Cold as usize] };
+        let reinserted = &bound_for[..Queue::Cold as usize + usize::from(queue == Queue::Cold)];
         count_moves(cx.counters, queue, bound_for);
 
         // Relinking the segment saves copying nearly all of it.
         let may_relink = stop.is_none() && queue != Queue::Cold && log.is_mostly_filled(cursor.segment);
         let common = Queue::ALL.into_iter().find(|&to| is_most(bound_for[to as usize]));
-        self.stage = match common.or((bound_for[Queue::Cold as usize] == count).then_some(Queue::Cold)) {
+        let sole = || [Queue::Cold, Queue::Reserved].into_iter().find(|&to| bound_for[to as usize] == count);
+        self.stage = match common.or_else(sole) {
             Some(to) if may_relink => Stage::Relinking(to),
             _ => Stage::Moving {
                 end: stop.map_or(cursor.offset, |(end, _)| end),
@@ -148,7 +158,7 @@ impl Victims {
         listed: &mut Vec<Found>,
         mut remove: impl FnMut(&mut StoreAccess, &Found, bool) -> bool,
     ) -> Result<Option<Self>, ()> {
-        let Self { targets, arrival, cursor, .. } = self;
+        let Self { judgement: Judgement { targets, .. }, arrival, cursor, .. } = self;
         let Stage::Moving { end, next } = self.stage else { return Ok(self.relink(cx, listed)) };
         for found in listed.drain(..) {
             if let Some(to) = self.destination(cx.items, &found) {
@@ -185,22 +195,36 @@ impl Victims {
     }
 }
 
+/// Whether its tenant's reservation keeps an item.
+#[inline(never)]
+fn is_spared(items: &Items, found: &Found) -> bool {
+    let spares = |ledger: &Ledger| {
+        let account = ledger.account(items.tenant_at(found.address)).expect("the tenant has an item");
+        account.spares(items.size(found), ledger.tenants())
+    };
+    items.ledger().is_some_and(spares)
+}
+
 /// An item as it joins the young end of a queue.
 #[inline]
-fn reset_mark(items: &mut Items, mut found: Found, to: Queue) -> Found {
+pub fn reset_mark(items: &mut Items, mut found: Found, to: Queue) -> Found {
+    if to == Queue::Reserved {
+        let tenant = items.tenant_at(found.address);
+        items.ledger_mut().expect("there are tenants").open(tenant).keep_reserved();
+    }
     if found.header.is(PUBLISHED) {
         found = items.withdraw(items.with_hash(found.address));
     }
     found.header.clear(STAYS_PLAIN);
     // An item that has earned protection keeps its claim when its neighbours take it elsewhere.
-    if matches!(to, Queue::Protected | Queue::Cold) || found.header.mark() != Use::Late {
+    if !matches!(to, Queue::Probation | Queue::SecondChance) || found.header.mark() != Use::Late {
         found.header.set_mark(Use::Never);
     }
     found
 }
 
-fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; 4]) {
-    let [_, second_chance, protected, _] = bound_for;
+fn count_moves(counters: &mut Counters, from: Queue, bound_for: [usize; Queue::EVERY.len()]) {
+    let [_, second_chance, protected, ..] = bound_for;
     if from == Queue::Protected {
         counters.add(Event::Demoted, second_chance);
         counters.add(Event::Requeued, protected);

@@ -23,7 +23,8 @@ use super::memory::body::Body;
 use super::memory::flushed::FlushedMemory;
 use super::memory::pool::Pool;
 use crate::base::holdings::{Holdings, Queue};
-use crate::base::operation::{Item, KEY_BYTES_MAX, Key};
+use crate::base::operation::{Item, Key};
+use crate::base::tenant::STORED_KEY_BYTES_MAX;
 use crate::sys::mapping::prefetch;
 
 pub struct Items {
@@ -137,8 +138,33 @@ impl Items {
     }
 
     /// Also finds an item that has expired.
-    #[inline(always)]
+    #[inline]
     pub fn find(&self, key: Key) -> Option<Found> {
+        self.find_unflushed(key).map(|found| self.at(found.hash, found.address))
+    }
+
+    /// Removes the key's item if its tenant has flushed it.
+    #[cold]
+    pub fn remove_flushed(&mut self, key: Key) {
+        self.find(key).filter(|found| self.is_flushed(found.address)).inspect(|found| self.remove(found));
+        // A stay that only reads looks for no chores.
+        self.free_bodies();
+    }
+
+    /// Adopts the tenants' quotas and flushes as they are now.
+    pub fn catch_up_with_tenants(&mut self, second: u32) {
+        if self.records.follow_tenants(second) {
+            for slot in 0..hot::SLOTS {
+                self.find_hot(slot)
+                    .filter(|found| self.is_flushed(found.address))
+                    .map(|found| self.withdraw(found));
+            }
+        }
+    }
+
+    /// `find` for a request, which `remove_flushed` has preceded if there was any need.
+    #[inline(always)]
+    pub fn find_unflushed(&self, key: Key) -> Option<Found> {
         let (address, header) = self.index.find(key.hash, key.bytes, self.records.log())?;
         Some(Found { hash: key.hash, address, header })
     }
@@ -280,9 +306,10 @@ impl Items {
         (body, inline): (Option<Body>, &[u8]),
         now_micros: u64,
     ) {
-        let key = &mut [0; KEY_BYTES_MAX][..self.key(old).len()];
+        let key = &mut [0; STORED_KEY_BYTES_MAX][..self.key(old).len()];
         key.copy_from_slice(self.key(old));
         let Item { flags, expiry, last_access, cas, .. } = self.view(old).0;
+        assert!(expiry == 0 || !self.is_flushed(old.address), "a flushed item would come back");
         let state = state | old.header.state(FETCHED | STALE | CLAIMED);
         self.replace_at(
             place,
@@ -320,6 +347,10 @@ impl Items {
 
     /// Moves an item, with the header that `found` now has.
     pub fn relocate(&mut self, found: &Found, place: Place, now_micros: u64) {
+        // Where an item lies is all that says so.
+        if self.is_flushed(found.address) {
+            return self.remove(found);
+        }
         let address = self.move_record(found, place, now_micros);
         self.index.repoint(found.hash, found.address, address);
     }

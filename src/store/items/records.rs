@@ -9,6 +9,7 @@ use slab::Slab;
 use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, ValueForm};
+use crate::base::tenant::Tenant;
 use crate::store::forms::{self, Forms};
 use crate::store::log::calendar::Calendar;
 use crate::store::log::record::{
@@ -19,6 +20,7 @@ use crate::store::memory::arena::Arena;
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
 use crate::store::policy::Position;
+use crate::store::tenants::{Ledger, LedgerEntry};
 
 /// A live item that was looked up. Good until the items change.
 #[derive(Clone, Copy)]
@@ -39,6 +41,8 @@ pub struct Records {
     calendar: Calendar,
     bodies: Slab<StoredBody>,
     forms: Forms,
+    /// `None` without tenants.
+    ledger: Option<Box<Ledger>>,
     census: [Census; CLASSES],
     /// Items by size in steps of 32 bytes, if `track_sizes` is on.
     sizes: Option<BTreeMap<u32, u64>>,
@@ -51,13 +55,15 @@ impl Records {
     pub(super) fn new(pool: &Arc<Pool>, track_sizes: bool) -> Self {
         let (log, forms, sizes) = (Log::new(pool), Forms::new(pool), track_sizes.then(BTreeMap::new));
         let (bodies, census, scratch) = Default::default();
-        Self { log, calendar: Calendar::new(), bodies, forms, census, sizes, saved_bytes: 0, scratch }
+        let ledger = pool.tenants().map(|_| Box::new(Ledger::new(pool, track_sizes)));
+        Self { log, calendar: Calendar::new(), bodies, forms, ledger, census, sizes, saved_bytes: 0, scratch }
     }
 
     /// An empty set in which no cursor of this one finds a segment.
     pub(super) fn emptied(&self, pool: &Arc<Pool>) -> Self {
         let mut empty = Self::new(pool, self.sizes.is_some());
         empty.log.continue_serials(&self.log);
+        empty.ledger = self.ledger.as_ref().map(|ledger| Box::new(ledger.emptied()));
         empty
     }
 
@@ -72,6 +78,63 @@ impl Records {
     #[inline]
     pub fn forms(&self) -> &Forms {
         &self.forms
+    }
+
+    #[inline(always)]
+    pub fn ledger(&self) -> Option<&Ledger> {
+        self.ledger.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn ledger_mut(&mut self) -> Option<&mut Ledger> {
+        self.ledger.as_deref_mut()
+    }
+
+    /// There must be tenants.
+    #[inline]
+    pub fn tenant_at(&self, address: Address) -> Tenant {
+        Tenant::split(record::key(self.log.record(address))).0
+    }
+
+    /// Whether its tenant has been flushed since the item was stored.
+    #[inline(always)]
+    pub fn is_flushed(&self, address: Address) -> bool {
+        self.ledger()
+            .is_some_and(|ledger| ledger.has_flushed() && ledger.is_flushed(self.tenant_at(address), address))
+    }
+
+    /// True if a flush of a tenant has hit any item.
+    pub(super) fn follow_tenants(&mut self, second: u32) -> bool {
+        self.ledger.as_mut().is_some_and(|ledger| ledger.catch_up(&self.log, &mut self.calendar, second))
+    }
+
+    #[inline(always)]
+    fn ledger_entry(&self, address: Address, size: usize) -> LedgerEntry {
+        let (record, size) = (self.log.record(address), size as u32);
+        let (header, tenant) = (Header::read(record), Tenant::split(record::key(record)).0);
+        let (form, value_len, plain_size) = match header.is(NOT_PLAIN) {
+            true => forms::describe(&header, header.inline(record)),
+            false => (ValueForm::Plain, 0, size),
+        };
+        LedgerEntry { tenant, size, plain_size, form, flash_len: value_len }
+    }
+
+    /// Lets `enter` put the item at `address` into the tenants' books, if there are any.
+    #[inline(always)]
+    fn book(&mut self, address: Address, size: usize, enter: impl FnOnce(&mut Ledger, LedgerEntry)) {
+        #[inline(never)]
+        fn book(
+            records: &mut Records,
+            address: Address,
+            size: usize,
+            enter: impl FnOnce(&mut Ledger, LedgerEntry),
+        ) {
+            let entry = records.ledger_entry(address, size);
+            enter(records.ledger.as_mut().expect("there are tenants"), entry);
+        }
+        if self.ledger.is_some() {
+            book(self, address, size, enter);
+        }
     }
 
     pub fn bytes_from_class(&self, first: usize) -> u64 {
@@ -135,9 +198,14 @@ impl Records {
         self.body_slot(found).map(|slot| &self.bodies[slot])
     }
 
+    /// An item that its tenant has flushed is shown as expired.
     #[inline]
     pub fn at(&self, hash: u64, address: Address) -> Found {
-        Found { hash, address, header: Header::read(self.log.record(address)) }
+        let mut header = Header::read(self.log.record(address));
+        if self.is_flushed(address) {
+            header.expiry = 0;
+        }
+        Found { hash, address, header }
     }
 
     #[inline(always)]
@@ -211,11 +279,11 @@ impl Records {
         header.write(self.log.record_mut(address));
     }
 
-    /// The queue for an item's next value: its own, unless that is the cold one.
+    /// The queue for an item's next value: its own, unless the policy does not manage that.
     #[inline]
     pub fn queue_of(&self, found: &Found) -> Queue {
         match self.log.segments()[found.address.segment() as usize].queue {
-            Queue::Cold => Queue::Probation,
+            Queue::Cold | Queue::Reserved => Queue::Probation,
             queue => queue,
         }
     }
@@ -302,6 +370,7 @@ impl Records {
         } else {
             self.count(len + body_len, 1);
         }
+        self.book(address, len + body_len, move |ledger, entry| ledger.add(entry, address));
         address
     }
 
@@ -325,13 +394,18 @@ impl Records {
         if old_len + body_lens.0 != len + body_lens.1 {
             self.count(old_len + body_lens.0, -1);
             self.count(len + body_lens.1, 1);
+            let size = (old_len + body_lens.0) as u32;
+            self.book(old.address, len + body_lens.1, move |ledger, entry| {
+                ledger.count(entry, 1);
+                ledger.count(LedgerEntry { size, plain_size: size, ..entry }, -1);
+            });
         }
         self.calendar.note(old.address.segment(), draft.expiry);
     }
 
     /// A large item that is written often is at that end already. Staying there spares the lines that a move writes.
     pub(super) fn can_swap_body(&self, old: &Found, draft: &Draft) -> bool {
-        let is_young = |Position { queue, age, queue_age }| queue != Queue::Cold && age <= queue_age / 16;
+        let is_young = |Position { queue, age, queue_age }| queue.is_managed() && age <= queue_age / 16;
         old.header.is(HAS_BODY)
             && record::fits_over(draft.header(true).record_len(), old.header.record_len())
             && is_young(self.position(old))
@@ -359,6 +433,10 @@ impl Records {
         if !found.header.is(NOT_PLAIN) {
             self.count(found.header.record_len() + body_len, -1);
         }
+        let address = found.address;
+        self.book(address, found.header.record_len() + body_len, move |ledger, entry| {
+            ledger.remove(entry, address)
+        });
         self.kill_record(found, body_len);
         body
     }
@@ -379,6 +457,9 @@ impl Records {
         self.calendar.note(address.segment(), found.header.expiry);
         if found.header.is(NOT_PLAIN) {
             self.forms.note_move(&self.scratch, address.segment());
+        }
+        if let Some(ledger) = &mut self.ledger {
+            ledger.note_move(Tenant::split(record::key(&self.scratch)).0, address);
         }
         self.kill_record(found, body_len);
         address
@@ -405,7 +486,7 @@ impl Records {
 
     /// Counts everything again, and returns the live records.
     pub(super) fn check_invariants(&self) -> Vec<Found> {
-        let (mut all, mut queue_bytes) = (Vec::new(), [0; 4]);
+        let (mut all, mut queue_bytes) = (Vec::new(), [0; Queue::EVERY.len()]);
         for (number, segment) in (0..).zip(self.log.segments()) {
             let first = all.len();
             all.extend(self.addresses_in(number).map(|address| self.at(0, address)));
@@ -418,13 +499,16 @@ impl Records {
             queue_bytes[segment.queue as usize] += bytes;
         }
         assert!(
-            Queue::ALL.iter().all(|&queue| self.log.bytes_in(queue) as u64 == queue_bytes[queue as usize])
+            Queue::EVERY.iter().all(|&queue| self.log.bytes_in(queue) as u64 == queue_bytes[queue as usize])
         );
         assert_eq!(self.bytes_from_class(0), queue_bytes.iter().sum(), "bytes by class");
         assert_eq!(all.iter().filter(|found| found.header.is(HAS_BODY)).count(), self.bodies.len(), "bodies");
         let saved = all.iter().map(|found| u64::from(self.plain_size(found) - self.size(found)));
         assert_eq!(saved.sum::<u64>(), self.saved_bytes, "bytes saved");
         self.forms.check_invariants(all.iter().map(|found| found.header));
+        let entry =
+            |found: &Found| (self.ledger_entry(found.address, self.size(found) as usize), found.address);
+        self.ledger().inspect(|ledger| ledger.check_invariants(all.iter().map(entry)));
         all
     }
 }

@@ -102,7 +102,7 @@ pub struct Log {
     segments: Vec<Segment>,
     unused_numbers: Vec<u32>,
     last_serial: u32,
-    queues: [Ends; 4],
+    queues: [Ends; Queue::EVERY.len()],
     /// Counts the bytes that were added. Those that replace deleted, overwritten or expired ones do
     /// not count, so that a key which is rewritten all the time does not age the others.
     clock: u64,
@@ -129,7 +129,7 @@ impl Log {
                 unscanned: NONE,
                 middle: u64::MAX,
                 bytes: 0,
-            }; 4],
+            }; Queue::EVERY.len()],
             clock: 0,
             evicted_bytes: 0,
             written_bytes: 0,
@@ -225,6 +225,16 @@ impl Log {
 
     pub fn oldest(&self, queue: Queue) -> Option<u32> {
         Some(self.queues[queue as usize].oldest).filter(|&segment| segment != NONE)
+    }
+
+    /// The next segment of its queue.
+    pub fn newer(&self, segment: u32) -> Option<u32> {
+        Some(self.segments[segment as usize].newer).filter(|&segment| segment != NONE)
+    }
+
+    /// Those that may still be appended to.
+    pub fn open_segments(&self) -> impl Iterator<Item = u32> {
+        self.queues.iter().flat_map(|ends| ends.open).filter(|&segment| segment != NONE)
     }
 
     #[inline]

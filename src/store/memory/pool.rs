@@ -15,6 +15,7 @@ use super::pages::PageBank;
 use super::transit::Transit;
 use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
+use crate::base::tenant::TAG_BYTES;
 use crate::store::flash::Flash;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
@@ -118,6 +119,17 @@ impl Pool {
     #[inline]
     pub fn tenants(&self) -> Option<&Tenants> {
         self.tenants.as_ref()
+    }
+
+    /// What a stored key has before the key that clients know.
+    #[inline]
+    pub fn tag_len(&self) -> usize {
+        if self.tenants.is_some() { TAG_BYTES } else { 0 }
+    }
+
+    #[inline]
+    pub fn client_key<'a>(&self, stored_key: &'a [u8]) -> &'a [u8] {
+        &stored_key[self.tag_len()..]
     }
 
     #[inline]

@@ -3,6 +3,13 @@
 //! All tenants share the segments and the queues, so an idle one costs nothing, and the one eviction policy gives
 //! memory to whichever items earn hits. Quotas only overrule it.
 
+mod account;
+mod hand;
+mod ledger;
 mod registry;
+mod segments;
 
+pub use account::{Account, LedgerEntry};
+pub use hand::{Hand, HandStep};
+pub use ledger::Ledger;
 pub use registry::Tenants;

@@ -7,7 +7,7 @@ use crate::base::operation::{Key, PAGE_BYTES};
 use crate::base::removals::Cause;
 use crate::store::access::list_removal;
 use crate::store::commands::Transaction;
-use crate::store::flash::{FlashRefusal, Locator, Pinned, Purpose, Victim};
+use crate::store::flash::{Flash, FlashRefusal, Locator, Pinned, Purpose, Victim};
 use crate::store::flash_read::{Read, ReadFailure};
 use crate::store::housekeeping::locator_of;
 use crate::store::items::{Found, Items};
@@ -99,7 +99,7 @@ impl FlashView<'_> {
             let mut stub = tx.items.with_hash(address);
             if stub.header.expiry <= tx.now.seconds {
                 tx.expire(&stub);
-            } else if !victim.evicts {
+            } else if !victim.evicts || is_within_share(tx.items, &stub, &flash) {
                 rescues.extend(start_read(tx.items, &stub));
             } else if stub.header.mark() == Use::Late && flash.may_rescue(locator.len as usize) {
                 stub.header.set_mark(Use::Never);
@@ -146,7 +146,7 @@ impl FlashView<'_> {
 /// `None` unless the item is a stub.
 pub(super) fn start_read(items: &Items, found: &Found) -> Option<Read> {
     let key = Key { bytes: items.key(found), hash: found.hash };
-    Some(Read::new(Pinned::new(items.pool().flash()?, key, locator_of(items, found)?)))
+    Some(Read::new(Pinned::new(items.pool(), key, locator_of(items, found)?)))
 }
 
 /// The stub that `read` was made for, unless the item has changed or gone since.
@@ -162,7 +162,20 @@ fn check_read(tx: &mut Transaction, read: &Read) -> bool {
     read.outcome() == Some(Ok(()))
 }
 
+/// Whether a value stays because its tenant has little on flash. Half of that is shared out evenly, so a flood
+/// cannot take it all, and evicting still makes room.
+fn is_within_share(items: &Items, stub: &Found, flash: &Flash) -> bool {
+    items.ledger().is_some_and(|ledger| {
+        let (tenants, tenant) = (ledger.tenants(), items.tenant_at(stub.address));
+        let half = flash.layout().extents() * flash.layout().extent_bytes() / 2;
+        let users = || tenants.numbers().filter(|&other| tenants.flash_bytes(other) > 0).count();
+        let bytes = tenants.flash_bytes(tenant);
+        bytes <= half / 2 && bytes <= half / users().max(1)
+    })
+}
+
 fn evict(tx: &mut Transaction, stub: &Found, locator: Locator) {
+    tx.count_for_tenant(stub, |removed| removed.flash_evicted += 1);
     tx.counters.count(Event::FlashEvicted);
     tx.counters.add(Event::FlashBytesEvicted, locator.len as usize);
     if tx.counters.removals.wants_eviction() {

@@ -15,6 +15,7 @@ use crate::store::memory::body::Body;
 use crate::store::policy::Use;
 use crate::store::scan::{Verdict, Walk};
 use crate::store::state::{Parts, Store};
+use crate::store::tenants::Ledger;
 use crate::store::tracking::{CopyState, Written};
 
 /// An item apart from how it is stored. Its value starts with the pages handed over beside it.
@@ -129,7 +130,7 @@ impl TransferView<'_> {
         mut take: impl FnMut(Portable, Option<&Body>),
     ) {
         let (now, Parts { items, expander, .. }) = (self.0.now(), &mut *self.0.parts);
-        let queues = [Queue::Cold, Queue::Probation, Queue::SecondChance, Queue::Protected];
+        let queues = [Queue::Reserved, Queue::Cold, Queue::Probation, Queue::SecondChance, Queue::Protected];
         let Some(segment) = queues.into_iter().find_map(|queue| items.log().oldest(queue)) else { return };
         let (mut listed, mut bytes) = (Vec::new(), 0);
         for found in items.addresses_in(segment).map(|address| items.with_hash(address)) {
@@ -153,7 +154,7 @@ impl TransferView<'_> {
         // Nothing is looked up any more, and the file's records are a little longer than ours.
         *items.index_mut() = Index::new(items.pool(), Arc::default());
         let (pool, mut listed) = (Arc::clone(items.pool()), Vec::new());
-        for queue in [Queue::Cold, Queue::Protected, Queue::SecondChance, Queue::Probation] {
+        for queue in [Queue::Reserved, Queue::Cold, Queue::Protected, Queue::SecondChance, Queue::Probation] {
             while let Some(segment) = items.log().oldest(queue) {
                 listed.extend(items.addresses_in(segment).map(|address| items.at(0, address)));
                 for found in listed.drain(..) {
@@ -193,6 +194,9 @@ impl TransferView<'_> {
         let mut tx = self.0.begin(counters);
         let Portable { key, item, used, protected } = portable;
         let pages = item.inline.len() / PAGE_BYTES;
+        if tx.items.ledger().is_some_and(Ledger::has_flushed) {
+            tx.items.remove_flushed(Key { bytes: key, hash });
+        }
         tx.prepare_write();
         // A partition with waste may be waiting for this one, and frees it only afterwards.
         if !tx.size_limit().admits(key.len(), item.flags, forms::imported_len(&item) as usize)

@@ -1,0 +1,224 @@
+//! What one tenant holds in one partition, and how that stands to its quota.
+
+use std::collections::BTreeMap;
+
+use super::hand::Hand;
+use super::registry::Tenants;
+use super::segments::Watermark;
+use crate::base::classes::{CLASSES, class_of};
+use crate::base::holdings::{Holdings, Queue, RemovalCounts};
+use crate::base::operation::ValueForm;
+use crate::base::tenant::Tenant;
+use crate::store::memory::pool::Pool;
+
+/// Its place in the index also counts against a quota, or reservations of tiny items could outgrow the memory.
+const ITEM_OVERHEAD_BYTES: usize = 12;
+const STUB_BYTES: usize = 64;
+/// A partition tells the others of a tenant's bytes in steps. All steps together are one part in this many of
+/// the tenant's quota, and one is at most so large.
+const STEPS_PART: usize = 128;
+const STEP_BYTES_MAX: usize = 16 << 10;
+/// Reservations together hold for this many eighths of the usable memory. The rest is for garbage and ghosts.
+const RESERVED_EIGHTHS_MAX: usize = 7;
+
+/// An item, as far as the books go.
+#[derive(Clone, Copy)]
+pub struct LedgerEntry {
+    pub tenant: Tenant,
+    pub size: u32,
+    pub plain_size: u32,
+    pub form: ValueForm,
+    pub flash_len: u32,
+}
+
+/// The items that have not been flushed.
+#[derive(Default)]
+struct Held {
+    items: usize,
+    bytes: usize,
+    saved_bytes: usize,
+    flash_items: usize,
+    flash_bytes: usize,
+    compressed_items: usize,
+    /// The items of each size class, and their plain bytes.
+    classes: [[usize; 2]; CLASSES],
+    sizes: Option<BTreeMap<u32, u64>>,
+}
+
+#[derive(Default)]
+pub struct Account {
+    tenant: Tenant,
+    held: Held,
+    /// What it has added to the tenant's bytes in the registry: never more than it holds.
+    told_bytes: usize,
+    step_bytes: usize,
+    reserved_bytes: usize,
+    max_bytes: usize,
+    partitions: usize,
+    /// That of the tenant's flushes, the log's end at the last one, and how many items below that are left.
+    pub(super) generation: u32,
+    pub(super) watermark: Watermark,
+    pub(super) flushed_items: usize,
+    pub removed: RemovalCounts,
+    /// In the queue of reserved items, if the tenant may have any there.
+    pub reserved_hand: Option<Hand>,
+    /// The size of the item at which that has stopped.
+    pub next_reserved_bytes: usize,
+    /// For keeping to the maximum.
+    pub hand: Hand,
+}
+
+impl Account {
+    pub(super) fn new(tenant: Tenant, pool: &Pool, track_sizes: bool, second: u32) -> Self {
+        let held = Held { sizes: track_sizes.then(BTreeMap::new), ..Held::default() };
+        let generation = registry(pool).flushes(tenant, second).generation();
+        let mut account = Self { tenant, held, generation, ..Self::default() };
+        account.follow_quota(pool);
+        account
+    }
+
+    pub(super) fn follow_quota(&mut self, pool: &Pool) {
+        let (quota, all_reserved) = (registry(pool).quota(self.tenant), registry(pool).reserved_bytes());
+        let usable = pool.budget.limit().saturating_sub(pool.slack_bytes()) / 8 * RESERVED_EIGHTHS_MAX;
+        self.reserved_bytes =
+            (quota.reserved_bytes as f64 * (usable as f64 / all_reserved as f64).min(1.0)) as usize;
+        (self.max_bytes, self.partitions) = (quota.max_bytes.unwrap_or(usize::MAX), pool.budget.partitions());
+        let least = if self.reserved_bytes > 0 { self.reserved_bytes } else { self.max_bytes };
+        self.step_bytes = STEP_BYTES_MAX.min(least / self.partitions / STEPS_PART);
+        self.tell(registry(pool));
+    }
+
+    fn charged_bytes(&self) -> usize {
+        self.held.bytes + self.held.items * ITEM_OVERHEAD_BYTES
+    }
+
+    /// `change` is 1 or -1.
+    #[inline]
+    pub(super) fn count(&mut self, entry: LedgerEntry, change: isize, pool: &Pool) {
+        let add = |sum: &mut usize, amount: u32| *sum = sum.wrapping_add_signed(change * amount as isize);
+        let held = &mut self.held;
+        let [class_items, class_bytes] = &mut held.classes[class_of(entry.plain_size)];
+        add(class_items, 1);
+        add(class_bytes, entry.plain_size);
+        add(&mut held.items, 1);
+        add(&mut held.bytes, entry.size);
+        if entry.form == ValueForm::Compressed {
+            add(&mut held.compressed_items, 1);
+            add(&mut held.saved_bytes, entry.plain_size - entry.size);
+        } else if entry.form == ValueForm::OnFlash {
+            add(&mut held.flash_items, 1);
+            add(&mut held.flash_bytes, entry.flash_len);
+            registry(pool).add_flash_bytes(self.tenant, change * entry.flash_len as isize);
+        }
+        if let Some(sizes) = &mut held.sizes {
+            let count = sizes.entry(entry.plain_size.next_multiple_of(32)).or_default();
+            *count = count.wrapping_add_signed(change as i64);
+        }
+        if self.charged_bytes().wrapping_sub(self.told_bytes) > 2 * self.step_bytes {
+            self.tell(registry(pool));
+        }
+    }
+
+    #[cold]
+    fn tell(&mut self, tenants: &Tenants) {
+        let bytes = self.charged_bytes().saturating_sub(self.step_bytes);
+        if bytes != self.told_bytes {
+            tenants.add_bytes(self.tenant, bytes.wrapping_sub(self.told_bytes) as isize);
+            self.told_bytes = bytes;
+        }
+    }
+
+    /// Takes all items off the books, and says how many they were.
+    pub(super) fn write_off(&mut self, tenants: &Tenants) -> usize {
+        let sizes = self.held.sizes.as_ref().map(|_| BTreeMap::new());
+        let held = std::mem::replace(&mut self.held, Held { sizes, ..Held::default() });
+        tenants.add_flash_bytes(self.tenant, -(held.flash_bytes as isize));
+        self.tell(tenants);
+        self.reserved_hand = None;
+        held.items
+    }
+
+    /// Whether an item must stay that eviction has chosen. While older ones are kept so, those go first.
+    pub fn spares(&self, size: u32, tenants: &Tenants) -> bool {
+        self.reserved_hand.is_some() || self.needs(size as usize, tenants)
+    }
+
+    /// Whether the tenant would have less than its reservation without an item.
+    pub fn needs(&self, size: usize, tenants: &Tenants) -> bool {
+        self.reserved_bytes > 0
+            && tenants.bytes(self.tenant) < self.reserved_bytes + size + ITEM_OVERHEAD_BYTES
+    }
+
+    /// Keys spread evenly, so a partition that has much less than the others is not the one to give.
+    fn has_its_part(&self, tenants: &Tenants) -> bool {
+        let bytes = tenants.bytes(self.tenant);
+        self.held.items > 0 && self.charged_bytes() * self.partitions >= bytes - bytes / 8
+    }
+
+    /// Whether some of the items that its reservation has kept are beyond that now.
+    pub fn has_surplus(&self, tenants: &Tenants) -> bool {
+        self.reserved_hand.is_some()
+            && !self.needs(self.next_reserved_bytes, tenants)
+            && self.has_its_part(tenants)
+    }
+
+    #[inline(always)]
+    pub fn has_max(&self) -> bool {
+        self.max_bytes != usize::MAX
+    }
+
+    /// By how much the tenant may be past its maximum, with `more_bytes` and all that has not been told.
+    #[inline]
+    pub fn excess(&self, more_bytes: usize, tenants: &Tenants) -> usize {
+        (tenants.bytes(self.tenant) + 2 * self.step_bytes * self.partitions + more_bytes)
+            .saturating_sub(self.max_bytes)
+    }
+
+    /// Whether this partition should remove some of its items for the maximum's sake.
+    #[inline]
+    pub fn must_shrink(&self, tenants: &Tenants) -> bool {
+        self.excess(0, tenants) > 0 && self.has_its_part(tenants)
+    }
+
+    /// Whether writes have outrun that.
+    pub fn is_far_over(&self, tenants: &Tenants) -> bool {
+        self.excess(0, tenants) > self.max_bytes / 32
+    }
+
+    pub fn is_mostly_stubs(&self) -> bool {
+        2 * self.held.flash_items * STUB_BYTES > self.charged_bytes()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.held.bytes
+    }
+
+    pub fn items(&self) -> usize {
+        self.held.items
+    }
+
+    pub fn keep_reserved(&mut self) {
+        self.reserved_hand.get_or_insert_with(|| Hand::new(Queue::Reserved));
+    }
+
+    pub fn holdings(&self, with_sizes: bool) -> Holdings {
+        let held = &self.held;
+        let mut holdings = Holdings {
+            sizes: held.sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
+            flash_items: held.flash_items as u64,
+            compressed_items: held.compressed_items as u64,
+            saved_bytes: held.saved_bytes as u64,
+            removed: self.removed,
+            ..Holdings::default()
+        };
+        for (class, [items, bytes]) in holdings.census.iter_mut().zip(held.classes) {
+            (class.items, class.bytes) = (items as u64, bytes as u64);
+        }
+        holdings
+    }
+}
+
+#[inline(always)]
+pub(super) fn registry(pool: &Pool) -> &Tenants {
+    pool.tenants().expect("only a server with tenants keeps accounts")
+}
