@@ -96,6 +96,8 @@ pub struct Fetch {
     pub recache: Option<Ttl>,
     pub recache_after_touch: bool,
     pub leave_no_trace: bool,
+    /// For a reader who may not refill a stale item.
+    pub never_wins: bool,
     /// The CAS of an item that this creates.
     pub new_cas: Option<u64>,
 }

@@ -131,7 +131,7 @@ struct Flags {
     warm_tls_cert: Option<PathBuf>,
 
     /// Shards, each a thread [default: one for each usable CPU]
-    #[arg(short = 't', long, value_name = "N", help_heading = SHARDS)]
+    #[arg(short = 't', long, alias = "t", value_name = "N", help_heading = SHARDS)]
     threads: Option<String>,
     /// Pin shards to these CPUs, such as 0-3,8
     #[arg(long, value_name = "LIST", overrides_with = "no_pin", help_heading = SHARDS)]
@@ -164,6 +164,9 @@ struct Flags {
     /// Use TLS, set up by the ssl_* options of -o
     #[arg(short = 'Z', long, help_heading = SECURITY)]
     enable_ssl: bool,
+    /// Give each tenant of this TOML file its own keys, rights and share of the memory
+    #[arg(long, value_name = "FILE", value_parser = path(), help_heading = SECURITY)]
+    tenants: Option<PathBuf>,
     /// Refuse flush_all, delete_prefix, close_client and a lower cache_memlimit
     #[arg(short = 'F', long, help_heading = SECURITY)]
     disable_flush_all: bool,
@@ -202,7 +205,7 @@ struct Flags {
     /// The options listed at the end, comma separated
     #[arg(short = 'o', long, value_name = "OPTION,...", help_heading = PROCESS)]
     extended: Vec<String>,
-    /// Check the flags, password files and certificates, and exit without binding anything
+    /// Check the flags and the files that they name, and exit without binding anything
     #[arg(long, help_heading = PROCESS)]
     check_config: bool,
     /// Print the manual page or a shell's completions: man, bash, zsh or fish
@@ -323,6 +326,7 @@ impl Flags {
             metrics: given(&self.metrics, values::metrics_address)?,
             auth_file: self.auth_file,
             sasl: self.enable_sasl,
+            tenants_file: self.tenants,
             user: self.user.map(|user| user.trim().to_owned()),
             check_only: self.check_config,
             daemon: self.daemon,

@@ -22,7 +22,7 @@ pub fn parse(lists: &[String], notes: &mut Vec<String>) -> Result<Vec<Listen>, F
     Ok(entries)
 }
 
-fn entry(text: &str, notes: &mut Vec<String>) -> Result<Listen, &'static str> {
+pub fn entry(text: &str, notes: &mut Vec<String>) -> Result<Listen, &'static str> {
     let (security, rest) = match text.split_once(':') {
         Some(("notls", rest)) => (Some(Security::Plain), rest),
         Some(("btls", rest)) => (Some(Security::BasicTls), rest),

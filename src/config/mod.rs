@@ -9,6 +9,7 @@ mod flash;
 mod listen;
 mod manual;
 mod settings;
+mod tenants_file;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -18,4 +19,5 @@ pub use flags::parse;
 pub use settings::{
     Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls, WarmFrom,
 };
+pub use tenants_file::{Surroundings, TenantsFile};
 pub use values::cpus as cpu_list;

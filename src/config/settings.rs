@@ -72,6 +72,7 @@ pub struct Config {
     pub auth_file: Option<PathBuf>,
     pub sasl: bool,
     pub sasl_accounts: Option<SaslAccounts>,
+    pub tenants_file: Option<PathBuf>,
 
     pub user: Option<String>,
     /// Check the flags and the files that they name, and do not serve.
@@ -236,6 +237,7 @@ impl Default for Config {
             auth_file: None,
             sasl: false,
             sasl_accounts: None,
+            tenants_file: None,
             user: None,
             check_only: false,
             daemon: false,

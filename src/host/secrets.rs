@@ -1,4 +1,4 @@
-//! Accounts and certificates: read at the start, and again when their files change or on SIGHUP.
+//! Accounts, tenants and certificates: read at the start, and again when their files change or on SIGHUP.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::{fs, thread};
 
 use super::followed_files::{CHECK_INTERVAL, FollowedFiles};
 use super::notify;
+use super::tenants_file::FollowedTenants;
 use crate::access::{Account, Accounts, password_file};
 use crate::config::{Config, Failure, SaslAccounts};
 use crate::tls::Certificates;
@@ -21,6 +22,10 @@ enum Format {
     },
 }
 
+fn host_name() -> String {
+    fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().to_owned()
+}
+
 impl Format {
     fn read(&self, path: &Path) -> Result<Vec<Account>, String> {
         let bytes = fs::read(path).map_err(|error| error.to_string())?;
@@ -28,8 +33,8 @@ impl Format {
             Self::Lines => password_file::parse(&bytes),
             Self::LinesWithRealms => {
                 let accounts = password_file::parse(&bytes)?;
-                let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-                let bare = accounts.iter().filter_map(|account| account.without_realm(host.trim()));
+                let host = host_name();
+                let bare = accounts.iter().filter_map(|account| account.without_realm(&host));
                 Ok(bare.chain(accounts.iter().cloned()).collect())
             }
             Self::LonePassword { user } => password_file::parse_lone_password(user, &bytes),
@@ -70,11 +75,13 @@ pub struct InService {
     pub accounts: Option<Arc<Accounts>>,
     pub certificates: Option<Arc<Certificates>>,
     has_password_file_failed: AtomicBool,
+    has_tenants_file_failed: AtomicBool,
 }
 
 impl InService {
     pub fn has_reload_failed(&self) -> bool {
         self.has_password_file_failed.load(Relaxed)
+            || self.has_tenants_file_failed.load(Relaxed)
             || self.certificates.as_ref().is_some_and(|it| it.has_reload_failed())
     }
 }
@@ -84,6 +91,7 @@ pub struct Secrets {
     /// Those from the environment.
     given_accounts: Vec<Account>,
     certificate_files: Option<FollowedFiles>,
+    pub tenants: Option<FollowedTenants>,
     in_service: Arc<InService>,
 }
 
@@ -112,6 +120,11 @@ impl Secrets {
         let needs_login = config.sasl || config.auth_file.is_some();
         let accounts = needs_login.then(|| Accounts::new(all_accounts(&password_files, &given_accounts)));
 
+        let has_realms = password_files.iter().any(|file| matches!(file.format, Format::LinesWithRealms));
+        let realm = has_realms.then(host_name);
+        let load_tenants = |path| FollowedTenants::load(path, config, realm.as_deref());
+        let tenants = config.tenants_file.as_deref().map(load_tenants).transpose()?;
+
         let certificate_files = config.tls.as_ref().map(|tls| {
             FollowedFiles::new([&tls.chain_cert, &tls.key].into_iter().chain(&tls.ca_cert).cloned().collect())
         });
@@ -120,8 +133,15 @@ impl Secrets {
             accounts,
             certificates: certificates.map(Arc::new),
             has_password_file_failed: false.into(),
+            has_tenants_file_failed: false.into(),
         };
-        Ok(Self { password_files, given_accounts, certificate_files, in_service: Arc::new(in_service) })
+        Ok(Self {
+            password_files,
+            given_accounts,
+            certificate_files,
+            tenants,
+            in_service: Arc::new(in_service),
+        })
     }
 
     pub fn in_service(&self) -> &Arc<InService> {
@@ -130,10 +150,11 @@ impl Secrets {
 
     /// Files are read on a thread of their own, so that one which hangs cannot hold up a stop.
     pub fn start_reloader(mut self) -> Result<Reloader, Failure> {
-        if self.password_files.is_empty() && self.certificate_files.is_none() {
+        if self.password_files.is_empty() && self.certificate_files.is_none() && self.tenants.is_none() {
             return Ok(Reloader(None));
         }
         let followed = self.password_files.iter_mut().map(|file| &mut file.followed);
+        let followed = followed.chain(self.tenants.as_mut().map(|file| &mut file.followed));
         followed.chain(&mut self.certificate_files).for_each(FollowedFiles::note_lost_access);
         let (requests, requested) = mpsc::channel();
         let serve = move || {
@@ -159,6 +180,14 @@ impl Secrets {
 
     /// Each part is replaced or kept on its own, and logs which. `is_due` is told whether it failed last time.
     fn reload(&mut self, is_due: impl Fn(&mut FollowedFiles, bool) -> bool) {
+        // First, so that a user who is new to both files is never in the wrong tenant.
+        if let Some(file) = &mut self.tenants
+            && is_due(&mut file.followed, file.has_failed)
+            && let Some(outcome) = file.reload()
+        {
+            self.in_service.has_tenants_file_failed.store(outcome.is_err(), Relaxed);
+            outcome.map_or_else(|line| log::warn!("{line}"), |line| log::info!("{line}"));
+        }
         self.reload_accounts(&is_due);
         if let Some((files, certificates)) =
             self.certificate_files.as_mut().zip(self.in_service.certificates.as_ref())

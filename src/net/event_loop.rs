@@ -362,6 +362,8 @@ impl EventLoop {
         let id = self.shard.open(Peer::new(socket.as_raw_fd(), Some(listener), peer), protocol);
         if let Some(inherited) = inherited {
             self.shard.connection(id).attach(*inherited);
+        } else if security == Security::Plain {
+            self.shard.connection(id).admit(Vec::new);
         }
         let session =
             (security != Security::Plain).then(|| self.group.system().start_tls(security).map(Box::new));

@@ -53,7 +53,11 @@ impl Stream {
         room: &mut [u8],
         shard: &mut Shard,
     ) -> (usize, bool) {
-        let (len, end) = self.session.as_mut().expect("it has TLS").decrypt(&self.socket, records, room);
+        let session = self.session.as_mut().expect("it has TLS");
+        let (len, end) = session.decrypt(&self.socket, records, room);
+        if session.take_introduction() {
+            shard.connection(id).admit(|| session.client_names());
+        }
         if let Some(End::Failed { error, is_handshaking }) = &end {
             log::debug!("{}: {error}", shard.connection(id).peer());
             shard.counters().add(Event::HandshakeFailed, usize::from(*is_handshaking));

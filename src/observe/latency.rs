@@ -2,7 +2,7 @@
 //! reply is first offered to the socket. The time for which a full socket then holds it up is the
 //! client's doing, and is counted apart.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, SubAssign};
 
 use crate::base::operation::Op;
 
@@ -103,6 +103,57 @@ impl AddAssign<&Self> for Latency {
         for (sum, count) in sums.zip(other.counts.as_flattened().iter().chain(&other.total_micros)) {
             *sum += count;
         }
+    }
+}
+
+/// The same with one bucket to each doubling.
+#[derive(Clone, Default)]
+pub struct CoarseLatency {
+    /// The last has the total microseconds.
+    counts: [[u64; SERIES]; BUCKETS / 4 + 1],
+}
+
+impl CoarseLatency {
+    #[inline]
+    pub fn record(&mut self, commands: [u16; RequestKind::COUNT], micros: u64) {
+        let bucket = bucket_of(micros) / 4;
+        for (kind, count) in commands.into_iter().enumerate().filter(|&(_, count)| count > 0) {
+            self.add(bucket, kind, count.into(), micros);
+        }
+    }
+
+    pub fn record_client_wait(&mut self, micros: u64) {
+        self.add(bucket_of(micros) / 4, CLIENT_WAIT, 1, micros);
+    }
+
+    #[inline]
+    fn add(&mut self, bucket: usize, series: usize, count: u64, micros: u64) {
+        self.counts[bucket][series] += count;
+        self.counts[BUCKETS / 4][series] += count * micros;
+    }
+
+    /// Each doubling's count goes to its last bucket.
+    pub fn spread(&self) -> Latency {
+        let mut latency = Latency { total_micros: self.counts[BUCKETS / 4], ..Latency::default() };
+        latency.counts.chunks_mut(4).zip(self.counts).for_each(|(buckets, counts)| buckets[3] = counts);
+        latency
+    }
+
+    fn combine(&mut self, other: &Self, change: impl Fn(&mut u64, u64)) {
+        let pairs = self.counts.as_flattened_mut().iter_mut().zip(other.counts.as_flattened());
+        pairs.for_each(|(own, &other)| change(own, other));
+    }
+}
+
+impl AddAssign<&Self> for CoarseLatency {
+    fn add_assign(&mut self, other: &Self) {
+        self.combine(other, u64::add_assign);
+    }
+}
+
+impl SubAssign<&Self> for CoarseLatency {
+    fn sub_assign(&mut self, other: &Self) {
+        self.combine(other, u64::sub_assign);
     }
 }
 

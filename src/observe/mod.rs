@@ -13,6 +13,7 @@ pub mod observer;
 pub mod peer;
 pub mod report;
 pub mod stats;
+pub mod tenant_counts;
 pub mod usage;
 pub mod watch;
 

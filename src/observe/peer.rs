@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::escape::escape;
+use crate::access::Role;
 use crate::base::tenant::Tenant;
 
 /// It displays as the log names it.
@@ -17,21 +18,39 @@ pub struct Peer {
     /// `None` on a Unix socket.
     pub address: Option<SocketAddr>,
     pub tenant: Tenant,
+    pub role: Role,
+    /// Whether `user` is an account, rather than a name in its certificate.
+    has_logged_in: bool,
     user: Option<Arc<str>>,
+    #[allow(clippy::rc_buffer, reason = "a thin pointer keeps a peer small")]
+    certified_names: Option<Arc<Vec<String>>>,
 }
 
 impl Peer {
     pub fn new(descriptor: i32, listener: Option<usize>, address: Option<SocketAddr>) -> Self {
-        Self { descriptor, listener, address, tenant: Tenant::DEFAULT, user: None }
+        Self { descriptor, listener, address, role: Role::Admin, ..Self::default() }
     }
 
     pub fn log_in(&mut self, user: &[u8]) {
-        self.user = Some(escape(user).to_string().into());
+        self.stay_logged_in(&escape(user).to_string());
+    }
+
+    pub fn certify(&mut self, names: Vec<String>) {
+        self.certified_names = (!names.is_empty()).then(|| Arc::new(names));
+    }
+
+    pub fn certified_names(&self) -> &[String] {
+        self.certified_names.as_ref().map_or(&[], |names| names)
+    }
+
+    /// Shows it by one of those names until it logs in.
+    pub fn go_by(&mut self, name: &str) {
+        self.user = Some(escape(name.as_bytes()).to_string().into());
     }
 
     /// `user` is what [`Peer::user`] gave in another process.
     pub fn stay_logged_in(&mut self, user: &str) {
-        self.user = Some(user.into());
+        (self.user, self.has_logged_in) = (Some(user.into()), true);
     }
 
     /// Escaped.
@@ -39,9 +58,11 @@ impl Peer {
         self.user.as_deref()
     }
 
-    /// As the accounts spell it.
-    pub fn unescaped_user(&self) -> Option<Cow<'_, [u8]>> {
-        self.user().map(|user| percent_encoding::percent_decode_str(user).into())
+    /// Its account, as the accounts spell it.
+    pub fn login(&self) -> Option<Cow<'_, [u8]>> {
+        self.user()
+            .filter(|_| self.has_logged_in)
+            .map(|user| percent_encoding::percent_decode_str(user).into())
     }
 
     /// The address as one word.
@@ -73,7 +94,7 @@ pub enum CloseReason {
     Stalled,
     /// By `close_client`.
     Closed,
-    /// Its account, or the authority of its certificate, has been removed.
+    /// Its account, its place in a tenant, or the authority of its certificate has been removed.
     Revoked,
 }
 

@@ -17,6 +17,16 @@ pub struct Answer {
 impl Answer {
     pub const OK: Self = Self::line("OK");
     pub const VERSION: Self = Self::line("VERSION 1.6.45").with_body(VERSION);
+    pub const READ_ONLY: Self = Self::denial(
+        "CLIENT_ERROR permission denied: this user is read-only",
+        "Permission denied: read-only user",
+    );
+    pub const ADMINS_ONLY: Self =
+        Self::denial("CLIENT_ERROR permission denied: only for admins", "Permission denied: only for admins");
+
+    const fn denial(line: &'static str, body: &'static str) -> Self {
+        Self { line, status: Status::AuthFailure, body }
+    }
 
     pub const fn line(line: &'static str) -> Self {
         Self { line, status: Status::Success, body: "" }

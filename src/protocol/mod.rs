@@ -18,6 +18,6 @@ pub use answer::{Answer, VERSION};
 pub use command::Command;
 pub use dialect::{Dialect, decode_key};
 pub use packet::Status;
-pub use parse::Parser;
+pub use parse::{Clearance, Parser};
 pub use request::{Form, Options, Request};
 pub use watch::{Topic, Topics, Watch};

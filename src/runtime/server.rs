@@ -72,7 +72,7 @@ impl Server {
     ) -> Result<Self, Failure> {
         heap::keep_trimmed();
         let (shards, addresses) = (prepared.cpus.len(), addresses(&prepared));
-        let (shared, system) = share(config, &prepared)?;
+        let (shared, system) = share(config, &mut prepared)?;
         let clock = prepared.predecessor.as_ref().map_or_else(Clock::start, Predecessor::clock);
         let handover = listen_for_successors(&mut prepared, signals, clock)
             .map_err(|error| Failure::system(format!("--handover: {error}")))?;
@@ -203,13 +203,14 @@ impl Server {
     }
 }
 
-fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
+fn share(config: Config, prepared: &mut Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
     let shards = prepared.cpus.len();
     let limit = config.memory_bytes.max(shards * PARTITION_BYTES_MIN);
     if limit > config.memory_bytes {
         log::warn!("{shards} shards need {} KiB, so that is the memory limit", limit >> 10);
     }
-    let pool = Pool::new(limit, shards, config.large_pages, RandomState::new().hash_one("seed"));
+    let seed = RandomState::new().hash_one("seed");
+    let pool = Pool::with_tenants(limit, shards, config.large_pages, seed, config.tenants_file.is_some());
     pool.check_system_limits().map_err(Failure::system)?;
     let flash = prepared.flash.as_ref();
     flash.inspect(|files| pool.set_flash(Arc::clone(files.flash())));
@@ -217,7 +218,11 @@ fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
     let secrets = prepared.secrets.in_service();
     let system = Arc::new(System::new(listeners.collect(), Arc::clone(secrets)));
-    Ok((Shared::new(config, pool, secrets.accounts.clone(), Box::new(Arc::clone(&system))), system))
+    let shared = Shared::new(config, pool, secrets.accounts.clone(), Box::new(Arc::clone(&system)));
+    if let Some((file, tenancy)) = prepared.secrets.tenants.as_mut().zip(shared.tenancy.as_ref()) {
+        file.put_in_service(tenancy, std::mem::take(&mut prepared.tenant_sockets));
+    }
+    Ok((shared, system))
 }
 
 fn addresses(prepared: &Prepared) -> String {

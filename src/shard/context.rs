@@ -4,8 +4,10 @@
 use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use super::expansion::Expansions;
+use crate::access::Accounts;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 use crate::config::Config;
@@ -14,6 +16,7 @@ use crate::observe::latency::Latency;
 use crate::observe::observer::Observer;
 use crate::observe::peer::Peer;
 use crate::observe::report::BeforeReset;
+use crate::observe::tenant_counts::TenantCounters;
 use crate::protocol::reply::{REPLY_BYTES_MAX, ReplyBuffer};
 use crate::transfer::handover::InheritedState;
 
@@ -47,6 +50,7 @@ pub struct Context {
     /// Never goes back, and is never an earlier second than that of a partition which has been seen.
     pub now: Now,
     pub counters: Counters,
+    pub tenant_counters: TenantCounters,
     pub latency: Latency,
     pub before_reset: Option<Box<BeforeReset>>,
     pub hot_keys: HotKeys,
@@ -57,17 +61,19 @@ pub struct Context {
     pub notices: Vec<Notice>,
     /// Shards that have something to look at, though no message is sent to them.
     pub to_nudge: Vec<usize>,
+    accounts: Option<Arc<Accounts>>,
     #[allow(clippy::vec_box, reason = "a room is lent out without being copied")]
     spare_rooms: Vec<Box<ReplyBuffer>>,
 }
 
 impl Context {
-    pub fn new(shard: usize, now: Now, config: &Config) -> Self {
+    pub fn new(shard: usize, now: Now, config: &Config, accounts: Option<Arc<Accounts>>) -> Self {
         let mut counters = Counters::default();
         Self {
             now,
             observer: Observer::new(config, shard as u64, now, &mut counters),
             counters,
+            tenant_counters: TenantCounters::default(),
             latency: Latency::default(),
             before_reset: None,
             hot_keys: HotKeys::new(now.micros, shard as u64),
@@ -75,8 +81,13 @@ impl Context {
             peers: Vec::new(),
             notices: Vec::new(),
             to_nudge: Vec::new(),
+            accounts,
             spare_rooms: Vec::new(),
         }
+    }
+
+    pub fn has_account(&self, user: &[u8]) -> bool {
+        self.accounts.as_ref().is_some_and(|accounts| accounts.has_user(user))
     }
 
     /// Lends room for rendering a reply outside the output. One on the stack would be zeroed each time.

@@ -24,6 +24,7 @@ mod piece;
 mod replies;
 mod route;
 mod shared;
+mod tenancy;
 
 use std::mem;
 use std::sync::Arc;
@@ -39,8 +40,9 @@ pub use migration::Migration;
 pub use output::{Output, Transmit};
 pub use route::RoundBatch;
 pub use shared::{Host, Shared};
+pub use tenancy::Tenancy;
 
-use self::client::{Clients, Reply, Watching, Work};
+use self::client::{Clients, Gate, Reply, Watching, Work};
 use self::compression::Compression;
 use self::context::Context;
 use self::control::{Broadcasts, Tasks};
@@ -84,8 +86,13 @@ impl Shard {
         Self {
             number,
             shared: Arc::clone(shared),
-            cx: Context::new(number, now, config),
-            clients: Clients::new(number, config, pool, shared.accounts.clone()),
+            cx: Context::new(number, now, config, shared.accounts.clone()),
+            clients: Clients::new(
+                number,
+                config,
+                pool,
+                Gate::new(shared.accounts.clone(), shared.tenancy.clone()),
+            ),
             watching: Watching::default(),
             router: Router::new(number, partitions, pool, config),
             staged: Staged::default(),
@@ -100,6 +107,7 @@ impl Shard {
         }
     }
 
+    /// Unless it is a datagram, [`ConnectionHandle::admit`] or `attach` must come before its input.
     pub fn open(&mut self, peer: Peer, protocol: Protocol) -> ConnectionId {
         let Shared { config, accounts, .. } = &*self.shared;
         let size_limit = SizeLimit::new(config.item_bytes_max, config.cas);
@@ -137,7 +145,7 @@ impl Shard {
         if self.last_tick != self.cx.now.seconds {
             self.tick();
         }
-        self.clients.follow_accounts(&mut self.cx);
+        self.clients.follow_reloads(&mut self.cx);
         if self.clients.is_frozen() {
             self.finish_paused_rounds();
         }
@@ -221,7 +229,7 @@ impl Shard {
         if let Reply::Watch(watcher) = &reply {
             self.watching.add(id, watcher);
         }
-        self.clients.reply(id, reply, &mut self.output, &self.cx);
+        self.clients.reply(id, reply, &mut self.output, &mut self.cx);
     }
 
     /// Starts rounds for the connections whose input had to wait, oldest first.

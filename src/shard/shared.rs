@@ -9,6 +9,7 @@ use super::balance::LoadBalance;
 use super::context::{Context, Notice};
 use super::message::Message;
 use super::route::{RoundBatch, RoutedPartitions};
+use super::tenancy::Tenancy;
 use crate::access::Accounts;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
@@ -55,6 +56,8 @@ pub struct Shared {
     pub dictionaries: Option<Arc<Dictionaries>>,
     /// `None` if nobody need log in.
     pub accounts: Option<Arc<Accounts>>,
+    /// `None` without tenants.
+    pub tenancy: Option<Arc<Tenancy>>,
     pub host: Box<dyn Host>,
     pub records_detail: AtomicBool,
     pub watchers: Arc<Watchers>,
@@ -98,6 +101,7 @@ impl Shared {
                 dictionaries.as_ref(),
             )),
             records_detail: AtomicBool::new(config.prefix_delimiter.is_some()),
+            tenancy: Tenancy::new(&pool, &config),
             watchers: Arc::default(),
             audit: Audit::default(),
             warming: Arc::default(),

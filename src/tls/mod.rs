@@ -5,6 +5,7 @@ mod certificates;
 mod client;
 mod identity;
 mod leaf;
+mod names;
 mod p521;
 mod pem;
 mod refusals;

@@ -12,7 +12,7 @@ use rustls::{ServerConfig, ServerConnection};
 use socket2::Socket;
 
 use super::authorities::Authorities;
-use super::refusals;
+use super::{names, refusals};
 
 /// The most plaintext in a record. So much can come of the last byte of one.
 pub const RECORD_BYTES_MAX: usize = 16 << 10;
@@ -25,6 +25,7 @@ pub struct Session {
     /// the connection neither closes nor goes on before then.
     unreported: usize,
     has_ended: bool,
+    is_introduced: bool,
     began: UnixTime,
     /// An authority was removed during the handshake, and these are left to vouch for the client.
     remaining_authorities: Option<Arc<Authorities>>,
@@ -44,6 +45,7 @@ impl Session {
             unsent: Vec::new(),
             unreported: 0,
             has_ended: false,
+            is_introduced: false,
             began: UnixTime::now(),
             remaining_authorities: None,
         })
@@ -67,6 +69,19 @@ impl Session {
             }
             _ => Ok(()),
         }
+    }
+
+    /// True once, when the handshake is over.
+    #[inline]
+    pub fn take_introduction(&mut self) -> bool {
+        let is_due = !self.is_introduced && !self.connection.is_handshaking();
+        self.is_introduced |= is_due;
+        is_due
+    }
+
+    /// Those of the certificate that the client has shown, if any.
+    pub fn client_names(&self) -> Vec<String> {
+        self.connection.peer_certificates().and_then(<[_]>::first).map_or(Vec::new(), |leaf| names::of(leaf))
     }
 
     pub fn wants_write(&self) -> bool {

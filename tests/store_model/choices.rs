@@ -73,6 +73,7 @@ impl Choices {
             0..4 => Op::Get,
             4 => Op::Touch(self.ttl()),
             5..8 => Op::Fetch(Fetch {
+                never_wins: false,
                 lifetime: self.lifetime(),
                 recache: self.maybe(3, Self::ttl),
                 recache_after_touch: false,

@@ -33,6 +33,7 @@ pub struct Client(usize);
 #[derive(Default)]
 struct Socket {
     shard: usize,
+    listener: usize,
     /// `None` until the shard's next turn after the opening or a migration, and once the server has closed it.
     id: Option<ConnectionId>,
     is_closed: bool,
@@ -128,7 +129,8 @@ impl Cluster {
 
     pub fn with_pool(config: Config, pool: Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
         let shards = pool.budget.partitions();
-        let process = Process { listeners: vec![(3, "listener".into())], ..Process::default() };
+        let process =
+            Process { listeners: (3..7).map(|it| (it, "listener".into())).collect(), ..Process::default() };
         let shared = Shared::new(config, pool, accounts, Box::new(process));
         let now = Now { micros: 0, seconds: FIRST_SECOND, unix: FIRST_SECOND };
         let seat = |number| Seat {
@@ -205,6 +207,12 @@ impl Cluster {
         Client(client)
     }
 
+    pub fn open_at(&mut self, shard: usize, listener: usize) -> Client {
+        let client = self.open(shard);
+        self.sockets[client.0].listener = listener;
+        client
+    }
+
     /// Has its shard give it to `target`, as a busy one would.
     pub fn migrate(&mut self, client: Client, target: usize) {
         let shard = self.sockets[client.0].shard;
@@ -249,7 +257,8 @@ impl Cluster {
         for (client, Detached { session, input, unsent }) in detached {
             let (number, protocol) = (place(), self.shared.config.protocol);
             let input = input.iter().flat_map(|part| part.chunks()).flatten().collect();
-            let id = self.shard(number).open(Peer::new(client as i32, Some(0), None), protocol);
+            let id =
+                self.shard(number).open(Peer::new(client as i32, Some(session.listener), None), protocol);
             self.shard(number).connection(id).attach(InheritedState { session, input, unsent });
             (self.sockets[client].has_reported_end, self.sockets[client].has_failed) = (false, false);
             self.reopened += 1;
@@ -417,8 +426,9 @@ impl Cluster {
         seat.finished_jobs.drain(..).for_each(|(job, delivered)| shard.return_flash_job(job, delivered));
         shard.set_time(self.now);
         for (client, protocol) in seat.to_open.drain(..) {
-            let listener = (!self.sockets[client].is_datagram).then_some(0);
+            let listener = (!self.sockets[client].is_datagram).then_some(self.sockets[client].listener);
             let id = shard.open(Peer::new(client as i32, listener, None), protocol);
+            listener.inspect(|_| shard.connection(id).admit(Vec::new));
             seat.clients.resize(seat.clients.len().max(id + 1), 0);
             (seat.clients[id], self.sockets[client].id) = (client, Some(id));
         }

@@ -26,6 +26,12 @@ pub fn text<'a>(state: &mut ParserState, limit: SizeLimit, input: &'a [u8]) -> T
     }
 }
 
+/// For a read-only user, whose `mg` needs an option.
+#[inline(always)]
+pub fn text_get<'a>(state: &mut ParserState, input: &'a [u8]) -> Taken<'a> {
+    get(state, input.strip_prefix(b"get ")?)
+}
+
 #[inline(always)]
 pub fn listed_key<'a>(state: &mut ParserState, keys: Keys, input: &'a [u8]) -> Taken<'a> {
     let (key, is_last, taken) = keys.take(state, input);

@@ -162,6 +162,7 @@ pub fn get(mut words: Words) -> Command {
                 recache,
                 recache_after_touch,
                 leave_no_trace,
+                never_wins: false,
                 new_cas,
             }))
         }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod binary;
+mod clearance;
 mod data;
 mod fast;
 mod meta;
@@ -10,7 +11,10 @@ mod text;
 mod watch;
 mod words;
 
+pub use self::clearance::Clearance;
 use self::state::ParserState;
+use super::admin::Admin;
+use super::answer::Answer;
 use super::command::{Command, Parsed};
 use super::packet::REQUEST_MAGIC;
 use crate::base::operation::SizeLimit;
@@ -23,17 +27,43 @@ pub struct Parser {
     state: ParserState,
     protocol: Protocol,
     size_limit: SizeLimit,
-    /// Only logging in is allowed.
-    locked: bool,
+    clearance: Clearance,
+    /// What it gets if its next command is no login.
+    without_login: Clearance,
+    /// The commands that it has refused for lack of rights, since they were last taken.
+    denials: u16,
 }
 
 impl Parser {
     pub fn new(protocol: Protocol, size_limit: SizeLimit, locked: bool) -> Self {
-        Self { state: ParserState::START, protocol, size_limit, locked }
+        let clearance = if locked { Clearance::Locked } else { Clearance::Full };
+        Self {
+            state: ParserState::START,
+            protocol,
+            size_limit,
+            clearance,
+            without_login: clearance,
+            denials: 0,
+        }
     }
 
-    pub fn unlock(&mut self) {
-        self.locked = false;
+    /// One that `may_log_in` needs no password, but its client may have been set up to send one first.
+    pub fn set_clearance(&mut self, clearance: Clearance, may_log_in: bool) {
+        (self.clearance, self.without_login) =
+            (if may_log_in { Clearance::Locked } else { clearance }, clearance);
+    }
+
+    /// Whether a login that it finds may be a plain `set` instead.
+    pub fn is_login_optional(&self) -> bool {
+        self.clearance != self.without_login
+    }
+
+    pub fn forgo_login(&mut self) {
+        self.clearance = self.without_login;
+    }
+
+    pub fn take_denials(&mut self) -> u16 {
+        std::mem::take(&mut self.denials)
     }
 
     /// Where it stands, in terms that any release understands. The bytes go before the rest of the
@@ -89,7 +119,17 @@ impl Parser {
             (ParserState::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
                 fast::listed_key(&mut self.state, keys, input)
             }
-            _ if self.locked => None,
+            _ if self.clearance != Clearance::Full => {
+                std::hint::cold_path();
+                match (self.clearance, self.state, self.protocol) {
+                    (Clearance::Locked, ..) => None,
+                    (_, ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
+                    (_, ParserState::Command { searched: 0 }, Protocol::Text) => {
+                        fast::text_get(&mut self.state, input)
+                    }
+                    _ => None,
+                }
+            }
             (ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
             (ParserState::Command { searched: 0 }, Protocol::Text) => {
                 fast::text(&mut self.state, self.size_limit, input)
@@ -101,8 +141,35 @@ impl Parser {
     /// `input` must start with all that earlier calls did not take.
     #[inline]
     pub fn parse<'a>(&mut self, input: &'a [u8]) -> Parsed<'a> {
+        match self.clearance {
+            Clearance::Full => self.parse_any(input, false),
+            _ => self.parse_restricted(input),
+        }
+    }
+
+    #[inline(never)]
+    fn parse_restricted<'a>(&mut self, input: &'a [u8]) -> Parsed<'a> {
+        loop {
+            let before = self.state;
+            let (mut command, taken) = self.parse_any(input, self.clearance == Clearance::Locked)?;
+            let is_text_login = matches!(command, Command::Admin(Admin::Login { .. }, it) if !it.is_binary());
+            if self.is_login_optional() && !is_text_login {
+                (self.state, self.clearance) = (before, self.without_login);
+                continue;
+            } else if self.clearance == Clearance::ReadOnly
+                && let Err(dialect) = clearance::restrict(&mut command, &mut self.state)
+            {
+                self.denials = self.denials.saturating_add(1);
+                command = Command::Answer(Answer::READ_ONLY, dialect);
+            }
+            return Some((command, taken));
+        }
+    }
+
+    #[inline(always)]
+    fn parse_any<'a>(&mut self, input: &'a [u8], locked: bool) -> Parsed<'a> {
         let first = *input.first()?;
-        let Self { state, protocol, size_limit, locked } = self;
+        let Self { state, protocol, size_limit, .. } = self;
         match *state {
             ParserState::Keys(keys) => Some(text::next_key(state, keys, input)),
             ParserState::Command { searched } => {
@@ -110,9 +177,9 @@ impl Parser {
                     *protocol = if first == REQUEST_MAGIC { Protocol::Binary } else { Protocol::Text };
                 }
                 if *protocol == Protocol::Binary {
-                    binary::parse(state, *size_limit, *locked, input)
+                    binary::parse(state, *size_limit, locked, input)
                 } else {
-                    text::parse(state, *size_limit, *locked, input, searched)
+                    text::parse(state, *size_limit, locked, input, searched)
                 }
             }
             ParserState::Skip(bytes) => {

@@ -16,7 +16,9 @@ pub fn check(config: &Config) -> Result<(), Failure> {
     if config.user.is_some() {
         user::look_up(config.user.as_deref())?;
     }
-    Secrets::load(config)?;
+    if let Some(tenants) = Secrets::load(config)?.tenants {
+        sockets::check_tenant_addresses(&tenants.addresses())?;
+    }
     let listen = config.listen.iter().filter(|_| config.unix_socket.is_none());
     for entry in listen.chain(&config.metrics) {
         sockets::resolve(entry.host.as_deref(), 0)?;

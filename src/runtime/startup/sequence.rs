@@ -16,7 +16,8 @@ use super::predecessor::{HANDOVER_SOCKET, Inheritance, MEMORY_FILE_LOCK, Predece
 use super::sockets;
 use super::status_files::StatusFiles;
 use super::{limits, shards, user};
-use crate::config::{Config, Failure, Security};
+use crate::access::Entrance;
+use crate::config::{Config, Failure, Listen, Security};
 use crate::disk::flash::FlashFiles;
 use crate::disk::saved::MemoryFile;
 use crate::host::secrets::Secrets;
@@ -28,6 +29,8 @@ pub struct Prepared {
     pub listeners: Vec<Listener>,
     /// Non-blocking, with large send buffers.
     pub datagram_sockets: Vec<UdpSocket>,
+    /// Those of both that are tenants' own, each with its entry in the tenants file.
+    pub tenant_sockets: Vec<(Entrance, Listen)>,
     pub metrics_listeners: Vec<TcpListener>,
     pub secrets: Secrets,
     pub memory_file: Option<MemoryFile>,
@@ -72,7 +75,10 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
     let found = config.handover.as_deref().map(|path| find_predecessor(path, identity.as_ref()));
     let (predecessor, inheritance) = found.transpose()?.flatten().unzip();
     let inheritance = &mut inheritance.unwrap_or_default();
-    let (mut listeners, datagram_sockets) = sockets::bind_network(config, inheritance)?;
+    let (mut listeners, mut datagram_sockets) = sockets::bind_network(config, inheritance)?;
+    let addresses = secrets.tenants.as_ref().map_or(Vec::new(), |file| file.addresses());
+    let tenant_sockets =
+        sockets::bind_for_tenants(&addresses, config, (&mut listeners, &mut datagram_sockets), inheritance)?;
     let metrics_listeners = sockets::bind_metrics(config, inheritance)?;
     let ready = if config.daemon { daemon::detach(config.verbosity > 0)? } else { Ready::foreground() };
 
@@ -106,7 +112,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         limits::lock_memory();
     }
 
-    let exposed = exposed(config, &listeners, &datagram_sockets);
+    let exposed = exposed(config, &listeners, &datagram_sockets, &tenant_sockets);
     if !exposed.is_empty() {
         log::warn!(
             "anyone who can reach {} can read and change the cache: \
@@ -125,6 +131,7 @@ pub fn prepare(config: &Config) -> Result<Prepared, Failure> {
         cpus,
         listeners,
         datagram_sockets,
+        tenant_sockets,
         metrics_listeners,
         secrets,
         memory_file,
@@ -148,12 +155,19 @@ fn find_predecessor(
 }
 
 /// The sockets beyond loopback that ask clients for neither a password nor a certificate.
-fn exposed(config: &Config, listeners: &[Listener], datagram_sockets: &[UdpSocket]) -> Vec<String> {
-    if config.auth_file.is_some() || config.sasl {
-        return Vec::new();
-    }
+fn exposed(
+    config: &Config,
+    listeners: &[Listener],
+    datagram_sockets: &[UdpSocket],
+    tenant_sockets: &[(Entrance, Listen)],
+) -> Vec<String> {
+    let needs_no_login = |number: usize| {
+        config.auth_file.is_none() && !config.sasl
+            || tenant_sockets.iter().any(|(entrance, _)| *entrance == Entrance::Stream(number))
+    };
     let verifies_by_default = config.tls.as_ref().is_some_and(|tls| tls.verify_mode >= 2);
-    let streams = listeners.iter().filter_map(|listener| match listener.security {
+    let open = listeners.iter().enumerate().filter(|&(number, _)| needs_no_login(number));
+    let streams = open.filter_map(|(_, listener)| match listener.security {
         Security::MutualTls => None,
         Security::Tls if verifies_by_default => None,
         _ => Some(("tcp", listener.socket.local_addr().ok()?.as_socket()?)),

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
@@ -12,7 +13,8 @@ use nix::sys::stat::{Mode, umask};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::predecessor::{HANDOVER_SOCKET, Inheritance};
-use crate::config::{Config, Failure, Listen, Security};
+use crate::access::Entrance;
+use crate::config::{Config, Failure, Listen, Protocol, Security};
 use crate::net::Listener;
 
 /// A listener in an io_uring outlives a killed server by tens of milliseconds.
@@ -79,6 +81,62 @@ pub fn bind_network(
         }
     }
     Ok((listeners, datagram_sockets))
+}
+
+/// Adds the sockets of these entries of the tenants file, and says which they are. One that `-l` has too
+/// becomes the tenant's.
+pub fn bind_for_tenants(
+    entries: &[Listen],
+    config: &Config,
+    (listeners, datagram_sockets): (&mut Vec<Listener>, &mut Vec<UdpSocket>),
+    inheritance: &mut Inheritance,
+) -> Result<Vec<(Entrance, Listen)>, Failure> {
+    check_tenant_addresses(entries)?;
+    // Nobody need log in there, so `-Y` and `-S` rule no protocol out.
+    let protocol = if config.auth_file.is_some() || config.sasl { Protocol::Auto } else { config.protocol };
+    let security = if config.tls.is_some() { Security::Tls } else { Security::Plain };
+    let mut entrances = Vec::new();
+    for entry in entries {
+        bind_entry(entry, "tcp", 0, |address| {
+            let name = name("tcp", address);
+            let number =
+                listeners.iter().position(|listener| listener.name == name).unwrap_or(listeners.len());
+            if number == listeners.len() {
+                let socket = bind_tcp(address, config.backlog, inherit(inheritance, "tcp", address))?;
+                listeners.push(Listener { socket, name, protocol, security, unix_identity: None });
+            }
+            let listener = &mut listeners[number];
+            listener.protocol = entry.protocol.unwrap_or(listener.protocol);
+            listener.security = entry.security.unwrap_or(listener.security);
+            entrances.push((Entrance::Stream(number), entry.clone()));
+
+            let found = datagram_sockets.iter().find(|it| it.local_addr().is_ok_and(|own| own == address));
+            let mut descriptor = found.map(UdpSocket::as_raw_fd);
+            // UDP would be a way around its certificates.
+            if descriptor.is_none() && config.udp_port.is_some() && listener.security == Security::Plain {
+                let inherited = inherit(inheritance, "udp", address);
+                let socket = inherited.map_or_else(|| bind_udp(address), |socket| Ok(socket.into()))?;
+                descriptor = Some(datagram_sockets.push_mut(socket).as_raw_fd());
+            }
+            let descriptor = descriptor.filter(|_| listener.security == Security::Plain);
+            entrances.extend(descriptor.map(|descriptor| (Entrance::Datagram(descriptor), entry.clone())));
+            Ok(())
+        })?;
+    }
+    Ok(entrances)
+}
+
+/// Two host names may stand for one address.
+pub(super) fn check_tenant_addresses(entries: &[Listen]) -> Result<(), Failure> {
+    let mut seen = Vec::new();
+    for entry in entries {
+        let addresses = resolve(entry.host.as_deref(), entry.port.unwrap_or(0))?;
+        if let Some(address) = addresses.iter().find(|address| seen.contains(*address)) {
+            return Err(Failure::invalid(format!("the tenants file has the address {address} twice")));
+        }
+        seen.extend(addresses);
+    }
+    Ok(())
 }
 
 pub fn bind_metrics(config: &Config, inheritance: &mut Inheritance) -> Result<Vec<TcpListener>, Failure> {

@@ -12,17 +12,18 @@ use super::acks::{AckDue, STREAM_ACK_MICROS};
 use super::buffers::InputBuffers;
 use super::charge::TransferQuota;
 use super::connection::{Connection, Next, Reply, State};
+use super::gate::Gate;
 use super::reader::{Limits, Work};
 use super::traffic::WINDOW_MICROS;
 use super::transfers::{TransferAction, Transfers};
-use crate::access::Accounts;
+use crate::access::Role;
 use crate::base::counters::Event;
 use crate::base::operation::{Now, ROUND_REQUESTS_MAX};
 use crate::config::Config;
 use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
-use crate::protocol::{ClientName, Parser};
+use crate::protocol::{Answer, Clearance, ClientName, Dialect, Parser, Status, reply};
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Transmit};
 use crate::shard::piece::Piece;
@@ -72,15 +73,13 @@ pub struct Clients {
     buffers: InputBuffers,
     quota: Arc<TransferQuota>,
     transfers: Transfers,
-    accounts: Option<Arc<Accounts>>,
-    /// The version of the accounts that has the users of all connections.
-    accounts_version: u64,
+    gate: Gate,
     /// For the rates of `stats clients`: when the last window began, and this one.
     window_starts: [u64; 2],
 }
 
 impl Clients {
-    pub fn new(shard: usize, config: &Config, pool: &Arc<Pool>, accounts: Option<Arc<Accounts>>) -> Self {
+    pub fn new(shard: usize, config: &Config, pool: &Arc<Pool>, gate: Gate) -> Self {
         let quota = TransferQuota::new(pool, shard, config.item_bytes_max, config.evictions);
         Self {
             connections: Slab::new(),
@@ -96,19 +95,67 @@ impl Clients {
             buffers: InputBuffers::default(),
             transfers: Transfers::new(&quota),
             quota,
-            accounts,
-            accounts_version: 0,
+            gate,
             window_starts: [0; 2],
         }
     }
 
-    pub fn open(&mut self, peer: Peer, parser: Parser, cx: &mut Context) -> ConnectionId {
-        if peer.listener.is_some() {
+    pub fn open(&mut self, mut peer: Peer, mut parser: Parser, cx: &mut Context) -> ConnectionId {
+        let is_stream = peer.listener.is_some();
+        if self.gate.has_tenants() {
+            peer.role = Role::Stranger;
+            parser.set_clearance(Clearance::Locked, false);
+        }
+        if is_stream {
             cx.counters.count(Event::Opened);
             log::trace!("{peer} opened");
             cx.observer.note_connection(&peer, None, cx.now);
         }
-        self.insert(Connection::new(parser, cx.now.micros), peer, cx)
+        let id = self.insert(Connection::new(parser, cx.now.micros), peer, cx);
+        if !is_stream {
+            self.admit(id, Vec::new, cx);
+        }
+        id
+    }
+
+    /// Puts a new connection into its tenant, or turns it away.
+    pub(super) fn admit(&mut self, id: ConnectionId, names: impl FnOnce() -> Vec<String>, cx: &mut Context) {
+        if !self.gate.has_tenants() || !self.connections[id].is_open() {
+            return;
+        }
+        let mut peer = cx.peers[id].clone();
+        peer.certify(names());
+        // A datagram's input is on its way, and finds the parser locked.
+        if let Err(exclusion) = self.gate.admit((id, &mut self.connections[id]), peer, false, cx)
+            && cx.peers[id].listener.is_some()
+        {
+            self.connections[id].turn_away(exclusion.line());
+            self.note_writable(id);
+            self.settle(id, cx);
+        }
+    }
+
+    /// The same for one that was in the tenant of this name in the predecessor.
+    pub(super) fn readmit(&mut self, id: ConnectionId, tenant: Option<String>, cx: &mut Context) {
+        let connection = &mut self.connections[id];
+        let is_admitted = self.gate.admit((id, connection), cx.peers[id].clone(), true, cx).is_ok();
+        if !is_admitted || connection.tenant_name() != tenant || self.gate.is_revoked(id, connection, cx) {
+            self.ask_to_close(id, CloseReason::Revoked, cx);
+        }
+    }
+
+    fn log_in(&mut self, id: ConnectionId, user: &[u8], dialect: &Dialect, cx: &mut Context) -> Reply {
+        let mut peer = cx.peers[id].clone();
+        peer.log_in(user);
+        match self.gate.admit((id, &mut self.connections[id]), peer, false, cx) {
+            Ok(()) => {
+                Reply::Whole(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
+            }
+            Err(exclusion) => {
+                let answer = Answer::line(exclusion.line()).with_status(Status::AuthFailure);
+                Reply::Last(reply::answer_bytes(&answer.with_body(exclusion.line()), dialect))
+            }
+        }
     }
 
     fn insert(&mut self, connection: Connection, peer: Peer, cx: &mut Context) -> ConnectionId {
@@ -290,7 +337,11 @@ impl Clients {
     }
 
     /// Goes on with an administrative command. The connection is settled by the caller or by its send.
-    pub fn reply(&mut self, id: ConnectionId, reply: Reply, output: &mut Output, cx: &Context) {
+    pub fn reply(&mut self, id: ConnectionId, reply: Reply, output: &mut Output, cx: &mut Context) {
+        let reply = match reply {
+            Reply::LoggedIn(user, dialect) => self.log_in(id, &user, &dialect, cx),
+            reply => reply,
+        };
         if let Some(pieces) = self.connections[id].reply(reply, cx.now.micros) {
             pieces.into_iter().for_each(|bytes| output.push(Piece::Owned(bytes)));
             output.seal(id);
@@ -490,18 +541,15 @@ impl Clients {
 
     /// Call it before any round of a turn, so that no request starts once its account has been removed.
     #[inline]
-    pub fn follow_accounts(&mut self, cx: &mut Context) {
-        if let Some(version) = self.accounts.as_ref().map(|accounts| accounts.version())
-            && mem::replace(&mut self.accounts_version, version) != version
-        {
-            (0..cx.peers.len()).for_each(|id| self.close_if_revoked(id, cx));
+    pub fn follow_reloads(&mut self, cx: &mut Context) {
+        if self.gate.take_news(cx) {
+            self.ids_where(|_| true).into_iter().for_each(|id| self.close_if_revoked(id, cx));
         }
     }
 
     #[cold]
-    pub(super) fn close_if_revoked(&mut self, id: ConnectionId, cx: &mut Context) {
-        let login = self.accounts.as_ref().zip(cx.peers[id].unescaped_user());
-        if login.is_some_and(|(accounts, user)| !accounts.has_user(&user)) {
+    fn close_if_revoked(&mut self, id: ConnectionId, cx: &mut Context) {
+        if self.gate.is_revoked(id, &self.connections[id], cx) {
             self.ask_to_close(id, CloseReason::Revoked, cx);
         }
     }
@@ -521,6 +569,9 @@ impl Clients {
     pub fn age(&mut self, config: &Config, cx: &mut Context) {
         debug_assert_eq!(self.buffered_bytes, self.iter().map(|(_, it)| it.buffered_bytes()).sum::<usize>());
         self.quota.pages().empty();
+        if self.gate.has_tenants() {
+            self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.catch_up(cx));
+        }
         if cx.now.micros >= self.window_starts[1] + WINDOW_MICROS {
             self.window_starts = [self.window_starts[1], cx.now.micros];
             self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.begin_window());

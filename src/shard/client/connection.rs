@@ -26,10 +26,12 @@ use super::input::{Input, InputState};
 use super::progress::Progress;
 use super::reader::{Limits, Stop, Work};
 use super::traffic::Traffic;
+use crate::access::{Seat, TenantState};
+use crate::base::tenant::Tenant;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::observe::report::ConnectionRow;
 use crate::observe::watch::Watcher;
-use crate::protocol::Parser;
+use crate::protocol::{Dialect, Parser};
 use crate::shard::context::Context;
 use crate::shard::output::{Output, Transmit};
 use crate::shard::piece::Piece;
@@ -71,10 +73,12 @@ pub enum Reply {
     Pieces(Vec<Bytes>),
     /// The connection is queued for the next part once the socket has taken this one.
     Part(Vec<u8>),
-    LoggedIn(Vec<u8>),
+    /// The password of this user is right. The reply depends on whether the user's tenant has room.
+    LoggedIn(Box<[u8]>, Dialect),
+    /// The connection closes after it.
+    Last(Vec<u8>),
     /// Every shard knows of this watcher, so the connection becomes its.
     Watch(Arc<Watcher>),
-    Close,
     Later,
     /// Nothing will be sent, and the command goes on if the connection closes.
     Never,
@@ -87,6 +91,8 @@ pub struct Connection {
     pub backlog: ReplyBacklog,
     pub traffic: Traffic,
     pub progress: Progress,
+    /// With tenants, from when it is known whose it is until it closes. A datagram has none.
+    pub seat: Option<Seat>,
     state: State,
     /// A send has failed. Nothing more is sent, but the writes that it has delivered still run.
     is_broken: bool,
@@ -109,6 +115,7 @@ impl Connection {
             backlog: ReplyBacklog::default(),
             traffic: Traffic::new(now_micros),
             progress: Progress::default(),
+            seat: None,
             state: State::Idle,
             is_broken: false,
             is_asked_to_close: false,
@@ -176,16 +183,16 @@ impl Connection {
         self.state = if matches!(reply, Reply::Never) { State::RunningDetached } else { State::Running };
         self.set_paused(matches!(reply, Reply::Part(_)), now_micros);
         match reply {
-            Reply::LoggedIn(_) => self.input.log_in(),
             Reply::Watch(_) => self.input.watch(),
-            Reply::Close => self.input.quit(),
+            Reply::Last(_) => self.input.quit(),
             _ => {}
         }
         match reply {
-            Reply::Whole(bytes) | Reply::Part(bytes) | Reply::LoggedIn(bytes) => Some(vec![bytes.into()]),
+            Reply::Last(bytes) if bytes.is_empty() => Some(Vec::new()),
+            Reply::Whole(bytes) | Reply::Part(bytes) | Reply::Last(bytes) => Some(vec![bytes.into()]),
             Reply::Pieces(pieces) => Some(pieces),
             Reply::Watch(_) => Some(vec!["OK\r\n".into()]),
-            Reply::Close => Some(Vec::new()),
+            Reply::LoggedIn(..) => unreachable!("it has become another reply"),
             Reply::Later | Reply::Never => None,
         }
     }
@@ -218,7 +225,7 @@ impl Connection {
         self.has_been_blocked = true;
         if self.blocked_at.is_none() && self.input.state() != InputState::Watching {
             self.blocked_at = Some(cx.now.micros);
-            self.traffic.record_latency(cx);
+            self.traffic.record_round(&mut self.input, cx);
         }
         self.progress.advance(accepted, cx.now.micros);
         true
@@ -232,7 +239,7 @@ impl Connection {
         (self.state, self.last_active) = (State::Idle, cx.now.micros);
         if !self.has_more_reply {
             self.end_wait(cx);
-            self.traffic.record_latency(cx);
+            self.traffic.record_round(&mut self.input, cx);
         }
     }
 
@@ -246,7 +253,7 @@ impl Connection {
     fn end_wait(&mut self, cx: &mut Context) {
         if let Some(since) = self.blocked_at.take() {
             self.backlog.note_all_sent();
-            cx.latency.record_client_wait(cx.now.micros - since);
+            self.traffic.record_client_wait(cx.now.micros - since, cx);
         }
     }
 
@@ -335,15 +342,17 @@ impl Connection {
         self.end_wait(cx);
         self.input.quit();
         self.input.trim(buffers);
-        (self.state, self.backlog) = (State::Closed, ReplyBacklog::default());
+        self.traffic.catch_up(cx);
+        (self.state, self.backlog, self.seat) = (State::Closed, ReplyBacklog::default(), None);
         let has_failed = self.is_broken && !self.input.is_half_closed();
         reason.or(has_failed.then_some(CloseReason::Error)).unwrap_or(self.close_reason)
     }
 
     /// All that another process needs to go on with it, if one can. Nothing may use it afterwards.
     pub fn detach(&mut self, peer: &Peer) -> Option<Detached> {
+        let tenant = self.tenant_name();
         let (session, input) =
-            self.input.detach(peer).filter(|_| !self.is_running() && !self.has_more_reply)?;
+            self.input.detach(peer, tenant).filter(|_| !self.is_running() && !self.has_more_reply)?;
         let unsent = self.backlog.take().into_iter().map(|piece| match piece {
             Piece::Owned(bytes) => Some(DetachedBytes::Bytes(bytes)),
             Piece::Body(body, offset) => Some(DetachedBytes::Pages(Arc::clone(&body), offset..body.len())),
@@ -363,6 +372,21 @@ impl Connection {
         if !unsent.is_empty() {
             self.block(unsent.into_iter().map(piece).collect());
         }
+    }
+
+    /// Makes a new connection close once it has been sent this line.
+    pub fn turn_away(&mut self, line: &str) {
+        self.input.quit();
+        self.block([Piece::Owned(format!("{line}\r\n").into())].into());
+    }
+
+    pub fn tenant(&self) -> Option<&Arc<TenantState>> {
+        self.seat.as_ref().map(Seat::tenant)
+    }
+
+    /// As a handover has it.
+    pub fn tenant_name(&self) -> Option<String> {
+        self.tenant().filter(|it| it.number != Tenant::DEFAULT).map(|it| it.name.to_string())
     }
 
     pub fn state(&self) -> State {

@@ -63,13 +63,19 @@ impl<'a> ConnectionHandle<'a> {
         self.clients.get_mut(self.id).detach(&self.cx.peers[self.id])
     }
 
+    /// Call it for a new connection, once any handshake is over. `names` gives those of its certificate.
+    pub fn admit(self, names: impl FnOnce() -> Vec<String>) {
+        self.clients.admit(self.id, names, self.cx);
+    }
+
     /// Makes a connection that has just been opened go on where it stood in the predecessor.
-    pub fn attach(self, inherited: InheritedState) {
+    pub fn attach(self, mut inherited: InheritedState) {
         let Self { id, clients, cx } = self;
         inherited.session.user.as_ref().inspect(|user| cx.peers[id].stay_logged_in(user));
+        let tenant = inherited.session.tenant.take();
         clients.get_mut(id).attach(inherited, cx.now.micros);
         clients.note_writable(id);
-        clients.close_if_revoked(id, cx);
+        clients.readmit(id, tenant, cx);
         clients.settle(id, cx);
     }
 }

@@ -12,7 +12,7 @@ use super::reader::{Limits, ParsedRound, Reader, Stop};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
 use crate::observe::peer::Peer;
-use crate::protocol::Parser;
+use crate::protocol::{Clearance, Parser};
 use crate::shard::context::Context;
 use crate::shard::route::Router;
 use crate::store::Permit;
@@ -207,8 +207,13 @@ impl Input {
         round
     }
 
-    pub fn log_in(&mut self) {
-        self.parser.unlock();
+    /// See [`Parser::set_clearance`].
+    pub fn set_clearance(&mut self, clearance: Clearance, may_log_in: bool) {
+        self.parser.set_clearance(clearance, may_log_in);
+    }
+
+    pub fn take_denials(&mut self) -> u16 {
+        self.parser.take_denials()
     }
 
     pub fn watch(&mut self) {
@@ -273,7 +278,11 @@ impl Input {
     }
 
     /// Where it stands, and what has not run, as a client would have sent it.
-    pub fn detach(&mut self, peer: &Peer) -> Option<(ConnectionState, Vec<DetachedBytes>)> {
+    pub fn detach(
+        &mut self,
+        peer: &Peer,
+        tenant: Option<String>,
+    ) -> Option<(ConnectionState, Vec<DetachedBytes>)> {
         let (protocol, skip, line_start) = self.parser.suspend();
         let mut bytes = vec![DetachedBytes::Bytes(line_start.into())];
         match self.transfer.take().map(|transfer| transfer.content) {
@@ -284,12 +293,14 @@ impl Input {
         bytes.push(DetachedBytes::Bytes(self.take().freeze()));
         let (user, has_quit) = (peer.user().map(str::to_owned), self.state == InputState::Quit);
         let listener = peer.listener.filter(|_| self.state != InputState::Watching)?;
-        Some((ConnectionState { listener, peer: peer.address, protocol, user, skip, has_quit }, bytes))
+        Some((
+            ConnectionState { listener, peer: peer.address, protocol, user, skip, has_quit, tenant },
+            bytes,
+        ))
     }
 
     pub fn attach(&mut self, session: &ConnectionState, bytes: BytesMut) {
         self.parser.resume(session.protocol, session.skip);
-        session.user.as_ref().inspect(|_| self.log_in());
         self.state = if session.has_quit { InputState::Quit } else { InputState::Open };
         (self.needs_more, self.unparsed) = (bytes.is_empty(), bytes);
     }

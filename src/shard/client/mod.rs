@@ -6,6 +6,7 @@ mod buffers;
 mod charge;
 mod clients;
 mod connection;
+mod gate;
 mod handle;
 mod input;
 mod progress;
@@ -18,6 +19,7 @@ mod watching;
 
 pub use clients::{Clients, Migrant};
 pub use connection::Reply;
+pub use gate::Gate;
 pub use handle::ConnectionHandle;
 pub use input::BULK_READ_BYTES;
 pub use reader::Work;

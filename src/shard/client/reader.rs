@@ -118,6 +118,12 @@ impl<'r, 'a> Reader<'r, 'a> {
                     (self.rest, self.requests) = (&[], self.requests + 1);
                     break if matches!(command, Command::Quit(_)) { Stop::Quit } else { Stop::Error };
                 }
+                Command::Admin(Admin::Login { user, .. }, _)
+                    if self.parser.is_login_optional() && !self.cx.has_account(user) =>
+                {
+                    self.parser.forgo_login();
+                    continue;
+                }
                 Command::Admin(..) if self.requests > 0 => break Stop::Enough,
                 Command::Admin(command, dialect) => {
                     (self.rest, admin) = (&self.rest[taken..], Some((command, dialect)));

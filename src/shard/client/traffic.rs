@@ -2,10 +2,13 @@
 
 use std::mem;
 
+use super::input::Input;
 use super::reader::ParsedRound;
+use crate::base::tenant::Tenant;
 use crate::observe::clients::ClientRow;
 use crate::observe::latency::RequestKind;
 use crate::observe::peer::Peer;
+use crate::observe::tenant_counts::TenantEvent;
 use crate::shard::context::Context;
 
 /// A rate is taken over this long, or up to twice that.
@@ -34,6 +37,10 @@ pub struct Traffic {
     round_kinds: [u16; RequestKind::COUNT],
     round_started: u64,
     has_written: bool,
+    /// Whose figures it counts for, if there are tenants.
+    tenant: Option<Tenant>,
+    /// The low bits of its requests, bytes in and bytes out that a tenant's figures have.
+    counted: [u32; 3],
 }
 
 impl Traffic {
@@ -67,8 +74,46 @@ impl Traffic {
 
     /// Only the first call for a round counts.
     #[inline]
-    pub fn record_latency(&mut self, cx: &mut Context) {
-        cx.latency.record(mem::take(&mut self.round_kinds), cx.now.micros - self.round_started);
+    pub fn record_round(&mut self, input: &mut Input, cx: &mut Context) {
+        let micros = cx.now.micros - self.round_started;
+        cx.latency.record(self.round_kinds, micros);
+        if let Some(tenant) = self.tenant {
+            self.record_round_for(tenant, input, cx);
+        }
+        self.round_kinds = Default::default();
+    }
+
+    #[inline(never)]
+    fn record_round_for(&mut self, tenant: Tenant, input: &mut Input, cx: &mut Context) {
+        let timed = (self.round_kinds, cx.now.micros - self.round_started);
+        cx.tenant_counters.add_traffic(tenant, self.take_uncounted(), timed);
+        if let denials @ 1.. = input.take_denials() {
+            cx.tenant_counters.add(tenant, TenantEvent::Denied, denials.into());
+        }
+    }
+
+    pub fn record_client_wait(&self, micros: u64, cx: &mut Context) {
+        cx.latency.record_client_wait(micros);
+        self.tenant.inspect(|&tenant| cx.tenant_counters.record_client_wait(tenant, micros));
+    }
+
+    #[inline]
+    fn take_uncounted(&mut self) -> [u64; 3] {
+        let totals = [self.requests, self.bytes_in, self.bytes_out].map(|total| total as u32);
+        let counted = mem::replace(&mut self.counted, totals);
+        std::array::from_fn(|index| totals[index].wrapping_sub(counted[index]).into())
+    }
+
+    /// Adds to its tenant's figures what no round has. Call it once a second, and when it closes.
+    pub fn catch_up(&mut self, cx: &mut Context) {
+        if let Some(tenant) = self.tenant {
+            cx.tenant_counters.add_traffic(tenant, self.take_uncounted(), Default::default());
+        }
+    }
+
+    pub fn count_for(&mut self, tenant: Tenant, cx: &mut Context) {
+        self.catch_up(cx);
+        self.tenant = Some(tenant);
     }
 
     pub fn reply_len(&self) -> u16 {

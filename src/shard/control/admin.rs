@@ -4,12 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::broadcasts::Broadcasts;
+use super::rights;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 use crate::observe::audit::AuditedAction;
 use crate::observe::dump::Listing;
 use crate::observe::peer::Peer;
 use crate::observe::stats;
+use crate::observe::tenant_counts::TenantEvent;
 use crate::observe::watch::{Watcher, lines};
 use crate::protocol::{Admin, Answer, Dialect, DumpFormat, Group, Status, Watch, reply};
 use crate::shard::client::Reply;
@@ -31,15 +33,23 @@ pub fn administer(
     cx: &mut Context,
 ) -> Reply {
     let config = &shared.config;
-    let shard = broadcasts.shard();
+    let (shard, tenant, tenants) = (broadcasts.shard(), cx.peers[id].tenant, shared.pool.tenants());
+    if let Some(answer) = rights::denial(&command, cx.peers[id].role) {
+        cx.tenant_counters.add(tenant, TenantEvent::Denied, 1);
+        return Reply::Whole(reply::answer_bytes(&answer, &dialect));
+    }
     let mut broadcast = |task, answer, cx: &mut _| broadcasts.start(id, task, (answer, dialect), shared, cx);
     let answer = match command {
         Admin::Flush(delay) => {
             cx.counters.count(Event::Flush);
+            tenants.inspect(|_| cx.tenant_counters.add(tenant, TenantEvent::Flush, 1));
             if config.flush_enabled {
                 // A second early, as in memcached, so that nothing is readable once the delay is over.
                 let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
-                shared.pool.flushes.request(at, cx.now.seconds);
+                match tenants {
+                    Some(tenants) => tenants.flush(tenant, at, cx.now.seconds),
+                    None => shared.pool.flushes.request(at, cx.now.seconds),
+                }
                 let delay = if at > cx.now.seconds { at + 1 - cx.now.seconds } else { 0 };
                 shared.audit.log(
                     AuditedAction::Flush,
@@ -57,7 +67,8 @@ pub fn administer(
         }
         Admin::DeletePrefix(prefix) => {
             cx.observer.note_purge(prefix, cx.now, lines::delete_prefix(prefix, &cx.peers[id]));
-            return broadcast(Task::DeletePrefix(prefix.into()), Answer::OK, cx);
+            let tag = tenants.map_or(Vec::new(), |_| tenant.tag().into());
+            return broadcast(Task::DeletePrefix([&tag, prefix].concat().into()), Answer::OK, cx);
         }
         Admin::Watch(watch) => match open_watcher(&watch, shard, &cx.peers[id], shared, cx.now) {
             Ok(watcher) => return broadcast(Task::Watch(watcher), Answer::OK, cx),
@@ -149,6 +160,8 @@ pub fn administer(
                 (limit < 2 * config.item_bytes_max, limit.max(shared.shards() * PARTITION_BYTES_MIN));
             if is_too_low {
                 Answer::line("MEMLIMIT_ADJUST_FAILED out of bounds or unable to adjust")
+            } else if tenants.is_some_and(|tenants| limit < tenants.reserved_bytes()) {
+                Answer::line("MEMLIMIT_ADJUST_FAILED the tenants have reserved more than that")
             } else if !config.flush_enabled && limit < shared.pool.budget.limit() {
                 // A lower limit evicts at once, so it would be a way to flush.
                 Answer::line("MEMLIMIT_ADJUST_FAILED lowering the limit is not allowed")
@@ -169,7 +182,7 @@ pub fn administer(
         Admin::Shutdown { is_well_formed: true } => {
             shared.audit.log(AuditedAction::Shutdown, &cx.peers[id], "the server stops");
             shared.host.shut_down();
-            return Reply::Close;
+            return Reply::Last(Vec::new());
         }
         Admin::RefreshCertificates => match refresh_certificates(&cx.peers[id], shared) {
             Ok(()) => Answer::OK,
@@ -225,8 +238,7 @@ fn log_in(
 ) -> Reply {
     cx.counters.count(Event::Login);
     if shared.accounts.as_ref().is_some_and(|accounts| accounts.accepts(user, password)) {
-        cx.peers[id].log_in(user);
-        Reply::LoggedIn(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
+        Reply::LoggedIn(user.into(), *dialect)
     } else {
         cx.counters.count(Event::LoginFailed);
         // Not the name, which may be a password in the wrong field.

@@ -5,6 +5,7 @@ mod broadcasts;
 mod dumps;
 mod purges;
 mod report;
+mod rights;
 mod surveys;
 mod tasks;
 

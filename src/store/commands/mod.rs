@@ -17,7 +17,7 @@ use crate::base::operation::{Key, Op};
 pub fn apply<'a>(tx: Transaction<'a>, op: &Op, key: Key, inline: &[u8], body: Option<Body>) -> Applied<'a> {
     match op {
         Op::Get => read::get(tx, key),
-        Op::Fetch(_) if op.is_read_only() => read::fetch_unchanged(tx, key),
+        Op::Fetch(fetch) if op.is_read_only() && !fetch.never_wins => read::fetch_unchanged(tx, key),
         Op::Write(write) if write.is_unconditional_set() && body.is_none() => {
             (write::set(tx, write.flags, write.ttl, key, inline), None)
         }

@@ -108,8 +108,9 @@ pub fn fetch<'a>(mut tx: Transaction<'a>, fetch: &Fetch, key: Key) -> Applied<'a
 
     let judged_expiry = if fetch.recache_after_touch { header.expiry } else { old.expiry };
     let deadline = fetch.recache.map(|ttl| ttl.expiry(tx.now)).filter(|&deadline| deadline != NEVER);
-    let won =
-        !old.is(CLAIMED) && (old.is(STALE) || deadline.is_some_and(|deadline| judged_expiry < deadline));
+    let won = !old.is(CLAIMED)
+        && !fetch.never_wins
+        && (old.is(STALE) || deadline.is_some_and(|deadline| judged_expiry < deadline));
     if won {
         header.set(CLAIMED);
     }

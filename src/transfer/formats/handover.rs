@@ -154,6 +154,8 @@ message!(
         5 skip: Skip,
         /// It closes once its replies are sent.
         7 has_quit: bool,
+        /// Unless it is `default`, or there are none.
+        8 tenant: Option<String>,
     }
 );
 

@@ -1,0 +1,210 @@
+//! What a shard counts for each tenant.
+//!
+//! Hundreds of tenants on dozens of shards multiply, so these have no size classes and coarse latencies,
+//! and take memory only once the shard has served the tenant.
+
+use std::ops::AddAssign;
+
+use super::latency::{CoarseLatency, RequestKind};
+use crate::base::operation::{Mode, Op, Outcome, Refusal};
+use crate::base::tenant::Tenant;
+
+/// Each means what the server's event of that name does.
+#[derive(Clone, Copy, Debug)]
+pub enum TenantEvent {
+    GetHit,
+    GetMiss,
+    Set,
+    ItemStored,
+    Request,
+    BytesRead,
+    BytesWritten,
+    TouchHit,
+    TouchMiss,
+    DeleteHit,
+    DeleteMiss,
+    IncrHit,
+    IncrMiss,
+    DecrHit,
+    DecrMiss,
+    CasHit,
+    CasMiss,
+    CasBadValue,
+    Inspect,
+    Flush,
+    PrefixDeleted,
+    TooLarge,
+    NoMemory,
+    Opened,
+    /// A connection beyond the tenant's own limit.
+    Rejected,
+    /// A command that the user has no right to.
+    Denied,
+    /// The partitions count these, and a report brings them here.
+    Evicted,
+    EvictedUnfetched,
+    Expired,
+    ExpiredUnfetched,
+    FlashEvicted,
+}
+
+const EVENTS: usize = TenantEvent::FlashEvicted as usize + 1;
+
+#[derive(Clone, Default)]
+pub struct TenantCounts {
+    counts: [u64; EVENTS],
+    pub latency: CoarseLatency,
+}
+
+impl TenantCounts {
+    pub fn get(&self, event: TenantEvent) -> u64 {
+        self.counts[event as usize]
+    }
+
+    #[inline(always)]
+    pub fn add(&mut self, event: TenantEvent, amount: u64) {
+        self.counts[event as usize] += amount;
+    }
+
+    /// What has been counted since they stood at `earlier`.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        self.counts.iter_mut().zip(earlier.counts).for_each(|(count, earlier)| *count -= earlier);
+        self.latency -= &earlier.latency;
+        self
+    }
+
+    #[inline(never)]
+    fn record_rarer(&mut self, op: &Op, outcome: &Outcome) {
+        use TenantEvent::*;
+        let either = |is_first, first, second| Some(if is_first { first } else { second });
+        let is_found = matches!(outcome, Outcome::Found(_));
+        let (event, has_stored) = match (op, outcome) {
+            (Op::Get, _) => (either(is_found, GetHit, GetMiss), false),
+            (Op::Touch(_), _) => (either(is_found, TouchHit, TouchMiss), false),
+            (Op::Fetch(fetch), Outcome::Found(item)) => {
+                (either(item.created || fetch.lifetime.touch.is_none(), GetHit, TouchHit), item.created)
+            }
+            (Op::Fetch(_), _) => (Some(GetMiss), false),
+            (Op::Inspect, _) => (Some(Inspect), false),
+            (Op::Write(write), _) => {
+                self.add(Set, 1);
+                self.add(NoMemory, (*outcome == Outcome::Refused(Refusal::NoMemory)).into());
+                let compared = match outcome {
+                    _ if write.compare.is_none() || !matches!(write.mode, Mode::Set | Mode::Replace) => None,
+                    Outcome::Missing => Some(CasMiss),
+                    _ => either(*outcome == Outcome::Exists, CasBadValue, CasHit),
+                };
+                (compared, matches!(outcome, Outcome::Stored { .. }))
+            }
+            (Op::Refuse(refused), _) => (either(refused.why == Refusal::TooLarge, TooLarge, NoMemory), false),
+            (Op::Delete(delete), Outcome::Deleted) => {
+                (Some(DeleteHit).filter(|_| !delete.invalidate), delete.empty.is_some())
+            }
+            (Op::Delete(_), Outcome::Missing | Outcome::Exists) => (Some(DeleteMiss), false),
+            (Op::Count(_), Outcome::Counted { created: true, .. }) => (None, true),
+            (Op::Count(count), Outcome::Counted { .. }) => (either(count.down, DecrHit, IncrHit), false),
+            (Op::Count(count), Outcome::Missing) => (either(count.down, DecrMiss, IncrMiss), false),
+            (Op::Delete(_) | Op::Count(_), _) => (None, false),
+        };
+        event.inspect(|&event| self.add(event, 1));
+        self.add(ItemStored, has_stored.into());
+    }
+}
+
+impl AddAssign<&Self> for TenantCounts {
+    fn add_assign(&mut self, other: &Self) {
+        self.counts.iter_mut().zip(other.counts).for_each(|(sum, count)| *sum += count);
+        self.latency += &other.latency;
+    }
+}
+
+#[derive(Default)]
+struct Slot {
+    counts: TenantCounts,
+    /// As they stood at the tenant's last `stats reset`.
+    at_reset: Option<Box<TenantCounts>>,
+}
+
+#[derive(Default)]
+pub struct TenantCounters {
+    /// By number.
+    slots: Vec<Option<Box<Slot>>>,
+}
+
+impl TenantCounters {
+    #[inline(always)]
+    fn update(&mut self, tenant: Tenant, change: impl FnOnce(&mut Slot)) {
+        change(match self.slots.get_mut(tenant.index()) {
+            Some(Some(slot)) => slot,
+            _ => self.allocate(tenant),
+        })
+    }
+
+    #[cold]
+    fn allocate(&mut self, tenant: Tenant) -> &mut Slot {
+        self.slots.resize_with(self.slots.len().max(tenant.index() + 1), || None);
+        self.slots[tenant.index()].get_or_insert_default()
+    }
+
+    /// Call it once for each request that has run, on the thread that ran it.
+    #[inline(always)]
+    pub fn record(&mut self, tenant: Tenant, op: &Op, outcome: &Outcome) {
+        self.update(
+            tenant,
+            #[inline(always)]
+            |Slot { counts, .. }| match (op, outcome) {
+                (Op::Get | Op::Fetch(_), Outcome::Found(_)) if !op.may_change() => {
+                    counts.add(TenantEvent::GetHit, 1)
+                }
+                (Op::Get | Op::Fetch(_), _) if !op.may_change() => counts.add(TenantEvent::GetMiss, 1),
+                (Op::Write(write), Outcome::Stored { .. }) if write.compare.is_none() => {
+                    counts.add(TenantEvent::Set, 1);
+                    counts.add(TenantEvent::ItemStored, 1);
+                }
+                // Copies, so that the usual requests need not lie in memory for this call.
+                _ => counts.record_rarer(&{ *op }, &outcome.without_value()),
+            },
+        );
+    }
+
+    pub fn add(&mut self, tenant: Tenant, event: TenantEvent, amount: u64) {
+        self.update(tenant, |slot| slot.counts.add(event, amount));
+    }
+
+    /// Adds a connection's requests, bytes received and bytes sent, and the time that these commands took.
+    #[inline]
+    pub fn add_traffic(
+        &mut self,
+        tenant: Tenant,
+        amounts: [u64; 3],
+        timed: ([u16; RequestKind::COUNT], u64),
+    ) {
+        self.update(tenant, |Slot { counts, .. }| {
+            let events = [TenantEvent::Request, TenantEvent::BytesRead, TenantEvent::BytesWritten];
+            events.into_iter().zip(amounts).for_each(|(event, amount)| counts.add(event, amount));
+            counts.latency.record(timed.0, timed.1);
+        });
+    }
+
+    pub fn record_client_wait(&mut self, tenant: Tenant, micros: u64) {
+        self.update(tenant, |slot| slot.counts.latency.record_client_wait(micros));
+    }
+
+    /// Since the start.
+    pub fn get(&self, tenant: Tenant) -> Option<&TenantCounts> {
+        Some(&self.slots.get(tenant.index())?.as_ref()?.counts)
+    }
+
+    pub fn at_reset(&self, tenant: Tenant) -> Option<&TenantCounts> {
+        self.slots.get(tenant.index())?.as_ref()?.at_reset.as_deref()
+    }
+
+    /// `counts` are those of now, with what the shard's partition has counted.
+    pub fn reset(&mut self, tenant: Tenant, counts: TenantCounts) {
+        self.update(tenant, |slot| slot.at_reset = Some(Box::new(counts)));
+    }
+
+    pub fn forget(&mut self, tenant: Tenant) {
+        self.slots.get_mut(tenant.index()).map(Option::take);
+    }
+}

@@ -1,0 +1,160 @@
+//! Decides who a connection is: which tenant it is in, with which role, and whether it still is after a reload.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::connection::Connection;
+use crate::access::{Accounts, Credentials, Directory, Entrance, Membership, Role, Seat};
+use crate::observe::peer::Peer;
+use crate::observe::tenant_counts::TenantEvent;
+use crate::protocol::Clearance;
+use crate::shard::context::{ConnectionId, Context};
+use crate::shard::tenancy::Tenancy;
+
+/// Why a connection cannot be in its tenant.
+#[derive(Clone, Copy)]
+pub enum Exclusion {
+    /// The tenant has `max_connections`.
+    Full,
+    /// The socket was that of a tenant which has been removed.
+    NoTenant,
+}
+
+impl Exclusion {
+    pub fn line(self) -> &'static str {
+        match self {
+            Self::Full => "ERROR Too many open connections",
+            Self::NoTenant => "ERROR No tenant has this address",
+        }
+    }
+}
+
+pub struct Gate {
+    accounts: Option<Arc<Accounts>>,
+    tenancy: Option<Arc<Tenancy>>,
+    /// Whether there is either.
+    is_guarded: bool,
+    /// Of the two, as last seen.
+    versions: [u64; 2],
+    /// Some connections may not agree with those.
+    needs_review: bool,
+    directory: Option<Arc<Directory>>,
+}
+
+impl Gate {
+    pub fn new(accounts: Option<Arc<Accounts>>, tenancy: Option<Arc<Tenancy>>) -> Self {
+        let (is_guarded, directory) =
+            (accounts.is_some() || tenancy.is_some(), tenancy.as_ref().map(|it| it.directory()));
+        Self { accounts, tenancy, is_guarded, versions: [0; 2], needs_review: false, directory }
+    }
+
+    pub fn has_tenants(&self) -> bool {
+        self.tenancy.is_some()
+    }
+
+    /// Whether there has been a reload since the last call, so that each connection must be looked at.
+    #[inline]
+    pub fn take_news(&mut self, cx: &mut Context) -> bool {
+        self.is_guarded && {
+            self.follow(cx);
+            mem::take(&mut self.needs_review)
+        }
+    }
+
+    #[inline]
+    fn follow(&mut self, cx: &mut Context) {
+        let accounts = self.accounts.as_ref().map_or(0, |accounts| accounts.version());
+        let versions = [accounts, self.tenancy.as_ref().map_or(0, |tenancy| tenancy.version())];
+        if mem::replace(&mut self.versions, versions) != versions {
+            self.needs_review = true;
+            self.take_directory(cx);
+        }
+    }
+
+    #[cold]
+    fn take_directory(&mut self, cx: &mut Context) {
+        let Some((tenancy, directory)) = self.tenancy.as_ref().zip(self.directory.as_mut()) else { return };
+        let old = mem::replace(directory, tenancy.directory());
+        for (number, state) in &old.tenants {
+            if directory.tenants.get(number).is_none_or(|new| !Arc::ptr_eq(new, state)) {
+                cx.tenant_counters.forget(*number);
+            }
+        }
+    }
+
+    fn with_membership<T>(&self, peer: &Peer, work: impl FnOnce(Option<Membership>) -> T) -> Option<T> {
+        let (directory, login) = (self.directory.as_ref()?, peer.login());
+        let entrance = peer.listener.map_or(Entrance::Datagram(peer.descriptor), Entrance::Stream);
+        let client =
+            Credentials { entrance, login: login.as_deref(), certified_names: peer.certified_names() };
+        Some(work(directory.identify(&client)))
+    }
+
+    /// Whether it is known well enough without a password.
+    fn lets_in(&self, peer: &Peer, membership: &Membership) -> bool {
+        let has_login = peer.login().is_some();
+        self.accounts.is_none()
+            || has_login
+            || membership.has_own_entrance
+            || membership.certified_name.is_some()
+    }
+
+    /// Puts a connection into the tenant that `peer` belongs to, unless it must log in first. One that
+    /// `is_inherited` gets a place whatever the limit.
+    pub fn admit(
+        &mut self,
+        (id, connection): (ConnectionId, &mut Connection),
+        mut peer: Peer,
+        is_inherited: bool,
+        cx: &mut Context,
+    ) -> Result<(), Exclusion> {
+        self.follow(cx);
+        let found = self.with_membership(&peer, |membership| {
+            let it = membership.ok_or(Exclusion::NoTenant)?;
+            let name = it.certified_name.filter(|_| peer.login().is_none()).map(str::to_owned);
+            Ok(self.lets_in(&peer, &it).then(|| (Arc::clone(it.tenant), it.role, name)))
+        });
+        let mut may_log_in = false;
+        if let Some(found) = found {
+            let Some((tenant, role, certified_name)) = found? else {
+                cx.peers[id] = peer;
+                return Ok(());
+            };
+            if peer.listener.is_some() && connection.tenant().is_none_or(|it| !Arc::ptr_eq(it, &tenant)) {
+                let seat = if is_inherited { Some(Seat::take(&tenant)) } else { Seat::try_take(&tenant) };
+                let event = if seat.is_some() { TenantEvent::Opened } else { TenantEvent::Rejected };
+                cx.tenant_counters.add(tenant.number, event, 1);
+                connection.seat = Some(seat.ok_or(Exclusion::Full)?);
+            }
+            connection.traffic.count_for(tenant.number, cx);
+            (peer.tenant, peer.role) = (tenant.number, role);
+            if let Some(name) = certified_name {
+                peer.go_by(&name);
+                may_log_in = self.accounts.is_some();
+            }
+        } else if self.accounts.is_some() && peer.login().is_none() {
+            return Ok(());
+        }
+        let clearance = if peer.role == Role::Reader { Clearance::ReadOnly } else { Clearance::Full };
+        connection.input.set_clearance(clearance, may_log_in);
+        cx.peers[id] = peer;
+        Ok(())
+    }
+
+    /// Whether a reload has taken its account away, or has given it another tenant or role.
+    pub fn is_revoked(&mut self, id: ConnectionId, connection: &Connection, cx: &mut Context) -> bool {
+        self.follow(cx);
+        let peer = &cx.peers[id];
+        let is_unchanged = |membership: Option<Membership>| {
+            membership.is_some_and(|it| {
+                // The seat decides, because a follower reads the keys of one tenant after another.
+                let is_same = |own| Arc::ptr_eq(own, it.tenant);
+                connection.tenant().map_or(it.tenant.number == peer.tenant, is_same)
+                    && it.role == peer.role
+                    && self.lets_in(peer, &it)
+            })
+        };
+        self.accounts.as_ref().zip(peer.login()).is_some_and(|(accounts, user)| !accounts.has_user(&user))
+            || peer.role != Role::Stranger && self.with_membership(peer, is_unchanged) == Some(false)
+    }
+}
