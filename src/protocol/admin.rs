@@ -6,6 +6,7 @@ use super::watch::Watch;
 use crate::base::flash::Setting;
 use crate::base::following::Opening;
 use crate::base::operation::Ttl;
+use crate::base::tenant::Tenant;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admin<'a> {
@@ -27,6 +28,8 @@ pub enum Admin<'a> {
     GreetFollower,
     /// `replicate open`, `rejoin` or `resume`, or `start` for version 1.
     OpenFeed(Opening),
+    /// A follower's next requests are for this tenant's keys, or with `None` for those of its own.
+    SwitchTenant(Option<Tenant>),
     /// `replicate next`
     Feed {
         scan_bytes: u32,

@@ -149,12 +149,12 @@ impl Shared {
         login: Option<Vec<u8>>,
         mut sink: Sink<'static>,
     ) -> Option<Follower> {
-        let generation = self.pool.flushes.read(sink.now().seconds).generation();
+        let second = sink.now().seconds;
         let source = self.config.warm_from.as_ref();
         let follower = source.and_then(|source| {
             Follower::begin(source, login, restored, sink, (&self.warming, &self.followers))
         });
-        self.followers.begin(id, restored.0, generation);
+        self.followers.begin(id, restored.0, &self.pool, second);
         for mut store in self.idle_stores() {
             store.transfer().list_first_changes();
             store.transfer().track_copies(follower.as_ref().map(|_| Arc::clone(&self.warming.copies)));

@@ -176,7 +176,7 @@ impl Written {
             self.is_full =
                 self.len * WRITTEN_KEY_BYTES * budget.partitions() > budget.limit() / WRITTEN_SHARE;
         }
-        if bytes != MARK.as_bytes() {
+        if self.pool.client_key(bytes) != MARK.as_bytes() {
             self.state.note_write(!self.is_full);
         }
     }

@@ -3,11 +3,13 @@
 use std::ops::DerefMut;
 
 use super::formats::handover::Frozen;
+use super::formats::{item, tenants};
 use super::intake::Rule;
+use super::key_map::KeyMap;
 use super::warming::Warming;
 use crate::base::operation::{NEVER, Now};
 use crate::config::Config;
-use crate::store::{PARTITION_BYTES_MIN, Store};
+use crate::store::{PARTITION_BYTES_MIN, Pool, Store};
 
 /// Call it once no client is served any more.
 pub fn freeze(
@@ -28,6 +30,7 @@ pub fn freeze(
         flash_seal,
         flag_bytes: config.memory_bytes,
         following,
+        tenants: tenants::table(stores[0].pool(), now.seconds),
     }
 }
 
@@ -42,4 +45,19 @@ pub fn inherit(stores: &mut [impl DerefMut<Target = Store>], config: &Config, fr
     // Items pack a little differently each time, and under `-M` a full cache must keep them all.
     let would_fit = frozen.limit_bytes <= budget.limit() && (config.compression || frozen.saved_bytes == 0);
     Rule::Move { overdraws: !config.evictions && would_fit }
+}
+
+/// Goes on with its delayed flushes. This server's clock is `lead` ahead of the one in which they are given.
+pub fn inherit_flushes(pool: &Pool, frozen: &Frozen, lead: i64, second: u32) {
+    let server = Some(frozen.flush_at).filter(|&at| at != NEVER);
+    for (tenant, at) in KeyMap::new(&frozen.tenants, pool).flushes(&frozen.tenants, server) {
+        pool.flush(tenant, item::shift(at, lead), second);
+    }
+}
+
+/// Says which of its tenants this server lacks.
+pub fn log_lost_tenants(frozen: &Frozen, keys: &KeyMap) {
+    for entry in frozen.tenants.iter().filter(|entry| keys.ours(entry.number).is_none()) {
+        log::warn!("leaving out the items of {:?}, which is no tenant here", entry.name);
+    }
 }

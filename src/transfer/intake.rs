@@ -12,6 +12,7 @@ use super::warming::Warming;
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
+use crate::base::tenant::Tenant;
 use crate::store::{Body, Store, Verdict, Walk};
 
 /// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
@@ -52,6 +53,8 @@ pub struct IntakeBatch {
     pub bytes: Vec<u8>,
     /// That of the flushes. In any other the batch is void.
     pub generation: u32,
+    /// The same for each tenant's entries. A tenant that came later began at zero.
+    pub tenant_generations: Arc<[u32]>,
     pub done: Sender<Receipt>,
 }
 
@@ -152,7 +155,13 @@ impl Intake {
                 };
                 let record = &batch.bytes[done_bytes..][..entry.len];
                 done_bytes += entry.len;
-                self.store((entry, record), source, store, counters, &mut receipt);
+                self.store(
+                    (entry, record),
+                    (source, &batch.tenant_generations),
+                    store,
+                    counters,
+                    &mut receipt,
+                );
             }
             match batch.entries.is_empty() {
                 // A sender that has given up is no fault of ours.
@@ -177,7 +186,7 @@ impl Intake {
     fn store(
         &self,
         (IntakeEntry { hash, body, rule, .. }, bytes): (IntakeEntry, &[u8]),
-        source: u64,
+        (source, generations): (u64, &[u32]),
         store: &mut Store,
         counters: &mut Counters,
         receipt: &mut Receipt,
@@ -185,7 +194,10 @@ impl Intake {
         let mut record = item::decode_record_start(bytes).expect("the sender has read it");
         record.item.inline = &bytes[RECORD_HEAD_BYTES + record.key.len()..];
         let key = Key { bytes: record.key, hash };
-        let is_deleted = self.deleted.covers(key.bytes);
+        let is_flushed =
+            |(tenant, now): (Tenant, u32)| now != generations.get(tenant.index()).map_or(0, |then| *then);
+        let is_deleted = self.deleted.covers(key.bytes)
+            || store.transfer().tenant_generation(key.bytes).is_some_and(is_flushed);
         let is_free = match rule {
             Rule::Move { .. } => true,
             Rule::Copy if !store.pool().has_free_room(bytes.len()) => return receipt.was_full = true,

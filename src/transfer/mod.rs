@@ -22,6 +22,7 @@ pub mod formats;
 mod frozen;
 pub mod handover;
 pub mod intake;
+pub mod key_map;
 pub mod link;
 pub mod saved;
 pub mod sink;

@@ -10,8 +10,10 @@ use std::{io, mem};
 use super::formats::frame::malformed;
 use super::formats::item::{self, RECORD_HEAD_BYTES, record_bytes};
 use super::intake::{Delivery, IntakeBatch, IntakeEntry, Prune, Receipt, Rule};
+use super::key_map::KeyMap;
 use super::link::{BUFFER_BYTES, Link, Local};
-use crate::base::operation::{Item, KEY_BYTES_MAX, Now, PAGE_BYTES};
+use crate::base::operation::{Item, Now, PAGE_BYTES};
+use crate::base::tenant::{STORED_KEY_BYTES_MAX, StoredKeyBuffer, Tenant};
 use crate::store::{Body, KeyHasher, Pool, Portable};
 
 /// What the batches hold together, and at least for each partition.
@@ -25,10 +27,14 @@ const VALUE_PIECE_BYTES: usize = 32 * PAGE_BYTES;
 pub struct Sink<'a> {
     local: Box<dyn Local + 'a>,
     pub pool: Arc<Pool>,
-    pub hasher: KeyHasher,
+    hasher: KeyHasher,
+    /// The keys that it is given are the sender's.
+    pub keys: KeyMap,
+    key_buffer: StoredKeyBuffer,
     item_bytes_max: usize,
     /// That of the flushes which the items belong to.
     generation: u32,
+    tenant_generations: Arc<[u32]>,
     /// By shard.
     batches: Vec<(VecDeque<IntakeEntry>, Vec<u8>)>,
     unsent_bytes: usize,
@@ -48,6 +54,9 @@ impl<'a> Sink<'a> {
         let (done, receipts) = mpsc::channel();
         Self {
             generation: pool.flushes.read(local.now().seconds).generation(),
+            tenant_generations: pool.tenant_generations(local.now().seconds).into(),
+            keys: KeyMap::new(&[], pool),
+            key_buffer: [0; _],
             local: Box::new(local),
             pool: Arc::clone(pool),
             hasher: pool.hasher(),
@@ -77,21 +86,32 @@ impl<'a> Sink<'a> {
         self.pool.flushes.read(self.local.now().seconds).generation() != self.generation
     }
 
-    /// Drops every item of this server, and those that are on their way. A delayed flush stays due.
-    pub fn flush_cache(&mut self) {
-        let (second, flushes) = (self.local.now().seconds, &self.pool.flushes);
-        let pending = flushes.read(second).pending();
-        flushes.request(0, second);
-        pending.inspect(|&at| flushes.request(at, second));
-        self.generation = self.generation.wrapping_add(1);
+    /// Drops every item of a tenant, or with `None` of this server, and those that are on their way. A delayed
+    /// flush stays due.
+    pub fn flush_cache(&mut self, tenant: Option<Tenant>) {
+        self.pool.empty(tenant, self.local.now().seconds);
+        if let Some(tenant) = tenant {
+            let mut generations = self.tenant_generations.to_vec();
+            generations.resize(generations.len().max(tenant.index() + 1), 0);
+            generations[tenant.index()] = generations[tenant.index()].wrapping_add(1);
+            self.tenant_generations = generations.into();
+        } else {
+            self.generation = self.generation.wrapping_add(1);
+        }
         self.batches.fill_with(Default::default);
         (self.unsent_bytes, self.total.was_full) = (0, false);
+    }
+
+    /// That of a sender's key, as it is stored here.
+    pub fn hash(&mut self, key: &[u8]) -> Option<u64> {
+        self.keys.inward(key, &mut self.key_buffer).map(|key| self.hasher.hash(key))
     }
 
     /// Its value is `body` and then `item.inline`. One that has expired removes an earlier copy.
     #[inline]
     pub fn add(&mut self, record: &Portable, body: Option<Body>, rule: Rule) {
-        let hash = self.hasher.hash(record.key);
+        let Some(key) = self.keys.inward(record.key, &mut self.key_buffer) else { return };
+        let (record, hash) = (&Portable { key, ..*record }, self.hasher.hash(key));
         let (entries, bytes) = &mut self.batches[self.hasher.partition(hash)];
         let start = bytes.len();
         item::put(bytes, record, None);
@@ -137,8 +157,9 @@ impl<'a> Sink<'a> {
         mut adjust: impl FnMut(&mut Portable),
     ) -> io::Result<()> {
         while len > 0 {
-            let start = link.next(len.min(RECORD_HEAD_BYTES + KEY_BYTES_MAX), false).await?;
-            let record = item::decode_record_start(start).filter(|record| record_bytes(record) <= len);
+            let start = link.next(len.min(RECORD_HEAD_BYTES + STORED_KEY_BYTES_MAX), false).await?;
+            let record = item::decode_record_start(start)
+                .filter(|it| record_bytes(it) <= len && self.keys.is_key(it.key));
             let record = record.ok_or_else(|| malformed("item"))?;
             let (bytes, start_bytes) = (record_bytes(&record), RECORD_HEAD_BYTES + record.key.len());
             len -= bytes;
@@ -177,9 +198,10 @@ impl<'a> Sink<'a> {
             let room =
                 (VecDeque::with_capacity(batch.0.len() * 5 / 4), Vec::with_capacity(batch.1.len() * 5 / 4));
             let ((entries, bytes), done) = (mem::replace(batch, room), self.done.clone());
+            let (generation, tenant_generations) = (self.generation, Arc::clone(&self.tenant_generations));
             self.local.deliver(
                 shard,
-                Delivery::Batch(IntakeBatch { entries, bytes, generation: self.generation, done }),
+                Delivery::Batch(IntakeBatch { entries, bytes, generation, tenant_generations, done }),
             );
             self.away += 1;
         }

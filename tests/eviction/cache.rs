@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use shardcached::base::counters::{Counters, Event};
-use shardcached::base::holdings::Holdings;
+use shardcached::base::holdings::{Holdings, TenantTotals};
 use shardcached::base::operation::{Delete, Key, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Ttl, Write};
+use shardcached::base::tenant::{self, Quota, Tenant};
 use shardcached::store::{Body, Pool, Rules, Store, WorkLeft};
 
 pub const MIB: usize = 1 << 20;
@@ -25,6 +26,8 @@ pub struct Stores {
     pub pool: Arc<Pool>,
     /// Of what is set from now on.
     pub ttl_seconds: u32,
+    /// Whose requests they are from now on.
+    pub tenant: Option<Tenant>,
     stores: Vec<Store>,
     counters: Counters,
     requests: u64,
@@ -37,11 +40,52 @@ fn time(micros: u64) -> Now {
 
 impl Stores {
     pub fn new(limit: usize, shards: usize, seed: u64) -> Self {
-        let pool = Pool::new(limit, shards, false, seed);
+        Self::with_pool(Pool::new(limit, shards, false, seed), true)
+    }
+
+    /// The tenants are numbered from one.
+    pub fn with_tenants(limit: usize, shards: usize, evictions: bool, quotas: &[Quota]) -> Self {
+        let (pool, names) =
+            (Pool::with_tenants(limit, shards, false, 1, true), (0..quotas.len()).map(|it| it.to_string()));
+        let names: Vec<_> = names.collect();
+        let tenants: Vec<_> = names.iter().map(|name| &name[..]).zip(quotas.iter().copied()).collect();
+        pool.tenants().unwrap().configure(&tenants);
+        Self::with_pool(pool, evictions)
+    }
+
+    pub fn of(&mut self, tenant: u16) -> &mut Self {
+        self.tenant = Some(Tenant(tenant));
+        self
+    }
+
+    /// Those of the tenant at hand.
+    pub fn totals(&self) -> TenantTotals {
+        let mut sum = TenantTotals::default();
+        for totals in self.stores.iter().map(|store| store.reports().tenant_totals(self.tenant.unwrap())) {
+            (sum.items, sum.bytes) = (sum.items + totals.items, sum.bytes + totals.bytes);
+            sum.removed += totals.removed;
+        }
+        sum
+    }
+
+    pub fn flush(&mut self) {
+        self.pool.flush(self.tenant, 0, time(self.micros).seconds);
+    }
+
+    fn with_pool(pool: Arc<Pool>, evictions: bool) -> Self {
+        let shards = pool.budget.partitions();
         let size_limit = SizeLimit::new(2 * MIB, true);
-        let rules = Rules { size_limit, evictions: true, cas: true, track_sizes: false };
+        let rules = Rules { size_limit, evictions, cas: true, track_sizes: false };
         let stores = (0..shards).map(|number| Store::new(&pool, number, rules, time(0))).collect();
-        Self { pool, ttl_seconds: 0, stores, counters: Counters::default(), requests: 0, micros: 0 }
+        Self {
+            pool,
+            ttl_seconds: 0,
+            tenant: None,
+            stores,
+            counters: Counters::default(),
+            requests: 0,
+            micros: 0,
+        }
     }
 
     pub fn total(&self, event: Event) -> u64 {
@@ -77,7 +121,8 @@ impl Stores {
 
     /// True if it found an item.
     fn apply(&mut self, op: &Op, id: u64, size: usize) -> bool {
-        let bytes = &u128::from(id).to_le_bytes();
+        let (key, buffer) = (u128::from(id).to_le_bytes(), &mut [0; _]);
+        let bytes = tenant::stored_key(self.tenant, &key, buffer);
         let hash = self.pool.hasher().hash(bytes);
         let body = (size >= PAGE_BYTES).then(|| {
             let mut body = Body::new(&self.pool, size);
@@ -87,6 +132,7 @@ impl Stores {
         let (store, inline) =
             (&mut self.stores[self.pool.hasher().partition(hash)], &ZEROS[..size % PAGE_BYTES]);
         store.set_time(time(self.micros));
+        self.tenant.inspect(|&tenant| store.prepare_for(tenant, &mut self.counters, op, Key { bytes, hash }));
         let (outcome, _) = store.apply(&mut self.counters, op, Key { bytes, hash }, inline, body);
         let is_found = matches!(outcome, Outcome::Found(_));
         self.requests += 1;

@@ -6,4 +6,5 @@ mod floods;
 mod lru;
 mod retention;
 mod search;
+mod tenants;
 mod workload;

@@ -100,8 +100,8 @@ fn a_foreign_file_is_set_aside_untouched() {
         assert!(assert_set_aside(file, "it is not a cache that shardcached saved") == file);
     }
     let mut later = Saved::new(unix_time(), vec![record("k", b"v", NEVER, 0, 1)]).bytes();
-    later[8] = 4;
-    assert!(assert_set_aside(&later, "it has format version 4") == later);
+    later[8] = 5;
+    assert!(assert_set_aside(&later, "it has format version 5") == later);
 }
 
 #[test]

@@ -11,6 +11,7 @@ use shardcached::base::counters::{Counters, Event};
 use shardcached::base::operation::{
     Delete, Item, Key, Mode, NEVER, Now, Op, Outcome, PAGE_BYTES, SizeLimit, Write,
 };
+use shardcached::base::tenant::{self, Quota, Tenant};
 use shardcached::store::{Applied, Body, HotCopy, HotTable, Pool, Rules, Store, Verdict, Walk, WorkLeft};
 
 use self::choices::Choices;
@@ -26,9 +27,13 @@ struct Shape {
     keys: usize,
     value_len_max: usize,
     evictions: bool,
+    /// Three with the same keys: `default`, one with a reservation, and one with a maximum.
+    has_tenants: bool,
 }
 
 struct Slot {
+    tenant: Option<Tenant>,
+    /// As it is stored.
     name: Vec<u8>,
     hash: u64,
     shard: usize,
@@ -51,7 +56,8 @@ struct Rig {
     hot_reads: u64,
     now: Now,
     slots: Vec<Slot>,
-    flush_at: u32,
+    /// By tenant.
+    flush_at: [u32; 3],
     /// Pages that replies still refer to, and the value that they start.
     held: VecDeque<(Arc<Body>, Value)>,
     /// Over the first store.
@@ -83,16 +89,24 @@ fn answer_of((outcome, body): Applied) -> Answer {
 
 impl Rig {
     fn new(shape: Shape, seed: u64) -> Self {
-        let (pool, now) =
-            (Pool::new(shape.limit, shape.shards, false, seed), Now { micros: 0, seconds: 1, unix: 1 << 30 });
+        let pool = Pool::with_tenants(shape.limit, shape.shards, false, seed, shape.has_tenants);
+        let now = Now { micros: 0, seconds: 1, unix: 1 << 30 };
+        let reserved = Quota { reserved_bytes: shape.limit / 6, max_bytes: None };
+        let limited = Quota { reserved_bytes: 0, max_bytes: Some(shape.limit / 8) };
+        pool.tenants().map(|tenants| tenants.configure(&[("reserved", reserved), ("limited", limited)]));
         let size_limit = SizeLimit::new(ITEM_BYTES_MAX, true);
         let rules = Rules { size_limit, evictions: shape.evictions, cas: true, track_sizes: true };
         let slot = |number: usize| {
-            let name =
-                format!("{number:0width$}", width = if number % 50 == 7 { 250 } else { 1 }).into_bytes();
+            let (tenant, number) = if shape.has_tenants {
+                (Some(Tenant(number as u16 % 3)), number / 3)
+            } else {
+                (None, number)
+            };
+            let name = format!("{number:0width$}", width = if number % 50 == 7 { 250 } else { 1 });
+            let name = tenant::stored_key(tenant, name.as_bytes(), &mut [0; _]).to_vec();
             let hash = pool.hasher().hash(&name);
             let shard = pool.hasher().partition(hash);
-            Slot { name, hash, shard, entry: None, evictions_seen: 0, visits: 0, has_stayed: false }
+            Slot { tenant, name, hash, shard, entry: None, evictions_seen: 0, visits: 0, has_stayed: false }
         };
         let mut stores: Vec<_> =
             (0..shape.shards).map(|shard| Store::new(&pool, shard, rules, now)).collect();
@@ -104,7 +118,7 @@ impl Rig {
             stores,
             counters: vec![Counters::default(); shape.shards],
             slots: (0..shape.keys).map(slot).collect(),
-            flush_at: NEVER,
+            flush_at: [NEVER; 3],
             held: VecDeque::new(),
             walk: Walk::at(0),
             lost: 0,
@@ -131,6 +145,7 @@ impl Rig {
         });
         let (next_cas, refusals) =
             (store.transfer().last_cas() + self.shape.shards as u64, counters.total(Event::NoMemory));
+        slot.tenant.inspect(|&tenant| store.prepare_for(tenant, counters, &op, key));
         let answer = answer_of(store.apply(counters, &op, key, inline, body));
         let (outcome, body) = store.apply(counters, &Op::Inspect, key, &[], None);
         let left = if let Outcome::Found(item) = outcome { Some(entry_of(&item, body)) } else { None };
@@ -158,8 +173,9 @@ impl Rig {
             );
             self.lost += 1;
         }
+        let flushes = self.pool.flushes.read(self.now.seconds).version();
         if let Some(item) =
-            self.hot_tables[slot.shard].read(key, store.generation(), self.now.seconds, &mut self.hot_copy)
+            self.hot_tables[slot.shard].read(key, flushes, self.now.seconds, &mut self.hot_copy)
         {
             assert_eq!(Some(entry_of(&item, None)), left, "key {number} in the hot table, after {op:?}");
             self.hot_reads += 1;
@@ -176,22 +192,26 @@ impl Rig {
         self.now.micros += micros;
         self.now.seconds = 1 + (self.now.micros / 1_000_000) as u32;
         self.stores.iter_mut().for_each(|store| store.set_time(self.now));
-        if self.flush_at <= self.now.seconds {
-            self.flush_at = NEVER;
-            self.slots.iter_mut().for_each(|slot| slot.entry = None);
+        for (tenant, at) in self.flush_at.iter_mut().enumerate().filter(|(_, at)| **at <= self.now.seconds) {
+            *at = NEVER;
+            let slots =
+                self.slots.iter_mut().filter(|slot| slot.tenant.unwrap_or_default().index() == tenant);
+            slots.for_each(|slot| slot.entry = None);
         }
     }
 
-    fn flush(&mut self, delay: u32) {
-        self.flush_at = self.now.seconds + delay;
-        self.stores[0].transfer().flush(self.flush_at);
+    fn flush(&mut self, tenant: Option<Tenant>, delay: u32) {
+        self.flush_at[tenant.unwrap_or_default().index()] = self.now.seconds + delay;
+        self.pool.flush(tenant, self.now.seconds + delay, self.now.seconds);
         self.advance(0);
     }
 
     /// An item that is there throughout a walk is visited exactly once.
     fn walk_a_slice(&mut self) {
         self.stores[0].walk(&mut self.walk, |key, item| {
-            let slot = &mut self.slots[str::from_utf8(key).unwrap().parse::<usize>().unwrap()];
+            let number = str::from_utf8(self.pool.client_key(key)).unwrap().parse::<usize>().unwrap();
+            let slot = &mut self.slots
+                [if self.shape.has_tenants { 3 * number + Tenant::split(key).0.index() } else { number }];
             assert_eq!(
                 slot.entry.as_ref().map(|entry| entry.cas),
                 Some(item.cas),
@@ -253,8 +273,8 @@ impl Rig {
         if self.choices.one_in(5) {
             self.walk_a_slice();
         }
-        if self.choices.one_in(STEPS as u32) {
-            self.flush(step as u32 % 3);
+        if self.choices.one_in(STEPS as u32 / if self.shape.has_tenants { 16 } else { 1 }) {
+            self.flush(self.slots[number].tenant, step as u32 % 3);
         }
     }
 
@@ -276,6 +296,9 @@ impl Rig {
         assert_eq!(counts, [entries as u64; 3], "items in the index, by class and by size");
         self.release_replies(0);
         self.stores.clear();
+        let counted =
+            self.pool.tenants().map_or(0, |all| all.numbers().map(|tenant| all.bytes(tenant)).sum());
+        assert_eq!(counted, 0, "bytes of tenants outlive the stores");
         while self.pool.release_idle(0) {}
         assert_eq!(
             (self.pool.budget.used(), self.pool.transit.bytes()),
@@ -299,7 +322,14 @@ fn run<const N: usize>(shape: Shape, events: [Event; N]) -> [u64; N] {
     totals
 }
 
-const TINY: Shape = Shape { shards: 1, limit: 256 << 10, keys: 1_500, value_len_max: 2_000, evictions: true };
+const TINY: Shape = Shape {
+    shards: 1,
+    limit: 256 << 10,
+    keys: 1_500,
+    value_len_max: 2_000,
+    evictions: true,
+    has_tenants: false,
+};
 
 #[test]
 fn a_tiny_store_evicts_cleans_and_expires_without_a_wrong_answer() {
@@ -317,6 +347,16 @@ fn stores_that_share_a_pool_pass_large_values_between_them() {
 #[test]
 fn without_evictions_a_full_store_refuses_and_loses_nothing() {
     let [evicted, refused] = run(Shape { evictions: false, ..TINY }, [Event::Evicted, Event::NoMemory]);
+    assert!(evicted == 0 && refused > 100, "{evicted} evicted, {refused} refused");
+}
+
+#[test]
+fn tenants_see_only_their_own_items_and_flushes() {
+    let shape =
+        Shape { shards: 2, limit: 1 << 20, keys: 3_000, value_len_max: 6_000, has_tenants: true, ..TINY };
+    let [evicted] = run(shape, [Event::Evicted]);
+    assert!(evicted > 1_000, "{evicted}");
+    let [evicted, refused] = run(Shape { evictions: false, ..shape }, [Event::Evicted, Event::NoMemory]);
     assert!(evicted == 0 && refused > 100, "{evicted} evicted, {refused} refused");
 }
 

@@ -14,8 +14,9 @@ use shardcached::config::Config;
 use shardcached::transfer::formats::feed::Origin;
 use shardcached::transfer::formats::frame;
 use shardcached::transfer::formats::handover::{END, Following, Frozen};
-use shardcached::transfer::formats::saved::{HEADER_BYTES, SavedHeader};
+use shardcached::transfer::formats::saved::SavedHeader;
 use shardcached::transfer::handover::{self, Outgoing, Taker, Wanted};
+use shardcached::transfer::key_map::KeyMap;
 use shardcached::transfer::link::block_on;
 use shardcached::transfer::saved;
 use shardcached::transfer::sink::Sink;
@@ -49,7 +50,7 @@ pub struct Process {
     to_wake: Cell<Vec<usize>>,
     followers: Vec<(Wire, Client)>,
     /// With the keys to ask it for.
-    predecessor: Option<(Wire, mpsc::Receiver<Wanted>)>,
+    predecessor: Option<(Wire, mpsc::Receiver<Wanted>, KeyMap)>,
     /// Its shards have ended, and it gives its items away.
     is_frozen: bool,
     pub stalled_until: u64,
@@ -111,7 +112,7 @@ impl Process {
         };
         let (shared, now, len) =
             (Arc::clone(&process.cluster.shared), process.cluster.now(), file.get().len());
-        let header = SavedHeader::decode(&file.get()[..HEADER_BYTES], len as u64).unwrap();
+        let header = SavedHeader::read(&file.get()[..], len as u64).unwrap();
         let server = (&shared.config, &*shared.warming);
         saved::load(Arc::new(file), &header, shared.idle_stores(), server, &OneWorker(now)).unwrap();
         process.begin_transfers(Origin::Saved, header.cache.following, random);
@@ -155,10 +156,11 @@ impl Process {
             successor.sink(),
             (&shared.config, &shared.warming),
         );
+        let keys = taker.keys();
         successor.machines.push(Box::pin(async { _ = taker.run(|_, _| {}, || {}).await }));
         successor.begin_transfers(Origin::Other, frozen.following, random);
         (0..shared.shards()).for_each(|number| successor.cluster.shard(number).take_over(asker.clone()));
-        successor.predecessor = Some((wire, wants));
+        successor.predecessor = Some((wire, wants, keys));
         successor
     }
 
@@ -186,9 +188,9 @@ impl Process {
         let some_bytes = |random: &mut Rng| {
             [0, random.usize(..100), random.usize(..20_000), usize::MAX][random.usize(..4)]
         };
-        if let Some((wire, wants)) = &self.predecessor {
+        if let Some((wire, wants, keys)) = &self.predecessor {
             let (mut frames, mut outgoing) = (Vec::new(), wire.outgoing.get());
-            wants.try_iter().for_each(|wanted| wanted.put(&mut frames));
+            wants.try_iter().for_each(|wanted| wanted.put(&mut frames, keys));
             let is_over = matches!(wants.try_recv(), Err(mpsc::TryRecvError::Disconnected));
             outgoing
                 .bytes

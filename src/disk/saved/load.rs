@@ -1,7 +1,7 @@
 //! Takes the saved cache, has it loaded, and clears it away.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,7 +12,7 @@ use crate::config::Failure;
 use crate::host::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::transfer::formats::handover::Following;
-use crate::transfer::formats::saved::{HEADER_BYTES, SavedHeader};
+use crate::transfer::formats::saved::{Damage, SavedHeader};
 use crate::transfer::saved;
 
 /// Long enough for a reboot. After a longer absence, clients have surely changed its keys elsewhere.
@@ -35,11 +35,11 @@ impl<'a> SavedCache<'a> {
             log::info!("starting empty: there is no saved cache at {:?}", files.path);
             return Ok(None);
         };
-        let (metadata, mut start) = (file.metadata()?, Vec::new());
-        (&file).take(HEADER_BYTES as u64).read_to_end(&mut start)?;
+        let metadata = file.metadata()?;
         // Checked before the renaming, so that a foreign file is never taken for a leftover.
-        let header = match SavedHeader::decode(&start, metadata.len()) {
+        let header = match SavedHeader::read(&file, metadata.len()) {
             Ok(header) => header,
+            Err(Damage::Unreadable(error)) => return Err(error),
             Err(damage) => return files.set_aside(&files.path, &damage).map(|()| None),
         };
         // A file from the future is of unknown age, since the clock has been set back.

@@ -5,6 +5,7 @@ use super::words::{self, BAD_FORMAT, BAD_TTL, Words, number};
 use crate::base::flash::Setting;
 use crate::base::following::{Opening, Start};
 use crate::base::operation::{KEY_BYTES_MAX, Ttl};
+use crate::base::tenant::{TENANTS_MAX, Tenant};
 use crate::protocol::admin::{Admin, ClientName, DumpFormat, Group};
 use crate::protocol::answer::Answer;
 use crate::protocol::command::Command;
@@ -128,6 +129,11 @@ fn replicate(arguments: &[&[u8]]) -> Option<Admin<'static>> {
             let first = Admin::OpenFeed(Opening { server: 0, from: Start::Now });
             let version = number::<u32>(version).filter(|&version| version > 0);
             return version.map(|version| if version == 1 { first } else { Admin::GreetFollower });
+        }
+        [b"tenant"] => return Some(Admin::SwitchTenant(None)),
+        [b"tenant", tenant] => {
+            let tenant = number(tenant).map(Tenant).filter(|tenant| tenant.index() < TENANTS_MAX);
+            return tenant.map(|tenant| Admin::SwitchTenant(Some(tenant)));
         }
         [b"open", server] => (server, Start::Now),
         [b"rejoin", server] => (server, Start::Launch),

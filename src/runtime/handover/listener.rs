@@ -100,7 +100,9 @@ impl HandoverListener {
     fn advance(&mut self, context: &WorkerGroup, is_busy: bool) -> io::Result<Option<Successor>> {
         let Some(caller) = &mut self.caller else {
             match (!is_busy).then(|| self.socket.accept()) {
-                Some(Ok((socket, _))) => self.make_offer(socket)?,
+                Some(Ok((socket, _))) => {
+                    self.make_offer(socket, context.shared().pool.tenants().is_some())?
+                }
                 Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => return Err(error),
                 _ => {}
             }
@@ -121,7 +123,7 @@ impl HandoverListener {
         Ok(self.caller.take().map(|Caller { socket, link, .. }| Successor { pid, socket, link }))
     }
 
-    fn make_offer(&mut self, socket: UnixStream) -> io::Result<()> {
+    fn make_offer(&mut self, socket: UnixStream, has_tenants: bool) -> io::Result<()> {
         let user = getsockopt(&socket, PeerCredentials)?.uid();
         socket.set_write_timeout(Some(MESSAGE_TIMEOUT))?;
         let mut link = channel::link(&socket)?;
@@ -134,6 +136,8 @@ impl HandoverListener {
         let hello = Hello::decode(&payload)?;
         if hello.magic != MAGIC || hello.version == 0 {
             return Err(malformed("greeting"));
+        } else if hello.version == 1 && has_tenants {
+            return Err(io::Error::other("that release knows no tenants"));
         }
         log::info!("offering the sockets to shardcached {}", hello.release.escape_debug());
         for (_, descriptor) in &self.offered {

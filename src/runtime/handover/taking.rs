@@ -19,6 +19,7 @@ use crate::shard::{AcceptedSocket, Message};
 use crate::transfer::formats::frame;
 use crate::transfer::formats::handover::{END, Following};
 use crate::transfer::handover::{InheritedState, Taker, Wanted};
+use crate::transfer::key_map::KeyMap;
 use crate::transfer::link::block_on;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,7 +47,7 @@ impl ItemReceiver {
         let (asker_socket, shared) = (predecessor.socket.try_clone()?, context.shared());
 
         let frozen = predecessor.take(&shared.config)?;
-        let seal = frozen.and_then(|frozen| frozen.flash_seal);
+        let seal = frozen.as_ref().and_then(|frozen| frozen.flash_seal);
         if let Err(failure) = context.start_flash((seal, SealRecipient::Successor), clock) {
             log::error!("going on without the flash tier: {}", failure.message);
             shared.pool.flash().inspect(|flash| flash.close());
@@ -66,7 +67,8 @@ impl ItemReceiver {
         };
         let (listeners, own) = (offer.descriptors.iter().map(plain).collect::<Vec<_>>(), Arc::clone(context));
         let (takeover, wants) = mpsc::channel();
-        let asking = asking.start(move || ask(asker_socket, &wants));
+        let keys = taker.keys();
+        let asking = asking.start(move || ask(asker_socket, &wants, &keys));
         let receiving = receiving.start(move || {
             receive_all(taker, &socket, &listeners, total, &own);
             asking.join().expect("a panic aborts the process");
@@ -122,11 +124,11 @@ fn receive_all(
 }
 
 /// Returns once every shard has stopped waiting for items.
-fn ask(mut socket: UnixStream, wants: &mpsc::Receiver<Wanted>) {
+fn ask(mut socket: UnixStream, wants: &mpsc::Receiver<Wanted>, keys: &KeyMap) {
     let mut is_broken = false;
     while let Ok(first) = wants.recv() {
         let mut frames = Vec::new();
-        [first].into_iter().chain(wants.try_iter()).for_each(|wanted| wanted.put(&mut frames));
+        [first].into_iter().chain(wants.try_iter()).for_each(|wanted| wanted.put(&mut frames, keys));
         // The receiver learns of a failure too, and then releases the rounds.
         is_broken = is_broken || socket.write_all(&frames).is_err();
     }

@@ -119,7 +119,7 @@ pub fn administer(
             Answer::line("BUSY it is looking for its own source")
         }
         Admin::GreetFollower => {
-            return Reply::Whole(shared.followers.greet(cx.now.seconds).into());
+            return Reply::Whole(shared.followers.greet(&shared.pool, cx.now.seconds).into());
         }
         Admin::OpenFeed(opening) => match broadcasts.open_feed(id, opening, shared, cx) {
             Ok(reply) => {
@@ -133,6 +133,15 @@ pub fn administer(
             Err(line) => Answer::line(line),
         },
         Admin::Feed { scan_bytes } => return broadcasts.feed(id, scan_bytes as usize, shared, cx),
+        Admin::SwitchTenant(tenant) => {
+            match broadcasts.own_tenant(id).filter(|_| shared.pool.tenants().is_some()) {
+                Some(own) => {
+                    cx.peers[id].tenant = tenant.unwrap_or(own);
+                    Answer::OK
+                }
+                None => Answer::line("CLIENT_ERROR only a follower of a server with tenants can switch"),
+            }
+        }
         Admin::StopFill if shared.warming.stop_fill() => {
             shared.audit.log(
                 AuditedAction::StopFill,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use slab::Slab;
 
 use crate::base::following::Opening;
+use crate::base::tenant::Tenant;
 use crate::observe::audit::AuditedAction;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
@@ -48,8 +49,8 @@ pub struct Broadcasts {
     shard: usize,
     all: Slab<Broadcast>,
     by_connection: BTreeMap<ConnectionId, usize>,
-    /// The connections that have opened a feed.
-    followers: BTreeMap<ConnectionId, Arc<Subscription>>,
+    /// The connections that have opened a feed, each with the tenant that it had then.
+    followers: BTreeMap<ConnectionId, (Arc<Subscription>, Tenant)>,
     reports: Limit,
     purges: Limit,
 }
@@ -139,6 +140,11 @@ impl Broadcasts {
         self.followers.contains_key(&id)
     }
 
+    /// `None` unless the connection is a follower.
+    pub(super) fn own_tenant(&self, id: ConnectionId) -> Option<Tenant> {
+        self.followers.get(&id).map(|follower| follower.1)
+    }
+
     /// Makes a connection a follower. An `Err` is the reply that refuses.
     pub(super) fn open_feed(
         &mut self,
@@ -147,10 +153,10 @@ impl Broadcasts {
         shared: &Shared,
         cx: &mut Context,
     ) -> Result<Reply, &'static str> {
-        self.followers.remove(&id);
+        self.followers.remove(&id).inspect(|(_, own)| cx.peers[id].tenant = *own);
         let subscription =
             shared.followers.subscribe(opening, shared.warming.source(), &shared.pool, cx.now.seconds)?;
-        self.followers.insert(id, Arc::clone(&subscription));
+        self.followers.insert(id, (Arc::clone(&subscription), cx.peers[id].tenant));
         Ok(self.start(id, Task::OpenFeed(subscription), (Answer::OK, Dialect::TEXT), shared, cx))
     }
 
@@ -161,7 +167,12 @@ impl Broadcasts {
         shared: &Shared,
         cx: &mut Context,
     ) -> Reply {
-        match shared.followers.request(self.followers.get(&id), scan_bytes, &shared.warming, cx.now) {
+        match shared.followers.request(
+            self.followers.get(&id).map(|it| &it.0),
+            scan_bytes,
+            &shared.warming,
+            cx.now,
+        ) {
             Ok(request) => self.start(id, Task::Feed(request), (Answer::OK, Dialect::TEXT), shared, cx),
             Err(reply) => Reply::Pieces(reply),
         }

@@ -17,7 +17,7 @@ use crate::store::items::{Found, Items};
 use crate::store::log::Place;
 use crate::store::log::record::PUBLISHED;
 use crate::store::policy::Use;
-use crate::store::tenants::{Account, Hand, HandStep, Ledger};
+use crate::store::tenants::{Account, Hand, HandStep, Ledger, reservable_bytes};
 
 /// How many steps of a hand make a slice.
 const SLICE_STEPS: usize = 16;
@@ -170,5 +170,8 @@ pub fn may_grow(items: &Items, tenant: Tenant, bytes: usize, now_micros: u64) ->
         || can_spill && pool.flash().is_some_and(|flash| flash.spare_bytes() >= unfilled as u64);
     // Garbage and the ends of segments take an eighth more.
     let has_room = || pool.budget.has_room(unfilled + unfilled / 8 + bytes) || has_flash_room();
-    is_below_max && (unfilled == 0 || held <= quota.reserved_bytes || has_room())
+    // The budget also counts segments that are ready and empty.
+    let fits =
+        || tenants.numbers().map(|it| tenants.bytes(it)).sum::<usize>() + unfilled <= reservable_bytes(pool);
+    is_below_max && (unfilled == 0 || held <= quota.reserved_bytes || has_room() || fits())
 }

@@ -8,14 +8,14 @@ use crossbeam_utils::CachePadded;
 use super::backlog::CompressionBacklog;
 use super::body_heap::BodyHeap;
 use super::budget::Budget;
-use super::flushes::Flushes;
+use super::flushes::{FlushState, Flushes};
 use super::hasher::KeyHasher;
 use super::page::Page;
 use super::pages::PageBank;
 use super::transit::Transit;
 use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
-use crate::base::tenant::TAG_BYTES;
+use crate::base::tenant::{TAG_BYTES, Tenant};
 use crate::store::flash::Flash;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
@@ -119,6 +119,36 @@ impl Pool {
     #[inline]
     pub fn tenants(&self) -> Option<&Tenants> {
         self.tenants.as_ref()
+    }
+
+    /// The flushes of a tenant, or with `None` those of the whole server.
+    pub fn flushes_of(&self, tenant: Option<Tenant>, second: u32) -> FlushState {
+        self.tenants()
+            .zip(tenant)
+            .map_or_else(|| self.flushes.read(second), |(all, it)| all.flushes(it, second))
+    }
+
+    /// Drops its items in the second `at`, and forgets any flush of the same items that was pending.
+    pub fn flush(&self, tenant: Option<Tenant>, at: u32, second: u32) {
+        match self.tenants().zip(tenant) {
+            Some((tenants, tenant)) => tenants.flush(tenant, at, second),
+            None => self.flushes.request(at, second),
+        }
+    }
+
+    /// Drops its items at once. A delayed flush stays due.
+    pub fn empty(&self, tenant: Option<Tenant>, second: u32) {
+        let pending = self.flushes_of(tenant, second).pending();
+        self.flush(tenant, 0, second);
+        pending.inspect(|&at| self.flush(tenant, at, second));
+    }
+
+    /// By tenant, the generation of its flushes.
+    pub fn tenant_generations(&self, second: u32) -> Vec<u32> {
+        let of = |tenants: &Tenants| {
+            tenants.numbers().map(|it| tenants.flushes(it, second).generation()).collect()
+        };
+        self.tenants().map(of).unwrap_or_default()
     }
 
     /// What a stored key has before the key that clients know.

@@ -79,7 +79,7 @@ impl Account {
 
     pub(super) fn follow_quota(&mut self, pool: &Pool) {
         let (quota, all_reserved) = (registry(pool).quota(self.tenant), registry(pool).reserved_bytes());
-        let usable = pool.budget.limit().saturating_sub(pool.slack_bytes()) / 8 * RESERVED_EIGHTHS_MAX;
+        let usable = reservable_bytes(pool);
         self.reserved_bytes =
             (quota.reserved_bytes as f64 * (usable as f64 / all_reserved as f64).min(1.0)) as usize;
         (self.max_bytes, self.partitions) = (quota.max_bytes.unwrap_or(usize::MAX), pool.budget.partitions());
@@ -177,7 +177,8 @@ impl Account {
     /// Whether this partition should remove some of its items for the maximum's sake.
     #[inline]
     pub fn must_shrink(&self, tenants: &Tenants) -> bool {
-        self.excess(0, tenants) > 0 && self.has_its_part(tenants)
+        self.excess(0, tenants) > 0
+            && (self.has_its_part(tenants) || self.held.items > 0 && self.is_far_over(tenants))
     }
 
     /// Whether writes have outrun that.
@@ -187,6 +188,10 @@ impl Account {
 
     pub fn is_mostly_stubs(&self) -> bool {
         2 * self.held.flash_items * STUB_BYTES > self.charged_bytes()
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.generation
     }
 
     pub fn bytes(&self) -> usize {
@@ -216,6 +221,11 @@ impl Account {
         }
         holdings
     }
+}
+
+/// What items can be sure to fit in, as quotas count them.
+pub fn reservable_bytes(pool: &Pool) -> usize {
+    pool.budget.limit().saturating_sub(pool.slack_bytes()) / 8 * RESERVED_EIGHTHS_MAX
 }
 
 #[inline(always)]

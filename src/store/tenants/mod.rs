@@ -9,7 +9,7 @@ mod ledger;
 mod registry;
 mod segments;
 
-pub use account::{Account, LedgerEntry};
+pub use account::{Account, LedgerEntry, reservable_bytes};
 pub use hand::{Hand, HandStep};
 pub use ledger::Ledger;
 pub use registry::Tenants;

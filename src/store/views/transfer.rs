@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::base::counters::Counters;
 use crate::base::holdings::Queue;
 use crate::base::operation::{Item, Key, Now, PAGE_BYTES, ValueForm};
+use crate::base::tenant::Tenant;
 use crate::store::compression::{CompressedValue, Expander};
 use crate::store::forms;
 use crate::store::index::Index;
@@ -35,10 +36,11 @@ pub struct Portable<'a> {
 pub struct TransferView<'a>(pub(super) &'a mut Store);
 
 impl TransferView<'_> {
-    /// Drops every item of every partition in the second `at`, and forgets any flush that was pending.
-    pub fn flush(&mut self, at: u32) {
-        self.0.pool().flushes.request(at, self.0.now().seconds);
-        self.0.set_time(self.0.now());
+    /// The generation of a tenant's flushes that its items here belong to. `None` without tenants.
+    #[inline]
+    pub fn tenant_generation(&mut self, stored_key: &[u8]) -> Option<(Tenant, u32)> {
+        let (ledger, tenant) = (self.0.parts.items.ledger_mut()?, Tenant::split(stored_key).0);
+        Some((tenant, ledger.open(tenant).generation()))
     }
 
     /// Lists the first keys that change, for a journal that is opened `from_start`.

@@ -12,9 +12,10 @@ use bytes::Bytes;
 use crate::base::following::{Opening, Start};
 use crate::base::operation::Now;
 use crate::base::prefix_set::PrefixSet;
+use crate::base::tenant::Tenant;
 use crate::store::{Lease, Pool};
 use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
-use crate::transfer::formats::frame;
+use crate::transfer::formats::{frame, tenants};
 use crate::transfer::warming::Warming;
 
 const FOLLOWERS_MAX: usize = 4;
@@ -59,13 +60,32 @@ pub struct FeedSlice {
 struct Backlog {
     /// That of the flushes.
     generation: u32,
+    /// The same by tenant. One that came later began at zero.
+    tenant_generations: Vec<u32>,
     /// `None` once some have been left out.
     prefixes: Option<Vec<Arc<[u8]>>>,
 }
 
 impl Backlog {
-    fn new(generation: u32) -> Self {
-        Self { generation, prefixes: Some(Vec::new()) }
+    fn new(pool: &Pool, second: u32) -> Self {
+        let (generation, tenant_generations) =
+            (pool.flushes.read(second).generation(), pool.tenant_generations(second));
+        Self { generation, tenant_generations, prefixes: Some(Vec::new()) }
+    }
+
+    /// The generation that a flush of a tenant, or with `None` of the server, would end.
+    fn generation_of(&mut self, tenant: Option<Tenant>) -> &mut u32 {
+        let Some(tenant) = tenant else { return &mut self.generation };
+        self.tenant_generations.resize(self.tenant_generations.len().max(tenant.index() + 1), 0);
+        &mut self.tenant_generations[tenant.index()]
+    }
+
+    /// The tags of the tenants that have been flushed since the last call. To a follower they are deleted prefixes.
+    fn take_flushed(&mut self, pool: &Pool, second: u32) -> Vec<Arc<[u8]>> {
+        let generations = (0..).map(Tenant).zip(pool.tenant_generations(second));
+        let flushed =
+            generations.filter(|&(tenant, now)| mem::replace(self.generation_of(Some(tenant)), now) != now);
+        flushed.map(|(tenant, _)| tenant.tag().into()).collect()
     }
 }
 
@@ -153,9 +173,9 @@ impl Followers {
     }
 
     /// Call it before any client is served. `id` is random, and above 1.
-    pub fn begin(&self, id: u64, origin: Origin, generation: u32) {
+    pub fn begin(&self, id: u64, origin: Origin, pool: &Pool, second: u32) {
         *self.lock() =
-            FeedState { id, origin, backlog: Some(Backlog::new(generation)), ..FeedState::default() };
+            FeedState { id, origin, backlog: Some(Backlog::new(pool, second)), ..FeedState::default() };
     }
 
     pub fn id(&self) -> u64 {
@@ -176,9 +196,9 @@ impl Followers {
     }
 
     /// The reply to `replicate start` for version 2.
-    pub fn greet(&self, second: u32) -> String {
+    pub fn greet(&self, pool: &Pool, second: u32) -> String {
         let FeedState { id, origin, .. } = *self.lock();
-        Greeting { id, second, origin }.encode()
+        Greeting { id, second, origin, has_tenants: pool.tenants().is_some() }.encode()
     }
 
     /// `source` is the id of this server's own. An `Err` is the reply that refuses.
@@ -189,14 +209,15 @@ impl Followers {
         pool: &Pool,
         second: u32,
     ) -> Result<Arc<Subscription>, &'static str> {
+        if opening.server == 0 && pool.tenants().is_some() {
+            return Err("CLIENT_ERROR a server with tenants needs a follower of version 2");
+        }
         let state = &mut *self.lock();
         // It may have begun a copy since its greeting.
         let first =
             state.backlog.clone().filter(|_| state.origin != Origin::Other || opening.server == source);
         let follower = match opening.from {
-            Start::Now => {
-                state.add(opening.server, Backlog::new(pool.flushes.read(second).generation()), second)
-            }
+            Start::Now => state.add(opening.server, Backlog::new(pool, second), second),
             Start::Launch => state.add(opening.server, first.ok_or(TOO_FAR_BEHIND)?, second),
             Start::Place { ticket, replies } => state.resume(ticket, replies),
         }?;
@@ -254,6 +275,7 @@ impl Followers {
         if flushes.generation() != follower.backlog.generation {
             return line(feed::FLUSHED);
         }
+        let flushed = follower.backlog.take_flushed(pool, asked.seconds);
         let oldest = slices.iter().map(|slice| slice.oldest_micros).min().flatten();
         let (Some(oldest), Some(prefixes)) = (oldest, &mut follower.backlog.prefixes) else {
             follower.backlog.prefixes = None;
@@ -267,10 +289,11 @@ impl Followers {
             is_last: *is_closing && oldest == u64::MAX,
             own_lag_micros: request.own_lag_micros,
             flush_at: flushes.pending(),
+            tenants: tenants::table(pool, asked.seconds),
         };
         let (mut start, mut deleted) = (Vec::new(), PrefixSet::default());
         frame::put(&mut start, feed::STATUS, &status.encode());
-        for prefix in mem::take(prefixes) {
+        for prefix in mem::take(prefixes).into_iter().chain(flushed) {
             frame::put(&mut start, feed::DELETED_PREFIX, &prefix);
             deleted.add(prefix);
         }
@@ -297,12 +320,14 @@ impl Followers {
         }
     }
 
-    /// Runs `flush`, which starts a copy from `source` over. If that follows this server, it keeps its items.
-    pub fn spare(&self, source: u64, flush: impl FnOnce()) {
+    /// Runs `flush`, which empties a tenant or this server on behalf of `source`. If that follows this server, it
+    /// keeps its items.
+    pub fn spare(&self, source: u64, tenant: Option<Tenant>, flush: impl FnOnce()) {
         let mut state = self.lock();
         flush();
         for (_, backlog) in state.backlogs().filter(|(id, _)| id.is_none_or(|id| id == source.max(1))) {
-            backlog.generation = backlog.generation.wrapping_add(1);
+            let generation = backlog.generation_of(tenant);
+            *generation = generation.wrapping_add(1);
         }
     }
 

@@ -10,11 +10,13 @@ use base64::prelude::BASE64_STANDARD;
 use super::service::{Mark, Service};
 use crate::base::following::MARK;
 use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER};
+use crate::base::tenant::Tenant;
 use crate::store::Portable;
 use crate::transfer::feed::Followers;
 use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::item::record_bytes;
 use crate::transfer::intake::{Delivery, Rule};
+use crate::transfer::key_map::KeyMap;
 use crate::transfer::link::{Link, SECOND_MICROS, is_error, number, unexpected, words};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::{FillState, Warming};
@@ -39,8 +41,10 @@ pub struct Copier {
     pub has_copies: bool,
     /// Clients have written on a predecessor, and the keys are not known here.
     pub has_unknown_writes: bool,
-    /// When a delayed `flush_all` is due on the source, in this server's clock.
-    pub source_flush_at: Option<u32>,
+    /// What each delayed `flush_all` on the source would empty here, and when, in this server's clock.
+    pub source_flushes: Vec<(Option<Tenant>, u32)>,
+    /// Otherwise all copies are those of `default`, and the other tenants' items are not the fill's to drop.
+    pub may_have_tenants: bool,
     bytes_per_micro: Option<f64>,
     /// When the bytes copied so far are paid for.
     paid_at: f64,
@@ -69,7 +73,8 @@ impl Copier {
             service: Service::default(),
             has_copies: false,
             has_unknown_writes: false,
-            source_flush_at: None,
+            source_flushes: Vec::new(),
+            may_have_tenants: false,
             bytes_per_micro: bytes_per_second.map(|rate| rate as f64 / 1e6),
             paid_at: 0.0,
             started_at: 0,
@@ -151,22 +156,28 @@ impl Copier {
     /// What clients have written here goes too, since the source may have changed those keys as well.
     pub fn drop_copies(&mut self, why: &str) {
         self.set_following(Following::Nobody);
-        self.source_flush_at = None;
+        self.source_flushes.clear();
         if std::mem::take(&mut self.has_copies) {
             log::warn!("peer fill: dropping the copies, because {why}");
-            self.followers.spare(self.warming.source(), || self.sink.flush_cache());
+            self.flush(self.sink.pool.tenants().filter(|_| !self.may_have_tenants).map(|_| Tenant::DEFAULT));
             self.warming.fill_restarts.fetch_add(1, Relaxed);
             self.note_incomplete();
         }
     }
 
-    /// Makes the source's delayed flush this server's own while no feed will bring it, or takes that back.
+    /// Empties a tenant, or with `None` this server, on behalf of the source.
+    pub fn flush(&mut self, tenant: Option<Tenant>) {
+        self.followers.spare(self.warming.source(), tenant, || self.sink.flush_cache(tenant));
+    }
+
+    /// Makes the source's delayed flushes this server's own while no feed will bring them, or takes that back.
     pub fn schedule_flush(&mut self, is_own: bool) {
-        let Some(at) = self.source_flush_at.filter(|_| !self.sink.was_flushed()) else { return };
-        let (second, flushes) = (self.sink.now().seconds, &self.sink.pool.flushes);
-        let pending = flushes.read(second).pending();
-        if is_own && pending.is_none_or(|own| at < own) || !is_own && pending == Some(at) {
-            flushes.request(if is_own { at } else { NEVER }, second);
+        let (second, was_flushed, pool) = (self.sink.now().seconds, self.sink.was_flushed(), &self.sink.pool);
+        for &(tenant, at) in self.source_flushes.iter().filter(|_| !was_flushed) {
+            let pending = pool.flushes_of(tenant, second).pending();
+            if is_own && pending.is_none_or(|own| at < own) || !is_own && pending == Some(at) {
+                pool.flush(tenant, if is_own { at } else { NEVER }, second);
+            }
         }
     }
 
@@ -202,7 +213,7 @@ impl Copier {
     /// Its times must be in this server's clock. It gets a CAS value of this server's.
     #[inline]
     pub async fn add(&mut self, record: Portable<'_>, rule: Rule) {
-        let (record, rule) = as_copy(record, rule);
+        let (record, rule) = as_copy(record, rule, &self.sink.keys);
         self.sink.add(&record, None, rule);
         self.count(&record, rule).await;
     }
@@ -314,7 +325,8 @@ impl Copier {
         Ok(())
     }
 
-    /// Copies items with one pipeline of `mg`, whose requests must fit in the sockets' buffers.
+    /// Copies items with one pipeline of `mg`, whose requests must fit in the sockets' buffers. On a source
+    /// with tenants, the connection must be that of the keys' tenant.
     ///
     /// Returns each item that has come, without its value.
     pub async fn fetch(
@@ -322,8 +334,10 @@ impl Copier {
         link: &mut Link,
         keys: &[(&[u8], Rule)],
     ) -> io::Result<Vec<Option<Item<'static>>>> {
-        let are_spelt: Vec<_> =
-            keys.iter().map(|(key, _)| put_command(&mut link.output, "mg", key, "v f t c u")).collect();
+        let are_spelt: Vec<_> = keys
+            .iter()
+            .map(|(key, _)| put_command(&mut link.output, "mg", self.sink.keys.split(key).1, "v f t c u"))
+            .collect();
         let (second, mut items, mut returns, mut wins) = (self.sink.now().seconds, Vec::new(), Vec::new(), 0);
         link.flush()?;
         for (&(key, rule), is_spelt) in keys.iter().zip(are_spelt) {
@@ -336,9 +350,16 @@ impl Copier {
             if let Some(item) = item {
                 // Without its return, the source's clients would wait for this server to refill a stale item.
                 wins += usize::from(
-                    item.won && put_command(&mut returns, "md", key, &format!("I C{}", item.cas)),
+                    item.won
+                        && put_command(
+                            &mut returns,
+                            "md",
+                            self.sink.keys.split(key).1,
+                            &format!("I C{}", item.cas),
+                        ),
                 );
-                let (record, rule) = as_copy(Portable { key, item, used: false, protected: false }, rule);
+                let (record, rule) =
+                    as_copy(Portable { key, item, used: false, protected: false }, rule, &self.sink.keys);
                 self.sink.add_from(link, record, rule).await?;
                 link.end_block().await?;
                 self.count(&record, rule).await;
@@ -355,9 +376,9 @@ impl Copier {
 }
 
 #[inline]
-fn as_copy(mut record: Portable, rule: Rule) -> (Portable, Rule) {
+fn as_copy<'a>(mut record: Portable<'a>, rule: Rule, keys: &KeyMap) -> (Portable<'a>, Rule) {
     // The source's mark is neither stored here, nor does it remove that of this server.
-    let is_mark = record.key == MARK.as_bytes();
+    let is_mark = keys.split(record.key).1 == MARK.as_bytes();
     // What `mg` with `N` leaves until its winner stores the value would pass for an empty value here.
     if record.item.claimed && record.item.value_len == 0 || is_mark {
         record.item.expiry = 0;

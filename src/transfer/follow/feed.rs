@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::copier::{CANNOT_SAY, Copier, ending};
-use crate::base::operation::{KEY_BYTES_MAX, Now};
+use crate::base::operation::Now;
+use crate::base::tenant::{STORED_KEY_BYTES_MAX, Tenant};
 use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
 use crate::transfer::formats::frame::{self, malformed};
 use crate::transfer::formats::handover::{FeedPlace, Following};
 use crate::transfer::formats::item;
+use crate::transfer::formats::tenants::TenantEntry;
 use crate::transfer::intake::{Prune, Rule};
+use crate::transfer::key_map::KeyMap;
 use crate::transfer::link::{Link, number, unexpected, words};
 use crate::transfer::warming::FillState;
 
@@ -62,7 +65,8 @@ impl Feed {
 
     /// Goes on with the copies at hand if the source can list all that it has changed since.
     pub async fn open(&mut self, link: &mut Link, greeting: Greeting, copier: &mut Copier) -> io::Result<()> {
-        let (Greeting { id, second, origin }, own) = (greeting, copier.followers.id());
+        let (Greeting { id, second, origin, has_tenants }, own) = (greeting, copier.followers.id());
+        copier.may_have_tenants |= has_tenants;
         self.lead_seconds = Some(i64::from(copier.sink.now().seconds) - i64::from(second));
         if let Some(ticket) = self.ticket.filter(|_| id == self.source)
             && let Some((_, sent)) =
@@ -78,7 +82,7 @@ impl Feed {
         let may_rejoin =
             id != self.source && (self.source != 0 && had_all || copier.followers.has_copied(id));
         // Only a saved cache keeps a delayed flush, which must not be forgotten for the copies.
-        let forgets_flush = copier.source_flush_at.is_some() && origin != Origin::Saved;
+        let forgets_flush = !copier.source_flushes.is_empty() && origin != Origin::Saved;
         let rejoined = match may_rejoin && copier.has_copies && !forgets_flush {
             true => subscribe(link, format!("rejoin {own}")).await?,
             false => None,
@@ -106,6 +110,7 @@ impl Feed {
             lead_seconds: ticket.and(self.lead_seconds),
             ..Self::default()
         };
+        copier.sink.keys = KeyMap::new(&[], &copier.sink.pool);
         copier.set_following(Following::Nobody);
         copier.warming.is_takeover_broken.store(false, Relaxed);
         copier.begin_copy();
@@ -160,7 +165,7 @@ impl Feed {
             if std::mem::replace(&mut self.is_copying, is_copying) && !is_copying {
                 copier.end_copy(FillState::Following);
             }
-            let is_fresh = self.note_stored(request, status, copier);
+            let is_fresh = self.note_stored(request, &status, copier);
             if ahead.is_some() || !is_fresh {
                 continue;
             } else if request.stop_at.is_some_and(|at| at + status.lag_micros <= request.asked.micros) {
@@ -212,28 +217,24 @@ impl Feed {
     ) -> io::Result<FeedStatus> {
         let mut frames = &self.frames[..];
         let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
-        let (status, mut deleted) = (FeedStatus::decode(status)?, Vec::<Arc<[u8]>>::new());
+        let status = FeedStatus::decode(status)?;
         copier.serve_no_longer_than_from(asked.micros.saturating_sub(status.own_lag_micros));
-        while frames.first() == Some(&feed::DELETED_PREFIX) {
-            deleted.push(frame::take(&mut frames)?.1.into());
-        }
-        if !deleted.is_empty() {
-            copier.sink.sweep(Prune::Prefixes(deleted.iter().cloned().collect())).await;
-            deleted.iter().for_each(|prefix| copier.followers.note_deleted(prefix, self.source));
-            copier.note_changes(deleted.len());
-        }
+        follow_tenants(&status.tenants, copier).await;
+        remove_prefixes(&mut frames, self.source, copier).await?;
         let (now, measured) = (copier.sink.now(), i64::from(asked.seconds) - i64::from(status.second));
         let is_prompt = !self.is_repeated && now.micros < asked.micros + PROMPT_MICROS;
         let lead = *self.lead_seconds.insert(self.lead_seconds.filter(|_| !is_prompt).unwrap_or(measured));
-        copier.source_flush_at = status.flush_at.map(|at| item::shift(at, lead));
+        copier.source_flushes = copier.sink.keys.flushes(&status.tenants, status.flush_at);
+        copier.source_flushes.iter_mut().for_each(|(_, at)| *at = item::shift(*at, lead));
         let mut wanted = Vec::new();
         while !frames.is_empty() {
             let (kind, payload) = frame::take(&mut frames)?;
             let rule = if matches!(kind, feed::COPY | feed::COPY_BY_KEY) { Rule::Copy } else { Rule::Change };
-            let is_key = (1..=KEY_BYTES_MAX).contains(&payload.len());
+            let is_key = copier.sink.keys.is_key(payload);
             match kind {
                 feed::COPY | feed::CHANGE => {
-                    let record = item::decode_record(payload).filter(|record| !record.item.is_on_flash());
+                    let record = item::decode_record(payload)
+                        .filter(|it| !it.item.is_on_flash() && copier.sink.keys.is_key(it.key));
                     let mut record = record.ok_or_else(|| malformed("item"))?;
                     item::shift_times(&mut record.item, lead, now.seconds);
                     copier.add(record, rule).await;
@@ -243,18 +244,14 @@ impl Feed {
                 _ => return Err(malformed("feed")),
             }
         }
-        let (new, mut found) = (wanted.len(), Vec::new());
-        wanted.extend(self.missed.iter().map(|(key, rule)| (&key[..], *rule)));
-        for keys in wanted.chunks(FETCH_KEYS_MAX) {
-            found.extend(copier.fetch(link, keys).await?);
-        }
-        let missed = wanted[..new].iter().zip(found).filter(|(_, item)| item.is_none());
-        self.missed = missed.map(|(&(key, rule), _)| (key.into(), rule)).collect();
+        let mut wanted: Vec<_> = wanted.into_iter().map(|it| (it, true)).collect();
+        wanted.extend(self.missed.iter().map(|(key, rule)| ((&key[..], *rule), false)));
+        self.missed = fetch(link, wanted, copier).await?;
         Ok(status)
     }
 
     /// False if the reply was a repeated one, which says nothing about the lag.
-    fn note_stored(&mut self, request: PendingPoll, status: FeedStatus, copier: &mut Copier) -> bool {
+    fn note_stored(&mut self, request: PendingPoll, status: &FeedStatus, copier: &mut Copier) -> bool {
         self.replies += 1;
         if let Some(ticket) = self.ticket.filter(|_| !self.is_copying && self.missed.is_empty()) {
             let (source, replies) = (self.source, self.replies);
@@ -273,6 +270,74 @@ impl Feed {
         copier.serve_from(current_micros);
         copier.warming.source_items.store(status.items, Relaxed);
         true
+    }
+}
+
+/// Adopts the source's table. The copies of a tenant that it has removed go, since no change of them will come.
+async fn follow_tenants(table: &[TenantEntry], copier: &mut Copier) {
+    let (old, new) = (&copier.sink.keys, KeyMap::new(table, &copier.sink.pool));
+    let removed: Vec<_> = old.common().filter(|&tenant| old.theirs(tenant) != new.theirs(tenant)).collect();
+    for tenant in removed {
+        copier.store(true).await;
+        copier.flush(Some(tenant));
+    }
+    copier.sink.keys = new;
+}
+
+/// Carries out the `DELETED_PREFIX` frames at the start of `frames`. A tag alone is a tenant's `flush_all`.
+async fn remove_prefixes(frames: &mut &[u8], source: u64, copier: &mut Copier) -> io::Result<()> {
+    let (mut deleted, buffer) = (Vec::<Arc<[u8]>>::new(), &mut [0; STORED_KEY_BYTES_MAX]);
+    while frames.first() == Some(&feed::DELETED_PREFIX) {
+        let (prefix, keys) = (frame::take(frames)?.1, &copier.sink.keys);
+        let prefix =
+            Some(prefix).filter(|prefix| keys.is_prefix(prefix)).ok_or_else(|| malformed("prefix"))?;
+        match keys.inward(prefix, buffer) {
+            Some(tag) if tag.len() == copier.sink.pool.tag_len() => {
+                copier.store(true).await;
+                copier.flush(copier.sink.pool.tenants().map(|_| Tenant::split(tag).0));
+                copier.note_changes(1);
+            }
+            prefix => deleted.extend(prefix.map(Arc::from)),
+        }
+    }
+    if !deleted.is_empty() {
+        copier.sink.sweep(Prune::Prefixes(deleted.iter().cloned().collect())).await;
+        deleted.iter().for_each(|prefix| copier.followers.note_deleted(prefix, source));
+        copier.note_changes(deleted.len());
+    }
+    Ok(())
+}
+
+/// Copies items by key, a tenant at a time. Returns those that were missing, of the ones marked as new.
+async fn fetch(
+    link: &mut Link,
+    mut wanted: Vec<((&[u8], Rule), bool)>,
+    copier: &mut Copier,
+) -> io::Result<Vec<(Vec<u8>, Rule)>> {
+    let (keys, mut missed) = (copier.sink.keys.clone(), Vec::new());
+    let tenant_of = |((key, _), _): &((&[u8], Rule), bool)| keys.split(key).0;
+    wanted.retain(|it| keys.ours(tenant_of(it)).is_some());
+    wanted.sort_by_key(tenant_of);
+    for group in wanted.chunk_by(|a, b| tenant_of(a) == tenant_of(b)) {
+        if keys.they_have_tenants() {
+            switch_tenant(link, &format!(" {}", tenant_of(&group[0]).0)).await?;
+        }
+        for chunk in group.chunks(FETCH_KEYS_MAX) {
+            let found = copier.fetch(link, &chunk.iter().map(|it| it.0).collect::<Vec<_>>()).await?;
+            let new = chunk.iter().zip(found).filter(|((_, is_new), item)| *is_new && item.is_none());
+            missed.extend(new.map(|(&((key, rule), _), _)| (key.into(), rule)));
+        }
+    }
+    if keys.they_have_tenants() && !wanted.is_empty() {
+        switch_tenant(link, "").await?;
+    }
+    Ok(missed)
+}
+
+async fn switch_tenant(link: &mut Link, argument: &str) -> io::Result<()> {
+    match link.ask(format!("replicate tenant{argument}\r\n")).await? {
+        b"OK" => Ok(()),
+        line => Err(unexpected(line)),
     }
 }
 

@@ -182,7 +182,7 @@ impl SourceListing {
             last_cas = last_cas.max(listed.cas);
             let digest = FixedState::default().hash_one((listed.cas, listed.expiry)) as u32 | LISTED;
             let has_no_room = self.known.len() * KNOWN_BYTES > self.pool.budget.limit() / KNOWN_SHARE;
-            let known = self.known.get_mut(&copier.sink.hasher.hash(&key));
+            let known = self.known.get_mut(&hash(copier, &key));
             let queue = match &known {
                 _ if key == MARK.as_bytes() => continue,
                 // Without CAS values, any item may have changed.
@@ -292,7 +292,7 @@ impl SourceListing {
                 copier.sink.sleep(SLEEP_MICROS).await;
             }
             // A copy must be known even if the connection breaks before the last of them has come.
-            let hashes: Vec<_> = batch.iter().map(|(key, _)| copier.sink.hasher.hash(key)).collect();
+            let hashes: Vec<_> = batch.iter().map(|(key, _)| hash(copier, key)).collect();
             hashes
                 .iter()
                 .for_each(|&hash| self.remember(hash, Some(Known { digest: LISTED, expiry: NEVER })));
@@ -350,4 +350,8 @@ impl Listed {
         let size = number(field(b"size=")?)?;
         (1..=KEY_BYTES_MAX).contains(&key.len()).then_some(Self { cas, expiry, size, is_fetched })
     }
+}
+
+fn hash(copier: &mut Copier, key: &[u8]) -> u64 {
+    copier.sink.hash(key).expect("the keys of a memcached are those of `default`")
 }

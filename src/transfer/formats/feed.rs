@@ -2,6 +2,7 @@
 
 use super::frame::{self, message};
 use super::item::{self, decode_record_start, record_bytes};
+use super::tenants::TenantEntry;
 use crate::base::prefix_set::PrefixSet;
 use crate::store::flash::Locator;
 use crate::store::{Body, Portable};
@@ -47,23 +48,25 @@ pub struct Greeting {
     pub id: u64,
     pub second: u32,
     pub origin: Origin,
+    pub has_tenants: bool,
 }
 
 impl Greeting {
     pub fn encode(self) -> String {
-        format!("OK {VERSION} {} {} {}\r\n", self.id, self.second, ORIGINS[self.origin as usize].1)
+        let tenants = if self.has_tenants { " tenants" } else { "" };
+        format!("OK {VERSION} {} {} {}{tenants}\r\n", self.id, self.second, ORIGINS[self.origin as usize].1)
     }
 
     pub fn decode(line: &[u8]) -> Option<Self> {
         let mut words = str::from_utf8(line.strip_prefix(b"OK 2 ")?).ok()?.split(' ');
         let (id, second, origin) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?, words.next()?);
         let origin = ORIGINS.iter().find(|known| known.1 == origin).map_or(Origin::Other, |known| known.0);
-        (id > 1).then_some(Self { id, second, origin })
+        (id > 1).then_some(Self { id, second, origin, has_tenants: words.next() == Some("tenants") })
     }
 }
 
 message!(
-    #[derive(Copy, Default)]
+    #[derive(Default)]
     FeedStatus {
         /// The source's clock, in which the times of the records are given.
         1 second: u32,
@@ -78,6 +81,7 @@ message!(
         6 own_lag_micros: u64,
         /// When a delayed `flush_all` is due there.
         7 flush_at: Option<u32>,
+        8 tenants: Vec<TenantEntry>,
     }
 );
 

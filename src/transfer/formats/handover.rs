@@ -15,10 +15,11 @@
 use std::net::SocketAddr;
 
 use super::frame::{self, Field, message};
+use super::tenants::TenantEntry;
 use crate::config::Protocol;
 
-/// The highest version that this release speaks. It speaks every lower one too.
-pub const VERSION: u32 = 1;
+/// The highest version that this release speaks. It speaks every lower one too, unless it has tenants.
+pub const VERSION: u32 = 2;
 pub const MAGIC: &str = "shardcached handover";
 
 pub const HELLO: u8 = 1;
@@ -73,7 +74,6 @@ message!(Take {
 
 message!(
     /// The cache, as it stands once its server has run the last request.
-    #[derive(Copy)]
     Frozen {
         1 items: u64,
         2 last_cas: u64,
@@ -88,6 +88,7 @@ message!(
         8 following: Following,
         /// What its items would take more without compression.
         9 saved_bytes: u64,
+        10 tenants: Vec<TenantEntry>,
     }
 );
 
@@ -232,7 +233,7 @@ mod tests {
 
         let at = Following::At(FeedPlace { source: 2, is_written: true, ..FeedPlace::default() });
         for (flash_seal, following) in [(None, Following::Nobody), (Some(0), at)] {
-            let frozen = Frozen { flash_seal, following, ..empty };
+            let frozen = Frozen { flash_seal, following, ..empty.clone() };
             assert_eq!(Frozen::decode(&frozen.encode()).unwrap(), frozen);
         }
     }

@@ -2,7 +2,8 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::base::operation::{Item, KEY_BYTES_MAX, NEVER, ValueForm};
+use crate::base::operation::{Item, NEVER, ValueForm};
+use crate::base::tenant::STORED_KEY_BYTES_MAX;
 use crate::store::{Body, Portable};
 
 pub const RECORD_HEAD_BYTES: usize = 26;
@@ -67,7 +68,7 @@ pub fn decode_record(bytes: &[u8]) -> Option<Portable<'_>> {
 pub fn decode_record_start(bytes: &[u8]) -> Option<Portable<'_>> {
     let (mut head, rest) = bytes.split_at_checked(RECORD_HEAD_BYTES)?;
     let (key_len, state, value_len) = (usize::from(head.get_u8()), head.get_u8(), head.get_u32_le());
-    let key = rest.get(..key_len).filter(|_| (1..=KEY_BYTES_MAX).contains(&key_len))?;
+    let key = rest.get(..key_len).filter(|_| (1..=STORED_KEY_BYTES_MAX).contains(&key_len))?;
     let item = Item {
         value_len,
         flags: head.get_u32_le(),

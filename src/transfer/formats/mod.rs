@@ -5,3 +5,4 @@ pub mod frame;
 pub mod handover;
 pub mod item;
 pub mod saved;
+pub mod tenants;

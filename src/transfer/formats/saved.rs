@@ -1,10 +1,12 @@
 //! Encodes and decodes a saved cache. `docs/formats.md` specifies the bytes.
 
-use std::io;
+use std::io::{self, Read};
 
 use bytes::{Buf, BufMut};
 
+use super::frame::Field;
 use super::handover::{FeedPlace, Following, Frozen};
+use super::tenants::TenantEntry;
 
 /// How many degrees of recency the header tells apart.
 pub const RANKS: usize = 480;
@@ -13,8 +15,11 @@ pub const RANKS: usize = 480;
 pub type Histogram = [u64; RANKS];
 
 const MAGIC: &[u8; 8] = b"SHRDCACH";
-/// A cache is saved in the lowest version that can hold it: 2 has stubs, and 3 compressed blocks.
-const VERSION: u32 = 3;
+/// A cache is saved in the lowest version that can hold it: 2 has stubs, 3 compressed blocks, and 4 tenants.
+const VERSION: u32 = 4;
+/// Of each field in the table of tenants.
+const TENANT: u8 = 1;
+const TABLE_BYTES_MAX: u32 = 1 << 20;
 /// In the field of a block's writer.
 const COMPRESSED: u32 = 1 << 31;
 pub const HEADER_BYTES: usize = 4096;
@@ -56,11 +61,8 @@ pub struct SavedHeader {
 impl SavedHeader {
     pub fn encode(&self) -> Vec<u8> {
         let (Self { cache, .. }, mut bytes) = (self, MAGIC.to_vec());
-        bytes.put_u32_le(if cache.saved_bytes > 0 {
-            VERSION
-        } else {
-            1 + u32::from(cache.flash_seal.is_some())
-        });
+        let needs = [true, cache.flash_seal.is_some(), cache.saved_bytes > 0, !cache.tenants.is_empty()];
+        bytes.put_u32_le(needs.iter().rposition(|&is_needed| is_needed).map_or(0, |index| index as u32) + 1);
         bytes.put_u32_le(self.writers);
         [self.id, self.file_bytes, cache.items, cache.last_cas].iter().for_each(|&it| bytes.put_u64_le(it));
         [self.saved_at, cache.flush_at].iter().for_each(|&field| bytes.put_u32_le(field));
@@ -72,17 +74,26 @@ impl SavedHeader {
             Following::Nobody | Following::At(_) => 1,
         });
         bytes.put_u64_le(cache.saved_bytes);
+        let table = encode_table(&cache.tenants);
+        [table.len() as u32, crc32fast::hash(&table)].iter().for_each(|&field| bytes.put_u32_le(field));
         bytes.resize(HEADER_BYTES - 4, 0);
         bytes.put_u32_le(crc32fast::hash(&bytes));
-        bytes
+        [bytes, table].concat()
     }
 
-    /// `start` is the first `HEADER_BYTES` of a file of `file_bytes`, or all of a shorter one.
-    pub fn decode(start: &[u8], file_bytes: u64) -> Result<Self, Damage> {
+    /// Where the first block lies in a file with these tenants.
+    pub fn blocks_start(tenants: &Vec<TenantEntry>) -> u64 {
+        (HEADER_BYTES + encode_table(tenants).len()) as u64
+    }
+
+    /// From the start of a file of `file_bytes`.
+    pub fn read(mut file: impl Read, file_bytes: u64) -> Result<Self, Damage> {
+        let (mut start, mut table) = (Vec::new(), Vec::new());
+        file.by_ref().take(HEADER_BYTES as u64).read_to_end(&mut start)?;
         let mut fields = start.strip_prefix(MAGIC).ok_or(Damage::Foreign)?;
         let version = match fields.try_get_u32_le() {
             Ok(version) if !(1..=VERSION).contains(&version) => return Err(Damage::Version(version)),
-            Ok(version) if start.len() == HEADER_BYTES && ends_with_checksum(start) => version,
+            Ok(version) if start.len() == HEADER_BYTES && ends_with_checksum(&start) => version,
             _ => return Err(Damage::Header),
         };
         let writers = fields.get_u32_le();
@@ -97,19 +108,30 @@ impl SavedHeader {
         } else if expected != file_bytes {
             return Err(Damage::Length { found: file_bytes, expected });
         }
+        let (saved_bytes, table_bytes, checksum) =
+            (fields.get_u64_le(), fields.get_u32_le(), fields.get_u32_le());
+        file.take(table_bytes.min(TABLE_BYTES_MAX).into()).read_to_end(&mut table)?;
+        let tenants = Vec::get(&table, TENANT).filter(|_| crc32fast::hash(&table) == checksum);
         let cache = Frozen {
+            tenants: tenants.ok_or(Damage::Header)?,
             items,
             last_cas,
             flush_at,
             limit_bytes,
             held_bytes: 0,
-            saved_bytes: fields.get_u64_le(),
+            saved_bytes,
             flash_seal,
             flag_bytes,
             following,
         };
         Ok(Self { writers, id, file_bytes, saved_at, histogram, cache })
     }
+}
+
+fn encode_table(tenants: &Vec<TenantEntry>) -> Vec<u8> {
+    let mut table = Vec::new();
+    tenants.put(&mut table, TENANT);
+    table
 }
 
 fn ends_with_checksum(bytes: &[u8]) -> bool {

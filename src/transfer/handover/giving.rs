@@ -178,7 +178,7 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
     fn send_wanted(&mut self, payload: &[u8]) -> io::Result<()> {
         let (token, keys) = payload.split_at_checked(8).ok_or_else(|| malformed("request"))?;
         let hasher = self.pool.hasher();
-        for bytes in handover::keys(keys) {
+        for bytes in handover::keys(keys).filter(|key| key.len() > self.pool.tag_len()) {
             let key = Key { bytes, hash: hasher.hash(bytes) };
             self.stores[hasher.partition(key.hash)]
                 .transfer()

@@ -9,13 +9,15 @@ use std::{io, mem};
 use bytes::BytesMut;
 
 use super::detached::{DetachedBytes, InheritedState};
-use crate::base::operation::{NEVER, PAGE_BYTES};
+use crate::base::operation::PAGE_BYTES;
+use crate::base::tenant::STORED_KEY_BYTES_MAX;
 use crate::config::Config;
 use crate::store::{Body, Store};
 use crate::transfer::formats::frame::{self, malformed};
 use crate::transfer::formats::handover::{self, ConnectionState, Frozen, UnsentValue};
 use crate::transfer::frozen;
 use crate::transfer::intake::{Delivery, Rule};
+use crate::transfer::key_map::KeyMap;
 use crate::transfer::link::{Link, SECOND_MICROS};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::Warming;
@@ -33,9 +35,14 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    pub fn put(&self, frames: &mut Vec<u8>) {
+    /// `map` is that of the [`Taker`].
+    pub fn put(&self, frames: &mut Vec<u8>, map: &KeyMap) {
         let token = (self.shard as u64) << 32 | self.rounds as u64;
-        frame::put(frames, handover::WANTED, &[&token.to_le_bytes(), &self.keys[..]].concat());
+        let (mut payload, buffer) = (token.to_le_bytes().to_vec(), &mut [0; STORED_KEY_BYTES_MAX]);
+        for key in handover::keys(&self.keys) {
+            map.outward(key, buffer).inspect(|key| handover::put_key(&mut payload, key));
+        }
+        frame::put(frames, handover::WANTED, &payload);
     }
 }
 
@@ -67,10 +74,10 @@ impl Taker {
         mut sink: Sink<'static>,
         (config, warming): (&Config, &Arc<Warming>),
     ) -> Self {
+        sink.keys = KeyMap::new(&frozen.tenants, &sink.pool);
         let (second, pool) = (sink.now().seconds, &sink.pool);
-        if frozen.flush_at != NEVER {
-            pool.flushes.request(frozen.flush_at, second);
-        }
+        frozen::log_lost_tenants(frozen, &sink.keys);
+        frozen::inherit_flushes(pool, frozen, 0, second);
         let rule = frozen::inherit(&mut stores, config, frozen);
         let (limit, larger) = (pool.budget.limit(), pool.budget.limit().max(frozen.limit_bytes));
         // The rest is for what clients write meanwhile, and for the segments that each shard keeps open.
@@ -86,6 +93,10 @@ impl Taker {
         let warming = Arc::clone(warming);
         let (input, unsent, values, next_value) = Default::default();
         Self { link, sink, warming, rule, allowed_bytes, charged_bytes, input, unsent, values, next_value }
+    }
+
+    pub fn keys(&self) -> KeyMap {
+        self.sink.keys.clone()
     }
 
     /// Returns once no more will come, and the shards have been told. It gives up on the rest if somebody

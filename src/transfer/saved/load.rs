@@ -11,16 +11,15 @@ use std::task::Poll;
 
 use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
-use crate::base::operation::{NEVER, Now};
+use crate::base::operation::Now;
 use crate::config::Config;
 use crate::store::{Chores, Compressor, Pool, Portable, Store};
 use crate::transfer::formats::handover::Frozen;
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
-use crate::transfer::formats::saved::{
-    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, HEADER_BYTES, SavedHeader,
-};
+use crate::transfer::formats::saved::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, SavedHeader};
 use crate::transfer::frozen;
 use crate::transfer::intake::{Delivery, Intake, Receipt, Rule};
+use crate::transfer::key_map::KeyMap;
 use crate::transfer::link::{Link, Local, Remote, Storage, Workers, block_on};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::Warming;
@@ -33,11 +32,11 @@ pub fn load(
     (config, warming): (&Config, &Warming),
     workers: &dyn Workers,
 ) -> Result<u64, Damage> {
-    let SavedHeader { file_bytes, saved_at, cache, .. } = *header;
+    let SavedHeader { file_bytes, saved_at, ref cache, .. } = *header;
     let (now, pool) = (workers.now(), Arc::clone(stores[0].pool()));
     // 0.2.0 does not say what its limit was.
     let limit_bytes = if cache.limit_bytes == 0 { file_bytes as usize } else { cache.limit_bytes };
-    let rule = frozen::inherit(&mut stores, config, &Frozen { limit_bytes, ..cache });
+    let rule = frozen::inherit(&mut stores, config, &Frozen { limit_bytes, ..cache.clone() });
     let dictionaries = stores[0].compression().dictionaries().cloned();
     // What the records take in all, and what they should take here, where they may be compressed again.
     let histogram_bytes = header.histogram.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
@@ -56,6 +55,7 @@ pub fn load(
         header,
         pool: &pool,
         workers,
+        keys: KeyMap::new(&cache.tenants, &pool),
         rule,
         room_bytes: (!fits).then(|| ram_items * record_bytes + flash_bytes),
         // A wall clock set back makes no item younger.
@@ -65,6 +65,7 @@ pub fn load(
         items: AtomicU64::new(0),
         expired_items: AtomicU64::new(0),
     };
+    frozen::log_lost_tenants(cache, &loader.keys);
     let locked: Vec<_> = stores.iter_mut().map(|store| Mutex::new(&mut **store)).collect();
     workers.run_all(loader.readers, &|number| {
         let (intake, counters, chores) = Default::default();
@@ -78,9 +79,9 @@ pub fn load(
     let damage =
         loader.damage.into_inner().or((found != expected).then_some(Damage::Items { found, expected }));
     if damage.is_some() {
-        stores[0].transfer().flush(0);
-    } else if cache.flush_at != NEVER {
-        stores[0].transfer().flush(item::shift(cache.flush_at, loader.lead));
+        pool.flush(None, 0, now.seconds);
+    } else {
+        frozen::inherit_flushes(&pool, cache, loader.lead, workers.now().seconds);
     }
     stores.iter_mut().for_each(|store| store.set_time(workers.now()));
     damage.map_or(Ok(loader.expired_items.into_inner()), Err)
@@ -91,6 +92,7 @@ struct Loader<'a> {
     header: &'a SavedHeader,
     pool: &'a Pool,
     workers: &'a dyn Workers,
+    keys: KeyMap,
     rule: Rule,
     /// How much of the file to take, unless it fits.
     room_bytes: Option<u64>,
@@ -103,8 +105,16 @@ struct Loader<'a> {
 }
 
 impl Loader<'_> {
+    /// Whether the key's tenant has room left in its reservation, which holds however old its items are.
+    fn is_reserved(&self, key: &[u8]) -> bool {
+        let tenant = self.pool.tenants().zip(self.keys.ours(self.keys.split(key).0));
+        tenant.is_some_and(|(tenants, it)| tenants.bytes(it) < tenants.quota(it).reserved_bytes)
+    }
+
     async fn read(&self, number: usize, mut sink: Sink<'_>) -> Result<(), Damage> {
-        let (SavedHeader { id, file_bytes, cache, .. }, mut next) = (self.header, HEADER_BYTES as u64);
+        let (SavedHeader { id, file_bytes, cache, .. }, mut next) =
+            (self.header, SavedHeader::blocks_start(&self.header.cache.tenants));
+        sink.keys = self.keys.clone();
         let mut filter = RecencyFilter::new(self.header, self.room_bytes.unwrap_or(u64::MAX));
         while next < *file_bytes && self.damage.get().is_none() {
             let (offset, start, mut bytes) = (next, next + BLOCK_HEAD_BYTES as u64, [0; BLOCK_HEAD_BYTES]);
@@ -124,7 +134,7 @@ impl Loader<'_> {
                 // The filter goes by averages, which say little about a few large items.
                 let has_room =
                     len <= BLOCK_BYTES || self.room_bytes.is_none() || self.pool.has_free_room(len);
-                if !(is_recent && has_room || record.item.is_on_flash()) {
+                if !(is_recent && has_room || record.item.is_on_flash() || self.is_reserved(record.key)) {
                     record.item.expiry = 0;
                 }
             };

@@ -10,9 +10,7 @@ use crate::config::Config;
 use crate::store::{Body, Portable, Store};
 use crate::transfer::formats::handover::Frozen;
 use crate::transfer::formats::item;
-use crate::transfer::formats::saved::{
-    BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, HEADER_BYTES, RANKS, SavedHeader,
-};
+use crate::transfer::formats::saved::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, RANKS, SavedHeader};
 use crate::transfer::frozen;
 use crate::transfer::link::{Storage, Workers};
 use crate::transfer::warming::Warming;
@@ -30,10 +28,11 @@ pub fn save(
     workers: &dyn Workers,
 ) -> io::Result<SavedHeader> {
     let now = workers.now();
-    let (cache, lead) =
+    let (mut cache, lead) =
         (frozen::freeze(&mut stores, server, flash_seal, now), i64::from(now.unix) - i64::from(now.seconds));
     let stores: Vec<_> = stores.iter_mut().map(|store| Mutex::new(&mut **store)).collect();
-    let (end, failure, histogram) = ((HEADER_BYTES as u64).into(), OnceLock::new(), Mutex::new([0; RANKS]));
+    let (end, failure, histogram) =
+        (SavedHeader::blocks_start(&cache.tenants).into(), OnceLock::new(), Mutex::new([0; RANKS]));
     let draft = SavedDraft {
         file,
         id,
@@ -57,6 +56,11 @@ pub fn save(
         histogram.lock().expect(NO_PANIC).iter_mut().zip(ranks).for_each(|(sum, bytes)| *sum += bytes);
     });
     draft.failure.into_inner().map_or(Ok(()), Err)?;
+    cache
+        .tenants
+        .iter_mut()
+        .flat_map(|entry| &mut entry.flush_at)
+        .for_each(|at| *at = item::shift(*at, lead));
     let header = SavedHeader {
         writers: stores.len() as u32,
         id,
