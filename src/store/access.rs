@@ -5,7 +5,7 @@ use super::log::Address;
 use super::log::record::FETCHED;
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::RemovalCounts;
-use crate::base::operation::{Key, Now};
+use crate::base::operation::{Key, NEVER, Now};
 use crate::base::removals::Cause;
 
 pub struct StoreAccess<'a> {
@@ -49,6 +49,25 @@ impl StoreAccess<'_> {
     pub fn count_for_tenant(&mut self, found: &Found, count: impl FnOnce(&mut RemovalCounts)) {
         if let Some(tenant) = self.items.ledger().map(|_| self.items.tenant_at(found.address)) {
             count(self.items.ledger_mut().expect("there are tenants").removed(tenant));
+        }
+    }
+
+    #[inline(always)]
+    pub fn count_eviction(&mut self, found: &Found, cause: Cause) {
+        let (header, size) = (&found.header, self.items.plain_size(found));
+        self.counters.count_item(Event::Evicted, size);
+        if header.expiry != NEVER {
+            self.counters.count_item(Event::EvictedWithExpiry, size);
+        }
+        if !header.is(FETCHED) {
+            self.counters.count_item(Event::EvictedUnfetched, size);
+        }
+        self.count_for_tenant(found, |removed| {
+            removed.evicted += 1;
+            removed.evicted_unfetched += u64::from(!header.is(FETCHED));
+        });
+        if self.counters.removals.wants_eviction() {
+            list_removal(self.counters, self.items, found, cause);
         }
     }
 

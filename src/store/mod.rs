@@ -43,11 +43,11 @@ pub use memory::body::Body;
 pub use memory::hasher::{KeyHasher, TenantSeed};
 pub use memory::page_cache::PageCache;
 pub use memory::pool::Pool;
+pub use memory::tenants::Tenants;
 pub use memory::transit::{Permit, Transit};
 pub use scan::{Verdict, Walk};
 pub use state::{Rules, Store};
 pub use survey::Survey;
-pub use tenants::Tenants;
 pub use tracking::CopyState;
 pub use views::{Effort, Obstacle, Portable};
 

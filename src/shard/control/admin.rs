@@ -46,10 +46,11 @@ pub fn administer(
             if config.flush_enabled {
                 // A second early, as in memcached, so that nothing is readable once the delay is over.
                 let at = if delay.0 == 0 { 0 } else { delay.expiry(cx.now).saturating_sub(1) };
-                match tenants {
-                    Some(tenants) => tenants.flush(tenant, at, cx.now.seconds),
-                    None => shared.pool.flushes.request(at, cx.now.seconds),
-                }
+                shared.pool.flush(Some(tenant), at, cx.now.seconds);
+                // The fill goes on for the other tenants, and a new copy would undo this.
+                tenants
+                    .filter(|_| shared.warming.fill_state().is_active())
+                    .inspect(|_| shared.warming.copies.note_write(true));
                 let delay = if at > cx.now.seconds { at + 1 - cx.now.seconds } else { 0 };
                 shared.audit.log(
                     AuditedAction::Flush,

@@ -10,6 +10,7 @@ pub fn denial(command: &Admin, role: Role) -> Option<Answer> {
         Admin::Stats(Group::Shards | Group::Extents)
         | Admin::GreetFollower
         | Admin::OpenFeed(_)
+        | Admin::SwitchTenant(_)
         | Admin::Feed { .. }
         | Admin::StopFill
         | Admin::Verbosity(_)

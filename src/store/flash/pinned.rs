@@ -6,7 +6,6 @@ use super::locator::Locator;
 use super::references::PIN;
 use super::tier::Flash;
 use crate::base::operation::Key;
-use crate::store::memory::pool::Pool;
 
 pub struct Pinned {
     flash: Arc<Flash>,
@@ -19,8 +18,11 @@ pub struct Pinned {
 
 impl Pinned {
     /// The caller must hold the value's live bytes, as it does in a partition that has its stub.
-    pub(in crate::store) fn new(pool: &Pool, key: Key, locator: Locator) -> Arc<Self> {
-        let (flash, tag_len) = (pool.flash().expect("a value is on flash"), pool.tag_len());
+    pub(in crate::store) fn new(
+        flash: &Arc<Flash>,
+        (key, tag_len): (Key, usize),
+        locator: Locator,
+    ) -> Arc<Self> {
         flash.extents.hold(flash.layout().extent_of(locator.address), PIN);
         Arc::new(Self { flash: Arc::clone(flash), key: key.bytes.into(), tag_len, hash: key.hash, locator })
     }

@@ -9,11 +9,9 @@ use super::spill::{self, Plan, Planner, SpillTargets, Unspilled};
 use super::victims::{Judgement, Victims};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
-use crate::base::operation::NEVER;
 use crate::base::removals::Cause;
-use crate::store::access::{StoreAccess, list_removal};
+use crate::store::access::StoreAccess;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::FETCHED;
 use crate::store::log::{Address, Log};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::pool::Pool;
@@ -296,30 +294,11 @@ impl Evictor {
         }
         let cause =
             if found.header.mark() == Use::Never { Cause::Unused(queue) } else { Cause::Forced(queue) };
-        count_eviction(cx, found, cause);
+        cx.count_eviction(found, cause);
         if queue != Queue::Cold {
             self.ghosts.remember(found.hash, self.policy.note_eviction(queue, cx.items.size(found)));
         }
         cx.items.note_eviction(found, cx.now.seconds.saturating_sub(found.header.last_access));
         cx.items.remove(found);
-    }
-}
-
-#[inline(always)]
-pub fn count_eviction(cx: &mut StoreAccess, found: &Found, cause: Cause) {
-    let (header, size) = (&found.header, cx.items.plain_size(found));
-    cx.counters.count_item(Event::Evicted, size);
-    if header.expiry != NEVER {
-        cx.counters.count_item(Event::EvictedWithExpiry, size);
-    }
-    if !header.is(FETCHED) {
-        cx.counters.count_item(Event::EvictedUnfetched, size);
-    }
-    cx.count_for_tenant(found, |removed| {
-        removed.evicted += 1;
-        removed.evicted_unfetched += u64::from(!header.is(FETCHED));
-    });
-    if cx.counters.removals.wants_eviction() {
-        list_removal(cx.counters, cx.items, found, cause);
     }
 }

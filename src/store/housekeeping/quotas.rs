@@ -6,7 +6,6 @@
 //! For a maximum, a hand goes round the tenant's items where they lie, as in SIEVE: it clears the mark of one that
 //! has been used, and removes one that has none.
 
-use super::eviction::count_eviction;
 use super::spill::{self, SpillTargets};
 use super::victims::{self, Judgement};
 use crate::base::holdings::Queue;
@@ -53,7 +52,7 @@ pub fn release_surplus(
     let (mut hand, mut next_bytes, mut is_waiting) = (account(cx.items, tenant).reserved_hand, 0, false);
     for _ in 0..SLICE_STEPS {
         let Some(at) = hand.as_mut().filter(|_| next_bytes == 0 && !is_waiting) else { break };
-        match at.step(tenant, cx.items.log(), ledger(cx.items)) {
+        match at.step(tenant, cx.items.log(), ledger(cx.items).segments()) {
             HandStep::Searching => {}
             // Compaction may have moved some behind the hand.
             HandStep::End => hand = (!at.is_empty_handed()).then(|| Hand::new(Queue::Reserved)),
@@ -104,7 +103,11 @@ pub fn shrink(cx: &mut StoreAccess, tenant: Tenant, evicts: bool) -> bool {
         }
         // Near the end of a queue that keeps growing, the hand would take only the newest items, for ever.
         let has_stayed_long = hand.kept_bytes > own.bytes() / 4 * 3 || hand.removed_bytes > 2 * own.bytes();
-        match if has_stayed_long { HandStep::End } else { hand.step(tenant, cx.items.log(), ledger) } {
+        match if has_stayed_long {
+            HandStep::End
+        } else {
+            hand.step(tenant, cx.items.log(), ledger.segments())
+        } {
             HandStep::Searching => {}
             HandStep::End => hand = turn(hand, cx.now.seconds),
             HandStep::Item(address) => {
@@ -140,7 +143,7 @@ fn sieve(cx: &mut StoreAccess, (tenant, hand): (Tenant, &mut Hand), mut found: F
             Some(Ok(())) => {}
             Some(Err(unspilled)) if !evicts || unspilled.is_brief && !is_far_over => return false,
             _ if is_unused && may_evict => {
-                count_eviction(cx, &found, Cause::TenantFull(hand.queue()));
+                cx.count_eviction(&found, Cause::TenantFull(hand.queue()));
                 cx.items.remove(&found);
             }
             _ => {

@@ -139,7 +139,7 @@ pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Unspilled> {
         Locator { address, len, checksum: Locator::checksum(cx.items.pool().client_key(key.bytes), value()) };
     // A reply that is held up can then let go of the pages, and read the value again later.
     if let Some(body) = body.filter(|body| Arc::strong_count(body) > 1) {
-        *body.source() = Some(Pinned::new(cx.items.pool(), key, locator));
+        *body.source() = Some(Pinned::new(flash, (key, cx.items.pool().tag_len()), locator));
     }
     cx.counters.count(Event::FlashWritten);
     cx.counters.add(Event::FlashBytesWritten, len as usize);

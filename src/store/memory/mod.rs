@@ -13,4 +13,5 @@ mod page;
 pub mod page_cache;
 mod pages;
 pub mod pool;
+pub mod tenants;
 pub mod transit;

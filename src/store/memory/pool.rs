@@ -12,6 +12,7 @@ use super::flushes::{FlushState, Flushes};
 use super::hasher::KeyHasher;
 use super::page::Page;
 use super::pages::PageBank;
+use super::tenants::Tenants;
 use super::transit::Transit;
 use crate::base::curve::Curve;
 use crate::base::operation::PAGE_BYTES;
@@ -19,7 +20,6 @@ use crate::base::tenant::{TAG_BYTES, Tenant};
 use crate::store::flash::Flash;
 use crate::store::mrc::Estimator;
 use crate::store::policy::Balance;
-use crate::store::tenants::Tenants;
 use crate::sys::mapping::{address_bytes_left, system_page_bytes, writable_bytes_left};
 use crate::sys::region::REGION_BYTES;
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::hand::Hand;
-use super::registry::Tenants;
 use super::segments::Watermark;
 use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Holdings, Queue, RemovalCounts};
 use crate::base::operation::ValueForm;
 use crate::base::tenant::Tenant;
 use crate::store::memory::pool::Pool;
+use crate::store::memory::tenants::Tenants;
 
 /// Its place in the index also counts against a quota, or reservations of tiny items could outgrow the memory.
 const ITEM_OVERHEAD_BYTES: usize = 12;

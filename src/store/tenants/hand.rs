@@ -1,6 +1,6 @@
 //! Goes through one tenant's items in a queue that all tenants share, oldest first.
 
-use super::ledger::Ledger;
+use super::segments::SegmentTenants;
 use crate::base::holdings::Queue;
 use crate::base::tenant::Tenant;
 use crate::store::log::{Address, Cursor, Log, QueuedAt, record};
@@ -64,7 +64,7 @@ impl Hand {
         self.kept_bytes + self.removed_bytes == 0
     }
 
-    pub fn step(&mut self, tenant: Tenant, log: &Log, ledger: &Ledger) -> HandStep {
+    pub fn step(&mut self, tenant: Tenant, log: &Log, segments: &SegmentTenants) -> HandStep {
         let start = |segment: u32| HandPlace {
             cursor: log.cursor(segment),
             arrival: log.segments()[segment as usize].arrival,
@@ -79,7 +79,7 @@ impl Hand {
         };
         let (mut step, mut looks) = (HandStep::Searching, 0);
         'search: while looks < STEP_LOOKS {
-            if ledger.may_be_in(place.cursor.segment, tenant) {
+            if segments.may_have(place.cursor.segment, tenant) {
                 for (address, bytes) in log.live_from(&mut { place.cursor }).take(STEP_LOOKS) {
                     (place.cursor.offset, looks) = (address.offset() as u32, looks + 1);
                     if Tenant::split(record::key(bytes)).0 == tenant {

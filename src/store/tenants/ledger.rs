@@ -6,13 +6,13 @@
 use std::sync::Arc;
 
 use super::account::{Account, LedgerEntry, registry};
-use super::registry::Tenants;
 use super::segments::SegmentTenants;
 use crate::base::holdings::RemovalCounts;
 use crate::base::tenant::Tenant;
 use crate::store::log::calendar::Calendar;
 use crate::store::log::{Address, Log};
 use crate::store::memory::pool::Pool;
+use crate::store::memory::tenants::Tenants;
 
 pub struct Ledger {
     pool: Arc<Pool>,
@@ -104,8 +104,8 @@ impl Ledger {
         &mut self.open(tenant).removed
     }
 
-    pub fn may_be_in(&self, segment: u32, tenant: Tenant) -> bool {
-        self.segments.may_have(segment, tenant)
+    pub fn segments(&self) -> &SegmentTenants {
+        &self.segments
     }
 
     #[inline(always)]
@@ -142,7 +142,7 @@ impl Ledger {
     pub fn check_invariants(&self, items: impl Iterator<Item = (LedgerEntry, Address)>) {
         let (mut held, mut flushed) = (vec![(0, 0); self.accounts.len()], 0);
         for (LedgerEntry { tenant, size, .. }, address) in items {
-            assert!(self.may_be_in(address.segment(), tenant), "a hand would pass an item by");
+            assert!(self.segments.may_have(address.segment(), tenant), "a hand would pass an item by");
             match (self.is_flushed(tenant, address), &mut held[tenant.index()]) {
                 (true, _) => flushed += 1,
                 (false, held) => *held = (held.0 + 1, held.1 + size as usize),

@@ -6,10 +6,8 @@
 mod account;
 mod hand;
 mod ledger;
-mod registry;
 mod segments;
 
 pub use account::{Account, LedgerEntry, reservable_bytes};
 pub use hand::{Hand, HandStep};
 pub use ledger::Ledger;
-pub use registry::Tenants;

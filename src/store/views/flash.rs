@@ -146,7 +146,11 @@ impl FlashView<'_> {
 /// `None` unless the item is a stub.
 pub(super) fn start_read(items: &Items, found: &Found) -> Option<Read> {
     let key = Key { bytes: items.key(found), hash: found.hash };
-    Some(Read::new(Pinned::new(items.pool(), key, locator_of(items, found)?)))
+    Some(Read::new(Pinned::new(
+        items.pool().flash()?,
+        (key, items.pool().tag_len()),
+        locator_of(items, found)?,
+    )))
 }
 
 /// The stub that `read` was made for, unless the item has changed or gone since.

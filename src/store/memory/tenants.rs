@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use crossbeam_utils::CachePadded;
 
+use super::flushes::{FlushState, Flushes};
 use crate::base::tenant::{Quota, TENANTS_MAX, Tenant};
-use crate::store::memory::flushes::{FlushState, Flushes};
 
 #[derive(Default)]
 struct Share {
@@ -38,7 +38,7 @@ pub struct Tenants {
 }
 
 impl Tenants {
-    pub(in crate::store) fn new(server_flushes: &Arc<CachePadded<Flushes>>) -> Self {
+    pub(super) fn new(server_flushes: &Arc<CachePadded<Flushes>>) -> Self {
         let tenants = Self {
             names: Mutex::new(vec![Some(Tenant::DEFAULT_NAME.into())]),
             numbers: AtomicUsize::new(1),
@@ -155,7 +155,7 @@ impl Tenants {
         self.unfilled_bytes.load(Relaxed).max(0) as usize
     }
 
-    pub(super) fn recount_unfilled(&self) {
+    fn recount_unfilled(&self) {
         let unfilled = |tenant| self.quota(tenant).reserved_bytes.saturating_sub(self.bytes(tenant));
         self.unfilled_bytes.store(self.numbers().map(unfilled).sum::<usize>() as isize, Relaxed);
     }
