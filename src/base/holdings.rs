@@ -10,8 +10,17 @@ use super::classes::CLASSES;
 pub struct Census {
     pub items: u64,
     pub bytes: u64,
+    /// What they would take more in their plain form.
+    pub saved_bytes: u64,
     /// How long the item evicted last had gone unused.
     pub evicted_idle_seconds: u32,
+}
+
+impl Census {
+    /// A class may hold a single item, whose compressed size would tell something of its value.
+    pub fn plain_bytes(&self) -> u64 {
+        self.bytes + self.saved_bytes
+    }
 }
 
 /// The queues in which items wait to be judged.
@@ -113,6 +122,7 @@ impl Holdings {
         for (sum, class) in self.census.iter_mut().zip(other.census) {
             sum.items += class.items;
             sum.bytes += class.bytes;
+            sum.saved_bytes += class.saved_bytes;
             sum.evicted_idle_seconds = sum.evicted_idle_seconds.max(class.evicted_idle_seconds);
         }
         for (size, count) in other.sizes {

@@ -7,7 +7,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Item, Key, Now, Outcome, PAGE_BYTES};
 use crate::protocol::Options;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
-use crate::store::{Body, CompressedValue, Expander, Pool, Store};
+use crate::store::{Body, CompressedValue, Expander, NoRoom, Pool, Store};
 
 /// A shard's expander is freed after this long without use.
 const IDLE_SECONDS: u32 = 10;
@@ -37,6 +37,10 @@ impl Expansion {
         self.is_read_often = store.forms().copy_compressed(key, is_use, &mut self.value);
     }
 
+    pub fn value_mut(&mut self) -> &mut CompressedValue {
+        &mut self.value
+    }
+
     pub fn is_read(&self) -> bool {
         self.reply.is_some()
     }
@@ -46,8 +50,7 @@ impl Expansion {
         self.is_read_often || self.value.plain().is_none()
     }
 
-    /// False if no memory can be had.
-    pub fn restore(&self, store: &mut Store, counters: &mut Counters) -> bool {
+    pub fn restore(&self, store: &mut Store, counters: &mut Counters) -> Result<(), NoRoom> {
         store.forms().restore_compressed(
             counters,
             Key { bytes: &self.key, hash: self.hash },
@@ -98,12 +101,12 @@ impl Expansions {
     /// The thread must be in no partition.
     pub fn expand(
         &mut self,
-        expansion: &mut Expansion,
+        value: &mut CompressedValue,
         (pool, now): (&Arc<Pool>, Now),
         counters: &mut Counters,
     ) {
         self.used_at = now.seconds;
-        let time = self.expander.get_or_insert_with(|| Expander::new(pool)).expand(&mut expansion.value);
+        let time = self.expander.get_or_insert_with(|| Expander::new(pool)).expand(value);
         counters.count(Event::Expanded);
         counters.add(Event::ExpansionNanos, time.as_nanos() as usize);
     }

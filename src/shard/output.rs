@@ -145,17 +145,17 @@ impl Output {
         self.len += rendered.len + pages.len();
     }
 
-    /// Renders and commits the reply of a read whose value has been expanded. Returns the bytes that it holds in pages.
-    pub(super) fn commit_expanded(&mut self, expansion: &Expansion, pool: &Arc<Pool>) -> usize {
+    /// Renders and commits the reply of a read whose value has been expanded. False if that took pages of its own.
+    pub(super) fn commit_expanded(&mut self, expansion: &Expansion, pool: &Arc<Pool>) -> bool {
         let may_copy = self.has_room_for_pages();
         match expansion.render(self.room(), may_copy, pool) {
             (rendered, ExpandedPages::ToCopy(pages)) => {
                 self.commit_copied(rendered, pages);
-                0
+                true
             }
             (rendered, ExpandedPages::Shared(body)) => {
                 self.commit(rendered.len, rendered.body_at.zip(Some(&body)));
-                body.len()
+                false
             }
         }
     }

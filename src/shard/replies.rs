@@ -90,6 +90,10 @@ impl Replies {
         self.value_bytes
     }
 
+    pub fn weigh(&mut self, bytes: usize) {
+        self.value_bytes += bytes;
+    }
+
     /// Whether any needs a read.
     #[inline]
     pub fn is_unready(&self) -> bool {

@@ -49,7 +49,7 @@ pub use scan::{Verdict, Walk};
 pub use state::{Rules, Store};
 pub use survey::Survey;
 pub use tracking::CopyState;
-pub use views::{Effort, Obstacle, Portable};
+pub use views::{Effort, NoRoom, Obstacle, Portable};
 
 /// A partition needs a table and a few segments whatever it holds, so the limit is at least this each.
 pub const PARTITION_BYTES_MIN: usize = 256 << 10;

@@ -63,7 +63,7 @@ impl Survey {
         }
     }
 
-    /// Shows `visit` some keys, each with the bytes and the items that it stands for. True at the end.
+    /// Shows `visit` some keys, each with the plain bytes and the items that it stands for. True at the end.
     pub(super) fn run_slice(
         &mut self,
         items: &Items,
@@ -81,7 +81,8 @@ impl Survey {
                 let size = items.size(&found);
                 let weight = picker.weigh(size.into(), &mut self.random);
                 if weight > 0 && found.header.expiry > now.seconds {
-                    visit(items.key(&found), weight as f64 * scale, weight as f64 * scale / f64::from(size));
+                    let count = weight as f64 * scale / f64::from(size);
+                    visit(items.key(&found), count * f64::from(items.plain_size(&found)), count);
                 }
             }
             read += 1;

@@ -11,6 +11,10 @@ use crate::base::operation::{NEVER, Now};
 use crate::config::Config;
 use crate::store::{PARTITION_BYTES_MIN, Pool, Store};
 
+/// New dictionaries may do a little worse than the old. But with more shards or beside flash the values may not be
+/// compressed at all, and would take several times the limit.
+const COMPRESSED_OVERDRAFT_PART: usize = 16;
+
 /// Call it once no client is served any more.
 pub fn freeze(
     stores: &mut [impl DerefMut<Target = Store>],
@@ -44,7 +48,12 @@ pub fn inherit(stores: &mut [impl DerefMut<Target = Store>], config: &Config, fr
     }
     // Items pack a little differently each time, and under `-M` a full cache must keep them all.
     let would_fit = frozen.limit_bytes <= budget.limit() && (config.compression || frozen.saved_bytes == 0);
-    Rule::Move { overdraws: !config.evictions && would_fit }
+    let overdraft_bytes = match frozen.saved_bytes {
+        _ if config.evictions || !would_fit => 0,
+        0 => usize::MAX,
+        _ => budget.limit() / COMPRESSED_OVERDRAFT_PART,
+    };
+    Rule::Move { overdraft_bytes }
 }
 
 /// Goes on with its delayed flushes. This server's clock is `lead` ahead of the one in which they are given.

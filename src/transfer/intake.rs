@@ -13,7 +13,7 @@ use crate::base::counters::{Counters, Event};
 use crate::base::operation::Key;
 use crate::base::prefix_set::PrefixSet;
 use crate::base::tenant::Tenant;
-use crate::store::{Body, Store, Verdict, Walk};
+use crate::store::{Body, Pool, Store, Verdict, Walk};
 
 /// The deleted prefixes may take one part in this many of the limit, at about so many bytes each.
 const PREFIX_SHARE: usize = 32;
@@ -31,8 +31,17 @@ pub enum Rule {
     Copy,
     /// A write or a delete on a source. If a client has changed its key here too, neither value stays.
     Change,
-    /// From a predecessor or a saved cache, which has it no more. It is stored like any write, or even without room.
-    Move { overdraws: bool },
+    /// From a predecessor or a saved cache, which has it no more. It is stored like any write, or even
+    /// without room while the budget is overdrawn by less than this.
+    Move { overdraft_bytes: usize },
+}
+
+impl Rule {
+    /// Whether an item that comes now needs no room.
+    #[inline]
+    pub fn overdraws(self, pool: &Pool) -> bool {
+        matches!(self, Self::Move { overdraft_bytes } if pool.budget.used().saturating_sub(pool.budget.limit()) < overdraft_bytes)
+    }
 }
 
 pub enum Delivery {
@@ -210,7 +219,7 @@ impl Intake {
             }
         };
         if is_free && !is_deleted && record.item.expiry > store.now().seconds {
-            let overdraws = rule == Rule::Move { overdraws: true };
+            let overdraws = rule.overdraws(store.pool());
             receipt.stored += u64::from(store.transfer().import(counters, hash, record, body, overdraws));
         }
     }

@@ -32,6 +32,21 @@ fn a_full_cache_holds_more_of_each_kind_and_of_a_mix_within_its_limit() {
     }
 }
 
+/// Each burst starts a search for a new dictionary, whose sample is then filled with the old values.
+#[test]
+fn a_kind_gets_a_new_dictionary_after_many_searches_have_found_none() {
+    let held_after = |bursts: usize| {
+        let mut cache = Cache::new(Config::default());
+        cache.fill(0..50_000, |_| Profile);
+        let end = 50_000 + 5_000 * bursts;
+        cache.fill(50_000..end, |number| if number % 5_000 < 600 { Order } else { Profile });
+        cache.fill(end..end + 110_000, |_| Order);
+        cache.stat("curr_items")
+    };
+    let (held, expected) = (held_after(12), held_after(0));
+    assert!(held >= expected * 9 / 10, "{held} of {expected}");
+}
+
 #[test]
 fn a_cache_with_room_compresses_nothing_and_a_full_one_does_before_it_evicts() {
     let mut cache = Cache::new(Config::default());

@@ -67,6 +67,57 @@ fn a_number_that_has_been_compressed_can_be_incremented() {
 }
 
 #[test]
+fn a_change_that_finds_no_room_fails_as_for_a_plain_value() {
+    let config = Config { evictions: false, ..Config::default() };
+    let mut caches = [Cache::new(config.clone()), Cache::new(Config { compression: false, ..config })];
+    caches.iter_mut().for_each(|cache| cache.fill(0..130_000, |_| Profile));
+    let commands =
+        ["ms K 2 MA\r\nxy", "ms K 2 MP C1\r\nxy", "append K 0 0 2\r\nxy", "incr K 1", "ma K", "ma K C1"];
+    for (index, command) in commands.iter().enumerate() {
+        let mut replies = Vec::new();
+        // The first few may find a little room.
+        for number in 1000 * index + 10..1000 * index + 400 {
+            let request = format!("{command}\r\n").replace('K', &key(number));
+            replies = caches.iter_mut().map(|cache| cache.ask(&request)).collect();
+        }
+        assert_eq!(replies[0], replies[1], "{command}");
+        assert!(caches[0].holds(1000 * index + 399, Profile), "{command}");
+    }
+    assert!(caches[0].stat("expansions") > 2000);
+}
+
+#[test]
+fn reports_by_prefix_and_by_class_have_plain_sizes() {
+    let mut cache = Cache::new(Config::default());
+    cache.fill(0..55_000, |_| Profile);
+    cache.ask(&(1..55_000).map(|number| format!("md {} q\r\n", key(number))).collect::<String>());
+    assert_eq!([cache.stat("curr_items"), cache.stat("compressed_items")], [1, 1]);
+    let size = (20 + key(0).len() + Profile.value(0).len()) as f64;
+    assert_eq!(
+        [cache.stat_of("prefixes", "1:bytes"), cache.stat_of("items", "items:3:mem_requested")],
+        [size; 2]
+    );
+}
+
+#[test]
+fn clients_that_do_not_read_hold_few_expanded_values() {
+    let mut cache = Cache::new(Config::default());
+    cache.fill(0..1_600, |_| Page);
+    let request = format!("get {}\r\n", (0..250).map(key).collect::<Vec<_>>().join(" "));
+    for number in 0..20 {
+        let slow = cache.cluster.open(number % 2);
+        cache.cluster.narrow(slow, 3_000, usize::MAX);
+        cache.cluster.send(slow, request.as_bytes());
+    }
+    for _ in 0..20 {
+        cache.cluster.advance(1_000);
+        cache.cluster.run_until_asleep();
+    }
+    let held = cache.stat("transit_bytes");
+    assert!((1..=20 * 2 * 12_288).contains(&held), "{held}");
+}
+
+#[test]
 fn one_get_of_many_large_values_comes_whole_through_a_narrow_socket() {
     let mut cache = Cache::new(Config::default());
     cache.fill(0..1_600, |_| Page);

@@ -82,7 +82,10 @@ impl Cache {
 
     fn stat_of(&mut self, group: &str, name: &str) -> f64 {
         let stats = self.ask(&format!("stats {group}\r\n"));
-        stats.lines().find_map(|line| line.strip_prefix(&format!("STAT {name} "))?.parse().ok()).expect(name)
+        stats
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("STAT {name} "))?.parse().ok())
+            .unwrap_or_else(|| panic!("no {name} in {stats:?}"))
     }
 
     fn stat(&mut self, name: &str) -> usize {

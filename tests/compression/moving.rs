@@ -121,9 +121,27 @@ fn a_restart_keeps_the_items_through_a_file_no_larger_than_the_limit() {
 }
 
 #[test]
+fn without_evictions_a_load_that_cannot_compress_stays_near_the_limit() {
+    let site = Site::new();
+    let (mut server, before) = (site.start("-e cache -M"), site.fill());
+    assert!(server.stop(Signal::SIGTERM).success());
+    let path = |name| site.directory.path().join(name);
+    fs::copy(path("cache"), path("copy")).unwrap();
+    for (flags, least) in
+        [("-e cache -t 33", before / 4), ("-e copy -o ext_path=flash:128m,ext_item_size=100", before)]
+    {
+        let mut server = site.start(&format!("-M {flags}"));
+        let stats = site.client().stats();
+        assert!(stats.number("memory_used_bytes") <= (LIMIT_MIB << 20) * 9 / 8, "{flags}: {stats:?}");
+        assert!(stats.number("curr_items") >= least, "{flags}: {stats:?}");
+        server.stop(Signal::SIGKILL);
+    }
+}
+
+#[test]
 fn a_damaged_block_of_compressed_items_gives_misses_and_a_log_line() {
     let site = Site::new();
-    let (mut server, _) = (site.start("-e cache"), site.fill());
+    let (mut server, before) = (site.start("-e cache"), site.fill());
     assert!(server.stop(Signal::SIGTERM).success());
     let path = site.directory.path().join("cache");
     let mut bytes = fs::read(&path).unwrap();
@@ -131,7 +149,7 @@ fn a_damaged_block_of_compressed_items_gives_misses_and_a_log_line() {
     fs::write(&path, bytes).unwrap();
     let server = site.start("-e cache");
     assert!(server.log().contains("is damaged"), "{}", server.log());
-    assert_eq!(site.count_held(0..WRITTEN), 0);
+    assert!((before - 5_000..before).contains(&site.count_held(0..WRITTEN)));
 }
 
 #[test]
@@ -148,9 +166,13 @@ fn a_handover_keeps_the_items() {
 fn a_fill_copies_the_items() {
     let (source, site) = (Site::new(), Site::new());
     let (_source, before) = (source.start(""), source.fill());
+    let stale = key(WRITTEN - 100_001);
+    assert_eq!(source.client().line(&format!("md {stale} I")), "HD");
     let _follower = site.start(&format!("--warm-from {}", source.port.address()));
     let mut client = site.client();
     eventually(PATIENCE, || client.stats().text("warm_state") == "following");
+    assert_eq!(source.client().stat("get_hits"), 0);
+    assert_eq!(client.line(&format!("mg {stale}")), "HD X W");
     site.assert_has_kept(before);
 }
 

@@ -38,6 +38,26 @@ fn check_nothing_is_lost(flags: &str, replace: impl Fn(Server, &dyn Fn() -> Serv
 }
 
 #[test]
+fn a_change_that_finds_no_room_leaves_its_item_on_flash() {
+    let home = Home::new();
+    let server = home.start("-t 2 -m 8 -M -o ext_path=flash:16m");
+    let mut client = server.client();
+    let end = fill_up(&mut client, 0, 1_500);
+    let mut refused = Vec::new();
+    // Random bytes may begin with a number.
+    for id in (0..end).filter(|&id| value(id, 1_500)[0].is_ascii_alphabetic()).take(500) {
+        let reply = client.line(&format!("incr {} 1", key(id)));
+        assert!(reply.contains("non-numeric"), "{reply}");
+        match &client.line(&format!("ms {} 1 MA\r\nx", key(id)))[..] {
+            "NS" => refused.push(id),
+            reply => assert_eq!(reply, "HD"),
+        }
+    }
+    assert!(!refused.is_empty());
+    assert!(refused.iter().all(|&id| count_held(&mut client, id..id + 1, 1_500) == 1));
+}
+
+#[test]
 fn a_full_cache_survives_restarts() {
     check_nothing_is_lost("-e cache", |mut old, start| {
         assert!(old.stop(Signal::SIGTERM).success());

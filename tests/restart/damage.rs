@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::format::{HEADER_BYTES, NEVER, Saved, record};
-use crate::{Home, assert_holds, assert_logged, fill, key, unix_time, value};
+use crate::{Home, assert_holds, assert_logged, count_held, fill, key, unix_time, value};
 
 /// Several blocks from each of three shards, so that some are loaded before the damage is met.
 fn saved_file() -> Vec<u8> {
@@ -31,6 +31,18 @@ fn assert_set_aside(file: &[u8], cause: &str) -> Vec<u8> {
     fs::read(home.path("cache.damaged")).unwrap()
 }
 
+#[track_caller]
+fn assert_loses(file: &[u8], block: usize, items: usize) {
+    let home = Home::new();
+    fs::write(home.path("cache"), file).unwrap();
+    let server = home.start("-t 2");
+    assert_logged(&server, &format!("starting without {items} items"));
+    assert_logged(&server, &format!("the block at byte {block} is damaged"));
+    assert_eq!(count_held(&mut server.client(), 0..7000, 1000), 7000 - items);
+    assert_eq!(server.client().stat("curr_items") as usize, 7000 - items);
+    assert_eq!(home.files(), ["cache.damaged"]);
+}
+
 #[test]
 fn a_file_of_the_wrong_length_is_set_aside_untouched() {
     let mut file = saved_file();
@@ -46,22 +58,26 @@ fn a_file_of_the_wrong_length_is_set_aside_untouched() {
 }
 
 #[test]
-fn one_wrong_bit_anywhere_yields_no_item() {
+fn one_wrong_bit_anywhere_costs_its_block_or_with_the_header_all() {
     let mut file = saved_file();
     let (blocks, mut random) = (block_offsets(&file), fastrand::Rng::with_seed(1));
-    let last = *blocks.last().unwrap();
-    let mut offsets = vec![12, 16, 24, 32, 40, 48, 52, 56, 4000, 4095, file.len() - 1];
+    let middle = blocks[blocks.len() / 2];
+    let mut offsets =
+        vec![12, 16, 24, 32, 40, 48, 52, 56, 4000, 4095, 4096, blocks[blocks.len() - 1], file.len() - 1];
     // Each field of a block's head and of a record's.
-    offsets.extend([0, 4, 8, 12, 16, 17, 18, 22, 26, 30, 34, 42].map(|field| last + field));
+    offsets.extend([0, 4, 8, 12, 16, 17, 18, 22, 26, 30, 34, 42].map(|field| middle + field));
     offsets.extend((0..8).map(|_| random.usize(HEADER_BYTES..file.len())));
     for offset in offsets {
-        let cause = match blocks.iter().rfind(|&&block| block <= offset) {
-            Some(block) => format!("the block at byte {block} is damaged"),
-            None => "its header is damaged".into(),
-        };
+        let block = blocks.iter().rfind(|&&block| block <= offset).map(|&block| {
+            let records_bytes = u32::from_le_bytes(*file[block..].first_chunk().unwrap()) as usize;
+            (block, records_bytes / record(&key(0), &value(0, 1000), NEVER, 0, 1).len())
+        });
         let bit = 1 << random.u8(..8);
         file[offset] ^= bit;
-        assert_set_aside(&file, &cause);
+        match block {
+            Some((block, items)) => assert_loses(&file, block, items),
+            None => _ = assert_set_aside(&file, "its header is damaged"),
+        }
         file[offset] ^= bit;
     }
 }
@@ -111,6 +127,7 @@ fn a_server_that_set_a_file_aside_overwrites_none_and_saves_as_usual() {
     fs::write(home.path("cache"), file).unwrap();
     fs::write(home.path("cache.damaged"), "earlier").unwrap();
     let server = home.start("-t 2");
+    assert_eq!(server.client().line("flush_all"), "OK");
     fill(&mut server.client(), 0..100, 10);
     assert_holds(&home.restart(server, "-t 2"), 0..100, 10);
     assert_eq!(home.files(), ["cache.damaged", "cache.damaged.1"]);

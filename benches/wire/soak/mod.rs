@@ -61,6 +61,7 @@ pub fn run(program: &Program, options: &Options) -> Result<()> {
     let early = median(resident_mib[quarter..2 * quarter].iter().copied());
     let late = median(resident_mib[resident_mib.len() - quarter..].iter().copied());
     let wrong = shared.wrong.load(Relaxed);
+    let (peak, allowed) = (server.peak_resident_bytes()?, allowed_bytes(server)?);
     let mut table = Table::new(
         format!("Soak of {} s (`{}`)", options.length.as_secs(), options.server_flags),
         &["Figure", "Value"],
@@ -79,13 +80,21 @@ pub fn run(program: &Program, options: &Options) -> Result<()> {
         ("Resident MiB, median of the second quarter", format!("{early:.1}")),
         ("Resident MiB, median of the last quarter", format!("{late:.1}")),
         ("Drift, MiB", format!("{:+.1}", late - early)),
-        ("Peak resident MiB", format!("{:.1}", mib(server.peak_resident_bytes()?))),
+        ("Peak resident MiB", format!("{:.1}", mib(peak))),
+        ("Allowed MiB", format!("{:.1}", mib(allowed))),
     ] {
         table.row([figure.into(), value]);
     }
     table.print();
     ensure!(wrong == 0, "{wrong} wrong values with --seed {}", options.seed);
+    ensure!(peak <= allowed, "resident memory has passed its bound");
     Ok(())
+}
+
+/// The bound of `docs/memory.md`.
+fn allowed_bytes(server: &Server) -> Result<u64> {
+    let mut client = server.connect()?;
+    Ok(client.stat("limit_maxbytes")? * 102 / 100 + ((8 + 2 * client.stat("threads")?) << 20))
 }
 
 /// Samples resident MiB once a second, until the time is up or a client has failed.

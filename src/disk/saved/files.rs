@@ -163,11 +163,16 @@ impl MemoryFile {
 
     /// Moves `from` to the first of `FILE.damaged`, `FILE.damaged.1` and so on that is free.
     pub(super) fn set_aside(&self, from: &Path, damage: &Damage) -> io::Result<()> {
+        self.set_aside_after("starting empty", from, damage)
+    }
+
+    /// The same, with what has come of the damage.
+    pub(super) fn set_aside_after(&self, outcome: &str, from: &Path, damage: &Damage) -> io::Result<()> {
         let first = self.path.with_added_extension("damaged");
         let numbered = (1_u64..).map(|number| first.with_added_extension(number.to_string()));
         let mut names = iter::once(first.clone()).chain(numbered);
         let free = names.find(|name| fs::symlink_metadata(name).is_err()).expect("endless names");
-        log::warn!("starting empty, and setting {:?} aside as {free:?}: {damage}", self.path);
+        log::warn!("{outcome}, and setting {:?} aside as {free:?}: {damage}", self.path);
         self.rename(from, &free)
     }
 }

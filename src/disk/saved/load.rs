@@ -13,7 +13,7 @@ use crate::host::clock::{Clock, wall_time};
 use crate::shard::Shared;
 use crate::transfer::formats::handover::Following;
 use crate::transfer::formats::saved::{Damage, SavedHeader};
-use crate::transfer::saved;
+use crate::transfer::saved::{self, Loaded};
 
 /// Long enough for a reboot. After a longer absence, clients have surely changed its keys elsewhere.
 const AGE_SECONDS_MAX: u32 = 3600;
@@ -61,23 +61,28 @@ impl<'a> SavedCache<'a> {
         Ok(Some(Self { files, file: SavedFile { file, frees_blocks: metadata.nlink() == 1 }, header }))
     }
 
-    /// Call it before the shards start. `None` if the file was damaged.
+    /// Call it before the shards start. `None` if the file was of no use.
     pub fn load(self, shared: &Shared, (cpus, clock): (&[Option<usize>], Clock)) -> Option<Following> {
         let (Self { files, file, header }, threads) = (self, FileThreads::new("loading", cpus, clock));
         let (MemoryFile { path, loading, .. }, server) = (files, (&shared.config, &*shared.warming));
         let outcome = saved::load(Arc::new(file), &header, shared.idle_stores(), server, &threads);
         let cleared = match &outcome {
             Err(damage) => files.set_aside(loading, damage),
-            Ok(expired) => {
+            Ok(Loaded { expired_items: expired, lost }) => {
                 let held = shared.idle_stores().iter().map(|store| store.items() as u64).sum();
                 shared.warming.restored_items.store(held, Relaxed);
                 log::info!(
                     "loaded {held} items from {path:?} ({}); {expired} had expired, \
                      {} were flushed or did not fit",
                     threads.summary(header.file_bytes),
-                    header.cache.items - held - expired,
+                    header.cache.items - held - expired - lost.as_ref().map_or(0, |(items, _)| *items),
                 );
-                fs::remove_file(loading)
+                match lost {
+                    Some((items, damage)) => {
+                        files.set_aside_after(&format!("starting without {items} items"), loading, damage)
+                    }
+                    None => fs::remove_file(loading),
+                }
             }
         };
         if let Err(error) = cleared {

@@ -188,7 +188,7 @@ fn items(report: &Report) -> Stats {
         let row = stats.add_row(class);
         row.add("number", census.items);
         row.add("age", report.holdings.retention_seconds());
-        row.add("mem_requested", census.bytes);
+        row.add("mem_requested", census.plain_bytes());
         row.add("evicted_time", census.evicted_idle_seconds);
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
@@ -216,7 +216,7 @@ fn slabs(stats: &mut Stats, report: &Report, server: &ServerFacts) {
         let row = stats.add_row(class);
         row.add("chunk_size", class_bytes_max(class));
         row.add("chunks_per_page", (PAGE_BYTES / class_bytes_max(class)).max(1));
-        row.add("total_pages", census.bytes.div_ceil(PAGE_BYTES));
+        row.add("total_pages", census.plain_bytes().div_ceil(PAGE_BYTES));
         row.add("total_chunks", census.items);
         row.add("used_chunks", census.items);
         // Items are packed, so no room is ever set aside for a class.

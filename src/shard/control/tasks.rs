@@ -112,10 +112,13 @@ impl Tasks {
                 partition
                     .visit(cx, |store, cx| self.intake.run_slice(store, &mut cx.counters, &shared.warming))?;
             }
-            if !self.feeds.is_idle()
-                && let Some((requester, slice)) = partition.visit(cx, |store, _| self.feeds.step(store))?
-            {
-                deliver(requester, TaskResult::FeedSlice(slice), shared, cx);
+            if !self.feeds.is_idle() {
+                partition.visit(cx, |store, _| self.feeds.step(store))?;
+                let expand =
+                    |value: &mut _| cx.expansions.expand(value, (&shared.pool, cx.now), &mut cx.counters);
+                if let Some((requester, slice)) = self.feeds.end_step(expand) {
+                    deliver(requester, TaskResult::FeedSlice(slice), shared, cx);
+                }
             }
             if !self.surveys.is_empty() && partition.visit(cx, |store, _| self.surveys.run_slice(store))? {
                 let (requester, usage) = self.surveys.finish(cx);

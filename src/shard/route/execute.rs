@@ -123,6 +123,31 @@ fn with_options<'a>(
             Obstacle::Compressed => Executed::Compressed(cx.expansions.start(None)),
         };
     }
+    in_any_form(store, cx, (options, origin), key, (value, body), room)
+}
+
+/// Runs a change that has found no room for its item's plain value, and so fails as it would with that.
+#[cold]
+pub fn without_room<'a>(
+    store: &'a mut Store,
+    cx: &'a mut Context,
+    (options, value, body): (&Options, &[u8], &mut Option<Body>),
+    (key, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
+    room: &mut ReplyBuffer,
+) -> Executed<'a> {
+    prepare(store, cx, (&options.op, key), tenant);
+    in_any_form(store, cx, (options, origin), key, (value, body), room)
+}
+
+#[inline(always)]
+fn in_any_form<'a>(
+    store: &'a mut Store,
+    cx: &'a mut Context,
+    (options, origin): (&Options, RequestOrigin),
+    key: Key,
+    (value, body): (&[u8], &mut Option<Body>),
+    room: &mut ReplyBuffer,
+) -> Executed<'a> {
     let body = body.take();
     if cx.observer.is_due(options.op.is_read()) {
         return observed(store, cx, (options, origin), key, (value, body), room);

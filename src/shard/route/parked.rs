@@ -206,7 +206,7 @@ impl Parked {
                 }
                 Some((_, mut expansion)) => {
                     cx.expansions.expand(
-                        &mut expansion,
+                        expansion.value_mut(),
                         (visitor.partitions().pool(), cx.now),
                         &mut cx.counters,
                     );

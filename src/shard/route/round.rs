@@ -16,10 +16,12 @@ use crate::protocol::reply::ReplyBuffer;
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::expansion::{ExpandedPages, Expansion};
 use crate::shard::replies::Replies;
-use crate::store::{Pool, Read};
+use crate::store::{NoRoom, Pool, Read, Store};
 
 pub type RoutedPartitions = crate::partition::Partitions<RoundBatch>;
 
+/// A round pauses once its replies hold this much of values, or a sixteenth of the share for transfers.
+pub const VALUE_BYTES_MAX: usize = 4 << 20;
 /// With more replies than this, a round copies no large value into them.
 const COPIED_BYTES_MAX: usize = 128 << 10;
 
@@ -89,6 +91,13 @@ impl RoundBatch {
     }
 }
 
+fn refusal(op: &Op) -> Op {
+    Op::Refuse(match op {
+        Op::Write(write) => write.refused(Refusal::NoMemory, 0),
+        _ => Refused { why: Refusal::NoMemory, removes: false, value_len: 0 },
+    })
+}
+
 impl Round {
     /// Runs the next requests that need no partition. Returns the partition of the one after them, or
     /// `None` at the end of the round. The thread must be in no partition.
@@ -142,23 +151,20 @@ impl Round {
         let key_buffer = &mut [0; STORED_KEY_BYTES_MAX];
         loop {
             let Target { hash, heat, .. } = self.steps.target(self.next);
-            if let Some(read) = self.read.take()
-                && !store.forms().restore(&mut cx.counters, *read)
-            {
-                self.refuse_next();
-            }
-            if self.expanded.take().is_some_and(|expansion| !expansion.restore(store, &mut cx.counters)) {
-                self.refuse_next();
-            }
+            let no_room = self.restore(store, cx).err();
             let (request, extras) = self.steps.get(self.next, &[]);
             let key = Key { bytes: tenant::stored_key(self.tenant, request.key, key_buffer), hash };
-            match execute::in_store(
-                store,
-                cx,
-                (request, extras),
-                (key, RequestOrigin::Parked(&self.peer), self.tenant),
-                room,
-            ) {
+            let subject = (key, RequestOrigin::Parked(&self.peer), self.tenant);
+            let executed = match (no_room, extras) {
+                (Some(NoRoom { may_be_number }), Some(StepExtras::Options(options, body))) => {
+                    if may_be_number && matches!(options.op, Op::Count(_)) {
+                        options.op = refusal(&options.op);
+                    }
+                    execute::without_room(store, cx, (options, request.data, body), subject, room)
+                }
+                (_, extras) => execute::in_store(store, cx, (request, extras), subject, room),
+            };
+            match executed {
                 Executed::Answered(len, body) => self.replies.push(&room[..len], body),
                 Executed::Deferred(deferred) => self.replies.defer(deferred.pin(store, key)),
                 Executed::Compressed(mut expansion) => {
@@ -189,6 +195,15 @@ impl Round {
         }
     }
 
+    /// Makes the value plain that it has brought along for its next request, if any.
+    #[inline]
+    fn restore(&mut self, store: &mut Store, cx: &mut Context) -> Result<(), NoRoom> {
+        if let Some(read) = self.read.take() {
+            return store.forms().restore(&mut cx.counters, *read);
+        }
+        self.expanded.take().map_or(Ok(()), |expansion| expansion.restore(store, &mut cx.counters))
+    }
+
     /// The value that the last stay has left to be expanded, and its partition.
     pub fn take_unexpanded(&mut self) -> Option<(usize, Box<Expansion>)> {
         self.unexpanded.take()
@@ -199,7 +214,10 @@ impl Round {
         match expansion.render(room, self.replies.len() < COPIED_BYTES_MAX, pool) {
             (rendered, ExpandedPages::ToCopy(pages)) => self.replies.push_copied(room, rendered, pages),
             (rendered, ExpandedPages::Shared(body)) => {
-                self.replies.push(&room[..rendered.len], rendered.body_at.zip(Some(&body)))
+                self.replies.push(&room[..rendered.len], rendered.body_at.zip(Some(&body)));
+                // No other reply shares these pages, and the cache has made no room for them. So they weigh as
+                // much as a round may hold, and a client that does not read keeps no more.
+                self.replies.weigh(VALUE_BYTES_MAX);
             }
         }
     }
@@ -221,11 +239,7 @@ impl Round {
     /// Makes the next request fail for want of memory.
     pub fn refuse_next(&mut self) {
         if let (_, Some(StepExtras::Options(options, body))) = self.steps.get(self.next, &[]) {
-            let refused = match options.op {
-                Op::Write(write) => write.refused(Refusal::NoMemory, 0),
-                _ => Refused { why: Refusal::NoMemory, removes: false, value_len: 0 },
-            };
-            (options.op, *body) = (Op::Refuse(refused), None);
+            (options.op, *body) = (refusal(&options.op), None);
         }
     }
 

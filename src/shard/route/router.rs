@@ -13,7 +13,7 @@ use super::awaited::Awaited;
 use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::parked::{Parked, Runner};
-use super::round::{Round, RoutedPartitions};
+use super::round::{Round, RoutedPartitions, VALUE_BYTES_MAX};
 use super::steps::{Heat, StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor, VisitorState};
 use crate::base::counters::Event;
@@ -38,9 +38,6 @@ const PREFETCH_GROUP: usize = 16;
 /// How often in a row a shard goes back to a partition for the mail that it left there.
 const REVISITS_MAX: usize = 16;
 const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
-
-/// A round pauses once its replies hold this much of values, or a sixteenth of the share for transfers.
-const VALUE_BYTES_MAX: usize = 4 << 20;
 
 struct StagedRound<'a> {
     connection: ConnectionId,
@@ -275,7 +272,9 @@ impl Router {
                             visitor.note_write(cx);
                         }
                         visitor.finish_read(partition, expansion, cx, |expansion, pool| {
-                            value_room = value_room.saturating_sub(output.commit_expanded(expansion, pool));
+                            if !output.commit_expanded(expansion, pool) {
+                                value_room = 0;
+                            }
                         });
                         (forwarded, next) = (forwarded + usize::from(partition != *shard), next + 1);
                         continue;

@@ -160,7 +160,7 @@ impl<'a> Visitor<'a> {
         reply: impl FnOnce(&Expansion, &Arc<Pool>),
     ) {
         self.leave(cx);
-        cx.expansions.expand(&mut expansion, (self.partitions.pool(), cx.now), &mut cx.counters);
+        cx.expansions.expand(expansion.value_mut(), (self.partitions.pool(), cx.now), &mut cx.counters);
         reply(&expansion, self.partitions.pool());
         if expansion.is_worth_restoring() {
             self.run(partition, Attempt::Once, cx, |stay, cx| expansion.restore(stay, &mut cx.counters));

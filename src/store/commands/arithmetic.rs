@@ -2,7 +2,7 @@
 
 use super::transaction::Transaction;
 use crate::base::counters::Event;
-use crate::base::operation::{Count, Key, NEVER, Outcome, Refusal};
+use crate::base::operation::{Count, Key, NEVER, Outcome, PAGE_BYTES, Refusal};
 use crate::store::log::record::{CLAIMED, Draft, FETCHED, STALE};
 
 pub fn count(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'static> {
@@ -13,11 +13,8 @@ pub fn count(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'static> {
     if item.value_len > 0 && count.compare != 0 && count.compare != item.cas {
         return Outcome::Exists;
     }
-    // Only for a caller that has not made the value plain.
-    if !item.is_plain() {
-        return Outcome::Refused(Refusal::NoMemory);
-    }
-    let Some(old) = read_number(item.inline).filter(|_| body.is_none()) else {
+    // A value that is not plain comes here only if it is known to be no number.
+    let Some(old) = read_number(item.inline).filter(|_| body.is_none() && item.is_plain()) else {
         return Outcome::NotANumber;
     };
     let number = if count.down { old.saturating_sub(count.delta) } else { old.wrapping_add(count.delta) };
@@ -52,6 +49,10 @@ fn count_missing(mut tx: Transaction, count: &Count, key: Key) -> Outcome<'stati
     }
     tx.counters.count(Event::ItemStored);
     Outcome::Counted { number: count.initial, cas: draft.cas, expiry: NEVER, created: true }
+}
+
+pub fn is_number(value: &[u8]) -> bool {
+    value.len() < PAGE_BYTES && read_number(value).is_some()
 }
 
 /// The first word of a value, which is as much as memcached looks at.

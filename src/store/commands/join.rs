@@ -27,10 +27,6 @@ pub fn join(
     }
     let now_micros = tx.now.micros;
     let (item, old_body) = tx.items.view(&old);
-    // Only for a caller that has not made the value plain.
-    if !item.is_plain() {
-        return Outcome::NotStored;
-    }
     let (flags, expiry) = (item.flags, item.expiry);
     let value_len = item.value_len as usize + body.as_ref().map_or(0, Body::len) + inline.len();
     if !tx.size_limit().admits(key.bytes.len(), flags, value_len) {
@@ -38,12 +34,16 @@ pub fn join(
     }
     let reused_len = old_body.filter(|body| Arc::strong_count(body) == 1).map_or(0, |body| body.len())
         + body.as_ref().map_or(0, Body::len);
-    let new_bytes = (value_len - reused_len) / PAGE_BYTES * PAGE_BYTES;
+    let new_bytes = value_len.saturating_sub(reused_len) / PAGE_BYTES * PAGE_BYTES;
     let refuse = |tx: &mut Transaction| {
         tx.counters.count_item(Event::NoMemory, (HEADER_BYTES + key.bytes.len() + value_len) as u32);
         Outcome::NotStored
     };
-    if !tx.is_within_quota(key, value_len - item.value_len as usize) || !tx.can_grow(new_bytes) {
+    // A value that is not plain comes here only if there was no room to make it so.
+    if !item.is_plain()
+        || !tx.is_within_quota(key, value_len - item.value_len as usize)
+        || !tx.can_grow(new_bytes)
+    {
         return refuse(&mut tx);
     }
     // Making room may have moved the item, or evicted it.

@@ -7,6 +7,7 @@ mod read;
 mod transaction;
 mod write;
 
+pub use arithmetic::is_number;
 pub use transaction::{Applied, Transaction};
 
 use super::memory::body::Body;

@@ -8,8 +8,9 @@ use super::codec::VALUE_BYTES_MAX;
 use crate::store::log::{Cursor, Log};
 use crate::store::memory::pool::Pool;
 
-/// The newest values are the likeliest to be read or replaced, so one part in this many stays plain.
-const YOUNG_PART: usize = 32;
+/// The newest values are the likeliest to be read or replaced, so one part in this many stays plain. A
+/// transfer compresses those too, which is its margin if its own dictionaries turn out a little worse.
+const YOUNG_PART: usize = 16;
 /// All is scanned again, at most once a second, when one part in this many has escaped the scan.
 const MISSED_PART: usize = 16;
 /// A value takes at most one part in this many of a partition, which bounds the buffers in a small cache.

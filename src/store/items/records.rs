@@ -330,7 +330,9 @@ impl Records {
     fn count_other(&mut self, address: Address, change: i64) {
         let found = self.at(0, address);
         let (plain_size, size) = (self.plain_size(&found), self.size(&found));
-        self.saved_bytes = self.saved_bytes.wrapping_add_signed(change * i64::from(plain_size - size));
+        for saved in [&mut self.saved_bytes, &mut self.census[class_of(plain_size)].saved_bytes] {
+            *saved = saved.wrapping_add_signed(change * i64::from(plain_size - size));
+        }
         self.count_as(plain_size, size as usize, change);
     }
 

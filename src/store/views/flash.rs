@@ -59,18 +59,18 @@ impl FlashView<'_> {
     }
 
     /// Gives the item the pages of its read, for a change to its value. False if no memory can be had.
-    pub(super) fn restore(&mut self, counters: &mut Counters, mut read: Read) -> bool {
+    pub(super) fn restore(&mut self, counters: &mut Counters, read: &mut Read) -> bool {
         let mut tx = self.0.begin(counters);
-        if !check_read(&mut tx, &read) {
-            return !matches!(read.outcome(), Some(Err(ReadFailure::NoMemory)) | None);
+        if !check_read(&mut tx, read) {
+            return find_stub(&tx, read).is_none();
         }
         tx.prepare_write();
         // The pages are charged already, so the question is only whether they may stay.
         let evicts = tx.items.pool().flash().is_some_and(|flash| flash.evicts());
         if !tx.can_grow(usize::from(!evicts)) {
-            return false;
+            return find_stub(&tx, read).is_none();
         }
-        if let Some(stub) = find_stub(&tx, &read) {
+        if let Some(stub) = find_stub(&tx, read) {
             let rest = &mut [0; PAGE_BYTES];
             let value = read.take_value(rest);
             replace_stub(&mut tx, &stub, Queue::Probation, value);

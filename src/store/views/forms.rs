@@ -4,6 +4,7 @@ use super::flash::{self, FlashView};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
 use crate::base::operation::{Key, PAGE_BYTES};
+use crate::store::commands::is_number;
 use crate::store::compression::CompressedValue;
 use crate::store::flash_read::Read;
 use crate::store::items::{Found, Items};
@@ -18,6 +19,11 @@ pub enum Obstacle {
     Read(Read),
     /// It must be copied out, expanded, and given to `restore_compressed`.
     Compressed,
+}
+
+/// No memory can be had for a plain value, and its item stays as it is.
+pub struct NoRoom {
+    pub may_be_number: bool,
 }
 
 pub struct FormsView<'a>(pub(super) &'a mut Store);
@@ -61,39 +67,43 @@ impl FormsView<'_> {
     }
 
     /// Gives an item the plain form of its value, or removes it if expanding that has failed. Neither happens to
-    /// an item that has changed since. False if no memory can be had, of which less is risked `for_reads`.
+    /// an item that has changed since. Less memory is risked `for_reads`.
     pub fn restore_compressed(
         &mut self,
         counters: &mut Counters,
         key: Key,
         copy: &CompressedValue,
         for_reads: bool,
-    ) -> bool {
+    ) -> Result<(), NoRoom> {
         let budget = &self.0.pool.budget;
         let is_spare =
             if self.0.parts.housekeeper.evicts() { !budget.is_overdrawn() } else { budget.has_room(0) };
         let mut tx = self.0.begin(counters);
         let Some(plain) = copy.plain() else {
             find_same(tx.items, key, copy).inspect(|found| tx.items.remove(found));
-            return true;
+            return Ok(());
         };
         tx.prepare_write();
-        if for_reads && !is_spare || !tx.can_grow(plain.len() / PAGE_BYTES * PAGE_BYTES) {
-            return false;
-        }
-        let Some(found) = find_same(tx.items, key, copy) else { return true };
-        let Some(value) = Body::split(tx.items.pool(), plain) else { return false };
+        let has_room = (is_spare || !for_reads) && tx.can_grow(plain.len() / PAGE_BYTES * PAGE_BYTES);
+        let Some(found) = find_same(tx.items, key, copy) else { return Ok(()) };
+        let value = has_room.then(|| Body::split(tx.items.pool(), plain)).flatten();
+        let value = value.ok_or_else(|| NoRoom { may_be_number: is_number(plain) })?;
         let queue = if for_reads { Queue::Protected } else { tx.items.queue_of(&found) };
         let (state, now_micros) = (STAYS_PLAIN | mark_state(found.header.mark()), tx.now.micros);
         tx.items.change_form(&found, (Place::Newest(queue), state), value, now_micros);
         tx.items.log_mut().note_missed(plain.len());
         tx.counters.count(Event::Restored);
-        true
+        Ok(())
     }
 
-    /// Makes the value plain, unless its item has changed since. False if no memory can be had.
-    pub fn restore(&mut self, counters: &mut Counters, read: Read) -> bool {
-        FlashView(self.0).restore(counters, read)
+    /// Makes the value plain, unless its item has changed since.
+    pub fn restore(&mut self, counters: &mut Counters, mut read: Read) -> Result<(), NoRoom> {
+        if FlashView(self.0).restore(counters, &mut read) {
+            return Ok(());
+        }
+        let may_be_number = (read.locator().len as usize) < PAGE_BYTES
+            && (read.outcome() != Some(Ok(())) || is_number(&read.value().collect::<Vec<_>>().concat()));
+        Err(NoRoom { may_be_number })
     }
 }
 

@@ -11,7 +11,7 @@ use self::compression::CompressionView;
 pub use self::compression::Effort;
 use self::flash::FlashView;
 use self::forms::FormsView;
-pub use self::forms::Obstacle;
+pub use self::forms::{NoRoom, Obstacle};
 use self::housekeeping::HousekeepingView;
 use self::reports::ReportView;
 pub use self::transfer::Portable;

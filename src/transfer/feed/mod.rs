@@ -1,5 +1,6 @@
 //! The source's end of following: `replicate`.
 
+mod compressed;
 mod followers;
 mod slices;
 

@@ -6,9 +6,10 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::compressed::CompressedItems;
 use super::followers::{FeedRequest, FeedSlice, Subscription};
 use crate::base::following::Start;
-use crate::store::{Lease, Portable, Store, Verdict, Walk};
+use crate::store::{Body, CompressedValue, Lease, Portable, Store, Verdict, Walk};
 use crate::transfer::formats::{feed, frame};
 
 /// What one request takes from all partitions together, and from each.
@@ -49,11 +50,13 @@ struct SliceJob<R> {
 pub struct Feeds<R> {
     scans: Vec<FeedScan>,
     jobs: VecDeque<SliceJob<R>>,
+    /// Those that the last step has met.
+    compressed: CompressedItems,
 }
 
 impl<R> Default for Feeds<R> {
     fn default() -> Self {
-        Self { scans: Vec::new(), jobs: VecDeque::new() }
+        Self { scans: Vec::new(), jobs: VecDeque::new(), compressed: CompressedItems::default() }
     }
 }
 
@@ -87,9 +90,14 @@ impl<R> Feeds<R> {
         });
     }
 
-    /// Returns a slice, if this step completes one.
-    pub fn step(&mut self, store: &mut Store) -> Option<(R, FeedSlice)> {
-        let SliceJob { request, slice, bytes, scan_room, .. } = self.jobs.front_mut()?;
+    /// `end_step` must follow, once the partition has been left.
+    pub fn step(&mut self, store: &mut Store) {
+        let Some(SliceJob { request, slice, bytes, scan_room, .. }) = self.jobs.front_mut() else { return };
+        let mut put = |is_change, record: &Portable, body: Option<&Body>, frames: &mut Vec<u8>| {
+            self.compressed
+                .set_aside(is_change, record)
+                .unwrap_or_else(|| feed::put_item(frames, is_change, record, body))
+        };
         let (lease, shards) = (&request.subscription.lease, store.pool().budget.partitions());
         let bytes_max = (SLICES_BYTES / shards).clamp(*SLICE_BYTES.start(), *SLICE_BYTES.end());
         let scan =
@@ -97,15 +105,16 @@ impl<R> Feeds<R> {
         slice.is_copying = scan.is_some();
         if let Some((room_bytes, tables)) = scan_room {
             if let Some(scan) = scan {
-                *room_bytes -=
-                    scan.step(store, STEP_BYTES.min(*room_bytes), &mut slice.frames).min(*room_bytes);
+                let put =
+                    |record: &Portable, body: Option<&Body>| put(false, record, body, &mut slice.frames);
+                *room_bytes -= scan.step(store, STEP_BYTES.min(*room_bytes), put).min(*room_bytes);
                 *tables -= usize::from(scan.walk.is_between_tables());
             }
         } else {
             let (mut changes, step_end) = (0, bytes_max.min(*bytes + STEP_BYTES));
             slice.oldest_micros = store.transfer().take_changes(lease, |key, item| {
                 *bytes += match item {
-                    Some((record, body)) => feed::put_item(&mut slice.frames, true, &record, body),
+                    Some((record, body)) => put(true, &record, body, &mut slice.frames),
                     None => {
                         frame::put(&mut slice.frames, feed::REMOVAL, key);
                         frame::HEAD_BYTES + key.len()
@@ -121,6 +130,13 @@ impl<R> Feeds<R> {
             }
         }
         slice.items = store.items() as u64;
+        self.compressed.copy_out(store);
+    }
+
+    /// Returns a slice, if the last step has completed one.
+    pub fn end_step(&mut self, expand: impl FnMut(&mut CompressedValue)) -> Option<(R, FeedSlice)> {
+        let SliceJob { slice, scan_room, .. } = self.jobs.front_mut()?;
+        self.compressed.put_all(&mut slice.frames, expand);
         let is_whole =
             scan_room.is_some_and(|(bytes, tables)| bytes == 0 || tables == 0 || !slice.is_copying);
         self.jobs.pop_front_if(|_| is_whole).map(|job| (job.requester, job.slice))
@@ -140,11 +156,16 @@ impl ScanPhase {
 
 impl FeedScan {
     /// Returns the bytes that it has taken.
-    fn step(&mut self, store: &mut Store, bytes_max: usize, frames: &mut Vec<u8>) -> usize {
+    fn step(
+        &mut self,
+        store: &mut Store,
+        bytes_max: usize,
+        mut put: impl FnMut(&Portable, Option<&Body>) -> usize,
+    ) -> usize {
         let mut bytes = 0;
         store.transfer().walk(&mut self.walk, |record, body| {
             if self.phase.wants(&record, self.started) {
-                bytes += feed::put_item(frames, false, &record, body);
+                bytes += put(&record, body);
             }
             if bytes < bytes_max { Verdict::Keep } else { Verdict::Enough }
         });

@@ -26,7 +26,7 @@ pub const CHANGE_BY_KEY: u8 = 6;
 pub const REMOVAL: u8 = 7;
 
 /// Longer values, and those on flash, are fetched by key, so that the source need not copy or wait for them.
-const VALUE_BYTES_MAX: u32 = 16 << 10;
+pub const VALUE_BYTES_MAX: u32 = 16 << 10;
 
 /// Where the items came from that a source had at its start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -165,11 +165,15 @@ impl BlockHead {
     }
 
     pub fn decode(bytes: &[u8; BLOCK_HEAD_BYTES], id: u64, offset: u64) -> Option<Self> {
+        Some(Self::unverified(bytes)).filter(|head| head.encode(id, offset) == *bytes)
+    }
+
+    #[inline]
+    pub fn unverified(bytes: &[u8; BLOCK_HEAD_BYTES]) -> Self {
         let mut fields = &bytes[..];
         let [records_bytes, writer, checksum] = [(); 3].map(|()| fields.get_u32_le());
         let (writer, is_compressed) = (writer & !COMPRESSED, writer & COMPRESSED != 0);
-        Some(Self { records_bytes, writer, checksum, is_compressed })
-            .filter(|head| head.encode(id, offset) == *bytes)
+        Self { records_bytes, writer, checksum, is_compressed }
     }
 }
 

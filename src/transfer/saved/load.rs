@@ -3,12 +3,13 @@
 //! Each reader takes the blocks of some of the writers, in their order. Keys hash differently in every
 //! process, so any block has items for all partitions, and the readers enter those in turn.
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::ops::DerefMut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::task::Poll;
 
+use super::block::{self, Block};
 use super::recency::RecencyFilter;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
@@ -16,22 +17,28 @@ use crate::config::Config;
 use crate::store::{Chores, Compressor, Pool, Portable, Store};
 use crate::transfer::formats::handover::Frozen;
 use crate::transfer::formats::item::{self, RECORD_HEAD_BYTES};
-use crate::transfer::formats::saved::{BLOCK_BYTES, BLOCK_HEAD_BYTES, BlockHead, Damage, SavedHeader};
+use crate::transfer::formats::saved::{BLOCK_BYTES, BLOCK_HEAD_BYTES, Damage, SavedHeader};
 use crate::transfer::frozen;
 use crate::transfer::intake::{Delivery, Intake, Receipt, Rule};
 use crate::transfer::key_map::KeyMap;
-use crate::transfer::link::{Link, Local, Remote, Storage, Workers, block_on};
+use crate::transfer::link::{Local, Storage, Workers, block_on};
 use crate::transfer::sink::Sink;
 use crate::transfer::warming::Warming;
 
-/// Returns how many items had expired. A damaged file leaves the cache empty.
+pub struct Loaded {
+    pub expired_items: u64,
+    /// Those of damaged blocks, and the first damage that was met.
+    pub lost: Option<(u64, Damage)>,
+}
+
+/// A damaged block is left out. Any other damage leaves the cache empty.
 pub fn load(
     file: Arc<dyn Storage>,
     header: &SavedHeader,
     mut stores: Vec<impl DerefMut<Target = Store>>,
     (config, warming): (&Config, &Warming),
     workers: &dyn Workers,
-) -> Result<u64, Damage> {
+) -> Result<Loaded, Damage> {
     let SavedHeader { file_bytes, saved_at, ref cache, .. } = *header;
     let (now, pool) = (workers.now(), Arc::clone(stores[0].pool()));
     // 0.2.0 does not say what its limit was.
@@ -42,7 +49,7 @@ pub fn load(
     let histogram_bytes = header.histogram.iter().fold(0, |sum: u64, &bytes| sum.saturating_add(bytes));
     let plain_bytes = if cache.saved_bytes == 0 { file_bytes } else { histogram_bytes };
     let needed_bytes = plain_bytes.saturating_sub(dictionaries.as_ref().map_or(0, |_| cache.saved_bytes));
-    let overdraws = rule == Rule::Move { overdraws: true };
+    let overdraws = rule.overdraws(&pool);
     // What RAM has no room for can move to the flash that is free now.
     let flash_bytes = pool.flash().map_or(0, |flash| flash.spare_bytes());
     let fits = overdraws || needed_bytes <= pool.budget.limit() as u64 + flash_bytes;
@@ -62,6 +69,7 @@ pub fn load(
         lead: i64::from(now.seconds) - i64::from(now.unix.max(saved_at)),
         readers: stores.len().min(header.writers as usize),
         damage: OnceLock::new(),
+        damaged_at: AtomicU64::new(u64::MAX),
         items: AtomicU64::new(0),
         expired_items: AtomicU64::new(0),
     };
@@ -71,20 +79,23 @@ pub fn load(
         let (intake, counters, chores) = Default::default();
         let compressor = dictionaries.as_ref().map(|dictionaries| Compressor::new(dictionaries, number));
         let local =
-            IdleStores { compressor, stores: &locked, workers, warming, overdraws, intake, counters, chores };
+            IdleStores { compressor, stores: &locked, workers, warming, rule, intake, counters, chores };
         let read = block_on(loader.read(number, Sink::new(local, &pool, config.item_bytes_max)));
         _ = read.map_err(|damage| loader.damage.set(damage));
     });
     let (found, expected) = (loader.items.into_inner(), cache.items);
-    let damage =
-        loader.damage.into_inner().or((found != expected).then_some(Damage::Items { found, expected }));
+    let lost =
+        Some(loader.damaged_at.into_inner()).filter(|&offset| offset < file_bytes && found <= expected);
+    let miscount = (found != expected && lost.is_none()).then_some(Damage::Items { found, expected });
+    let damage = loader.damage.into_inner().or(miscount);
     if damage.is_some() {
         pool.flush(None, 0, now.seconds);
     } else {
         frozen::inherit_flushes(&pool, cache, loader.lead, workers.now().seconds);
     }
     stores.iter_mut().for_each(|store| store.set_time(workers.now()));
-    damage.map_or(Ok(loader.expired_items.into_inner()), Err)
+    let lost = lost.map(|offset| (expected - found, Damage::Block(offset)));
+    damage.map_or(Ok(Loaded { expired_items: loader.expired_items.into_inner(), lost }), Err)
 }
 
 struct Loader<'a> {
@@ -100,6 +111,8 @@ struct Loader<'a> {
     lead: i64,
     readers: usize,
     damage: OnceLock<Damage>,
+    /// The first block that has been left out.
+    damaged_at: AtomicU64,
     items: AtomicU64,
     expired_items: AtomicU64,
 }
@@ -112,18 +125,18 @@ impl Loader<'_> {
     }
 
     async fn read(&self, number: usize, mut sink: Sink<'_>) -> Result<(), Damage> {
-        let (SavedHeader { id, file_bytes, cache, .. }, mut next) =
+        let (SavedHeader { file_bytes, cache, .. }, mut next) =
             (self.header, SavedHeader::blocks_start(&self.header.cache.tenants));
         sink.keys = self.keys.clone();
         let mut filter = RecencyFilter::new(self.header, self.room_bytes.unwrap_or(u64::MAX));
         while next < *file_bytes && self.damage.get().is_none() {
-            let (offset, start, mut bytes) = (next, next + BLOCK_HEAD_BYTES as u64, [0; BLOCK_HEAD_BYTES]);
-            self.file.read(&mut bytes, offset)?;
-            let head = BlockHead::decode(&bytes, *id, offset).ok_or(Damage::Block(offset))?;
-            next = start + u64::from(head.records_bytes);
-            if next > *file_bytes {
-                return Err(Damage::Block(offset));
-            } else if head.writer as usize % self.readers != number {
+            let found = block::find_head(&*self.file, self.header, next)?;
+            if found.is_none_or(|(offset, _)| offset != next) {
+                self.damaged_at.fetch_min(next, Relaxed);
+            }
+            let Some((offset, head)) = found else { break };
+            next = offset + BLOCK_HEAD_BYTES as u64 + u64::from(head.records_bytes);
+            if head.writer as usize % self.readers != number {
                 continue;
             }
             let (second, mut items, mut expired_items) = (sink.now().seconds, 0, 0);
@@ -138,13 +151,20 @@ impl Loader<'_> {
                     record.item.expiry = 0;
                 }
             };
-            let (file, hasher) = (Arc::clone(&self.file), crc32fast::Hasher::new());
-            let block = Block { file, head, start, read_bytes: 0, freed_bytes: 0, hasher };
+            let block = Block::new(&self.file, head, offset);
             let added = async {
-                let (mut link, len) = block.open().await?;
+                let (mut link, len) = block.open()?;
+                // A damaged length would otherwise end a large record before its checksum is known.
+                if len > BLOCK_BYTES {
+                    block::expect_one_record(&mut link, len).await?;
+                }
                 sink.add_records(&mut link, len, self.rule, adjust).await
             };
             match added.await {
+                Err(error) if block::is_damage(&error) => {
+                    self.damaged_at.fetch_min(offset, Relaxed);
+                    continue;
+                }
                 Err(error) if error.kind() == ErrorKind::InvalidData => return Err(Damage::Block(offset)),
                 added => added?,
             }
@@ -157,65 +177,12 @@ impl Loader<'_> {
     }
 }
 
-/// The records of a block. They are freed as they are read, and the last read verifies them.
-struct Block {
-    file: Arc<dyn Storage>,
-    head: BlockHead,
-    start: u64,
-    read_bytes: usize,
-    freed_bytes: usize,
-    hasher: crc32fast::Hasher,
-}
-
-impl Block {
-    /// A link to its records, and their length.
-    async fn open(self) -> io::Result<(Link, usize)> {
-        let (len, is_compressed) = (self.head.records_bytes as usize, self.head.is_compressed);
-        let mut link = Link::new(self);
-        if !is_compressed {
-            return Ok((link, len));
-        }
-        let mut frame = vec![0; len.min(BLOCK_BYTES)];
-        link.fill(&mut frame).await?;
-        let records = zstd::bulk::decompress(&frame, BLOCK_BYTES).ok().filter(|_| len <= BLOCK_BYTES);
-        let records = records.ok_or(ErrorKind::InvalidData)?;
-        let len = records.len();
-        Ok((Link::new(ExpandedBlock(io::Cursor::new(records))), len))
-    }
-}
-
-struct ExpandedBlock(io::Cursor<Vec<u8>>);
-
-impl Remote for ExpandedBlock {
-    fn receive(&mut self, buffer: &mut [u8], _: bool) -> Poll<io::Result<usize>> {
-        Poll::Ready(io::Read::read(&mut self.0, buffer))
-    }
-}
-
-impl Remote for Block {
-    fn receive(&mut self, buffer: &mut [u8], _: bool) -> Poll<io::Result<usize>> {
-        let len = buffer.len().min(self.head.records_bytes as usize - self.read_bytes);
-        self.file.read(&mut buffer[..len], self.start + self.read_bytes as u64)?;
-        self.hasher.update(&buffer[..len]);
-        self.read_bytes += len;
-        let is_last = self.read_bytes == self.head.records_bytes as usize;
-        if is_last && self.hasher.clone().finalize() != self.head.checksum {
-            return Poll::Ready(Err(ErrorKind::InvalidData.into()));
-        } else if is_last || self.read_bytes > self.freed_bytes + BLOCK_BYTES {
-            // The head stays, since the other readers find their blocks by it.
-            self.file.free(self.start, self.read_bytes);
-            self.freed_bytes = self.read_bytes;
-        }
-        Poll::Ready(Ok(len))
-    }
-}
-
 /// The partitions while no shard runs, so that a reader stores its own batches.
 struct IdleStores<'a, 'b> {
     stores: &'a [Mutex<&'b mut Store>],
     workers: &'a dyn Workers,
     warming: &'a Warming,
-    overdraws: bool,
+    rule: Rule,
     intake: Intake,
     compressor: Option<Compressor>,
     /// What does not fit is reported in the log, and is no eviction that a client has caused.
@@ -244,7 +211,9 @@ impl Local for IdleStores<'_, '_> {
                 self.workers.pause();
             }
             // What overdraws was in RAM before, and a full flash tier may have no room for it.
-            while !self.overdraws && !store.housekeeping().make_room_alone(&mut self.counters) {
+            while !self.rule.overdraws(store.pool())
+                && !store.housekeeping().make_room_alone(&mut self.counters)
+            {
                 self.workers.pause();
                 store.set_time(self.workers.now());
             }
