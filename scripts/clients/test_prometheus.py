@@ -91,16 +91,18 @@ def test_the_alert_rules_pass_their_tests() -> None:
 
 def test_every_dashboard_query_and_every_alerts_metric_has_data(tmp_path: Path) -> None:
     dashboard = (MONITORING / "dashboard.json").read_text()
-    panels = json.loads(dashboard.replace("$instance", ".+").replace("$__rate_interval", "1m"))["panels"]
+    dashboard = dashboard.replace("$instance", ".+").replace("$tenant", "default")
+    panels = json.loads(dashboard.replace("$__rate_interval", "1m"))["panels"]
     unanswered = {target["expr"] for panel in panels for target in panel["targets"]}
-    unanswered |= set(re.findall(r"label_values\((\w+),", dashboard))
+    unanswered |= set(re.findall(r"label_values\((\w+)", dashboard))
     unanswered |= set(re.findall(r"\b(?:mem|shard)cached_\w+", (MONITORING / "alerts.yml").read_text()))
 
     pem = tmp_path / "server.pem"
     pem.write_text(run(*"openssl req -x509 -newkey ed25519 -nodes -subj /CN=cache -keyout -".split()))
     with reserved_port() as metrics_port, reserved_port() as plain_port, reserved_port() as no_source:
         flags = ["-Z", "-o", f"ssl_chain_cert={pem}", "-l", f"notls:{HOST}:{plain_port}", "-m", "8"]
-        flags += ["--warm-from", f"{HOST}:{no_source}"]
+        flags += ["--warm-from", f"{HOST}:{no_source}", "--tenants", str(tmp_path / "tenants.toml")]
+        (tmp_path / "tenants.toml").write_text("[tenants.idle]")
         address = f"{HOST}:{metrics_port}"
         with shardcached(*flags, "--metrics", address), prometheus(address, tmp_path) as query:
             client = pymemcache.Client((HOST, plain_port))

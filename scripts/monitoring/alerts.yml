@@ -84,7 +84,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A password file or a certificate is unusable, so the old one is in service. The log says why.
+          summary: A password file, tenants file or certificate is unusable, so the old one serves. The log says why.
 
       - alert: CacheCertificateExpires
         expr: shardcached_tls_certificate_expiry_timestamp_seconds - time() < 14 * 86400

@@ -9,4 +9,4 @@ mod tenant_state;
 pub use accounts::{Account, Accounts};
 pub use directory::{Credentials, Directory, Entrance, Grant, Membership, plain_name};
 pub use role::Role;
-pub use tenant_state::{Seat, TenantState};
+pub use tenant_state::{Seat, TenantState, TransferUse};

@@ -1,7 +1,7 @@
 //! What a client may do.
 
 /// Each may do all that those before it may.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
     /// It is in no tenant yet: it has to log in, or to finish its handshake.
     #[default]

@@ -4,15 +4,28 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use crossbeam_utils::CachePadded;
 
 use crate::base::tenant::Tenant;
+
+/// A tenant's part of what all transfers of one kind hold, and of those that wait.
+#[derive(Default)]
+pub struct TransferUse {
+    pub bytes: AtomicUsize,
+    pub permits: AtomicUsize,
+    pub waiting: AtomicUsize,
+}
 
 pub struct TenantState {
     pub number: Tenant,
     pub name: Arc<str>,
     /// `stats detail on`.
     pub records_detail: AtomicBool,
+    pub watchers: AtomicUsize,
+    /// Of its uploads, and of its long lines.
+    pub transfers: CachePadded<[TransferUse; 2]>,
     connections: AtomicU32,
     connections_max: AtomicU32,
 }
@@ -23,6 +36,8 @@ impl TenantState {
             number,
             name: name.into(),
             records_detail: records_detail.into(),
+            watchers: AtomicUsize::new(0),
+            transfers: CachePadded::default(),
             connections: AtomicU32::new(0),
             connections_max: AtomicU32::new(u32::MAX),
         }

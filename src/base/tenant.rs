@@ -52,6 +52,11 @@ pub fn stored_key<'a>(tenant: Option<Tenant>, key: &'a [u8], buffer: &'a mut Sto
     tenant.map_or(key, |tenant| tenant.stored_key(key, buffer))
 }
 
+/// The other way round. `None` for another tenant's key.
+pub fn own_key(tenant: Option<Tenant>, stored_key: &[u8]) -> Option<&[u8]> {
+    tenant.map_or(Some(stored_key), |tenant| stored_key.strip_prefix(&tenant.tag()))
+}
+
 /// What a tenant may count on, and may take, of the memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quota {

@@ -1,12 +1,30 @@
-//! The connections that `stats clients` shows: the most backed-up, and then the busiest.
+//! The clients that `stats clients` shows: the most backed-up, and then the busiest.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::peer::Peer;
+use crate::access::Role;
+use crate::base::tenant::Tenant;
 
 /// Of each of the two kinds.
 const CLIENTS_SHOWN: usize = 20;
 
+/// What the connections of one client have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Source(Option<IpAddr>, Option<Arc<str>>, Tenant, Role);
+
+impl Source {
+    pub fn of(peer: &Peer) -> Self {
+        Self(peer.address.map(|address| address.ip()), peer.shared_user(), peer.tenant, peer.role)
+    }
+}
+
+/// An open connection, or the sum of a source's closed ones.
 pub struct ClientRow {
     pub peer: Peer,
+    pub closed_connections: u64,
     pub age_seconds: u64,
     pub requests: u64,
     /// Requests a second, lately.
@@ -16,35 +34,52 @@ pub struct ClientRow {
     pub unsent_bytes: usize,
 }
 
-/// It stays short, however many are added.
 #[derive(Default)]
-pub struct Ranking(Vec<ClientRow>);
+pub struct Ranking {
+    /// It stays short, however many are added.
+    open: Vec<ClientRow>,
+    closed: BTreeMap<Source, ClientRow>,
+}
 
 impl Ranking {
-    pub fn rows(&self) -> &[ClientRow] {
-        &self.0
+    pub fn rows(&self) -> Vec<&ClientRow> {
+        let mut rows: Vec<_> = self.open.iter().chain(self.closed.values()).collect();
+        trim(&mut rows, |row| row);
+        rows
     }
 
     pub fn add(&mut self, rows: impl IntoIterator<Item = ClientRow>) {
         for row in rows {
-            self.0.push(row);
-            if self.0.len() == 16 * CLIENTS_SHOWN {
-                self.trim();
+            if row.closed_connections == 0 {
+                self.open.push(row);
+            } else if let Some(sum) = self.closed.get_mut(&Source::of(&row.peer)) {
+                sum.closed_connections += row.closed_connections;
+                sum.age_seconds = sum.age_seconds.max(row.age_seconds);
+                sum.requests += row.requests;
+                sum.rate += row.rate;
+                sum.bytes_in += row.bytes_in;
+                sum.bytes_out += row.bytes_out;
+            } else {
+                self.closed.insert(Source::of(&row.peer), row);
+            }
+            if self.open.len() == 16 * CLIENTS_SHOWN {
+                trim(&mut self.open, |row| row);
             }
         }
-        self.trim();
+        trim(&mut self.open, |row| row);
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.add(other.0);
+        self.add(other.open.into_iter().chain(other.closed.into_values()));
     }
+}
 
-    fn trim(&mut self) {
-        self.0.sort_unstable_by_key(|row| std::cmp::Reverse(row.unsent_bytes));
-        let backed_up = self.0.partition_point(|row| row.unsent_bytes > 0).min(CLIENTS_SHOWN);
-        self.0[backed_up..].sort_unstable_by(|first, second| {
-            second.rate.total_cmp(&first.rate).then(second.requests.cmp(&first.requests))
-        });
-        self.0.truncate(backed_up + CLIENTS_SHOWN);
-    }
+fn trim<T>(rows: &mut Vec<T>, row: impl Fn(&T) -> &ClientRow) {
+    rows.sort_unstable_by_key(|it| std::cmp::Reverse(row(it).unsent_bytes));
+    let backed_up = rows.partition_point(|it| row(it).unsent_bytes > 0).min(CLIENTS_SHOWN);
+    rows[backed_up..].sort_unstable_by(|first, second| {
+        let (first, second) = (row(first), row(second));
+        second.rate.total_cmp(&first.rate).then(second.requests.cmp(&first.requests))
+    });
+    rows.truncate(backed_up + CLIENTS_SHOWN);
 }

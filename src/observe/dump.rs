@@ -3,6 +3,7 @@
 use super::escape::escape;
 use crate::base::classes::class_of;
 use crate::base::operation::{Item, NEVER, Now};
+use crate::base::tenant::{self, Tenant};
 use crate::protocol::{DumpFormat, reply};
 
 const SLICE_BYTES: usize = 64 << 10;
@@ -10,6 +11,8 @@ const SLICE_BYTES: usize = 64 << 10;
 /// A listing and how far it has come.
 #[derive(Clone)]
 pub struct Listing {
+    /// Whose keys it lists, if there are tenants.
+    tenant: Option<Tenant>,
     format: DumpFormat,
     classes: u64,
     keys_left: u64,
@@ -18,8 +21,9 @@ pub struct Listing {
 }
 
 impl Listing {
-    pub fn new(format: DumpFormat, classes: u64, limit: u32) -> Self {
+    pub fn new(tenant: Option<Tenant>, format: DumpFormat, classes: u64, limit: u32) -> Self {
         Self {
+            tenant,
             format,
             classes,
             keys_left: if limit == 0 { u64::MAX } else { limit.into() },
@@ -44,6 +48,11 @@ impl Listing {
 
     pub fn is_over(&self, shards: usize) -> bool {
         self.shard == shards || self.keys_left == 0
+    }
+
+    /// The key to list for one that the store shows, unless it is another tenant's.
+    pub fn own_key<'a>(&self, stored_key: &'a [u8]) -> Option<&'a [u8]> {
+        tenant::own_key(self.tenant, stored_key)
     }
 
     /// Lists an item if it is of a wanted class. False once the slice is full.

@@ -10,6 +10,7 @@ use prometheus::proto::MetricType::{COUNTER, GAUGE, HISTOGRAM};
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily};
 
 use super::latency::{BUCKETS, CLIENT_WAIT, Latency, RequestKind, bucket_end_micros};
+use super::peer::Viewer;
 use super::report::Report;
 use super::stats::{self, Row, ServerFacts};
 use crate::base::holdings::Queue;
@@ -74,7 +75,7 @@ const GENERAL: MetricTable = &[
     ("idle_kicks", "shardcached_connections_idle_total", "Connections closed by idle_timeout."),
     ("auth_errors", "shardcached_login_failures_total", "Logins refused."),
     ("ssl_handshake_errors", "shardcached_tls_handshake_failures_total", "TLS handshakes that failed."),
-    ("reload_failed", "shardcached_reload_failed", "1 while a password file or certificate cannot be reloaded."),
+    ("reload_failed", "shardcached_reload_failed", "1 while an edited file cannot be reloaded."),
     ("warm_start", "shardcached_warm_start", "1 if the start took items from a saved cache or a predecessor."),
     ("restored_items", "shardcached_restored_items", "Items that the last start loaded."),
     ("taking_over", "shardcached_taking_over", "1 while the items of a predecessor are arriving."),
@@ -167,6 +168,31 @@ const SHARDS: MetricTable = &[
     ("partition_requests", "shardcached_shard_partition_requests_total", "Requests that ran inside a shard's partition."),
 ];
 
+#[rustfmt::skip]
+const TENANTS: MetricTable = &[
+    ("requests", "shardcached_tenant_requests_total", "Requests of a tenant. Each key of a get counts as one."),
+    ("refusals", "shardcached_tenant_refusals_total", "Commands refused for lack of rights."),
+    ("bytes_read", "shardcached_tenant_read_bytes_total", "Bytes received from its clients."),
+    ("bytes_written", "shardcached_tenant_written_bytes_total", "Bytes sent to its clients."),
+    ("curr_connections", "shardcached_tenant_current_connections", "Its open connections."),
+    ("total_connections", "shardcached_tenant_connections_total", "Its connections, also those that have closed."),
+    ("rejected_connections", "shardcached_tenant_connections_rejected_total", "Those beyond max_connections."),
+    ("max_connections", "shardcached_tenant_max_connections", "Its max_connections, or else -c."),
+    ("bytes", "shardcached_tenant_bytes", "Size of its items."),
+    ("curr_items", "shardcached_tenant_items", "Its items."),
+    ("reserved_bytes", "shardcached_tenant_reserved_bytes", "Its reserved_mb."),
+    ("limit_maxbytes", "shardcached_tenant_limit_bytes", "Its max_mb, or else the memory limit."),
+    ("evictions", "shardcached_tenant_evictions_total", "Its live items dropped to make room."),
+    ("reclaimed", "shardcached_tenant_expired_total", "Its expired items removed."),
+    ("store_no_memory", "shardcached_tenant_no_memory_total", "Its writes refused for lack of memory."),
+];
+
+#[rustfmt::skip]
+const TENANTS_WITH_FLASH: MetricTable = &[
+    ("extstore_bytes_used", "shardcached_tenant_flash_bytes", "Size of its values on flash."),
+    ("extstore_objects_evicted", "shardcached_tenant_flash_evictions_total", "Its items evicted from flash."),
+];
+
 /// Each stat's name starts with that of a queue.
 #[rustfmt::skip]
 const QUEUES: MetricTable = &[
@@ -204,7 +230,7 @@ const COMMANDS: &[(&str, &str, &str)] = &[
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
 pub fn render(report: &Report, server: &ServerFacts) -> String {
-    let view = |group| stats::view(group, report, server);
+    let view = |group| stats::view_for(Viewer::OPERATOR, group, report, server);
     let mut page = MetricsPage::default();
     page.add("memcached_up", "1 whenever every shard answers.", &[], 1.0);
     page.add("memcached_version", "The memcached protocol level.", &[("version", VERSION)], 1.0);
@@ -230,21 +256,16 @@ pub fn render(report: &Report, server: &ServerFacts) -> String {
         [(Group::Items, ITEMS, "slab"), (Group::Slabs, SLABS, "slab"), (Group::Shards, SHARDS, "shard")]
     {
         for (number, row) in view(group).rows() {
-            let number = number.to_string();
-            page.add_table(table, row, &[(label, &number)]);
-            page.add_commands("memcached_slab_commands_total", row, &[(label, &number)]);
+            page.add_table(table, row, &[(label, number)]);
+            page.add_commands("memcached_slab_commands_total", row, &[(label, number)]);
         }
     }
     for (mib, row) in view(Group::Mrc).rows() {
         let help = "The share of recent reads that would have missed with this -m.";
-        page.add(
-            "shardcached_mrc_miss_ratio",
-            help,
-            &[("limit_mib", &mib.to_string())],
-            number(row, "miss_ratio"),
-        );
+        page.add("shardcached_mrc_miss_ratio", help, &[("limit_mib", mib)], number(row, "miss_ratio"));
     }
     page.add_latency(&report.latency);
+    page.add_tenants(report, server);
     let families: Vec<_> = page.0.into_values().collect();
     TextEncoder.encode_to_string(&families).expect("every family has a name and a metric")
 }
@@ -271,6 +292,37 @@ impl MetricsPage {
             let count = if command == "set" { count - compared } else { count };
             let labels = [labels, &[("command", command), ("status", status)]].concat();
             self.add(name, "Commands by their outcome. Each key of a get counts as one.", &labels, count);
+        }
+    }
+
+    fn add_tenants(&mut self, report: &Report, server: &ServerFacts) {
+        let Some(tenants) = &server.tenants else { return };
+        for (name, row) in stats::view_for(Viewer::OPERATOR, Group::Tenants, report, server).rows() {
+            self.add_table(TENANTS, row, &[("tenant", name)]);
+            server.flash.as_ref().inspect(|_| self.add_table(TENANTS_WITH_FLASH, row, &[("tenant", name)]));
+            self.add_commands("shardcached_tenant_commands_total", row, &[("tenant", name)]);
+        }
+        for (&tenant, figures) in &report.tenants {
+            let Some(name) = server.tenant_name(tenant) else { continue };
+            let latency = figures.counts.latency.spread();
+            // Hundreds of tenants would fill the page with the buckets of commands that they never send.
+            let kinds = RequestKind::NAMES.iter().enumerate();
+            for (kind, label) in kinds.filter(|&(kind, _)| latency.buckets(kind).any(|count| count > 0)) {
+                self.add_histogram(
+                    "shardcached_tenant_command_duration_seconds",
+                    "Time from reading a tenant's command until its reply is offered to the socket.",
+                    &[("tenant", name), ("kind", label)],
+                    histogram(&latency, kind),
+                );
+            }
+            for (mebibytes, miss_ratio) in stats::curve_points(&tenants.curve(tenant)) {
+                self.add(
+                    "shardcached_tenant_mrc_miss_ratio",
+                    "The share of a tenant's recent reads that would have missed with this much memory.",
+                    &[("tenant", name), ("limit_mib", &mebibytes.to_string())],
+                    miss_ratio,
+                );
+            }
         }
     }
 

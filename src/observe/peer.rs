@@ -58,6 +58,18 @@ impl Peer {
         self.user.as_deref()
     }
 
+    pub fn shared_user(&self) -> Option<Arc<str>> {
+        self.user.clone()
+    }
+
+    pub fn known_tenant(&self) -> Option<Tenant> {
+        (self.role != Role::Stranger).then_some(self.tenant)
+    }
+
+    pub fn viewer(&self) -> Viewer {
+        Viewer { tenant: self.tenant, sees_all: self.role == Role::Admin }
+    }
+
     /// Its account, as the accounts spell it.
     pub fn login(&self) -> Option<Cow<'_, [u8]>> {
         self.user()
@@ -81,6 +93,23 @@ impl Display for Peer {
             None => write!(out, "a datagram from {}", self.origin())?,
         }
         self.user().map_or(Ok(()), |user| write!(out, " (user {user})"))
+    }
+}
+
+/// Who asks about the server. Keys are only ever those of its own tenant.
+#[derive(Clone, Copy)]
+pub struct Viewer {
+    pub tenant: Tenant,
+    /// Whether figures and connections are those of the whole server.
+    pub sees_all: bool,
+}
+
+impl Viewer {
+    pub const OPERATOR: Self = Self { tenant: Tenant::DEFAULT, sees_all: true };
+
+    /// A tenant's users neither see nor close the connections of admins.
+    pub fn sees(self, peer: &Peer) -> bool {
+        self.sees_all || peer.tenant == self.tenant && matches!(peer.role, Role::Reader | Role::Member)
     }
 }
 

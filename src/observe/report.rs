@@ -1,13 +1,16 @@
 //! What a shard tells of itself, and the sum of that over shards.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use super::clients::Ranking;
 use super::detail::Detail;
 use super::latency::Latency;
+use super::tenant_counts::TenantCounts;
 use super::usage::Usage;
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Holdings;
+use crate::base::tenant::Tenant;
 
 pub struct ShardRow {
     pub number: usize,
@@ -62,8 +65,17 @@ pub struct ConnectionRow {
     pub listener: usize,
     pub peer: Option<SocketAddr>,
     pub user: Option<String>,
+    /// `None` until it is known.
+    pub tenant: Option<Tenant>,
     pub state: &'static str,
     pub idle_seconds: u64,
+}
+
+#[derive(Default)]
+pub struct TenantFigures {
+    pub counts: TenantCounts,
+    pub items: u64,
+    pub bytes: u64,
 }
 
 #[derive(Default)]
@@ -76,6 +88,7 @@ pub struct Report {
     pub buffered_bytes: usize,
     /// In the order of their numbers.
     pub shards: Vec<ShardRow>,
+    pub tenants: BTreeMap<Tenant, TenantFigures>,
     pub connections: Vec<ConnectionRow>,
     pub clients: Ranking,
     pub detail: Detail,
@@ -102,6 +115,12 @@ impl Report {
         self.buffered_bytes += other.buffered_bytes;
         self.shards.extend(other.shards);
         self.shards.sort_by_key(|row| row.number);
+        for (tenant, figures) in other.tenants {
+            let sum = self.tenants.entry(tenant).or_default();
+            sum.counts += &figures.counts;
+            sum.items += figures.items;
+            sum.bytes += figures.bytes;
+        }
         self.connections.extend(other.connections);
         self.clients.merge(other.clients);
         self.detail.merge(other.detail);

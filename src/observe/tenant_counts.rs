@@ -66,11 +66,11 @@ impl TenantCounts {
         self.counts[event as usize] += amount;
     }
 
-    /// What has been counted since they stood at `earlier`.
-    pub fn since(mut self, earlier: &Self) -> Self {
-        self.counts.iter_mut().zip(earlier.counts).for_each(|(count, earlier)| *count -= earlier);
+    /// Leaves what has been counted since they stood at `earlier`.
+    pub fn subtract(&mut self, earlier: &Self) {
+        // A number that is given out again starts anew in its partitions and in the shards at different times.
+        self.counts.iter_mut().zip(earlier.counts).for_each(|(count, it)| *count = count.saturating_sub(it));
         self.latency -= &earlier.latency;
-        self
     }
 
     #[inline(never)]
@@ -167,6 +167,15 @@ impl TenantCounters {
         );
     }
 
+    /// The same for a read that a hot table has answered, on a server with tenants or without.
+    #[inline(always)]
+    pub fn record_hot_read(&mut self, tenant: Option<Tenant>) {
+        if let Some(tenant) = tenant {
+            self.add(tenant, TenantEvent::GetHit, 1);
+        }
+    }
+
+    #[inline]
     pub fn add(&mut self, tenant: Tenant, event: TenantEvent, amount: u64) {
         self.update(tenant, |slot| slot.counts.add(event, amount));
     }

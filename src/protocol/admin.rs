@@ -79,6 +79,7 @@ pub enum Group {
     Shards,
     HotKeys,
     Mrc,
+    Tenants,
     /// `stats extstore`
     Extents,
 }

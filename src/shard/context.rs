@@ -10,6 +10,7 @@ use super::expansion::Expansions;
 use crate::access::Accounts;
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
+use crate::base::tenant::Tenant;
 use crate::config::Config;
 use crate::observe::hot_keys::HotKeys;
 use crate::observe::latency::Latency;
@@ -67,11 +68,17 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(shard: usize, now: Now, config: &Config, accounts: Option<Arc<Accounts>>) -> Self {
+    pub fn new(
+        shard: usize,
+        now: Now,
+        config: &Config,
+        accounts: Option<Arc<Accounts>>,
+        has_tenants: bool,
+    ) -> Self {
         let mut counters = Counters::default();
         Self {
             now,
-            observer: Observer::new(config, shard as u64, now, &mut counters),
+            observer: Observer::new(config, has_tenants, shard as u64, now, &mut counters),
             counters,
             tenant_counters: TenantCounters::default(),
             latency: Latency::default(),
@@ -101,6 +108,11 @@ impl Context {
         self.before_reset.get_or_insert_default().add(&self.counters, &self.latency);
         self.counters.reset();
         self.latency = Latency::default();
-        self.observer.reset_stats(&mut self.counters, self.now);
+    }
+
+    /// For a tenant that has been removed.
+    pub fn forget_tenant(&mut self, tenant: Tenant) {
+        self.tenant_counters.forget(tenant);
+        self.observer.forget(tenant, &mut self.counters, self.now);
     }
 }

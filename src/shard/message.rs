@@ -6,7 +6,9 @@ use std::sync::mpsc::Sender;
 
 use super::client::Migrant;
 use super::context::AcceptedSocket;
+use crate::base::tenant::Tenant;
 use crate::observe::dump::Listing;
+use crate::observe::peer::Viewer;
 use crate::observe::report::Report;
 use crate::observe::watch::Watcher;
 use crate::protocol::{ClientName, Group};
@@ -27,13 +29,13 @@ pub enum Message {
 pub enum Task {
     /// Nothing: the result shows that the shard has started a turn since, and can enter its partition.
     Ping,
-    /// Take up the present setting of `stats detail`.
-    SwitchDetail,
+    /// Take up the tenant's present setting of `stats detail`.
+    SwitchDetail(Tenant),
     Watch(Arc<Watcher>),
     DeletePrefix(Arc<[u8]>),
-    CloseClient(ClientName),
-    ResetStats,
-    Report(Group),
+    CloseClient(ClientName, Viewer),
+    ResetStats(Viewer),
+    Report(Group, Viewer),
     List(Listing),
     OpenFeed(Arc<Subscription>),
     Feed(Arc<FeedRequest>),

@@ -45,14 +45,14 @@ pub use tenancy::Tenancy;
 use self::client::{Clients, Gate, Reply, Watching, Work};
 use self::compression::Compression;
 use self::context::Context;
-use self::control::{Broadcasts, Tasks};
+use self::control::{Broadcasts, Inventory, Tasks};
 use self::flash::FlashReads;
 use self::migration::MigrationState;
 use self::route::{Housekeeping, Router, Staged};
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::{Now, SizeLimit};
 use crate::config::Protocol;
-use crate::observe::peer::Peer;
+use crate::observe::peer::{Peer, Viewer};
 use crate::observe::report::Report;
 use crate::protocol::{Group, Parser};
 use crate::store::Store;
@@ -86,7 +86,7 @@ impl Shard {
         Self {
             number,
             shared: Arc::clone(shared),
-            cx: Context::new(number, now, config, shared.accounts.clone()),
+            cx: Context::new(number, now, config, shared.accounts.clone(), pool.tenants().is_some()),
             clients: Clients::new(
                 number,
                 config,
@@ -112,7 +112,12 @@ impl Shard {
         let Shared { config, accounts, .. } = &*self.shared;
         let size_limit = SizeLimit::new(config.item_bytes_max, config.cas);
         let parser = Parser::new(protocol, size_limit, accounts.is_some());
-        self.clients.open(peer, parser, &mut self.cx)
+        let is_datagram = peer.listener.is_none();
+        let id = self.clients.open(peer, parser, &mut self.cx);
+        if is_datagram {
+            self.connection(id).admit(Vec::new);
+        }
+        id
     }
 
     #[inline]
@@ -447,8 +452,8 @@ impl Shard {
 
     /// As `stats` would get it, waiting for the partition if need be. For use while not serving.
     pub fn report(&mut self, group: Group) -> Report {
-        let holdings = self.with_store(|store| store.reports().holdings(group == Group::Sizes));
+        let inventory = self.with_store(|store| Inventory::take(store, group, Viewer::OPERATOR));
         self.cx.counters.add(Event::PartitionRequest, self.router.take_partition_requests() as usize);
-        control::report(self.number, group, holdings, &self.clients, &self.cx)
+        control::report(self.number, (group, Viewer::OPERATOR), inventory, &self.clients, &self.cx)
     }
 }

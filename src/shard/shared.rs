@@ -10,13 +10,14 @@ use super::context::{Context, Notice};
 use super::message::Message;
 use super::route::{RoundBatch, RoutedPartitions};
 use super::tenancy::Tenancy;
-use crate::access::Accounts;
+use crate::access::{Accounts, TenantState};
 use crate::base::counters::Event;
 use crate::base::operation::{Now, SizeLimit};
+use crate::base::tenant::Tenant;
 use crate::base::topology::Topology;
 use crate::config::Config;
 use crate::observe::audit::Audit;
-use crate::observe::stats::{Process, ServerFacts};
+use crate::observe::stats::{Process, ServerFacts, TenantFacts};
 use crate::observe::watch::Watchers;
 use crate::partition::Stay;
 use crate::store::{Dictionaries, Pool, Rules};
@@ -59,7 +60,8 @@ pub struct Shared {
     /// `None` without tenants.
     pub tenancy: Option<Arc<Tenancy>>,
     pub host: Box<dyn Host>,
-    pub records_detail: AtomicBool,
+    /// With tenants, each has its own.
+    records_detail: AtomicBool,
     pub watchers: Arc<Watchers>,
     pub audit: Audit,
     pub warming: Arc<Warming>,
@@ -210,9 +212,32 @@ impl Shared {
         self.placed[shard].fetch_sub(1, Relaxed);
     }
 
-    /// All that the stats need beside the shards' reports.
-    pub fn describe(&self, now: Now) -> ServerFacts<'_> {
+    /// `None` without tenants, or if it has been removed.
+    pub fn tenant(&self, tenant: Tenant) -> Option<Arc<TenantState>> {
+        self.tenancy.as_ref()?.directory().tenants.get(&tenant).cloned()
+    }
+
+    pub fn records_detail(&self, tenant: Tenant) -> bool {
+        self.tenant(tenant).as_ref().map_or(&self.records_detail, |it| &it.records_detail).load(Relaxed)
+    }
+
+    pub fn switch_detail(&self, tenant: Tenant, is_on: bool) {
+        match self.tenant(tenant) {
+            Some(tenant) => tenant.records_detail.store(is_on, Relaxed),
+            None if self.tenancy.is_none() => self.records_detail.store(is_on, Relaxed),
+            None => {}
+        }
+    }
+
+    /// All that the stats need beside the shards' reports, for a client of this tenant.
+    pub fn describe(&self, tenant: Tenant, now: Now) -> ServerFacts<'_> {
+        let tenants = self.tenancy.as_ref().zip(self.pool.tenants());
         ServerFacts {
+            tenants: tenants.map(|(it, registry)| TenantFacts {
+                directory: it.directory(),
+                registry,
+                pool: &self.pool,
+            }),
             config: &self.config,
             process: self.host.describe(),
             now,
@@ -223,7 +248,7 @@ impl Shared {
             restored_items: self.warming.restored_items.load(Relaxed),
             warming: &self.warming,
             followers: self.followers.count(),
-            records_detail: self.records_detail.load(Relaxed),
+            records_detail: self.records_detail(tenant),
             verbosity: self.verbosity.load(Relaxed),
             limit_bytes: self.pool.budget.limit(),
             used_bytes: self.pool.budget.used(),

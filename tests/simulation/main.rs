@@ -23,6 +23,7 @@ mod session;
 mod slow_disk;
 mod slow_readers;
 mod space;
+mod tenants;
 mod traffic;
 mod transfers;
 

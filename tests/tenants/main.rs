@@ -3,6 +3,7 @@
 mod identity;
 #[path = "../support/mod.rs"]
 mod support;
+mod visibility;
 
 use std::fs;
 use std::ops::{Deref, DerefMut};

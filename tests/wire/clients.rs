@@ -94,3 +94,23 @@ fn close_client_is_refused_where_flush_all_is() {
         "CLIENT_ERROR close_client not allowed"
     );
 }
+
+#[test]
+fn a_client_that_connects_for_each_page_and_stores_nothing_is_found() {
+    let server = Server::start(&["-t", "2"]);
+    let mut operator = server.client();
+    operator.set_all((0..30).map(|number| (format!("stored{number}:k"), "v")));
+    for _ in 0..100 {
+        let mut visitor = server.client();
+        assert_eq!(visitor.get_many(&numbered("page:", 4)), []);
+        visitor.send("delete lock:1 noreply\r\n".repeat(40) + "quit\r\n");
+        assert_eq!(visitor.read_until_closed(), b"");
+    }
+    let clients = operator.stats_of("clients");
+    assert_eq!(clients.text("1:addr"), "127.0.0.1");
+    assert_eq!(["1:closed_connections", "1:requests"].map(|name| clients.number(name)), [100, 4500]);
+    let prefixes = operator.stats_of("prefixes");
+    assert_eq!(["21:prefix", "22:prefix"].map(|name| prefixes.text(name)), ["lock", "page"]);
+    assert_eq!(["22:reads", "22:bytes"].map(|name| prefixes.number(name)), [400, 0]);
+    assert!((2000..8000).contains(&prefixes.number("21:writes")), "{prefixes:?}");
+}

@@ -25,19 +25,25 @@ pub fn view(group: Group, report: &Report, server: &ServerFacts) -> Stats {
     match group {
         Group::General => general(&mut stats, report, server),
         Group::Settings => stats = settings(server),
-        Group::Items => stats = items(report),
-        Group::Slabs => slabs(&mut stats, report, server),
+        Group::Items => stats = items(report, true),
+        Group::Slabs => {
+            slabs(&mut stats, report, true);
+            stats.add("total_malloced", server.used_bytes);
+        }
         Group::Sizes if !server.config.track_sizes => stats.add("sizes_status", "disabled"),
         Group::Sizes => sizes(&mut stats, report),
-        Group::Connections => connections(&mut stats, report, server),
+        Group::Connections => {
+            listeners(&mut stats, server);
+            connections(&mut stats, report, server);
+        }
         Group::Detail => stats.add("detailed", report.detail.dump()),
         Group::Prefixes { .. } => stats = prefixes(&report.usage),
-        Group::Clients => clients(&mut stats, report),
+        Group::Clients => clients(&mut stats, report, server),
         Group::Latency => latency(&mut stats, report),
         Group::Shards => shards(&mut stats, report),
         Group::Mrc => stats = mrc(&server.curve),
         Group::HotKeys => hot_keys(&mut stats, report),
-        Group::Extents => {}
+        Group::Extents | Group::Tenants => {}
     }
     match (group, &server.flash) {
         (Group::General, Some(status)) => flash::general(&mut stats, report, status),
@@ -116,14 +122,18 @@ const COUNTED: &[(&str, &[Event])] = &[
     ("wakeups_sent", &[Event::WakeSent]),
 ];
 
-fn general(stats: &mut Stats, report: &Report, server: &ServerFacts) {
-    let (process, holdings) = (&server.process, &report.holdings);
-    stats.add("pid", process.pid);
+pub fn identity(stats: &mut Stats, server: &ServerFacts) {
+    stats.add("pid", server.process.pid);
     stats.add("uptime", server.now.micros / 1_000_000);
     stats.add("time", server.now.unix);
     stats.add("version", VERSION);
     stats.add("shardcached_version", env!("CARGO_PKG_VERSION"));
     stats.add("pointer_size", usize::BITS);
+}
+
+fn general(stats: &mut Stats, report: &Report, server: &ServerFacts) {
+    let (process, holdings) = (&server.process, &report.holdings);
+    identity(stats, server);
     stats.add("rusage_user", Value::Time(process.user_time));
     stats.add("rusage_system", Value::Time(process.system_time));
     stats.add("threads", server.shards);
@@ -173,7 +183,8 @@ fn sizes(stats: &mut Stats, report: &Report) {
     }
 }
 
-fn items(report: &Report) -> Stats {
+/// Events and ages are known by class only for the whole server.
+pub fn items(report: &Report, is_whole: bool) -> Stats {
     let mut stats = Stats::with_prefix("items:");
     let events = [
         ("evicted", Event::Evicted),
@@ -187,15 +198,19 @@ fn items(report: &Report) -> Stats {
         let census = report.holdings.census[class];
         let row = stats.add_row(class);
         row.add("number", census.items);
-        row.add("age", report.holdings.retention_seconds());
+        if is_whole {
+            row.add("age", report.holdings.retention_seconds());
+        }
         row.add("mem_requested", census.plain_bytes());
-        row.add("evicted_time", census.evicted_idle_seconds);
-        events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
+        if is_whole {
+            row.add("evicted_time", census.evicted_idle_seconds);
+            events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
+        }
     }
     stats
 }
 
-fn slabs(stats: &mut Stats, report: &Report, server: &ServerFacts) {
+pub fn slabs(stats: &mut Stats, report: &Report, is_whole: bool) {
     const PAGE_BYTES: u64 = 1 << 20;
     let events = [
         ("get_hits", Event::GetHit),
@@ -207,6 +222,7 @@ fn slabs(stats: &mut Stats, report: &Report, server: &ServerFacts) {
         ("cas_badval", Event::CasBadValue),
         ("touch_hits", Event::TouchHit),
     ];
+    let events = if is_whole { &events[..] } else { &[] };
     // Monitors add up the classes' counters, so a class must not vanish with its last item.
     let has_counted = |class| events.iter().any(|&(_, event)| report.counters.in_class(event, class) > 0);
     let classes: Vec<_> =
@@ -225,16 +241,18 @@ fn slabs(stats: &mut Stats, report: &Report, server: &ServerFacts) {
         events.iter().for_each(|&(name, event)| row.add(name, report.counters.in_class(event, class)));
     }
     stats.add("active_slabs", classes.len());
-    stats.add("total_malloced", server.used_bytes);
 }
 
-fn connections(stats: &mut Stats, report: &Report, server: &ServerFacts) {
-    let listeners = &server.process.listeners;
-    for (descriptor, name) in listeners {
+fn listeners(stats: &mut Stats, server: &ServerFacts) {
+    for (descriptor, name) in &server.process.listeners {
         let row = stats.add_row(*descriptor as usize);
         row.add("addr", name.escape_debug().to_string());
         row.add("state", "conn_listening");
     }
+}
+
+pub fn connections(stats: &mut Stats, report: &Report, server: &ServerFacts) {
+    let listeners = &server.process.listeners;
     let mut connections: Vec<_> = report.connections.iter().collect();
     connections.sort_unstable_by_key(|connection| connection.descriptor);
     for connection in connections {
@@ -245,6 +263,7 @@ fn connections(stats: &mut Stats, report: &Report, server: &ServerFacts) {
         row.add("addr", peer.unwrap_or_else(|| listener.clone()));
         row.add("listen_addr", listener);
         connection.user.as_deref().inspect(|&user| row.add("user", user));
+        connection.tenant.and_then(|it| server.tenant_name(it)).inspect(|&name| row.add("tenant", name));
         row.add("state", connection.state);
         row.add("secs_since_last_cmd", connection.idle_seconds);
     }
@@ -260,12 +279,22 @@ fn latency(stats: &mut Stats, report: &Report) {
     }
 }
 
-fn clients(stats: &mut Stats, report: &Report) {
+fn clients(stats: &mut Stats, report: &Report, server: &ServerFacts) {
     for (rank, client) in (1..).zip(report.clients.rows()) {
         let row = stats.add_row(rank);
-        row.add("cfd", client.peer.descriptor as usize);
-        row.add("addr", client.peer.origin().to_string());
-        client.peer.user().inspect(|&user| row.add("user", user));
+        let peer = &client.peer;
+        if client.closed_connections == 0 {
+            row.add("cfd", peer.descriptor as usize);
+            row.add("addr", peer.origin().to_string());
+        } else {
+            row.add("closed_connections", client.closed_connections);
+            row.add(
+                "addr",
+                peer.address.map_or(peer.origin().to_string(), |address| address.ip().to_string()),
+            );
+        }
+        peer.user().inspect(|&user| row.add("user", user));
+        peer.known_tenant().and_then(|it| server.tenant_name(it)).inspect(|&name| row.add("tenant", name));
         row.add("age", client.age_seconds);
         row.add("requests", client.requests);
         row.add("rate", Value::PerSecond(client.rate));

@@ -3,11 +3,17 @@
 use super::values::{Stats, Value};
 use crate::base::curve::Curve;
 
+/// Each limit in MiB, with its miss ratio.
+pub fn points(curve: &Curve) -> impl Iterator<Item = (usize, f64)> + use<> {
+    let points =
+        curve.limits.map(|limit| limit >> 20).into_iter().zip(curve.miss_ratios.into_iter().flatten());
+    points.filter(|&(mebibytes, _)| mebibytes > 0)
+}
+
 pub fn mrc(curve: &Curve) -> Stats {
     let mut stats = Stats::default();
-    let points = curve.limits.into_iter().zip(curve.miss_ratios.into_iter().flatten());
-    for (limit, miss_ratio) in points.filter(|&(limit, _)| limit >> 20 > 0) {
-        stats.add_row(limit >> 20).add("miss_ratio", Value::Ratio(miss_ratio));
+    for (mebibytes, miss_ratio) in points(curve) {
+        stats.add_row(mebibytes).add("miss_ratio", Value::Ratio(miss_ratio));
     }
     stats.add("samples", curve.samples);
     stats.add("status", if curve.miss_ratios.is_some() { "ok" } else { "too_few_samples" });

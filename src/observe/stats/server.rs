@@ -1,11 +1,15 @@
 //! What the stats tell of the server as a whole, beside the shards' reports.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use crate::access::Directory;
 use crate::base::curve::Curve;
 use crate::base::flash::FlashStatus;
 use crate::base::operation::Now;
+use crate::base::tenant::Tenant;
 use crate::config::Config;
+use crate::store::{Pool, Tenants};
 use crate::transfer::warming::Warming;
 
 /// What only the system can tell.
@@ -20,7 +24,7 @@ pub struct Process {
     pub resident_bytes: Option<u64>,
     /// The earliest Unix time at which a certificate of the server's chain expires. `None` without TLS.
     pub certificate_expiry: Option<u64>,
-    /// A password file or a certificate is unusable, so what was read before is in service.
+    /// A password file, the tenants file or a certificate is unusable, so what was read before is in service.
     pub has_reload_failed: bool,
     pub io_driver: &'static str,
     pub registered_bytes: usize,
@@ -28,7 +32,20 @@ pub struct Process {
     pub listeners: Vec<(i32, String)>,
 }
 
+pub struct TenantFacts<'a> {
+    pub directory: Arc<Directory>,
+    pub registry: &'a Tenants,
+    pub pool: &'a Pool,
+}
+
+impl TenantFacts<'_> {
+    pub fn curve(&self, _tenant: Tenant) -> Curve {
+        Curve { limits: Curve::limits_around(self.pool.budget.limit()), miss_ratios: None, samples: 0 }
+    }
+}
+
 pub struct ServerFacts<'a> {
+    pub tenants: Option<TenantFacts<'a>>,
     pub config: &'a Config,
     pub process: Process,
     pub now: Now,
@@ -50,4 +67,11 @@ pub struct ServerFacts<'a> {
     pub training_time: Duration,
     pub curve: Curve,
     pub flash: Option<FlashStatus>,
+}
+
+impl ServerFacts<'_> {
+    /// `None` without tenants.
+    pub fn tenant_name(&self, tenant: Tenant) -> Option<&str> {
+        Some(&self.tenants.as_ref()?.directory.tenants.get(&tenant)?.name)
+    }
 }

@@ -58,6 +58,14 @@ impl Row {
         self.0.push((name.into(), value.into()));
     }
 
+    pub(super) fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.0.retain(|(name, _)| is_kept(name));
+    }
+
+    pub(super) fn replace(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.iter_mut().find(|(own, _)| own == name).expect("the row has that stat").1 = value.into();
+    }
+
     /// Times are in seconds. `None` if there is no such stat, or it is text.
     pub fn number(&self, name: &str) -> Option<f64> {
         match self.0.iter().find(|(own, _)| own == name)?.1 {
@@ -69,12 +77,12 @@ impl Row {
     }
 }
 
-/// One group. The stats of a numbered row are called `NUMBER:NAME`, and come first.
+/// One group. The stats of a row are called `LABEL:NAME`, and come first.
 #[derive(Default)]
 pub struct Stats {
-    /// What stands before each row's number.
+    /// What stands before each row's label.
     prefix: &'static str,
-    rows: Vec<(usize, Row)>,
+    rows: Vec<(String, Row)>,
     overall: Row,
 }
 
@@ -87,24 +95,28 @@ impl Stats {
         self.overall.add(name, value);
     }
 
-    pub(super) fn add_row(&mut self, number: usize) -> &mut Row {
-        &mut self.rows.push_mut((number, Row::default())).1
+    pub(super) fn add_row(&mut self, label: impl Display) -> &mut Row {
+        &mut self.rows.push_mut((label.to_string(), Row::default())).1
     }
 
     pub fn overall(&self) -> &Row {
         &self.overall
     }
 
-    pub fn rows(&self) -> &[(usize, Row)] {
+    pub(super) fn overall_mut(&mut self) -> &mut Row {
+        &mut self.overall
+    }
+
+    pub fn rows(&self) -> &[(String, Row)] {
         &self.rows
     }
 
     /// Names and values as clients see them.
     pub fn pairs(&self) -> impl Iterator<Item = (String, String)> {
-        let numbered = self.rows.iter().flat_map(move |(number, row)| {
-            row.0.iter().map(move |(name, value)| (format!("{}{number}:{name}", self.prefix), value))
+        let labelled = self.rows.iter().flat_map(move |(label, row)| {
+            row.0.iter().map(move |(name, value)| (format!("{}{label}:{name}", self.prefix), value))
         });
         let overall = self.overall.0.iter().map(|(name, value)| (name.to_string(), value));
-        numbered.chain(overall).map(|(name, value)| (name, value.to_string()))
+        labelled.chain(overall).map(|(name, value)| (name, value.to_string()))
     }
 }

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 
 use super::grouping::Grouping;
 use super::samples::Samples;
+use crate::base::tenant::Tenant;
 
 /// With this many prefixes a tally keeps only its largest quarter. A large prefix is never dropped,
 /// since it outweighs most of those that came since the last time.
@@ -54,24 +55,42 @@ pub struct Usage {
     pub memory: Tally,
     /// Reads and hits.
     pub reads: Tally,
+    pub writes: Tally,
     pub evictions: Tally,
-    /// The time over which those two were counted.
+    /// The time over which those three were counted.
     pub window_seconds: u64,
 }
 
 impl Usage {
-    pub fn add_samples(&mut self, reads: &Samples, evictions: &Samples, grouping: Grouping, now_micros: u64) {
-        for (tally, samples) in [(&mut self.reads, reads), (&mut self.evictions, evictions)] {
-            for (key, weight, is_hit) in samples.iter() {
+    /// `samples` are those of the reads, the writes and the evictions.
+    pub fn add_samples(
+        &mut self,
+        samples: [&Samples; 3],
+        tenant: Tenant,
+        grouping: Grouping,
+        now_micros: u64,
+    ) {
+        for (tally, samples) in
+            [&mut self.reads, &mut self.writes, &mut self.evictions].into_iter().zip(samples)
+        {
+            for (key, weight, is_hit) in samples.iter(tenant) {
                 tally.add(grouping.prefix(key), [weight, if is_hit { weight } else { 0.0 }]);
             }
         }
-        self.window_seconds = reads.window_seconds(now_micros);
+        self.window_seconds = samples[0].window_seconds(now_micros);
+    }
+
+    /// Reads and writes together.
+    pub fn requests(&self) -> Tally {
+        let mut requests = Tally::default();
+        [&self.reads, &self.writes].into_iter().for_each(|tally| requests.merge(tally));
+        requests
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.memory.merge(&other.memory);
         self.reads.merge(&other.reads);
+        self.writes.merge(&other.writes);
         self.evictions.merge(&other.evictions);
         self.window_seconds = self.window_seconds.max(other.window_seconds);
     }

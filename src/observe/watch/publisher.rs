@@ -8,6 +8,8 @@ use std::sync::Arc;
 use super::watcher::Watcher;
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::Now;
+use crate::base::tenant::Tenant;
+use crate::observe::peer::Viewer;
 use crate::protocol::{Topic, Topics};
 
 /// A line is not even written for a watcher that has less room than this.
@@ -98,18 +100,24 @@ impl Publisher {
         Audience(audience)
     }
 
-    /// Who wants a line about this key, or about no key.
-    pub fn audience(&mut self, topic: Topic, key: Option<&[u8]>) -> Audience {
+    /// Who wants a line about this key.
+    pub fn audience(&mut self, topic: Topic, tenant: Tenant, key: &[u8]) -> Audience {
         self.select(topic, |watcher, random| {
-            key.is_none_or(|key| key.starts_with(&watcher.prefix))
-                && (watcher.sample == 1 || random.u32(..watcher.sample) == 0)
+            watcher.viewer.tenant == tenant && key.starts_with(&watcher.prefix) && watcher.picks(random)
+        })
+    }
+
+    pub fn audience_of_connection(&mut self, is_shown_to: impl Fn(Viewer) -> bool) -> Audience {
+        self.select(Topic::Connections, |watcher, random| {
+            is_shown_to(watcher.viewer) && watcher.picks(random)
         })
     }
 
     /// Who is concerned when all keys with this prefix are removed. That is too rare to sample.
-    pub fn audience_of_purge(&mut self, prefix: &[u8]) -> Audience {
+    pub fn audience_of_purge(&mut self, tenant: Tenant, prefix: &[u8]) -> Audience {
         self.select(Topic::Deletions, |watcher, _| {
-            prefix.starts_with(&watcher.prefix) || watcher.prefix.starts_with(prefix)
+            watcher.viewer.tenant == tenant
+                && (prefix.starts_with(&watcher.prefix) || watcher.prefix.starts_with(prefix))
         })
     }
 

@@ -8,11 +8,15 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crossbeam_utils::CachePadded;
 
+use crate::access::TenantState;
+use crate::observe::peer::Viewer;
 use crate::protocol::{Topics, Watch};
 use crate::sys::inbox::{Envelope, Inbox};
 
 /// As in memcached.
 const WATCHERS_MAX: usize = 20;
+/// So that one tenant cannot take all places.
+const WATCHERS_PER_TENANT_MAX: usize = 8;
 
 /// What all of a server's watchers share.
 #[derive(Default)]
@@ -28,24 +32,41 @@ impl Watchers {
         self.open.load(Relaxed)
     }
 
-    /// `None` if there are too many. `epoch_micros` is the Unix time at which the shards' clock began.
+    /// Counts one more among the `open` ones, if need be in the place of a rival whose client may have gone.
+    fn take_place(
+        &self,
+        open: &AtomicUsize,
+        limit: usize,
+        is_rival: impl Fn(&Watcher) -> bool,
+    ) -> Option<()> {
+        // Acquire, so that a shard which is told of this watcher knows that the last in its place has closed.
+        while open.fetch_update(Acquire, Relaxed, |open| (open < limit).then_some(open + 1)).is_err() {
+            let offered = self.offered.lock().unwrap_or_else(PoisonError::into_inner);
+            offered.iter().filter_map(Weak::upgrade).find(|it| !it.is_closed() && is_rival(it))?.close();
+        }
+        Some(())
+    }
+
+    /// `None` if there are too many, of all or of the `tenant` that it counts against. `epoch_micros` is the Unix time at which the shards' clock began.
     pub fn open(
         self: &Arc<Self>,
         watch: &Watch,
+        (viewer, tenant): (Viewer, Option<Arc<TenantState>>),
         shard: usize,
         queued_bytes_max: usize,
         epoch_micros: u64,
     ) -> Option<Arc<Watcher>> {
-        // Acquire, so that a shard which is told of this watcher knows that the last in its place has closed.
-        while self
-            .open
-            .fetch_update(Acquire, Relaxed, |open| (open < WATCHERS_MAX).then_some(open + 1))
-            .is_err()
-        {
-            let offered = self.offered.lock().unwrap_or_else(PoisonError::into_inner);
-            offered.iter().filter_map(Weak::upgrade).find(|watcher| !watcher.is_closed())?.close();
+        if let Some(own) = &tenant {
+            let is_own = |other: &Watcher| other.tenant.as_ref().is_some_and(|other| Arc::ptr_eq(own, other));
+            self.take_place(&own.watchers, WATCHERS_PER_TENANT_MAX, is_own)?;
+        }
+        if self.take_place(&self.open, WATCHERS_MAX, |_| true).is_none() {
+            tenant.inspect(|tenant| _ = tenant.watchers.fetch_sub(1, Relaxed));
+            return None;
         }
         Some(Arc::new(Watcher {
+            viewer,
+            tenant,
             topics: watch.topics,
             prefix: percent_encoding::percent_decode(watch.prefix).collect(),
             sample: watch.sample,
@@ -69,9 +90,11 @@ struct WatchQueue {
 }
 
 pub struct Watcher {
+    pub(super) viewer: Viewer,
+    tenant: Option<Arc<TenantState>>,
     pub(super) topics: Topics,
     pub(super) prefix: Box<[u8]>,
-    pub(super) sample: u32,
+    sample: u32,
     /// That of its connection.
     pub(super) shard: usize,
     pub(super) epoch_micros: u64,
@@ -83,6 +106,11 @@ pub struct Watcher {
 }
 
 impl Watcher {
+    /// Whether a line is among its sample.
+    pub(super) fn picks(&self, random: &mut fastrand::Rng) -> bool {
+        self.sample == 1 || random.u32(..self.sample) == 0
+    }
+
     /// The `gid` of a new line.
     pub(super) fn number_line(&self) -> u64 {
         self.all.last_line.fetch_add(1, Relaxed) + 1
@@ -139,6 +167,7 @@ impl Watcher {
     pub fn close(&self) {
         if !self.is_closed.swap(true, Relaxed) {
             self.all.open.fetch_sub(1, Release);
+            self.tenant.as_ref().inspect(|tenant| _ = tenant.watchers.fetch_sub(1, Relaxed));
         }
     }
 }

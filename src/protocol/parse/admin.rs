@@ -85,6 +85,7 @@ pub fn stats(arguments: &[&[u8]]) -> AdminOrReply<'static> {
         [b"latency", ..] => Group::Latency,
         [b"shards", ..] => Group::Shards,
         [b"hotkeys", ..] => Group::HotKeys,
+        [b"tenants", ..] => Group::Tenants,
         [b"mrc", ..] => Group::Mrc,
         [b"extstore", ..] => Group::Extents,
         [b"prefixes"] => Group::Prefixes { depth: 1 },

@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use socket2::SockRef;
 
 use super::http::{self, Response};
+use crate::base::tenant::Tenant;
 use crate::config::Failure;
 use crate::host::clock::Clock;
 use crate::net::{Phase, WorkerGroup};
 use crate::observe::metrics;
+use crate::observe::peer::Viewer;
 use crate::observe::report::Report;
 use crate::protocol::Group;
 use crate::shard::{Message, Requester, Task, TaskResult};
@@ -71,11 +73,16 @@ impl Monitor {
                 Err(cause.into())
             }
             "/healthz" | "/readyz" => self.ask(Task::Ping, deadline).map(|_| Response::text("200 OK", "ok")),
-            "/metrics" => self.ask(Task::Report(Group::General), deadline).map(|report| Response {
-                status: "200 OK",
-                content_type: metrics::CONTENT_TYPE,
-                body: metrics::render(&report, &self.context.shared().describe(self.clock.now())),
-            }),
+            "/metrics" => {
+                self.ask(Task::Report(Group::Tenants, Viewer::OPERATOR), deadline).map(|report| Response {
+                    status: "200 OK",
+                    content_type: metrics::CONTENT_TYPE,
+                    body: metrics::render(
+                        &report,
+                        &self.context.shared().describe(Tenant::DEFAULT, self.clock.now()),
+                    ),
+                })
+            }
             _ => Ok(Response::text("404 Not Found", "there are /metrics, /healthz and /readyz")),
         };
         response.unwrap_or_else(|cause| Response::text("503 Service Unavailable", &cause))

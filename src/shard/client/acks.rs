@@ -3,10 +3,12 @@
 //! TCP holds an acknowledgement back for 40 ms, to send it with the reply. A client with Nagle's algorithm
 //! holds its next small write back until then. So after a `noreply`, or half a command, both would wait.
 
+use crate::shard::context::{ConnectionId, Context, Notice};
+
 /// With so many silent rounds in a row, a connection is a stream of writes.
 const STREAM_ROUNDS: u8 = 8;
 /// A stream is acknowledged no more often than this, so that its client still gathers many writes in a packet.
-pub const STREAM_ACK_MICROS: u64 = 500;
+const STREAM_ACK_MICROS: u64 = 500;
 
 pub enum AckDue {
     Never,
@@ -45,5 +47,46 @@ impl Acks {
             (self.has_input, self.sent_at) = (false, now_micros);
             AckDue::Now
         }
+    }
+}
+
+/// A shard's connections that may owe an acknowledgement.
+#[derive(Default)]
+pub struct AckSchedule {
+    /// Those whose input has earned no reply in this turn.
+    unanswered: Vec<ConnectionId>,
+    /// Those of earlier turns whose acknowledgement waits, some twice or closed since, and until when.
+    later: Vec<ConnectionId>,
+    due_at: u64,
+}
+
+impl AckSchedule {
+    #[inline]
+    pub fn note_unanswered(&mut self, id: ConnectionId) {
+        self.unanswered.push(id);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.unanswered.is_empty() && self.later.is_empty()
+    }
+
+    /// `take` is [`Acks::take`] for a connection that waits for its client.
+    pub fn run(&mut self, cx: &mut Context, mut take: impl FnMut(ConnectionId) -> Option<AckDue>) {
+        if self.later.is_empty() || cx.now.micros >= self.due_at {
+            self.unanswered.append(&mut self.later);
+            self.due_at = cx.now.micros + STREAM_ACK_MICROS;
+        }
+        for id in self.unanswered.drain(..) {
+            match take(id) {
+                Some(AckDue::Now) => cx.notices.push(Notice::Acknowledge(id)),
+                Some(AckDue::Later) if self.later.last() != Some(&id) => self.later.push(id),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn sleep_micros_max(&self) -> u64 {
+        if self.later.is_empty() { u64::MAX } else { STREAM_ACK_MICROS }
     }
 }

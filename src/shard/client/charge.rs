@@ -2,9 +2,14 @@
 //!
 //! A transfer is charged for the bytes that have arrived. Transfers together may use a share of `-m`,
 //! and uploads also what is free. Beyond that they wait, and finish one by one with a [`Permit`].
+//!
+//! A tenant may hold no more than it leaves free, so however many flood the server, another finds room.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
+use crate::access::{Seat, TenantState, TransferUse};
+use crate::base::tenant::Tenant;
 use crate::store::{PageCache, Permit, Pool, Transit};
 
 const READ_AHEAD_BYTES_MAX: usize = 64 << 10;
@@ -105,8 +110,16 @@ impl TransferQuota {
     }
 }
 
+/// Whose limits a connection's transfers count against.
+#[derive(Clone, Copy)]
+pub struct Payer<'a> {
+    pub quota: &'a Arc<TransferQuota>,
+    pub seat: &'a Option<Seat>,
+}
+
 pub struct Charge {
     quota: Arc<TransferQuota>,
+    tenant: Option<Arc<TenantState>>,
     kind: TransferKind,
     bytes: usize,
     /// The part of them that only its shard counts.
@@ -118,9 +131,10 @@ pub struct Charge {
 }
 
 impl Charge {
-    pub fn new(quota: &Arc<TransferQuota>, kind: TransferKind) -> Self {
+    pub fn new(Payer { quota, seat }: Payer, kind: TransferKind) -> Self {
         let (bytes, own_bytes, permit, has_started, shortage) = Default::default();
-        Self { quota: Arc::clone(quota), kind, bytes, own_bytes, permit, has_started, shortage }
+        let tenant = seat.as_ref().map(|seat| Arc::clone(seat.tenant()));
+        Self { quota: Arc::clone(quota), tenant, kind, bytes, own_bytes, permit, has_started, shortage }
     }
 
     pub fn quota(&self) -> &TransferQuota {
@@ -143,20 +157,70 @@ impl Charge {
         self.shortage
     }
 
+    pub fn tenant(&self) -> Option<Tenant> {
+        self.tenant.as_ref().map(|tenant| tenant.number)
+    }
+
+    fn tenant_use(&self) -> Option<&TransferUse> {
+        Some(&self.tenant.as_ref()?.transfers[self.kind as usize])
+    }
+
+    /// What its tenant holds where all shards see it, or zero without tenants.
+    pub fn tenant_bytes(&self) -> usize {
+        self.tenant_use().map_or(0, |it| it.bytes.load(Relaxed))
+    }
+
+    /// The transfers that wait among those of its own tenant.
+    fn waiting_alike(&self) -> usize {
+        self.tenant_use().map_or(self.quota.transit(self.kind).waiting(), |it| it.waiting.load(Relaxed))
+    }
+
+    pub fn set_waiting(&self, is_waiting: bool) {
+        let transit = self.quota.transit(self.kind);
+        if is_waiting {
+            transit.start_waiting();
+            self.tenant_use().map(|it| it.waiting.fetch_add(1, Relaxed));
+        } else {
+            transit.stop_waiting();
+            self.tenant_use().map(|it| it.waiting.fetch_sub(1, Relaxed));
+        }
+    }
+
+    /// Whether its tenant has a permit. `None` without tenants.
+    pub fn has_tenant_a_permit(&self) -> Option<bool> {
+        self.tenant_use().map(|it| it.permits.load(Relaxed) > 0)
+    }
+
+    pub fn do_other_tenants_wait(&self) -> bool {
+        self.tenant.is_some() && self.quota.transit(self.kind).waiting() > self.waiting_alike()
+    }
+
+    /// Whether its tenant is well within its part, so that those who wait do so for their own tenant's sake.
+    pub fn is_modest(&self) -> bool {
+        let free = self.quota.limit(self.kind).saturating_sub(self.quota.transit(self.kind).bytes());
+        self.tenant.is_some() && self.waiting_alike() == 0 && self.tenant_bytes() < free
+    }
+
     /// False if it must wait for room first.
     pub fn try_grow_to(&mut self, bytes: usize) -> bool {
         let Some(more @ 1..) = bytes.checked_sub(self.bytes) else { return true };
         let (quota, transit) = (&self.quota, self.quota.transit(self.kind));
         // While others wait, a newcomer queues behind them unless there is plenty for all.
-        let limit =
-            || quota.limit(self.kind) / if self.has_started || transit.waiting() == 0 { 1 } else { 2 };
+        let limit = || {
+            let limit =
+                quota.limit(self.kind) / if self.has_started || self.waiting_alike() == 0 { 1 } else { 2 };
+            limit.saturating_sub(self.tenant.as_ref().map_or(0, |_| self.tenant_bytes() + more))
+        };
         if transit.try_take_own(quota.pages.shard(), more, quota.pool.own_transit_bytes_max()) {
             self.own_bytes += more;
-        } else if self.permit.is_some() {
-            transit.take(more);
-        } else if !transit.try_take(more, limit()) {
-            self.shortage = Some(Shortage::Room(self.kind));
-            return false;
+        } else {
+            if self.permit.is_some() {
+                transit.take(more);
+            } else if !transit.try_take(more, limit()) {
+                self.shortage = Some(Shortage::Room(self.kind));
+                return false;
+            }
+            self.tenant_use().map(|it| it.bytes.fetch_add(more, Relaxed));
         }
         (self.bytes, self.has_started) = (bytes, true);
         true
@@ -183,6 +247,7 @@ impl Charge {
 
     /// Ends a wait. The permit goes back with the charge.
     pub fn resume(&mut self, permit: Option<Permit>) {
+        self.tenant_use().filter(|_| permit.is_some()).map(|it| it.permits.fetch_add(1, Relaxed));
         (self.shortage, self.has_started, self.permit) = (None, true, self.permit.or(permit));
     }
 
@@ -190,11 +255,15 @@ impl Charge {
         let transit = self.quota.transit(self.kind);
         if self.bytes > self.own_bytes {
             transit.give_back(self.bytes - self.own_bytes);
+            self.tenant_use().map(|it| it.bytes.fetch_sub(self.bytes - self.own_bytes, Relaxed));
         }
         if self.own_bytes > 0 {
             transit.give_back_own(self.quota.pages.shard(), self.own_bytes);
         }
-        self.permit.inspect(|&permit| transit.give_back_permit(permit));
+        if let Some(permit) = self.permit {
+            transit.give_back_permit(permit);
+            self.tenant_use().map(|it| it.permits.fetch_sub(1, Relaxed));
+        }
         (self.bytes, self.own_bytes, self.permit, self.shortage) = (0, 0, None, None);
     }
 }

@@ -8,22 +8,23 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use slab::Slab;
 
-use super::acks::{AckDue, STREAM_ACK_MICROS};
+use super::acks::AckSchedule;
 use super::buffers::InputBuffers;
 use super::charge::TransferQuota;
 use super::connection::{Connection, Next, Reply, State};
 use super::gate::Gate;
+use super::history::ClientHistory;
+use super::queue::RoundQueue;
 use super::reader::{Limits, Work};
-use super::traffic::WINDOW_MICROS;
+use super::traffic::{BUFFERED_BYTES_MAX, BUFFERED_BYTES_TIGHT};
 use super::transfers::{TransferAction, Transfers};
 use crate::access::Role;
 use crate::base::counters::Event;
-use crate::base::operation::{Now, ROUND_REQUESTS_MAX};
+use crate::base::operation::Now;
 use crate::config::Config;
 use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
-use crate::observe::report::ConnectionRow;
-use crate::protocol::{Answer, Clearance, ClientName, Dialect, Parser, Status, reply};
+use crate::protocol::{Clearance, Parser};
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Transmit};
 use crate::shard::piece::Piece;
@@ -31,13 +32,6 @@ use crate::shard::replies::Replies;
 use crate::shard::route::Router;
 use crate::store::Pool;
 
-/// The replies that a round aims for: at most this is left behind by a client that stops reading.
-const ROUND_BYTES: usize = 64 << 10;
-/// Rounds shrink as the buffers of stalled clients grow.
-const BUFFERED_BYTES_TIGHT: usize = 2 << 20;
-const ROUND_BYTES_WHEN_TIGHT: usize = 8 << 10;
-const BUFFERED_BYTES_MAX: usize = 6 << 20;
-const ROUND_REQUESTS_WHEN_OVER: usize = 4;
 /// Beyond these, more input is likely to be there already, or a socket to be full.
 const FINAL_SENDS_MAX: usize = 4;
 const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
@@ -54,16 +48,10 @@ pub struct Migrant {
 
 pub struct Clients {
     connections: Slab<Connection>,
-    /// Those that wait for a round, oldest first.
-    queue: VecDeque<ConnectionId>,
-    /// While the flash tier is behind, the writers that would be in the queue.
-    throttled: Option<Vec<ConnectionId>>,
+    queue: RoundQueue,
     /// Those whose socket may take more of its backlog, oldest first.
     writable: VecDeque<ConnectionId>,
-    /// Those whose input has earned no reply in this turn.
-    unanswered: Vec<ConnectionId>,
-    /// Those of earlier turns whose acknowledgement waits, some twice or closed since, and until when.
-    unacknowledged: (Vec<ConnectionId>, u64),
+    acks: AckSchedule,
     /// They are about to go to a successor.
     is_frozen: bool,
     broken: usize,
@@ -74,8 +62,7 @@ pub struct Clients {
     quota: Arc<TransferQuota>,
     transfers: Transfers,
     gate: Gate,
-    /// For the rates of `stats clients`: when the last window began, and this one.
-    window_starts: [u64; 2],
+    history: ClientHistory,
 }
 
 impl Clients {
@@ -83,11 +70,9 @@ impl Clients {
         let quota = TransferQuota::new(pool, shard, config.item_bytes_max, config.evictions);
         Self {
             connections: Slab::new(),
-            queue: VecDeque::new(),
-            throttled: None,
+            queue: RoundQueue::default(),
             writable: VecDeque::new(),
-            unanswered: Vec::new(),
-            unacknowledged: (Vec::new(), 0),
+            acks: AckSchedule::default(),
             is_frozen: false,
             broken: 0,
             buffered_bytes: 0,
@@ -96,66 +81,21 @@ impl Clients {
             transfers: Transfers::new(&quota),
             quota,
             gate,
-            window_starts: [0; 2],
+            history: ClientHistory::default(),
         }
     }
 
     pub fn open(&mut self, mut peer: Peer, mut parser: Parser, cx: &mut Context) -> ConnectionId {
-        let is_stream = peer.listener.is_some();
         if self.gate.has_tenants() {
             peer.role = Role::Stranger;
             parser.set_clearance(Clearance::Locked, false);
         }
-        if is_stream {
+        if peer.listener.is_some() {
             cx.counters.count(Event::Opened);
             log::trace!("{peer} opened");
             cx.observer.note_connection(&peer, None, cx.now);
         }
-        let id = self.insert(Connection::new(parser, cx.now.micros), peer, cx);
-        if !is_stream {
-            self.admit(id, Vec::new, cx);
-        }
-        id
-    }
-
-    /// Puts a new connection into its tenant, or turns it away.
-    pub(super) fn admit(&mut self, id: ConnectionId, names: impl FnOnce() -> Vec<String>, cx: &mut Context) {
-        if !self.gate.has_tenants() || !self.connections[id].is_open() {
-            return;
-        }
-        let mut peer = cx.peers[id].clone();
-        peer.certify(names());
-        // A datagram's input is on its way, and finds the parser locked.
-        if let Err(exclusion) = self.gate.admit((id, &mut self.connections[id]), peer, false, cx)
-            && cx.peers[id].listener.is_some()
-        {
-            self.connections[id].turn_away(exclusion.line());
-            self.note_writable(id);
-            self.settle(id, cx);
-        }
-    }
-
-    /// The same for one that was in the tenant of this name in the predecessor.
-    pub(super) fn readmit(&mut self, id: ConnectionId, tenant: Option<String>, cx: &mut Context) {
-        let connection = &mut self.connections[id];
-        let is_admitted = self.gate.admit((id, connection), cx.peers[id].clone(), true, cx).is_ok();
-        if !is_admitted || connection.tenant_name() != tenant || self.gate.is_revoked(id, connection, cx) {
-            self.ask_to_close(id, CloseReason::Revoked, cx);
-        }
-    }
-
-    fn log_in(&mut self, id: ConnectionId, user: &[u8], dialect: &Dialect, cx: &mut Context) -> Reply {
-        let mut peer = cx.peers[id].clone();
-        peer.log_in(user);
-        match self.gate.admit((id, &mut self.connections[id]), peer, false, cx) {
-            Ok(()) => {
-                Reply::Whole(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
-            }
-            Err(exclusion) => {
-                let answer = Answer::line(exclusion.line()).with_status(Status::AuthFailure);
-                Reply::Last(reply::answer_bytes(&answer.with_body(exclusion.line()), dialect))
-            }
-        }
+        self.insert(Connection::new(parser, cx.now.micros), peer, cx)
     }
 
     fn insert(&mut self, connection: Connection, peer: Peer, cx: &mut Context) -> ConnectionId {
@@ -168,7 +108,7 @@ impl Clients {
 
     /// For a connection that has closed, or is to migrate.
     pub fn remove(&mut self, id: ConnectionId, cx: &mut Context) -> Migrant {
-        debug_assert!(!self.queue.contains(&id), "its id would start a round of the next connection");
+        debug_assert!(!self.queue.contains(id), "its id would start a round of the next connection");
         let connection = self.connections.remove(id);
         assert!(connection.state() == State::Closed || connection.can_migrate(), "it is in use");
         self.broken -= usize::from(connection.is_broken());
@@ -186,7 +126,7 @@ impl Clients {
             connection.backlog.await_send();
         }
         let id = self.insert(connection, peer, cx);
-        self.unanswered.push(id);
+        self.acks.note_unanswered(id);
         self.writable.extend(is_blocked.then_some(id));
         cx.notices.push(Notice::Arrived(id, transport));
         self.hold_input(id, false, cx);
@@ -211,6 +151,10 @@ impl Clients {
         &mut self.connections[id]
     }
 
+    pub(super) fn at_gate(&mut self, id: ConnectionId) -> (&mut Gate, &mut Connection) {
+        (&mut self.gate, &mut self.connections[id])
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
         self.connections.iter()
     }
@@ -227,25 +171,21 @@ impl Clients {
     #[inline]
     pub fn is_ready(&self, id: ConnectionId) -> bool {
         let is_idle = self.get(id).state() == State::Idle && self.get(id).input.is_caught_up();
-        self.queue.is_empty() && is_idle && !self.is_throttled(id)
+        self.queue.len() == 0 && is_idle && !self.is_throttled(id)
     }
 
     #[inline]
     fn is_throttled(&self, id: ConnectionId) -> bool {
-        self.throttled.is_some() && self.get(id).traffic.has_written() && !self.get(id).has_more_reply()
+        self.queue.is_throttling() && self.get(id).traffic.has_written() && !self.get(id).has_more_reply()
     }
 
     /// Holds back, or lets go, the connections that write. Those that only read go on either way.
     pub fn throttle_writers(&mut self, is_on: bool) {
-        if is_on {
-            self.throttled.get_or_insert_default();
-        } else {
-            self.queue.extend(self.throttled.take().into_iter().flatten());
-        }
+        self.queue.set_throttling(is_on);
     }
 
     pub fn has_throttled(&self) -> bool {
-        self.throttled.as_ref().is_some_and(|throttled| !throttled.is_empty())
+        self.queue.has_held_back()
     }
 
     /// Keeps what a round has not `taken` of new input. No input at all is the end of the stream.
@@ -270,10 +210,10 @@ impl Clients {
     ///
     /// `None` if it is held back instead.
     pub fn dequeue(&mut self, cx: &mut Context) -> Option<(ConnectionId, Option<BytesMut>)> {
-        let id = self.queue.pop_front()?;
+        let id = self.queue.pop()?;
         if self.is_throttled(id) {
             cx.counters.count(Event::FlashThrottled);
-            self.throttled.get_or_insert_default().push(id);
+            self.queue.hold_back(cx.peers[id].tenant, id);
             return None;
         }
         Some((id, self.connections[id].dequeue()))
@@ -288,7 +228,7 @@ impl Clients {
     /// Returns those that the socket has not taken.
     pub fn interrupt_pause(&mut self, id: ConnectionId, cx: &Context) -> Option<VecDeque<Piece>> {
         let backlog = self.connections[id].unblock().or_else(|| {
-            self.queue.remove(self.queue.iter().position(|&queued| queued == id)?);
+            self.queue.remove(cx.peers[id].tenant, id)?;
             self.connections[id].dequeue();
             Some(VecDeque::new())
         })?;
@@ -323,15 +263,14 @@ impl Clients {
         cx: &mut Context,
     ) -> (Work<'a>, usize) {
         let connection = &mut self.connections[id];
-        let requests_max = round_requests_max(self.buffered_bytes, connection.traffic.reply_len());
         let limits = Limits {
-            requests_max,
+            requests_max: connection.traffic.round_requests_max(self.buffered_bytes),
             commands_max: self.round_commands_max,
             skips_reads: connection.is_broken(),
         };
         let (work, taken) = connection.read_round(input, (limits, &self.quota), router, cx);
         if matches!(work, Work::Nothing) {
-            self.unanswered.push(id);
+            self.acks.note_unanswered(id);
         }
         (work, taken)
     }
@@ -339,7 +278,9 @@ impl Clients {
     /// Goes on with an administrative command. The connection is settled by the caller or by its send.
     pub fn reply(&mut self, id: ConnectionId, reply: Reply, output: &mut Output, cx: &mut Context) {
         let reply = match reply {
-            Reply::LoggedIn(user, dialect) => self.log_in(id, &user, &dialect, cx),
+            Reply::LoggedIn(user, dialect) => {
+                self.gate.log_in((id, &mut self.connections[id]), (&user, &dialect), cx)
+            }
             reply => reply,
         };
         if let Some(pieces) = self.connections[id].reply(reply, cx.now.micros) {
@@ -357,29 +298,20 @@ impl Clients {
         while let Some(id) = output.pop_silent() {
             self.connections[id].end_round(cx);
             self.connections[id].acks.note_silent_round();
-            self.unanswered.push(id);
+            self.acks.note_unanswered(id);
             self.settle(id, cx);
         }
-        if !(self.unanswered.is_empty() && self.unacknowledged.0.is_empty()) {
+        if !self.acks.is_empty() {
             self.acknowledge(cx);
         }
     }
 
     fn acknowledge(&mut self, cx: &mut Context) {
-        let (later, due_at) = &mut self.unacknowledged;
-        if later.is_empty() || cx.now.micros >= *due_at {
-            self.unanswered.append(later);
-            *due_at = cx.now.micros + STREAM_ACK_MICROS;
-        }
+        let now_micros = cx.now.micros;
         let awaits_client =
             |it: &&mut Connection| it.state() == State::Idle && it.input.fillable_len() <= SEGMENT_BYTES_MAX;
-        for id in self.unanswered.drain(..) {
-            match self.connections.get_mut(id).filter(awaits_client).map(|it| it.acks.take(cx.now.micros)) {
-                Some(AckDue::Now) => cx.notices.push(Notice::Acknowledge(id)),
-                Some(AckDue::Later) if later.last() != Some(&id) => later.push(id),
-                _ => {}
-            }
-        }
+        self.acks
+            .run(cx, |id| Some(self.connections.get_mut(id).filter(awaits_client)?.acks.take(now_micros)));
     }
 
     #[inline]
@@ -453,8 +385,8 @@ impl Clients {
     fn settle_fully(&mut self, id: ConnectionId, cx: &mut Context) {
         match self.connections[id].settle(&mut self.buffers) {
             Next::Nothing => {}
-            Next::Enqueue => self.queue.push_back(id),
-            Next::Wait(shortage) => self.transfers.wait(id, shortage),
+            Next::Enqueue => self.queue.push(cx.peers[id].tenant, id),
+            Next::Wait(shortage) => self.transfers.wait(id, &self.connections[id], shortage),
             Next::Close => return self.close(id, None, cx),
         }
         self.recount(id);
@@ -474,6 +406,7 @@ impl Clients {
 
     fn close(&mut self, id: ConnectionId, reason: Option<CloseReason>, cx: &mut Context) {
         let reason = self.connections[id].close(reason, &mut self.buffers, cx);
+        self.history.note_closed(&cx.peers[id], &self.connections[id].traffic, cx.now.micros);
         if cx.peers[id].listener.is_some() {
             log::trace!("{} closed: {}", cx.peers[id], reason.name());
             cx.observer.note_connection(&cx.peers[id], Some(reason), cx.now);
@@ -510,21 +443,6 @@ impl Clients {
             }
             self.settle(id, cx);
         }
-    }
-
-    /// Returns how many connections have that name.
-    pub fn close_named(&mut self, name: ClientName, cx: &mut Context) -> u64 {
-        let is_named = |peer: &Peer| match name {
-            ClientName::Address(address) => peer.address == Some(address),
-            ClientName::Descriptor(descriptor) => peer.descriptor == descriptor,
-        };
-        let mut closed = 0;
-        for id in 0..cx.peers.len() {
-            if cx.peers[id].listener.is_some() && is_named(&cx.peers[id]) {
-                closed += u64::from(self.ask_to_close(id, CloseReason::Closed, cx));
-            }
-        }
-        closed
     }
 
     /// False if it is closing already.
@@ -572,8 +490,7 @@ impl Clients {
         if self.gate.has_tenants() {
             self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.catch_up(cx));
         }
-        if cx.now.micros >= self.window_starts[1] + WINDOW_MICROS {
-            self.window_starts = [self.window_starts[1], cx.now.micros];
+        if self.history.age(cx.now.micros) {
             self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.begin_window());
         }
         let Some(timeout) = config.idle_timeout else { return };
@@ -590,8 +507,7 @@ impl Clients {
     }
 
     pub fn sleep_micros_max(&self) -> u64 {
-        let until_ack = if self.unacknowledged.0.is_empty() { u64::MAX } else { STREAM_ACK_MICROS };
-        self.transfers.sleep_micros_max().min(until_ack)
+        self.transfers.sleep_micros_max().min(self.acks.sleep_micros_max())
     }
 
     /// Whether nothing that has been received is still to be run or answered.
@@ -608,31 +524,14 @@ impl Clients {
     }
 
     pub fn client_rows(&self, cx: &Context) -> impl Iterator<Item = ClientRow> {
-        let streams = self.connections.iter().filter(|(id, _)| cx.peers[*id].listener.is_some());
-        streams.map(|(id, connection)| {
-            connection.traffic.row(
-                cx.peers[id].clone(),
-                connection.backlog.len(),
-                self.window_starts[0],
-                cx.now.micros,
-            )
-        })
+        let streams = self
+            .connections
+            .iter()
+            .filter(|(id, it)| cx.peers[*id].listener.is_some() && it.state() != State::Closed);
+        let open = streams.map(|(id, connection)| ClientRow {
+            unsent_bytes: connection.backlog.len(),
+            ..self.history.row(&cx.peers[id], connection.traffic.totals(), cx.now.micros)
+        });
+        open.chain(self.history.closed_rows(cx.now.micros))
     }
-
-    pub fn rows(&self, cx: &Context) -> impl Iterator<Item = ConnectionRow> {
-        self.connections.iter().filter_map(|(id, connection)| connection.row(&cx.peers[id], cx.now.micros))
-    }
-}
-
-#[inline]
-fn round_requests_max(buffered_bytes: usize, reply_len: u16) -> usize {
-    let bytes = match buffered_bytes {
-        ..BUFFERED_BYTES_TIGHT => ROUND_BYTES,
-        BUFFERED_BYTES_TIGHT..BUFFERED_BYTES_MAX => ROUND_BYTES_WHEN_TIGHT,
-        _ => return ROUND_REQUESTS_WHEN_OVER,
-    };
-    if usize::from(reply_len) * ROUND_REQUESTS_MAX <= bytes {
-        return ROUND_REQUESTS_MAX;
-    }
-    (bytes / usize::from(reply_len)).max(1)
 }

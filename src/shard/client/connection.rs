@@ -21,7 +21,7 @@ use bytes::{Bytes, BytesMut};
 use super::acks::Acks;
 use super::backlog::ReplyBacklog;
 use super::buffers::InputBuffers;
-use super::charge::{Shortage, TransferQuota};
+use super::charge::{Payer, Shortage, TransferQuota};
 use super::input::{Input, InputState};
 use super::progress::Progress;
 use super::reader::{Limits, Stop, Work};
@@ -150,13 +150,13 @@ impl Connection {
     pub fn read_round<'a>(
         &mut self,
         bytes: &'a [u8],
-        limits: (Limits, &Arc<TransferQuota>),
+        (limits, quota): (Limits, &Arc<TransferQuota>),
         router: &mut Router,
         cx: &mut Context,
     ) -> (Work<'a>, usize) {
         assert!(self.state == State::Idle && !self.has_more_reply, "a connection has one round at a time");
         let had_transfer = self.input.charge().is_some();
-        let round = self.input.read_round(bytes, limits, router, cx);
+        let round = self.input.read_round(bytes, (limits, Payer { quota, seat: &self.seat }), router, cx);
         if matches!(round.stop, Stop::Quit | Stop::Error) {
             self.input.quit();
             self.close_reason =
@@ -453,6 +453,15 @@ impl Connection {
         };
         let Peer { descriptor, listener, address, .. } = *peer;
         let (user, idle_seconds) = (peer.user().map(str::to_owned), self.traffic.idle_seconds(now_micros));
-        Some(ConnectionRow { descriptor, listener: listener?, peer: address, user, state, idle_seconds })
+        let tenant = peer.known_tenant();
+        Some(ConnectionRow {
+            descriptor,
+            listener: listener?,
+            peer: address,
+            user,
+            tenant,
+            state,
+            idle_seconds,
+        })
     }
 }

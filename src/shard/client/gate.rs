@@ -3,11 +3,11 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::connection::Connection;
+use super::connection::{Connection, Reply};
 use crate::access::{Accounts, Credentials, Directory, Entrance, Membership, Role, Seat};
 use crate::observe::peer::Peer;
 use crate::observe::tenant_counts::TenantEvent;
-use crate::protocol::Clearance;
+use crate::protocol::{Answer, Clearance, Dialect, Status, reply};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::tenancy::Tenancy;
 
@@ -77,7 +77,7 @@ impl Gate {
         let old = mem::replace(directory, tenancy.directory());
         for (number, state) in &old.tenants {
             if directory.tenants.get(number).is_none_or(|new| !Arc::ptr_eq(new, state)) {
-                cx.tenant_counters.forget(*number);
+                cx.forget_tenant(*number);
             }
         }
     }
@@ -114,7 +114,7 @@ impl Gate {
             let name = it.certified_name.filter(|_| peer.login().is_none()).map(str::to_owned);
             Ok(self.lets_in(&peer, &it).then(|| (Arc::clone(it.tenant), it.role, name)))
         });
-        let mut may_log_in = false;
+        let (mut may_log_in, mut is_new) = (false, false);
         if let Some(found) = found {
             let Some((tenant, role, certified_name)) = found? else {
                 cx.peers[id] = peer;
@@ -124,7 +124,7 @@ impl Gate {
                 let seat = if is_inherited { Some(Seat::take(&tenant)) } else { Seat::try_take(&tenant) };
                 let event = if seat.is_some() { TenantEvent::Opened } else { TenantEvent::Rejected };
                 cx.tenant_counters.add(tenant.number, event, 1);
-                connection.seat = Some(seat.ok_or(Exclusion::Full)?);
+                (connection.seat, is_new) = (Some(seat.ok_or(Exclusion::Full)?), true);
             }
             connection.traffic.count_for(tenant.number, cx);
             (peer.tenant, peer.role) = (tenant.number, role);
@@ -137,8 +137,31 @@ impl Gate {
         }
         let clearance = if peer.role == Role::Reader { Clearance::ReadOnly } else { Clearance::Full };
         connection.input.set_clearance(clearance, may_log_in);
+        if is_new {
+            cx.observer.note_admission(&peer, cx.now);
+        }
         cx.peers[id] = peer;
         Ok(())
+    }
+
+    /// For a user whose password is right.
+    pub fn log_in(
+        &mut self,
+        (id, connection): (ConnectionId, &mut Connection),
+        (user, dialect): (&[u8], &Dialect),
+        cx: &mut Context,
+    ) -> Reply {
+        let mut peer = cx.peers[id].clone();
+        peer.log_in(user);
+        match self.admit((id, connection), peer, false, cx) {
+            Ok(()) => {
+                Reply::Whole(reply::answer_bytes(&Answer::line("STORED").with_body("Authenticated"), dialect))
+            }
+            Err(exclusion) => {
+                let answer = Answer::line(exclusion.line()).with_status(Status::AuthFailure);
+                Reply::Last(reply::answer_bytes(&answer.with_body(exclusion.line()), dialect))
+            }
+        }
     }
 
     /// Whether a reload has taken its account away, or has given it another tenant or role.

@@ -65,7 +65,21 @@ impl<'a> ConnectionHandle<'a> {
 
     /// Call it for a new connection, once any handshake is over. `names` gives those of its certificate.
     pub fn admit(self, names: impl FnOnce() -> Vec<String>) {
-        self.clients.admit(self.id, names, self.cx);
+        let Self { id, clients, cx } = self;
+        let (gate, connection) = clients.at_gate(id);
+        if !gate.has_tenants() || !connection.is_open() {
+            return;
+        }
+        let mut peer = cx.peers[id].clone();
+        peer.certify(names());
+        // A datagram's input is on its way, and finds the parser locked.
+        if let Err(exclusion) = gate.admit((id, connection), peer, false, cx)
+            && cx.peers[id].listener.is_some()
+        {
+            connection.turn_away(exclusion.line());
+            clients.note_writable(id);
+            clients.settle(id, cx);
+        }
     }
 
     /// Makes a connection that has just been opened go on where it stood in the predecessor.
@@ -75,7 +89,11 @@ impl<'a> ConnectionHandle<'a> {
         let tenant = inherited.session.tenant.take();
         clients.get_mut(id).attach(inherited, cx.now.micros);
         clients.note_writable(id);
-        clients.readmit(id, tenant, cx);
+        let (gate, connection) = clients.at_gate(id);
+        let is_admitted = gate.admit((id, connection), cx.peers[id].clone(), true, cx).is_ok();
+        if !is_admitted || connection.tenant_name() != tenant || gate.is_revoked(id, connection, cx) {
+            clients.ask_to_close(id, CloseReason::Revoked, cx);
+        }
         clients.settle(id, cx);
     }
 }

@@ -2,12 +2,11 @@
 
 use std::io::IoSliceMut;
 use std::mem;
-use std::sync::Arc;
 
 use bytes::{Buf, BytesMut};
 
 use super::buffers::InputBuffers;
-use super::charge::{Charge, Shortage, TransferQuota};
+use super::charge::{Charge, Payer, Shortage};
 use super::reader::{Limits, ParsedRound, Reader, Stop};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
@@ -189,14 +188,14 @@ impl Input {
     pub fn read_round<'a>(
         &mut self,
         bytes: &'a [u8],
-        (limits, quota): (Limits, &Arc<TransferQuota>),
+        (limits, payer): (Limits, Payer),
         router: &mut Router,
         cx: &mut Context,
     ) -> ParsedRound<'a> {
         debug_assert!(self.unparsed.is_empty(), "new input would overtake what has waited");
         let round;
         (round, self.parser) =
-            Reader::new(self.parser, bytes, limits, router, cx).read(&mut self.transfer, quota);
+            Reader::new(self.parser, bytes, limits, router, cx).read(&mut self.transfer, payer);
         self.needs_more = round.stop != Stop::Enough;
         if self.is_bulk || bytes.len() >= BULK_INPUT_BYTES_MIN {
             let requests = round.requests + usize::from(self.transfer.is_some() || round.taken < bytes.len());

@@ -1,8 +1,6 @@
 //! Parses one round of requests from a connection's input, and stages them with the router.
 
-use std::sync::Arc;
-
-use super::charge::{Charge, TransferKind, TransferQuota};
+use super::charge::{Charge, Payer, TransferKind};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
 use crate::base::counters::Event;
@@ -81,11 +79,7 @@ impl<'r, 'a> Reader<'r, 'a> {
 
     /// Returns the round, and the parser as it stands after that.
     #[inline]
-    pub fn read(
-        mut self,
-        transfer: &mut Option<Box<Transfer>>,
-        quota: &Arc<TransferQuota>,
-    ) -> (ParsedRound<'a>, Parser) {
+    pub fn read(mut self, transfer: &mut Option<Box<Transfer>>, payer: Payer) -> (ParsedRound<'a>, Parser) {
         let mut admin = None;
         let stop = loop {
             if transfer.is_some()
@@ -100,7 +94,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                 break Stop::Enough;
             }
             let Some((command, taken)) = self.parser.parse(self.rest) else {
-                if self.parser.unfinished_line_len() <= LONG_LINE_BYTES || self.charge_line(transfer, quota) {
+                if self.parser.unfinished_line_len() <= LONG_LINE_BYTES || self.charge_line(transfer, payer) {
                     break Stop::NeedsInput;
                 }
                 continue;
@@ -131,7 +125,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                     break if self.rest.is_empty() { Stop::NeedsInput } else { Stop::Enough };
                 }
                 Command::Upload { key, options, value_len } => {
-                    let (upload, charge) = Upload::new(&self.rest[..taken], key, options, value_len, quota);
+                    let (upload, charge) = Upload::new(&self.rest[..taken], key, options, value_len, payer);
                     *transfer = Some(Box::new(Transfer { charge, content: Content::Upload(upload) }));
                 }
                 Command::Skipped => {}
@@ -213,14 +207,14 @@ impl<'r, 'a> Reader<'r, 'a> {
 
     /// Charges what has come of a long line. False if the line has been refused instead.
     #[cold]
-    fn charge_line(&mut self, slot: &mut Option<Box<Transfer>>, quota: &Arc<TransferQuota>) -> bool {
-        if self.rest.len() > quota.line_bytes_max() {
+    fn charge_line(&mut self, slot: &mut Option<Box<Transfer>>, payer: Payer) -> bool {
+        if self.rest.len() > payer.quota.line_bytes_max() {
             *slot = None;
             self.refuse_line();
             return false;
         }
         let start = || {
-            let charge = Charge::new(quota, TransferKind::Line);
+            let charge = Charge::new(payer, TransferKind::Line);
             Box::new(Transfer { charge, content: Content::Line { is_refused: false } })
         };
         let charge = &mut slot.get_or_insert_with(start).charge;

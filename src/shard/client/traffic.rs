@@ -4,15 +4,19 @@ use std::mem;
 
 use super::input::Input;
 use super::reader::ParsedRound;
+use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::base::tenant::Tenant;
-use crate::observe::clients::ClientRow;
 use crate::observe::latency::RequestKind;
-use crate::observe::peer::Peer;
 use crate::observe::tenant_counts::TenantEvent;
 use crate::shard::context::Context;
 
-/// A rate is taken over this long, or up to twice that.
-pub const WINDOW_MICROS: u64 = 5_000_000;
+/// The replies that a round aims for: at most this is left behind by a client that stops reading.
+const ROUND_BYTES: usize = 64 << 10;
+/// Rounds shrink as the buffers of a shard's stalled clients grow.
+pub const BUFFERED_BYTES_TIGHT: usize = 2 << 20;
+const ROUND_BYTES_WHEN_TIGHT: usize = 8 << 10;
+pub const BUFFERED_BYTES_MAX: usize = 6 << 20;
+const ROUND_REQUESTS_WHEN_OVER: usize = 4;
 /// A guess that lets a new connection's first round have 128 requests.
 const FIRST_REPLY_LEN: u16 = 512;
 /// About what a round, a request and a kilobyte cost a shard, in nanoseconds. Only their ratios matter.
@@ -20,15 +24,40 @@ const ROUND_WORK: u64 = 5_000;
 const REQUEST_WORK: u64 = 300;
 const KILOBYTE_WORK: u64 = 400;
 
-#[derive(Default)]
-pub struct Traffic {
-    opened_micros: u64,
-    rounds: u64,
-    requests: u64,
-    bytes_in: u64,
-    bytes_out: u64,
+/// Of one connection, or of several.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub opened_micros: u64,
+    pub requests: u64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
     /// The low bits of `requests` when the last window began, and when this one did.
     marks: [u32; 2],
+}
+
+impl Totals {
+    pub fn begin_window(&mut self) {
+        self.marks = [self.marks[1], self.requests as u32];
+    }
+
+    /// In this window and the last.
+    pub fn recent_requests(&self) -> u32 {
+        (self.requests as u32).wrapping_sub(self.marks[0])
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.opened_micros = self.opened_micros.min(other.opened_micros);
+        self.requests += other.requests;
+        self.bytes_in += other.bytes_in;
+        self.bytes_out += other.bytes_out;
+        self.marks = [0, 1].map(|window| self.marks[window].wrapping_add(other.marks[window]));
+    }
+}
+
+#[derive(Default)]
+pub struct Traffic {
+    totals: Totals,
+    rounds: u64,
     work_taken: u64,
     /// The length of a reply lately, once it has had one.
     reply_len: Option<u16>,
@@ -45,18 +74,19 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn new(now_micros: u64) -> Self {
-        Self { opened_micros: now_micros, round_started: now_micros, ..Self::default() }
+        let totals = Totals { opened_micros: now_micros, ..Totals::default() };
+        Self { totals, round_started: now_micros, ..Self::default() }
     }
 
     pub fn count_bytes(&mut self, received: usize, sent: usize) {
-        self.bytes_in += received as u64;
-        self.bytes_out += sent as u64;
+        self.totals.bytes_in += received as u64;
+        self.totals.bytes_out += sent as u64;
     }
 
     #[inline]
     pub fn begin_round(&mut self, round: &ParsedRound, now_micros: u64) {
         self.rounds += 1;
-        self.requests += round.requests as u64;
+        self.totals.requests += round.requests as u64;
         // An admin reply must not affect the estimate of reply length.
         self.round_requests = if round.admin.is_some() { 0 } else { round.requests as u16 };
         (self.round_kinds, self.round_started) = (round.kinds, now_micros);
@@ -99,7 +129,8 @@ impl Traffic {
 
     #[inline]
     fn take_uncounted(&mut self) -> [u64; 3] {
-        let totals = [self.requests, self.bytes_in, self.bytes_out].map(|total| total as u32);
+        let totals =
+            [self.totals.requests, self.totals.bytes_in, self.totals.bytes_out].map(|total| total as u32);
         let counted = mem::replace(&mut self.counted, totals);
         std::array::from_fn(|index| totals[index].wrapping_sub(counted[index]).into())
     }
@@ -135,21 +166,28 @@ impl Traffic {
 
     /// An estimate of what it has cost since the last call.
     pub fn take_work(&mut self) -> u64 {
-        let kilobytes = (self.bytes_in + self.bytes_out) / 1000;
-        let work = self.rounds * ROUND_WORK + self.requests * REQUEST_WORK + kilobytes * KILOBYTE_WORK;
+        let kilobytes = (self.totals.bytes_in + self.totals.bytes_out) / 1000;
+        let work = self.rounds * ROUND_WORK + self.totals.requests * REQUEST_WORK + kilobytes * KILOBYTE_WORK;
         work - mem::replace(&mut self.work_taken, work)
     }
 
-    pub fn begin_window(&mut self) {
-        self.marks = [self.marks[1], self.requests as u32];
+    pub fn totals(&self) -> &Totals {
+        &self.totals
     }
 
-    /// The rate is that since `since_micros`, when the window before this one began.
-    pub fn row(&self, peer: Peer, unsent_bytes: usize, since_micros: u64, now_micros: u64) -> ClientRow {
-        let Self { opened_micros, requests, bytes_in, bytes_out, marks, .. } = *self;
-        let seconds = (now_micros - since_micros.max(opened_micros)) as f64 / 1e6;
-        let rate = f64::from((requests as u32).wrapping_sub(marks[0])) / seconds.max(1.0);
-        let age_seconds = (now_micros - opened_micros) / 1_000_000;
-        ClientRow { peer, age_seconds, requests, rate, bytes_in, bytes_out, unsent_bytes }
+    pub fn begin_window(&mut self) {
+        self.totals.begin_window();
+    }
+
+    /// How many requests its next round may have, on a shard whose connections hold this much.
+    #[inline]
+    pub fn round_requests_max(&self, buffered_bytes: usize) -> usize {
+        let bytes = match buffered_bytes {
+            ..BUFFERED_BYTES_TIGHT => ROUND_BYTES,
+            BUFFERED_BYTES_TIGHT..BUFFERED_BYTES_MAX => ROUND_BYTES_WHEN_TIGHT,
+            _ => return ROUND_REQUESTS_WHEN_OVER,
+        };
+        let reply_len = usize::from(self.reply_len());
+        if reply_len * ROUND_REQUESTS_MAX <= bytes { ROUND_REQUESTS_MAX } else { (bytes / reply_len).max(1) }
     }
 }

@@ -77,11 +77,11 @@ impl Transfers {
         self.holders.remove(&id);
     }
 
-    pub fn wait(&mut self, id: ConnectionId, shortage: Shortage) {
+    pub fn wait(&mut self, id: ConnectionId, connection: &Connection, shortage: Shortage) {
         match shortage {
             Shortage::Memory => self.awaiting_memory.push(id),
             Shortage::Room(kind) => {
-                self.quota.transit(kind).start_waiting();
+                charge_of(connection).set_waiting(true);
                 self.awaiting_room[kind as usize].push_back(id);
             }
         }
@@ -133,27 +133,55 @@ impl Transfers {
         if queue.is_empty() {
             return;
         }
+        let charge = |id: ConnectionId| charge_of(&connections[id]);
         let mut resume = |id, permit| {
-            transit.stop_waiting();
+            charge(id).set_waiting(false);
             actions.push((id, TransferAction::Resume(permit)));
         };
-        if transit.try_take_permit(Permit::Any) {
-            let id = if self.permits_newest { queue.pop_back() } else { queue.pop_front() };
-            self.permits_newest = !self.permits_newest;
-            resume(id.expect("checked above"), Some(Permit::Any));
+        // A tenant does not get both permits while another waits.
+        let may_hold = |&id: &ConnectionId| {
+            charge(id).has_tenant_a_permit() != Some(true) || !charge(id).do_other_tenants_wait()
+        };
+        let mut places = (0..queue.len()).filter(|&place| may_hold(&queue[place]));
+        let mut permitted = None;
+        if let Some(place) = if self.permits_newest { places.next_back() } else { places.next() }
+            && transit.try_take_permit(Permit::Any)
+        {
+            let id = queue.remove(place).expect("it was found there");
+            (self.permits_newest, permitted) = (!self.permits_newest, charge(id).tenant());
+            resume(id, Some(Permit::Any));
         }
-        // Two of the very largest values could not both finish within `-m`.
-        let may_permit = |&id: &ConnectionId| {
-            connections[id].traffic.was_answered()
-                && connections[id].input.upload_len() <= self.quota.share(kind) / 2
+        let may_permit = |id: &ConnectionId| {
+            let (connection, own) = (&connections[*id], charge(*id));
+            let is_known = connection.traffic.was_answered();
+            let is_due = match own.has_tenant_a_permit().map(|has| has || own.tenant() == permitted) {
+                Some(false) => true,
+                _ => is_known && !own.do_other_tenants_wait(),
+            };
+            // Two of the very largest values could not both finish within `-m`.
+            is_due && connection.input.upload_len() <= self.quota.share(kind) / 2
         };
         if let Some(place) = queue.iter().rposition(may_permit)
             && transit.try_take_permit(Permit::Known)
         {
             resume(queue.remove(place).expect("it was found there"), Some(Permit::Known));
         }
-        let steps = self.quota.limit(kind).saturating_sub(transit.bytes()) / STEP_BYTES;
-        queue.drain(..steps.min(queue.len())).for_each(|id| resume(id, None));
+        let (mut free, mut promised) =
+            (self.quota.limit(kind).saturating_sub(transit.bytes()), BTreeMap::new());
+        queue.retain(|&id| {
+            if free < STEP_BYTES {
+                return true;
+            } else if let Some(tenant) = charge(id).tenant() {
+                let held = promised.entry(tenant).or_insert_with(|| charge(id).tenant_bytes());
+                if *held + 2 * STEP_BYTES > free {
+                    return true;
+                }
+                *held += STEP_BYTES;
+            }
+            free -= STEP_BYTES;
+            resume(id, None);
+            false
+        });
     }
 
     fn check_holders(
@@ -200,7 +228,7 @@ impl Transfers {
         // A reply can be dropped only with its connection, so that waits until replies alone fill the share.
         let are_replies_wanted_back = orphaned_bytes >= part(TransferKind::Upload);
         let is_in_the_way = |charge: &Charge| {
-            charge.bytes() > 0 && is_wanted_back[charge.kind() as usize]
+            charge.bytes() > 0 && is_wanted_back[charge.kind() as usize] && !charge.is_modest()
                 || charge.has_permit() && quota.is_contested(charge.kind())
         };
         let has_flash = quota.pool().flash().is_some();
@@ -236,6 +264,10 @@ impl Transfers {
             }
         }
     }
+}
+
+fn charge_of(connection: &Connection) -> &Charge {
+    connection.input.charge().expect("it waits for its transfer")
 }
 
 /// A value that several replies hold counts once.

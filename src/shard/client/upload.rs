@@ -4,7 +4,7 @@ use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
-use super::charge::{Charge, TransferKind, TransferQuota};
+use super::charge::{Charge, Payer, TransferKind};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
 use crate::store::Body;
@@ -37,12 +37,12 @@ impl Upload {
         key: &[u8],
         options: Options,
         value_len: usize,
-        quota: &Arc<TransferQuota>,
+        payer: Payer,
     ) -> (Self, Charge) {
         let mut bytes = Vec::with_capacity(command.len() + key.len() + value_len % PAGE_BYTES + 2);
         bytes.extend_from_slice(command);
         bytes.extend_from_slice(key);
-        let body = Some(Body::from_cache(quota.pages(), value_len.min(1 << 20)));
+        let body = Some(Body::from_cache(payer.quota.pages(), value_len.min(1 << 20)));
         let upload = Self {
             options,
             command_len: command.len(),
@@ -52,7 +52,7 @@ impl Upload {
             value_len,
             received: 0,
         };
-        (upload, Charge::new(quota, TransferKind::Upload))
+        (upload, Charge::new(payer, TransferKind::Upload))
     }
 
     pub fn value_len(&self) -> usize {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::broadcasts::Broadcasts;
+use super::broadcasts::{Broadcasts, of_tenant};
 use super::rights;
 use crate::base::counters::Event;
 use crate::base::operation::Now;
 use crate::observe::audit::AuditedAction;
 use crate::observe::dump::Listing;
 use crate::observe::peer::Peer;
+use crate::observe::report::Report;
 use crate::observe::stats;
 use crate::observe::tenant_counts::TenantEvent;
 use crate::observe::watch::{Watcher, lines};
@@ -34,6 +35,7 @@ pub fn administer(
 ) -> Reply {
     let config = &shared.config;
     let (shard, tenant, tenants) = (broadcasts.shard(), cx.peers[id].tenant, shared.pool.tenants());
+    let viewer = cx.peers[id].viewer();
     if let Some(answer) = rights::denial(&command, cx.peers[id].role) {
         cx.tenant_counters.add(tenant, TenantEvent::Denied, 1);
         return Reply::Whole(reply::answer_bytes(&answer, &dialect));
@@ -55,9 +57,9 @@ pub fn administer(
                 shared.audit.log(
                     AuditedAction::Flush,
                     &cx.peers[id],
-                    format_args!("all items go in {delay} s"),
+                    format_args!("all items{} go in {delay} s", of_tenant(tenant, shared)),
                 );
-                cx.observer.note_purge(b"", cx.now, lines::flush_all(delay, &cx.peers[id]));
+                cx.observer.note_purge(tenant, b"", cx.now, lines::flush_all(delay, &cx.peers[id]));
                 Answer::OK
             } else {
                 refusal("CLIENT_ERROR flush_all not allowed", Status::AuthFailure)
@@ -67,7 +69,7 @@ pub fn administer(
             Answer::line("CLIENT_ERROR delete_prefix not allowed")
         }
         Admin::DeletePrefix(prefix) => {
-            cx.observer.note_purge(prefix, cx.now, lines::delete_prefix(prefix, &cx.peers[id]));
+            cx.observer.note_purge(tenant, prefix, cx.now, lines::delete_prefix(prefix, &cx.peers[id]));
             let tag = tenants.map_or(Vec::new(), |_| tenant.tag().into());
             return broadcast(Task::DeletePrefix([&tag, prefix].concat().into()), Answer::OK, cx);
         }
@@ -78,8 +80,8 @@ pub fn administer(
         Admin::CloseClient(_) if !config.flush_enabled => {
             Answer::line("CLIENT_ERROR close_client not allowed")
         }
-        Admin::CloseClient(name) => return broadcast(Task::CloseClient(name), Answer::OK, cx),
-        Admin::ResetStats => return broadcast(Task::ResetStats, Answer::line("RESET"), cx),
+        Admin::CloseClient(name) => return broadcast(Task::CloseClient(name, viewer), Answer::OK, cx),
+        Admin::ResetStats => return broadcast(Task::ResetStats(viewer), Answer::line("RESET"), cx),
         Admin::Stats(Group::Detail) | Admin::SwitchDetail(_) if !config.dump_enabled => {
             refusal("CLIENT_ERROR stats detail not allowed", Status::NotFound)
         }
@@ -90,18 +92,28 @@ pub fn administer(
             refusal("CLIENT_ERROR stats prefixes not allowed", Status::NotFound)
         }
         Admin::Stats(Group::Settings) => {
-            return Reply::Whole(reply::stats(&dialect, stats::settings(&shared.describe(cx.now)).pairs()));
+            let stats = stats::view_for(
+                viewer,
+                Group::Settings,
+                &Report::default(),
+                &shared.describe(tenant, cx.now),
+            );
+            return Reply::Whole(reply::stats(&dialect, stats.pairs()));
         }
-        Admin::Stats(group) => return broadcast(Task::Report(group), Answer::OK, cx),
+        Admin::Stats(group) => return broadcast(Task::Report(group, viewer), Answer::OK, cx),
         Admin::SwitchDetail(None) => {
             refusal("CLIENT_ERROR usage: stats detail on|off|dump", Status::NotFound)
         }
         Admin::SwitchDetail(Some(is_on)) => {
-            shared.records_detail.store(is_on, Relaxed);
-            return broadcast(Task::SwitchDetail, Answer::OK, cx);
+            shared.switch_detail(tenant, is_on);
+            return broadcast(Task::SwitchDetail(tenant), Answer::OK, cx);
         }
         Admin::Dump { format, classes, limit } if config.dump_enabled => {
-            return broadcast(Task::List(Listing::new(format, classes, limit)), Answer::OK, cx);
+            return broadcast(
+                Task::List(Listing::new(tenants.map(|_| tenant), format, classes, limit)),
+                Answer::OK,
+                cx,
+            );
         }
         Admin::Dump { format, .. } => Answer::line(match format {
             DumpFormat::Cachedump => "CLIENT_ERROR stats cachedump not allowed",
@@ -234,7 +246,8 @@ fn open_watcher(
         return Err("CLIENT_ERROR watch does not work over UDP");
     }
     let epoch_micros = (shared.host.describe().wall_time.as_micros() as u64).saturating_sub(now.micros);
-    let watcher = shared.watchers.open(watch, shard, config.watcher_buffer_bytes, epoch_micros);
+    let owner = (peer.viewer(), shared.tenant(peer.tenant).filter(|_| !peer.viewer().sees_all));
+    let watcher = shared.watchers.open(watch, owner, shard, config.watcher_buffer_bytes, epoch_micros);
     watcher.ok_or("WATCHER_TOO_MANY log watcher limit reached")
 }
 

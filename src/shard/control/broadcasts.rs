@@ -10,6 +10,7 @@ use crate::base::tenant::Tenant;
 use crate::observe::audit::AuditedAction;
 use crate::observe::peer::Peer;
 use crate::observe::report::Report;
+use crate::observe::tenant_counts::TenantEvent;
 use crate::observe::{escape, stats};
 use crate::protocol::{Answer, ClientName, Dialect, Group, reply};
 use crate::shard::client::Reply;
@@ -91,7 +92,7 @@ impl Broadcasts {
 
     fn limit_of(&mut self, task: &Task) -> Option<&mut Limit> {
         match task {
-            Task::Report(_) => Some(&mut self.reports),
+            Task::Report(..) => Some(&mut self.reports),
             Task::DeletePrefix(_) => Some(&mut self.purges),
             _ => None,
         }
@@ -238,7 +239,7 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let has_missed = matches!(broadcast.task, Task::CloseClient(_)) && broadcast.removed == 0;
+        let has_missed = matches!(broadcast.task, Task::CloseClient(..)) && broadcast.removed == 0;
         if has_missed && shared.balance.has_moved_since(broadcast.arrivals) {
             // The connection may have been between two shards.
             self.send(number, shared, cx);
@@ -254,6 +255,9 @@ impl Broadcasts {
         }
         log_removal(&task, removed, &peer, shared);
         if let Task::DeletePrefix(prefix) = &task {
+            if shared.tenancy.is_some() {
+                cx.tenant_counters.add(peer.tenant, TenantEvent::PrefixDeleted, removed);
+            }
             shared.followers.note_deleted(prefix, 0);
         }
         // Also if the connection has closed, since the follower may resume.
@@ -269,14 +273,15 @@ impl Broadcasts {
             return Some((connection?, Reply::Watch(watcher)));
         }
         let bytes = last_lines.unwrap_or_else(|| match (task, report) {
-            (Task::Report(Group::Detail), Some(report)) if !dialect.is_binary() => {
+            (Task::Report(Group::Detail, _), Some(report)) if !dialect.is_binary() => {
                 report.detail.dump().into()
             }
-            (Task::Report(group), Some(report)) => {
-                reply::stats(&dialect, stats::view(group, &report, &shared.describe(cx.now)).pairs())
+            (Task::Report(group, viewer), Some(report)) => {
+                let server = shared.describe(viewer.tenant, cx.now);
+                reply::stats(&dialect, stats::view_for(viewer, group, &report, &server).pairs())
             }
             (Task::OpenFeed(subscription), _) => subscription.acceptance.clone().into(),
-            (Task::CloseClient(_), _) if removed == 0 => {
+            (Task::CloseClient(..), _) if removed == 0 => {
                 reply::answer_bytes(&Answer::line("NOT_FOUND"), &dialect)
             }
             _ => reply::answer_bytes(&answer, &dialect),
@@ -285,16 +290,22 @@ impl Broadcasts {
     }
 }
 
+/// For the log. It is empty without tenants.
+pub(super) fn of_tenant(tenant: Tenant, shared: &Shared) -> String {
+    shared.tenant(tenant).map_or(String::new(), |tenant| format!(" of the tenant {}", tenant.name))
+}
+
 fn log_removal(task: &Task, removed: u64, peer: &Peer, shared: &Shared) {
     let (action, outcome) = match task {
         Task::DeletePrefix(prefix) => {
-            (AuditedAction::DeletePrefix, format!("removed {removed} items under {}", escape(prefix)))
+            let (owner, prefix) = (of_tenant(peer.tenant, shared), escape(shared.pool.client_key(prefix)));
+            (AuditedAction::DeletePrefix, format!("removed {removed} items{owner} under {prefix}"))
         }
-        Task::CloseClient(_) if removed == 0 => return,
-        Task::CloseClient(ClientName::Address(address)) => {
+        Task::CloseClient(..) if removed == 0 => return,
+        Task::CloseClient(ClientName::Address(address), _) => {
             (AuditedAction::CloseClient, format!("closed {address}"))
         }
-        Task::CloseClient(ClientName::Descriptor(number)) => {
+        Task::CloseClient(ClientName::Descriptor(number), _) => {
             (AuditedAction::CloseClient, format!("closed connection {number}"))
         }
         _ => return,

@@ -27,8 +27,10 @@ impl Dump {
         loop {
             partition.visit(cx, |store, _| {
                 store.walk(walk, |key, item| {
-                    keys.extend_from_slice(key);
-                    items.push((keys.len(), item.without_value()));
+                    if let Some(key) = listing.own_key(key) {
+                        keys.extend_from_slice(key);
+                        items.push((keys.len(), item.without_value()));
+                    }
                     Verdict::Keep
                 })
             })?;

@@ -11,5 +11,5 @@ mod tasks;
 
 pub use admin::administer;
 pub use broadcasts::Broadcasts;
-pub use report::report;
+pub use report::{Inventory, report};
 pub use tasks::Tasks;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use crate::base::tenant::{self, Tenant};
 use crate::observe::usage::{Grouping, Usage};
 use crate::shard::context::Context;
 use crate::shard::message::Requester;
@@ -10,7 +11,7 @@ use crate::store::{Store, Survey};
 #[derive(Default)]
 pub struct Surveys {
     /// The first is under way.
-    waiting: VecDeque<(Requester, Grouping)>,
+    waiting: VecDeque<(Requester, Tenant, Grouping)>,
     progress: Option<(Survey, Usage)>,
 }
 
@@ -20,25 +21,27 @@ impl Surveys {
         self.waiting.is_empty()
     }
 
-    pub fn add(&mut self, requester: Requester, grouping: Grouping) {
-        self.waiting.push_back((requester, grouping));
+    pub fn add(&mut self, requester: Requester, tenant: Tenant, grouping: Grouping) {
+        self.waiting.push_back((requester, tenant, grouping));
     }
 
     /// True if it is time to `finish`.
     pub fn run_slice(&mut self, store: &Store) -> bool {
-        let Some(&(_, grouping)) = self.waiting.front() else { return false };
+        let Some(&(_, tenant, grouping)) = self.waiting.front() else { return false };
         let (survey, usage) =
             self.progress.get_or_insert_with(|| (store.reports().start_survey(), Usage::default()));
-        store
-            .reports()
-            .survey(survey, |key, bytes, items| usage.memory.add(grouping.prefix(key), [bytes, items]))
+        let tenant = store.pool().tenants().map(|_| tenant);
+        store.reports().survey(survey, |key, bytes, items| {
+            tenant::own_key(tenant, key)
+                .inspect(|key| usage.memory.add(grouping.prefix(key), [bytes, items]));
+        })
     }
 
     pub fn finish(&mut self, cx: &mut Context) -> (Requester, Usage) {
-        let ((requester, grouping), (_, mut usage)) =
+        let ((requester, tenant, grouping), (_, mut usage)) =
             self.waiting.pop_front().zip(self.progress.take()).expect("a survey has ended");
         cx.observer.take_removals(&mut cx.counters, cx.now);
-        cx.observer.add_samples_to(&mut usage, grouping, cx.now);
+        cx.observer.add_samples_to(&mut usage, tenant, grouping, cx.now);
         (requester, usage)
     }
 }

@@ -4,16 +4,16 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::dumps::Dump;
 use super::purges::Purges;
-use super::report::report;
+use super::report::{Inventory, report, tenant_figures};
 use super::surveys::Surveys;
 use crate::base::counters::Event;
+use crate::observe::peer::{CloseReason, Peer, Viewer};
 use crate::observe::report::Report;
 use crate::observe::usage::Grouping;
-use crate::protocol::Group;
+use crate::protocol::{ClientName, Group};
 use crate::shard::client::Clients;
 use crate::shard::context::Context;
 use crate::shard::message::{Message, Requester, Task, TaskResult};
@@ -76,8 +76,12 @@ impl Tasks {
             }
             Task::Feed(request) => self.feeds.add(requester, request),
             Task::AwaitEndOfFill if let Some(stopping) = &mut self.stopping => stopping.push(requester),
-            Task::Report(Group::Prefixes { depth }) => {
-                self.surveys.add(requester, Grouping { delimiter: shared.config.delimiter(), depth });
+            Task::Report(Group::Prefixes { depth }, viewer) => {
+                self.surveys.add(
+                    requester,
+                    viewer.tenant,
+                    Grouping { delimiter: shared.config.delimiter(), depth },
+                );
             }
             task => self.waiting.push_back((requester, task)),
         }
@@ -152,16 +156,31 @@ impl Tasks {
         cx.counters.add(Event::PartitionRequest, partition.take_requests() as usize);
         match task {
             Task::Ping => partition.visit(cx, |_, _| {})?,
-            Task::SwitchDetail => {
-                cx.observer.set_detailed(shared.records_detail.load(Relaxed), &mut cx.counters)
+            Task::SwitchDetail(tenant) => {
+                cx.observer.set_detailed(tenant, shared.records_detail(tenant), &mut cx.counters)
             }
             Task::Watch(watcher) => cx.observer.add_watcher(watcher, &mut cx.counters),
-            Task::CloseClient(name) => return Some(TaskResult::Removed(clients.close_named(name, cx))),
-            Task::ResetStats => cx.reset_stats(),
-            Task::Report(group) => {
-                let holdings =
-                    partition.visit(cx, |store, _| store.reports().holdings(group == Group::Sizes))?;
-                return Some(TaskResult::Report(Box::new(report(self.shard, group, holdings, clients, cx))));
+            Task::CloseClient(name, viewer) => {
+                return Some(TaskResult::Removed(close_named(name, viewer, clients, cx)));
+            }
+            Task::ResetStats(Viewer { tenant, sees_all }) => {
+                if sees_all {
+                    cx.reset_stats();
+                } else {
+                    let totals = partition.visit(cx, |store, _| store.reports().tenant_totals(tenant))?;
+                    cx.tenant_counters.reset(tenant, tenant_figures(tenant, totals, cx).counts);
+                }
+                cx.observer.reset_stats(tenant, &mut cx.counters, cx.now);
+            }
+            Task::Report(group, viewer) => {
+                let inventory = partition.visit(cx, |store, _| Inventory::take(store, group, viewer))?;
+                return Some(TaskResult::Report(Box::new(report(
+                    self.shard,
+                    (group, viewer),
+                    inventory,
+                    clients,
+                    cx,
+                ))));
             }
             Task::List(listing) => {
                 self.dump.get_or_insert_with(|| Dump::new(listing)).run(partition, cx)?;
@@ -188,6 +207,18 @@ impl Tasks {
     pub fn finish_purges(&mut self, store: &mut Store, cx: &mut Context) {
         self.purges.finish(store, &mut cx.counters);
     }
+}
+
+/// Returns how many connections have that name.
+fn close_named(name: ClientName, viewer: Viewer, clients: &mut Clients, cx: &mut Context) -> u64 {
+    let is_named = |peer: &Peer| match name {
+        _ if peer.listener.is_none() || !viewer.sees(peer) => false,
+        ClientName::Address(address) => peer.address == Some(address),
+        ClientName::Descriptor(descriptor) => peer.descriptor == descriptor,
+    };
+    let peers = cx.peers.len();
+    let close = |&id: &usize| is_named(&cx.peers[id]) && clients.ask_to_close(id, CloseReason::Closed, cx);
+    (0..peers).filter(close).count() as u64
 }
 
 fn deliver(requester: Requester, result: TaskResult, shared: &Shared, cx: &mut Context) {

@@ -84,6 +84,9 @@ pub fn in_store<'a>(
                 prepare(store, cx, (&options.op, key), tenant);
                 let now = store.now();
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
+                if let Some(tenant) = tenant {
+                    cx.tenant_counters.record(tenant, &options.op, &applied.0);
+                }
                 render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
         ),
@@ -93,7 +96,12 @@ pub fn in_store<'a>(
         }),
         Some(StepExtras::Options(options, body)) => {
             prepare(store, cx, (&options.op, key), tenant);
-            with_options(store, cx, (options, origin), key, (request.data, body), room)
+            match tenant {
+                None => with_options::<false>(store, cx, (options, origin), key, (request.data, body), room),
+                Some(_) => {
+                    with_options::<true>(store, cx, (options, origin), key, (request.data, body), room)
+                }
+            }
         }
         Some(StepExtras::Answer(..)) => unreachable!("an answer has no partition"),
     }
@@ -107,7 +115,7 @@ fn prepare(store: &mut Store, cx: &mut Context, (op, key): (&Op, Key), tenant: O
 }
 
 #[inline(never)]
-fn with_options<'a>(
+fn with_options<'a, const HAS_TENANTS: bool>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (options, origin): (&Options, RequestOrigin),
@@ -123,7 +131,7 @@ fn with_options<'a>(
             Obstacle::Compressed => Executed::Compressed(cx.expansions.start(None)),
         };
     }
-    in_any_form(store, cx, (options, origin), key, (value, body), room)
+    in_any_form(store, cx, (options, origin), (key, HAS_TENANTS), (value, body), room)
 }
 
 /// Runs a change that has found no room for its item's plain value, and so fails as it would with that.
@@ -136,7 +144,7 @@ pub fn without_room<'a>(
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
     prepare(store, cx, (&options.op, key), tenant);
-    in_any_form(store, cx, (options, origin), key, (value, body), room)
+    in_any_form(store, cx, (options, origin), (key, tenant.is_some()), (value, body), room)
 }
 
 #[inline(always)]
@@ -144,7 +152,7 @@ fn in_any_form<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (options, origin): (&Options, RequestOrigin),
-    key: Key,
+    (key, has_tenants): (Key, bool),
     (value, body): (&[u8], &mut Option<Body>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
@@ -154,6 +162,9 @@ fn in_any_form<'a>(
     }
     let (now, client_key) = (store.now(), store.pool().client_key(key.bytes));
     let applied = store.apply(&mut cx.counters, &options.op, key, value, body);
+    if has_tenants {
+        cx.tenant_counters.record(Tenant::split(key.bytes).0, &options.op, &applied.0);
+    }
     render(room, client_key, options, applied, (now, &mut cx.expansions))
 }
 
@@ -168,10 +179,13 @@ fn observed<'a>(
     (value, body): (&[u8], Option<Body>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
-    let (Context { observer, counters, peers, expansions, .. }, now) = (cx, store.now());
+    let (Context { observer, counters, tenant_counters, peers, expansions, .. }, now) = (cx, store.now());
     let client_key = store.pool().client_key(key.bytes);
     observer.take_removals(counters, now);
-    let (interest, peer) = (observer.expect(client_key, &options.op), origin.peer(peers));
+    let (peer, has_tenants) = (origin.peer(peers), store.pool().tenants().is_some());
+    let interest = observer.expect(peer.tenant, client_key, &options.op);
+    let mut count =
+        |outcome: &Outcome| has_tenants.then(|| tenant_counters.record(peer.tenant, &options.op, outcome));
     let mut change = KeyChange {
         before: if interest.needs_before() { store.peek(key) } else { None },
         after: None,
@@ -180,6 +194,7 @@ fn observed<'a>(
     if interest.needs_after() {
         let outcome = store.apply(counters, &options.op, key, value, body).0.without_value();
         change.after = store.peek(key);
+        count(&outcome);
         observer.record(
             interest,
             &ObservedRequest { key: client_key, options, outcome: &outcome, peer, now },
@@ -188,6 +203,7 @@ fn observed<'a>(
         return render(room, client_key, options, (outcome, None), (now, expansions));
     }
     let (outcome, body) = store.apply(counters, &options.op, key, value, body);
+    count(&outcome);
     observer.record(
         interest,
         &ObservedRequest { key: client_key, options, outcome: &outcome, peer, now },
@@ -223,7 +239,7 @@ fn observe_hot_read(item: Item, cx: &mut Context, key: &[u8], options: &Options,
         peer: origin.peer(&cx.peers),
         now: cx.now,
     };
-    let interest = cx.observer.expect(key, &options.op);
+    let interest = cx.observer.expect(access.peer.tenant, key, &options.op);
     cx.observer.record(
         interest,
         &access,

@@ -131,6 +131,7 @@ impl Round {
                 )
             {
                 self.replies.push_copied(room, rendered, pages);
+                cx.tenant_counters.record_hot_read(self.tenant);
             } else {
                 return Some(partition);
             }

@@ -114,7 +114,7 @@ impl Router {
     fn target(&mut self, key: &[u8], is_read: bool, cx: &mut Context) -> Target {
         let hash = self.hasher.hash_from(self.seed, key);
         let number = self.hasher.partition(hash);
-        cx.hot_keys.see(key, hash);
+        cx.hot_keys.see(&self.tenant, key, hash);
         let partition = self.partitions.get(number);
         let heat =
             partition.hot_table().map_or(Heat::Other, |table| self.hot_reads.classify(table, hash, is_read));
@@ -232,6 +232,7 @@ impl Router {
                         hot_reads.answer((partitions, partition, key), request, (origin, cx), room)
                     {
                         output.commit_copied(rendered, pages);
+                        cx.tenant_counters.record_hot_read(tenant);
                         next += 1;
                         continue;
                     }
