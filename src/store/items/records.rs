@@ -409,6 +409,7 @@ impl Records {
     pub(super) fn can_swap_body(&self, old: &Found, draft: &Draft) -> bool {
         let is_young = |Position { queue, age, queue_age }| queue.is_managed() && age <= queue_age / 16;
         old.header.is(HAS_BODY)
+            && !old.header.is(NOT_PLAIN)
             && record::fits_over(draft.header(true).record_len(), old.header.record_len())
             && is_young(self.position(old))
     }
