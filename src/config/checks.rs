@@ -18,7 +18,7 @@ pub fn reconcile(config: &mut Config, protocol: Option<Protocol>) -> Result<(), 
         let queues = config.napi_ids;
         config
             .notes
-            .push(format!("-N {queues} is more than the {shards} shards, so queues will change shards"));
+            .push(format!("-N {queues} is more than the {shards} shards, so queues will share shards"));
     }
     if config.saved_age_max.is_some() && config.memory_file.is_none() {
         config.notes.push("--max-saved-age has no effect without -e".into());

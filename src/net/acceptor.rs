@@ -148,7 +148,8 @@ impl Acceptor {
         counters: &mut Counters,
     ) -> usize {
         if shared.config.napi_ids > 0 {
-            return self.placement.by_napi_id(incoming_napi_id(socket), shared.shards(), counters);
+            let counts = (shared.config.napi_ids as usize, shared.shards());
+            return self.placement.by_napi_id(incoming_napi_id(socket), counts, counters);
         }
         // Over loopback, packets arrive on the CPU of the client, which needs it itself.
         let has_packets = peer.is_some_and(|peer| !peer.ip().to_canonical().is_loopback());

@@ -12,7 +12,7 @@ const IMBALANCE_DIVISOR: u32 = 8;
 pub struct Placement {
     /// The CPUs on which connections have arrived. They show how many queues the card has.
     arrival_cpus: BTreeSet<usize>,
-    /// Under `-N`, the card's queue of each shard so far.
+    /// Under `-N`, the card's queues so far.
     napi_ids: Vec<u32>,
     round_robin: usize,
 }
@@ -40,21 +40,28 @@ impl Placement {
         shards.min_by_key(|&shard| (distance(shard), counts[shard])).expect("one has the fewest")
     }
 
-    /// `-N`, as in memcached: each new queue gets the next shard, and one too many starts that over.
-    pub fn by_napi_id(&mut self, id: Option<u32>, shards: usize, counters: &mut Counters) -> usize {
+    /// `-N`, as in memcached: each new queue gets the next shard, and one too many starts that over. With more
+    /// queues than shards, which memcached refuses, they share.
+    pub fn by_napi_id(
+        &mut self,
+        id: Option<u32>,
+        (queues, shards): (usize, usize),
+        counters: &mut Counters,
+    ) -> usize {
         let Some(id) = id else {
             counters.count(Event::RoundRobinFallback);
             self.round_robin += 1;
             return (self.round_robin - 1) % shards;
         };
-        self.napi_ids.iter().position(|&known| known == id).unwrap_or_else(|| {
-            if self.napi_ids.len() == shards {
+        let queue = self.napi_ids.iter().position(|&known| known == id).unwrap_or_else(|| {
+            if self.napi_ids.len() == queues.max(shards) {
                 counters.count(Event::UnexpectedNapiId);
                 self.napi_ids.clear();
             }
             self.napi_ids.push(id);
             self.napi_ids.len() - 1
-        })
+        });
+        queue % shards
     }
 }
 
@@ -105,7 +112,17 @@ mod tests {
     fn each_napi_id_keeps_its_shard_until_there_are_too_many() {
         let (mut placement, mut counters) = (Placement::default(), Counters::default());
         let ids = [Some(70), Some(30), Some(70), None, None, None, Some(30), Some(50), Some(70)];
-        assert_eq!(ids.map(|id| placement.by_napi_id(id, 2, &mut counters)), [0, 1, 0, 0, 1, 0, 1, 0, 1]);
+        assert_eq!(
+            ids.map(|id| placement.by_napi_id(id, (2, 2), &mut counters)),
+            [0, 1, 0, 0, 1, 0, 1, 0, 1]
+        );
         assert_eq!([Event::RoundRobinFallback, Event::UnexpectedNapiId].map(|it| counters.total(it)), [3, 1]);
+    }
+
+    #[test]
+    fn more_queues_than_shards_keep_their_shards_too() {
+        let (mut placement, mut counters) = (Placement::default(), Counters::default());
+        let shards = [70, 30, 50, 30, 50, 70].map(|id| placement.by_napi_id(Some(id), (3, 2), &mut counters));
+        assert_eq!((shards, counters.total(Event::UnexpectedNapiId)), ([0, 1, 0, 1, 0, 0], 0));
     }
 }

@@ -83,12 +83,11 @@ fn four_busy_connections_of_one_shard_are_split_unless_the_load_is_light() {
     }
 }
 
-#[test]
-fn close_client_finds_a_connection_that_is_between_two_shards() {
-    let mut cluster = Cluster::new(Config::default(), 3, 0);
+/// Returns a connection that moves while `command` is under way, and the reply.
+fn ask_amid_migration(cluster: &mut Cluster, command: &str) -> (Client, String) {
     let (moving, operator) = (cluster.open(0), cluster.open(2));
     cluster.run_until_asleep();
-    cluster.send(operator, b"close_client 0\r\n");
+    cluster.send(operator, command.as_bytes());
     cluster.migrate(moving, 1);
     // Shard 1 looks before it has the connection, and shard 0 after it has given it away.
     let mut giving = cluster.begin_turn(0).unwrap();
@@ -97,6 +96,26 @@ fn close_client_finds_a_connection_that_is_between_two_shards() {
     cluster.end_turn(giving);
     assert_eq!(cluster.migrating(), 1);
     cluster.run_until_asleep();
-    assert_eq!(cluster.take_replies(operator), b"OK\r\n");
+    (moving, String::from_utf8(cluster.take_replies(operator)).unwrap())
+}
+
+#[test]
+fn close_client_finds_a_connection_that_is_between_two_shards() {
+    let mut cluster = Cluster::new(Config::default(), 3, 0);
+    let (moving, reply) = ask_amid_migration(&mut cluster, "close_client 0\r\n");
+    assert_eq!(reply, "OK\r\n");
     assert!(cluster.is_closed(moving));
+}
+
+#[test]
+fn the_lists_of_connections_have_one_that_is_between_two_shards() {
+    for (command, field) in
+        [("stats conns\r\n", ":secs_since_last_cmd "), ("stats clients\r\n", ":requests ")]
+    {
+        let mut cluster = Cluster::new(Config::default(), 3, 0);
+        let (moving, amid) = ask_amid_migration(&mut cluster, command);
+        let at_rest = String::from_utf8(cluster.ask(moving, command.as_bytes())).unwrap();
+        assert!(at_rest.matches(field).count() >= 2, "{at_rest}");
+        assert_eq!(amid.matches(field).count(), at_rest.matches(field).count(), "{amid}");
+    }
 }

@@ -239,9 +239,14 @@ impl Broadcasts {
         if broadcast.awaited > 0 {
             return None;
         }
-        let has_missed = matches!(broadcast.task, Task::CloseClient(..)) && broadcast.removed == 0;
-        if has_missed && shared.balance.has_moved_since(broadcast.arrivals) {
-            // The connection may have been between two shards.
+        let seeks_connections = match broadcast.task {
+            Task::CloseClient(..) => broadcast.removed == 0,
+            Task::Report(group, _) => matches!(group, Group::Connections | Group::Clients),
+            _ => false,
+        };
+        if seeks_connections && shared.balance.has_moved_since(broadcast.arrivals) {
+            // One may have been between two shards, or on both in turn.
+            broadcast.report = None;
             self.send(number, shared, cx);
             return None;
         }
