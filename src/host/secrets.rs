@@ -71,6 +71,7 @@ impl PasswordFile {
 }
 
 /// What the shards use, and a reload changes.
+#[derive(Default)]
 pub struct InService {
     pub accounts: Option<Arc<Accounts>>,
     pub certificates: Option<Arc<Certificates>>,

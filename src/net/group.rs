@@ -153,7 +153,7 @@ impl WorkerGroup {
         PHASES[usize::from(self.phase.load(Relaxed)) % PHASES.len()]
     }
 
-    fn enter(&self, phase: Phase) {
+    pub(super) fn enter(&self, phase: Phase) {
         self.phase.store(phase as u8, Relaxed);
         self.wakers.iter().for_each(Waker::wake);
     }
@@ -171,9 +171,13 @@ impl WorkerGroup {
     pub fn prepare_to_freeze(&self) {
         let deadline = Instant::now() + PREPARE_TIMEOUT;
         self.enter(Phase::PreparingToFreeze);
-        while !self.can_freeze.iter().all(|can| can.load(Relaxed)) && Instant::now() < deadline {
+        while !self.can_all_freeze() && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(200));
         }
+    }
+
+    pub(super) fn can_all_freeze(&self) -> bool {
+        self.can_freeze.iter().all(|can| can.load(Relaxed))
     }
 
     pub fn go_on_serving(&self) {

@@ -8,6 +8,7 @@ use super::group::{Phase, WorkerGroup};
 use crate::host::clock::Clock;
 use crate::observe::peer::CloseReason;
 use crate::shard::Shard;
+use crate::sys::preemption;
 
 /// How long a stopping shard goes on with the requests that have been received.
 const DRAIN_MICROS: u64 = 1_000_000;
@@ -61,6 +62,7 @@ impl Worker {
         });
         // Other shards may still have requests for this one, or have sent it a connection.
         group.note_step_done();
+        preemption::point();
         io.turn_until(deadline, |_| group.have_all_done(1) && !group.shared().inbox(number).has_mail());
         if group.shared().followers.count() > 0 {
             complete_followers(&mut io, &group);
@@ -84,6 +86,7 @@ impl Worker {
             io.act_on_notices();
             let can_move_all = !io.streams.has_tls() && !io.shard.freeze().has_long_replies();
             group.set_can_freeze(*number, has_all_connections && can_move_all);
+            preemption::point();
             io.turn();
         }
         group.end_preparing(*number);
@@ -144,4 +147,97 @@ fn complete_followers(io: &mut EventLoop, group: &WorkerGroup) {
         followers.have_all()
     });
     io.is_reading = false;
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::os::fd::OwnedFd;
+    use std::os::unix::net::UnixStream;
+    use std::rc::Rc;
+
+    use super::*;
+    use crate::config::{Config, Protocol, Security};
+    use crate::host::system::System;
+    use crate::net::Listener;
+    use crate::net::acceptor::Acceptor;
+    use crate::shard::{AcceptedSocket, Message, Shared};
+    use crate::store::Pool;
+
+    /// The first of two workers. At each of its points, `other` does what the second might, and is told how many
+    /// have gone before.
+    fn worker_beside(other: impl Fn(&WorkerGroup, usize) + 'static) -> Worker {
+        let system = Arc::new(System::new(Vec::new(), Arc::default()));
+        let pool = Pool::new(8 << 20, 2, false, 0);
+        let shared = Shared::new(Config::default(), pool, None, Box::new(Arc::clone(&system)));
+        let [(driver, waker), (_, other_waker)] = [false; 2].map(|ring| Driver::new(ring).unwrap());
+        let listener = Listener {
+            socket: OwnedFd::from(UnixStream::pair().unwrap().0).into(),
+            name: String::new(),
+            protocol: Protocol::Text,
+            security: Security::Plain,
+            unix_identity: None,
+        };
+        let group =
+            Arc::new(WorkerGroup::new(Arc::clone(&shared), system, vec![waker, other_waker], &[listener]));
+        let (others_group, points, mut clock) = (Arc::clone(&group), Cell::new(0), Clock::start());
+        preemption::set_hook(Some(Rc::new(move || {
+            other(&others_group, points.replace(points.get() + 1));
+            others_group.wakers()[0].wake();
+        })));
+        let assignment = Assignment { group, listeners: Vec::new(), datagram_sockets: Vec::new() };
+        Worker::new(0, Shard::new(0, &shared, clock.now()), driver, clock, assignment)
+    }
+
+    fn send_connection(group: &WorkerGroup) {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        ours.set_nonblocking(true).unwrap();
+        // It has to stay open.
+        std::mem::forget(theirs);
+        let socket = AcceptedSocket { socket: ours.into(), listener: 0, peer: None, inherited: None };
+        group.post(0, Message::Adopt(socket));
+    }
+
+    #[test]
+    #[cfg_attr(not(debug_assertions), ignore = "needs the points of a debug build")]
+    fn a_stopping_shard_takes_in_a_connection_that_the_last_to_stop_has_sent() {
+        let worker = worker_beside(|group, points| {
+            if points == 0 {
+                send_connection(group);
+                group.note_step_done();
+            }
+        });
+        assert_eq!(worker.drain().connections().len(), 1);
+    }
+
+    #[test]
+    #[cfg_attr(not(debug_assertions), ignore = "needs the points of a debug build")]
+    fn a_shard_is_not_ready_to_freeze_while_a_connection_may_be_on_its_way() {
+        let mut worker = worker_beside(|group, points| {
+            group.set_can_freeze(1, true);
+            assert!(group.are_all_preparing() || !group.can_all_freeze(), "the other is still serving");
+            assert!(points < 100, "it never gets ready");
+            if points == 20 {
+                send_connection(group);
+                group.begin_preparing();
+            } else if group.can_all_freeze() {
+                group.go_on_serving();
+            }
+        });
+        worker.group.enter(Phase::PreparingToFreeze);
+        worker.prepare_to_freeze();
+        assert_eq!(worker.io.shard.connections().len(), 1);
+    }
+
+    #[test]
+    #[cfg_attr(not(debug_assertions), ignore = "needs the points of a debug build")]
+    fn an_acceptor_that_comes_as_a_handover_is_called_off_is_taken_before_the_shard_sleeps() {
+        let mut worker = worker_beside(|group, _| {
+            group.pass_acceptor(Acceptor::default(), 0);
+            group.go_on_serving();
+        });
+        worker.group.enter(Phase::PreparingToFreeze);
+        worker.prepare_to_freeze();
+        assert!(!worker.group.has_acceptor_for(0));
+    }
 }
