@@ -131,7 +131,7 @@ impl Connection {
     #[inline]
     pub fn count_input(&mut self, len: usize, now_micros: u64) {
         self.traffic.count_bytes(len, 0);
-        self.acks.note_input();
+        self.acks.note_input(len);
         if len > 0 && self.input.charge().is_some() {
             self.progress.advance(len, now_micros);
             self.last_active = now_micros;
