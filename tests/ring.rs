@@ -12,7 +12,7 @@ use std::{iter, thread};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use shardcached::sys::mapping::Mapping;
-use shardcached::sys::ring::{BUFFERS, CHUNKS_MAX, Completion, FixedSend, Ring, SUBMISSIONS, Tag};
+use shardcached::sys::ring::{CHUNKS_MAX, Completion, FixedSend, Ring, SUBMISSIONS, Tag, WIDE_BUFFER_BYTES};
 use socket2::SockRef;
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -197,7 +197,7 @@ fn a_receive_without_a_buffer_ends_and_loses_no_data() {
             ring.receive(ours.as_raw_fd(), 1, 1);
             await_completions(ring, 1).remove(0)
         };
-        let held: Vec<_> = (0..BUFFERS as u8).map(|byte| receive(ring, byte)).collect();
+        let held: Vec<_> = (0..ring.buffers() as u8).map(|byte| receive(ring, byte)).collect();
         assert!(matches!(receive(ring, b'!'), Completion::Interrupted(1)), "there was a buffer to spare");
         for (completion, byte) in held.into_iter().zip(0..) {
             let Completion::Received { data, goes_on: false, .. } = completion else { panic!("byte {byte}") };
@@ -238,6 +238,61 @@ fn a_receive_ends_near_its_bound_and_the_next_goes_on_from_there() {
         });
         assert!(arrived == bytes);
         assert_eq!(has_gone_on, ring.bounds_multishot);
+    });
+}
+
+/// The place of a piece follows from the order of the completions, among which some end their receives, some find
+/// the buffer used up, and some overflow the queue.
+#[test]
+fn each_piece_of_the_wide_buffer_is_what_its_own_socket_was_sent() {
+    const LEN: usize = 1 << 20;
+    on_each_ring(|ring| {
+        if !ring.receives_wide() {
+            return println!("this kernel has no wide buffer");
+        }
+        let (ours, theirs): (Vec<_>, Vec<_>) = (0..24).map(|_| connection()).unzip();
+        let (sent, (other, _its_peer)) =
+            (Vec::from_iter((0..ours.len()).map(|it| noise(LEN + it))), connection());
+        let (mut random, mut arrived) = (fastrand::Rng::with_seed(0), vec![0; ours.len()]);
+        let (mut to_start, mut open, mut refusals) = (Vec::from_iter(0..ours.len()), ours.len(), 0);
+        thread::scope(|scope| {
+            for (mut socket, bytes) in theirs.into_iter().zip(&sent) {
+                let len = random.usize(1000..50_000);
+                scope.spawn(move || bytes.chunks(len).for_each(|chunk| socket.write_all(chunk).unwrap()));
+            }
+            let mut held = Vec::new();
+            while open > 0 {
+                let polls = if random.u8(..20) == 0 { 5 * SUBMISSIONS } else { 0 };
+                (0..polls).for_each(|_| ring.poll(other.as_raw_fd(), 0, libc::POLLOUT));
+                for number in to_start.drain(..) {
+                    let (piece, bound) = (random.usize(1..WIDE_BUFFER_BYTES / 4), random.usize(1..100_000));
+                    ring.receive_wide(ours[number].as_raw_fd(), number as Tag, piece, bound);
+                }
+                for completion in await_completions(ring, 1) {
+                    match completion {
+                        Completion::Received { tag, data, goes_on } => {
+                            to_start.extend((!goes_on).then_some(tag as usize));
+                            held.push((tag as usize, data));
+                        }
+                        Completion::Interrupted(tag) => {
+                            to_start.push(tag as usize);
+                            refusals += 1;
+                        }
+                        Completion::Ended(_) => open -= 1,
+                        _ => {}
+                    }
+                }
+                for (number, data) in held.drain(..if refusals > 0 { held.len() } else { 0 }) {
+                    assert!(
+                        sent[number][arrived[number]..].starts_with(ring.bytes(&data)),
+                        "socket {number}"
+                    );
+                    arrived[number] += ring.bytes(&data).len();
+                    ring.give_back(data);
+                }
+            }
+        });
+        assert_eq!(arrived, Vec::from_iter(sent.iter().map(Vec::len)));
     });
 }
 

@@ -29,6 +29,10 @@ impl<T> ByConnection<T> {
         self.slots.get_mut(id)?.as_mut()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten()
+    }
+
     pub fn insert(&mut self, id: ConnectionId, value: T) {
         if self.slots.len() <= id {
             self.slots.resize_with(id + 1, || None);

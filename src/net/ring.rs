@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read};
+use std::mem;
 use std::os::fd::{AsRawFd, RawFd};
 
 use super::ciphertext::Ciphertext;
@@ -10,11 +11,13 @@ use super::inputs::Inputs;
 use super::poller::Poller;
 use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, StreamTable};
 use crate::host::system::System;
-use crate::shard::{BULK_READ_BYTES, ConnectionId, Output, Shard};
-use crate::sys::ring::{BUFFER_BYTES, BUFFERS, Completion, Filled, Ring, Sends, Tag};
+use crate::shard::{BULK_READ_BYTES, ConnectionId, Output, Shard, WIDE_READ_BYTES};
+use crate::sys::ring::{BUFFER_BYTES, Completion, Filled, Ring, Sends, Tag};
 use crate::tls::RECORD_BYTES_MAX;
 
 const POLLER_TAG: Tag = u32::MAX as Tag;
+/// Enough for several values, so that a receive is not started anew for each.
+const WIDE_RECEIVE_BYTES: usize = 160 << 10;
 
 /// The numbers of the transmits that have been tried, and how much each one's socket took.
 pub type SendResults = Vec<(usize, Option<usize>)>;
@@ -35,15 +38,24 @@ pub struct RingDriver {
     ciphertext: Ciphertext,
     /// Connections that send so much at once that one large read beats many of the ring's buffers.
     readable: VecDeque<ConnectionId>,
+    may_have_wide_receives: bool,
 }
 
 impl RingDriver {
     pub fn new(mut ring: Ring, output: &Output, poller: &Poller, system: &System) -> Self {
         let ((memory, len), poller_descriptor) = (output.memory_to_register(), poller.as_raw_fd());
-        let (mut completions, to_decrypt, ciphertext, readable) = Default::default();
+        let (mut completions, to_decrypt, ciphertext, readable, may_have_wide_receives) = Default::default();
         system.add_registered_bytes(ring.register(memory, len, &mut completions));
         ring.poll(poller_descriptor, POLLER_TAG, libc::POLLIN);
-        Self { ring, poller_descriptor, completions, to_decrypt, ciphertext, readable }
+        Self {
+            ring,
+            poller_descriptor,
+            completions,
+            to_decrypt,
+            ciphertext,
+            readable,
+            may_have_wide_receives,
+        }
     }
 
     #[inline]
@@ -54,16 +66,29 @@ impl RingDriver {
     /// Starts only as many as there are buffers, or many connections would use them up again at once.
     #[inline]
     pub fn start_receives(&mut self, table: &mut StreamTable, shard: &mut Shard) {
+        if self.may_have_wide_receives && !shard.has_buffer_room() {
+            self.cancel_wide_receives(table);
+        }
         let mut budget = DIRECT_BYTES_PER_TURN;
-        for _ in 0..BUFFERS / 2 {
+        for _ in 0..self.ring.buffers() / 2 {
             let Some(id) = table.to_read.pop_front() else { return };
             let Some(open) = table.open.get_mut(id).filter(|it| it.read_state == ReadState::Idle) else {
                 continue;
             };
             let (mut bytes_max, mut coming) = (shard.connection(id).read_limit(), 0);
-            if open.stream.session.is_some() {
-                bytes_max = if bytes_max == BULK_READ_BYTES { 2 * BUFFER_BYTES } else { bytes_max };
-            } else if bytes_max != BULK_READ_BYTES && shard.connection(id).fillable_len() > 0 {
+            let (is_large, was_interrupted) = (bytes_max >= WIDE_READ_BYTES, mem::take(&mut open.is_wide));
+            if is_large && open.stream.session.is_some()
+                || bytes_max == WIDE_READ_BYTES && !self.ring.receives_wide()
+            {
+                bytes_max = 2 * BUFFER_BYTES;
+            } else if is_large && was_interrupted {
+                // Others have used the wide buffer up. Reads take turns, so none is left out each time.
+                bytes_max = BULK_READ_BYTES;
+            }
+            if bytes_max < WIDE_READ_BYTES
+                && open.stream.session.is_none()
+                && shard.connection(id).fillable_len() > 0
+            {
                 open.read_directly(shard, &mut budget);
                 // Enough to learn that more has come.
                 (bytes_max, coming) = (bytes_max.min(BUFFER_BYTES), shard.connection(id).fillable_len());
@@ -72,11 +97,23 @@ impl RingDriver {
             match (bytes_max, table.marks.set(id, socket, coming)) {
                 (0, _) => continue,
                 (BULK_READ_BYTES, _) => self.ring.await_input(socket.as_raw_fd(), open.tag),
+                (WIDE_READ_BYTES, _) => {
+                    self.ring.receive_wide(socket.as_raw_fd(), open.tag, bytes_max, WIDE_RECEIVE_BYTES);
+                    (open.is_wide, self.may_have_wide_receives) = (true, true);
+                }
                 (_, true) => self.ring.receive_when_readable(socket.as_raw_fd(), open.tag),
                 (_, false) => self.ring.receive(socket.as_raw_fd(), open.tag, bytes_max),
             }
             open.read_state = ReadState::Receiving;
         }
+    }
+
+    /// They were started while there was room for all that they might bring.
+    #[cold]
+    fn cancel_wide_receives(&mut self, table: &StreamTable) {
+        let wide = table.open.iter().filter(|open| open.is_wide && open.read_state == ReadState::Receiving);
+        // A cancel can miss a receive that is just completing, so the next turn looks again.
+        self.may_have_wide_receives = wide.map(|open| self.ring.cancel_receive(open.tag)).count() > 0;
     }
 
     /// Reads once from each socket that is `readable`, for as long as `inputs` has room.
@@ -233,6 +270,7 @@ fn note_receive(
     let goes_on = matches!(outcome, ReceiveOutcome::Data { goes_on: true, .. });
     let id = table.find(tag).map(|open| {
         open.read_state = if goes_on { ReadState::Receiving } else { ReadState::Idle };
+        open.is_wide &= goes_on || matches!(outcome, ReceiveOutcome::Nothing);
         open.id()
     });
     table.to_read.extend(id.filter(|_| !goes_on && !matches!(outcome, ReceiveOutcome::End)));

@@ -29,6 +29,8 @@ pub enum ReadState {
 pub struct OpenStream {
     pub stream: Stream,
     pub read_state: ReadState,
+    /// Its last receive was into the ring's wide buffer, and has not ended by reaching its bound.
+    pub is_wide: bool,
     /// Under epoll, the end of the stream waits behind the data, and will bring no event of its own.
     pub peer_has_closed: bool,
     /// Ids and descriptors are used again; this tells a late completion from a current one.
@@ -107,7 +109,8 @@ impl StreamTable {
         self.sessions += usize::from(stream.session.is_some());
         self.opened = (self.opened + 1) % (1 << 24);
         let (tag, read_state) = (u64::from(self.opened) << 32 | id as u64, ReadState::Idle);
-        let mut open = OpenStream { stream, read_state, peer_has_closed: false, tag, interest: None };
+        let mut open =
+            OpenStream { stream, read_state, is_wide: false, peer_has_closed: false, tag, interest: None };
         let mut watched = open.set_interest(interest, poller);
         if open.stream.wants_write() {
             watched = watched.and_then(|()| open.await_room(poller));

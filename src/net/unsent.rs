@@ -56,6 +56,8 @@ pub struct UnsentReplies {
     senders: BTreeMap<ConnectionId, Sender>,
     /// What they have taken since they were last asked how much they hold.
     unmeasured_bytes: usize,
+    /// With so many, they may have reached `bytes_max`.
+    unmeasured_bytes_max: usize,
     measure_at: u64,
     is_congested: bool,
 }
@@ -63,7 +65,14 @@ pub struct UnsentReplies {
 impl UnsentReplies {
     pub fn new(shards: usize) -> Self {
         let bytes_max = (SERVER_BYTES / shards).max(SHARD_BYTES_MIN);
-        Self { bytes_max, senders: BTreeMap::new(), unmeasured_bytes: 0, measure_at: 0, is_congested: false }
+        Self {
+            bytes_max,
+            senders: BTreeMap::new(),
+            unmeasured_bytes: 0,
+            unmeasured_bytes_max: bytes_max,
+            measure_at: 0,
+            is_congested: false,
+        }
     }
 
     /// Call it before the sends.
@@ -74,7 +83,9 @@ impl UnsentReplies {
         now_micros: u64,
         socket_of: impl Fn(ConnectionId) -> Option<&'a Socket>,
     ) {
-        if self.unmeasured_bytes >= self.bytes_max / 4 || self.is_congested && now_micros >= self.measure_at {
+        if self.unmeasured_bytes >= self.unmeasured_bytes_max
+            || self.is_congested && now_micros >= self.measure_at
+        {
             self.measure(now_micros, &socket_of);
         }
         let large = transmits.iter().take_while(|_| self.is_congested).filter(|it| it.len >= SEND_BYTES_MIN);
@@ -110,6 +121,7 @@ impl UnsentReplies {
         let was_congested = self.is_congested;
         self.is_congested = total >= if was_congested { self.bytes_max / 2 } else { self.bytes_max };
         (self.unmeasured_bytes, self.measure_at) = (0, now_micros + MEASURE_EVERY_MICROS);
+        self.unmeasured_bytes_max = self.bytes_max.saturating_sub(total).max(self.bytes_max / 4);
         if !(was_congested || self.is_congested) {
             return;
         }

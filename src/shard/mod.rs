@@ -31,7 +31,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 pub use balance::ThreadLoad;
-pub use client::{BULK_READ_BYTES, ConnectionHandle};
+pub use client::{BULK_READ_BYTES, ConnectionHandle, WIDE_READ_BYTES};
 pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use freeze::Freeze;
@@ -356,6 +356,12 @@ impl Shard {
     #[inline]
     pub fn are_sends_final(&self) -> bool {
         self.clients.are_sends_final(self.output.transmits())
+    }
+
+    /// Without it, a driver ends the receives that it has started for `WIDE_READ_BYTES`.
+    #[inline]
+    pub fn has_buffer_room(&self) -> bool {
+        self.clients.has_buffer_room()
     }
 
     /// Whether another turn would get something done at once.

@@ -15,4 +15,5 @@ pub mod ring;
 pub mod slot;
 pub mod socket;
 pub mod test_clock;
+mod wide_buffer;
 pub mod zdict;

@@ -18,8 +18,10 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 use super::file_reads::FileReads;
 pub use super::file_reads::{CHUNKS_MAX, ReadTarget};
-pub use super::receive_buffers::{BUFFER_BYTES, BUFFERS, Filled};
+pub use super::receive_buffers::{BUFFER_BYTES, Filled};
 use super::receive_buffers::{GROUP, ReceiveBuffers};
+use super::wide_buffer;
+pub use super::wide_buffer::WIDE_BUFFER_BYTES;
 use crate::sys::mapping::Mapping;
 
 pub const SUBMISSIONS: u32 = 256;
@@ -86,6 +88,7 @@ pub struct Ring {
     /// Whether a multishot receive can be told to end after so many bytes (Linux 6.17). One that
     /// cannot would let a single socket take every buffer, so older kernels receive a shot at a time.
     pub bounds_multishot: bool,
+    receives_wide: bool,
     pub fixed_send: FixedSend,
     has_timer: bool,
     registered: std::ops::Range<usize>,
@@ -151,6 +154,7 @@ impl Ring {
             buffers,
             reads: FileReads::default(),
             bounds_multishot: true,
+            receives_wide: false,
             fixed_send: FixedSend::Unregistered,
             has_timer: false,
             registered: 0..0,
@@ -158,18 +162,34 @@ impl Ring {
             chunks: Vec::new(),
             vectored: Vec::new(),
         };
-        ring.bounds_multishot = ring.can_receive()?;
-        if (ring.bounds_multishot || ring.can_receive()?) && ring.can_send(b"?", &mut Vec::new())? {
-            return Ok(ring);
+        let receive = |ring: &mut Self, socket| ring.receive(socket, 0, 1);
+        ring.bounds_multishot = ring.can_receive(b"?", receive)?;
+        if !((ring.bounds_multishot || ring.can_receive(b"?", receive)?)
+            && ring.can_send(b"?", &mut Vec::new())?)
+        {
+            return Err(io::Error::other("its socket operations do not work"));
         }
-        Err(io::Error::other("its socket operations do not work"))
+        ring.receives_wide = ring.bounds_multishot && ring.can_receive_wide()?;
+        if !ring.receives_wide {
+            ring.buffers.add_rest();
+        }
+        Ok(ring)
     }
 
-    fn can_receive(&mut self) -> io::Result<bool> {
+    /// Kernels that bound a multishot also keep completions in the order that the wide buffer needs. That it
+    /// starts over shows in the second receive.
+    fn can_receive_wide(&mut self) -> io::Result<bool> {
+        let receive = |ring: &mut Self, socket| ring.receive_wide(socket, 0, 1, 1);
+        // SAFETY: as for the other buffers.
+        let is_registered = unsafe { self.buffers.add_wide(&self.ring.submitter()) }.is_ok();
+        Ok(is_registered && self.can_receive(b"?", receive)? && self.can_receive(b"!", receive)?)
+    }
+
+    fn can_receive(&mut self, byte: &[u8], receive: impl Fn(&mut Self, RawFd)) -> io::Result<bool> {
         let (ours, mut theirs) = UnixStream::pair()?;
-        theirs.write_all(b"?")?;
+        theirs.write_all(byte)?;
         drop(theirs);
-        self.receive(ours.as_raw_fd(), 0, 1);
+        receive(self, ours.as_raw_fd());
         let (mut works, mut goes_on, mut done) = (false, true, Vec::new());
         while goes_on {
             self.exchange(|_| {}, Some(1_000_000), &mut done)?;
@@ -177,7 +197,7 @@ impl Ring {
             for completion in done.drain(..) {
                 goes_on = matches!(completion, Completion::Received { goes_on: true, .. });
                 if let Completion::Received { data, .. } = completion {
-                    works = self.bytes(&data) == b"?";
+                    works = self.bytes(&data) == byte;
                     self.give_back(data);
                 }
             }
@@ -245,6 +265,22 @@ impl Ring {
         }
         let entry = opcode::RecvMulti::new(Fd(socket), GROUP).total_len(bytes_max as u32).build();
         self.push_unborrowed(entry, RECEIVE | tag);
+    }
+
+    /// How many buffers `receive` has.
+    pub fn buffers(&self) -> usize {
+        self.buffers.count()
+    }
+
+    /// Whether it has `receive_wide`.
+    pub fn receives_wide(&self) -> bool {
+        self.receives_wide
+    }
+
+    /// Like `receive`, but in pieces of up to `piece_bytes`. Their buffer is used again only once all are back.
+    pub fn receive_wide(&mut self, socket: RawFd, tag: Tag, piece_bytes: usize, bytes_max: usize) {
+        let receive = opcode::RecvMulti::new(Fd(socket), wide_buffer::GROUP).len(piece_bytes as u32);
+        self.push_unborrowed(receive.total_len(bytes_max as u32).build(), RECEIVE | tag);
     }
 
     /// Receives one buffer, and takes nothing until the socket's low-water mark is reached.
@@ -398,7 +434,7 @@ impl Ring {
                     let goes_on = cqueue::more(entry.flags());
                     // SAFETY: both come from this completion.
                     let data = cqueue::buffer_select(entry.flags())
-                        .map(|id| unsafe { Filled::new(id, result.max(0) as u32) });
+                        .map(|id| unsafe { self.buffers.take(id, result.max(0) as u32) });
                     let may_retry =
                         matches!(-result, libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED);
                     done.push(match data {
@@ -440,6 +476,8 @@ impl Drop for Ring {
         _ = self.ring.submitter().register_sync_cancel(None, CancelBuilder::any());
         // A call runs only so much deferred work, and each receive holds its socket until its turn.
         while self.enter(None).is_ok() && self.ring.completion().count() > 0 {}
-        _ = self.ring.submitter().unregister_buf_ring(GROUP);
+        for group in [GROUP, wide_buffer::GROUP] {
+            _ = self.ring.submitter().unregister_buf_ring(group);
+        }
     }
 }

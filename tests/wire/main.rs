@@ -18,6 +18,7 @@ mod dumps;
 mod failed_sends;
 mod hot_reads;
 mod insight;
+mod large_reads;
 mod log;
 mod manual;
 mod memory;

@@ -163,7 +163,7 @@ impl Clients {
         self.iter().filter(|(_, connection)| is_wanted(connection)).map(|(id, _)| id).collect()
     }
 
-    pub(super) fn has_buffer_room(&self) -> bool {
+    pub fn has_buffer_room(&self) -> bool {
         self.buffered_bytes < BUFFERED_BYTES_TIGHT / 2
     }
 

@@ -7,6 +7,7 @@ use bytes::{Buf, BytesMut};
 
 use super::buffers::InputBuffers;
 use super::charge::{Charge, Payer, Shortage};
+use super::read_size::{ReadSize, RoundInput};
 use super::reader::{Limits, ParsedRound, Reader, Stop};
 use super::transfer::{Content, Transfer};
 use super::upload::Upload;
@@ -21,12 +22,6 @@ use crate::transfer::handover::DetachedBytes;
 /// How much a connection may read at a time, and how much in the middle of a large transfer.
 const READ_BYTES: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 64 << 10;
-/// How much it may read while it pipelines sizeable values, so that many of them share a round and a send.
-pub const BULK_READ_BYTES: usize = 128 << 10;
-/// That begins with a full buffer of several requests of about this size, and lasts while those
-/// come. A value that is larger than such a read is cheaper to read straight into its pages.
-const BULK_REQUEST_BYTES_MIN: usize = 512;
-const BULK_INPUT_BYTES_MIN: usize = 8 << 10;
 /// With this much input waiting for its turn, a connection stops reading.
 const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
 
@@ -51,7 +46,7 @@ pub struct Input {
     is_paused: bool,
     /// It reads no more, because its connection is about to leave the shard.
     is_held: bool,
-    is_bulk: bool,
+    read_size: ReadSize,
     parser: Parser,
     /// Unallocated when empty.
     unparsed: BytesMut,
@@ -60,7 +55,7 @@ pub struct Input {
 
 impl Input {
     pub fn new(parser: Parser) -> Self {
-        let (is_half_closed, is_paused, is_held, is_bulk, unparsed, transfer) = Default::default();
+        let (is_half_closed, is_paused, is_held, read_size, unparsed, transfer) = Default::default();
         let state = InputState::Open;
         Self {
             state,
@@ -68,7 +63,7 @@ impl Input {
             needs_more: true,
             is_paused,
             is_held,
-            is_bulk,
+            read_size,
             parser,
             unparsed,
             transfer,
@@ -128,7 +123,7 @@ impl Input {
     pub fn read_limit(&mut self, has_buffer_room: bool) -> usize {
         let limit = self.read_len_max();
         self.is_paused = limit == 0;
-        if self.is_bulk && self.needs_more && has_buffer_room && limit > 0 { BULK_READ_BYTES } else { limit }
+        self.read_size.large().filter(|_| self.needs_more && has_buffer_room && limit > 0).unwrap_or(limit)
     }
 
     pub fn hold(&mut self, is_held: bool) {
@@ -197,11 +192,11 @@ impl Input {
         (round, self.parser) =
             Reader::new(self.parser, bytes, limits, router, cx).read(&mut self.transfer, payer);
         self.needs_more = round.stop != Stop::Enough;
-        if self.is_bulk || bytes.len() >= BULK_INPUT_BYTES_MIN {
-            let requests = round.requests + usize::from(self.transfer.is_some() || round.taken < bytes.len());
-            let is_pipelined = requests > 1 && round.taken >= requests * BULK_REQUEST_BYTES_MIN;
-            let is_amid_value = self.is_bulk && round.requests == 0;
-            self.is_bulk = (is_pipelined || is_amid_value) && self.upload_len() <= BULK_READ_BYTES;
+        if self.read_size.needs_note(bytes.len(), self.transfer.is_some()) {
+            let ParsedRound { taken, requests, .. } = round;
+            let (input_len, upload_len) = (bytes.len(), self.upload_len());
+            let has_rest = self.transfer.is_some() || taken < input_len;
+            self.read_size.note(RoundInput { input_len, taken, requests, has_rest, upload_len });
         }
         round
     }

@@ -2,10 +2,10 @@
 
 use super::charge::{Charge, Payer, TransferKind};
 use super::transfer::{Content, Transfer};
-use super::upload::Upload;
+use super::upload::{self, Upload};
 use crate::base::counters::Event;
 use crate::observe::latency::RequestKind;
-use crate::protocol::{Admin, Answer, Command, Dialect, Parser};
+use crate::protocol::{Admin, Answer, Command, Dialect, Parser, Request};
 use crate::shard::context::Context;
 use crate::shard::route::Router;
 
@@ -125,6 +125,20 @@ impl<'r, 'a> Reader<'r, 'a> {
                     break if self.rest.is_empty() { Stop::NeedsInput } else { Stop::Enough };
                 }
                 Command::Upload { key, options, value_len } => {
+                    if let Some((body, inline, rest)) =
+                        upload::take_whole(&self.rest[taken..], value_len, options.dialect, payer.quota)
+                    {
+                        let request = Request::other(key, inline);
+                        self.router.stage_with_options(
+                            Some(self.input),
+                            request,
+                            (&options, Some(body)),
+                            self.cx,
+                        );
+                        self.count(RequestKind::Set);
+                        self.rest = rest;
+                        continue;
+                    }
                     let (upload, charge) = Upload::new(&self.rest[..taken], key, options, value_len, payer);
                     *transfer = Some(Box::new(Transfer { charge, content: Content::Upload(upload) }));
                 }

@@ -4,7 +4,7 @@ use std::io::IoSliceMut;
 use std::mem;
 use std::sync::Arc;
 
-use super::charge::{Charge, Payer, TransferKind};
+use super::charge::{Charge, Payer, TransferKind, TransferQuota};
 use crate::base::operation::{Op, PAGE_BYTES, Refusal};
 use crate::protocol::{Answer, Dialect, Options, Request};
 use crate::store::Body;
@@ -17,6 +17,22 @@ const FILL_PAGES_MAX: usize = 128;
 /// A body grows by whole runs of pages, once its client has sent as much as one.
 fn step_bytes(arrived: usize) -> usize {
     if arrived < Body::RUN_BYTES { PAGE_BYTES } else { Body::RUN_BYTES }
+}
+
+/// Splits a value that has arrived whole into its body and its inline part, and returns the input after it too.
+/// `None` leaves it to an [`Upload`], which can wait and refuse.
+#[inline]
+pub fn take_whole<'a>(
+    input: &'a [u8],
+    value_len: usize,
+    dialect: Dialect,
+    quota: &TransferQuota,
+) -> Option<(Body, &'a [u8], &'a [u8])> {
+    let (value, rest) = input.split_at_checked(value_len)?;
+    let rest = rest.strip_prefix(dialect.terminator())?;
+    let mut body = Body::from_cache(quota.pages(), value_len);
+    let inline = body.try_grow(value_len / PAGE_BYTES).then(|| body.fill(0, value))?;
+    Some((body, inline, rest))
 }
 
 pub struct Upload {
