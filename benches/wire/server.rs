@@ -162,10 +162,10 @@ impl Placement {
         self.on_server_cpus(|| program.start(&format!("-t {} {flags}", self.shards)))
     }
 
-    pub fn start_other(&self, Other { name, path, flags }: &Other) -> Result<Server> {
-        self.on_server_cpus(|| {
-            Server::start(name, path, free_address()?, &flags.replace("{threads}", &self.shards.to_string()))
-        })
+    pub fn start_other(&self, Other { name, path, flags }: &Other, memory_mib: u64) -> Result<Server> {
+        let flags =
+            flags.replace("{threads}", &self.shards.to_string()).replace("{memory}", &memory_mib.to_string());
+        self.on_server_cpus(|| Server::start(name, path, free_address()?, &flags))
     }
 
     fn on_server_cpus(&self, start: impl FnOnce() -> Result<Server>) -> Result<Server> {

@@ -1,5 +1,8 @@
 //! The requests that one connection has in flight, and the exact bytes that must answer them.
 
+use std::collections::VecDeque;
+use std::ops::Range;
+
 use anyhow::{Result, bail};
 use shardcached::base::operation::KEY_BYTES_MAX;
 
@@ -19,7 +22,12 @@ pub struct Shape {
     pub protocol: Protocol,
     pub key_bytes: usize,
     pub value_bytes: usize,
+    /// Only for classic gets of one key.
+    pub may_miss: bool,
 }
+
+/// The keys that a connection remembers having missed.
+const MISSED_MAX: usize = 64;
 
 /// Holds the usual key at its end, so that a key can be longer or shorter than that.
 struct KeyBuffer([u8; KEY_BYTES_MAX]);
@@ -41,7 +49,12 @@ impl KeyBuffer {
 pub struct Batch {
     pub request: Vec<u8>,
     pub keys: u64,
+    pub misses: u64,
+    /// The latest last. They outlast `clear`.
+    pub missed: Vec<u64>,
     reply: Vec<u8>,
+    /// The parts of `reply` that a miss leaves out, each with its key.
+    hits: VecDeque<(Range<usize>, u64)>,
     /// Where in `reply` the server chooses eight bytes itself.
     cas_offsets: Vec<usize>,
     checked_bytes: usize,
@@ -53,10 +66,11 @@ impl Batch {
         self.request.clear();
         self.reply.clear();
         self.cas_offsets.clear();
-        (self.keys, self.checked_bytes) = (0, 0);
+        self.missed.drain(..self.missed.len().saturating_sub(MISSED_MAX));
+        (self.keys, self.misses, self.checked_bytes) = (0, 0, 0);
     }
 
-    pub fn set(&mut self, Shape { protocol, key_bytes, value_bytes: size }: Shape, id: u64) {
+    pub fn set(&mut self, Shape { protocol, key_bytes, value_bytes: size, .. }: Shape, id: u64) {
         let (key, mut digits) = (self.key.key(id, key_bytes), itoa::Buffer::new());
         let length = digits.format(size).as_bytes();
         match protocol {
@@ -82,7 +96,7 @@ impl Batch {
     /// One `get` line in the classic protocol; a request for each key in the others.
     pub fn get(
         &mut self,
-        Shape { protocol, key_bytes, value_bytes: size }: Shape,
+        Shape { protocol, key_bytes, value_bytes: size, may_miss }: Shape,
         ids: impl Iterator<Item = u64>,
     ) {
         let mut digits = itoa::Buffer::new();
@@ -95,8 +109,10 @@ impl Batch {
             match protocol {
                 Protocol::Text => {
                     push_all(&mut self.request, &[b" ", key]);
+                    let start = self.reply.len();
                     push_all(&mut self.reply, &[b"VALUE ", key, b" 0 ", length, b"\r\n"]);
                     push_data_block(&mut self.reply, id, size);
+                    self.hits.extend(may_miss.then_some((start..self.reply.len(), id)));
                 }
                 Protocol::Meta => {
                     push_all(&mut self.request, &[b"mg ", key, b" f v\r\n"]);
@@ -134,7 +150,22 @@ impl Batch {
     }
 
     /// Checks the next bytes from the server, and says whether the reply is now whole.
-    pub fn check(&mut self, received: &[u8]) -> Result<bool> {
+    pub fn check(&mut self, mut received: &[u8]) -> Result<bool> {
+        while let Some((hit, id)) =
+            self.hits.pop_front_if(|(hit, _)| hit.start < self.checked_bytes + received.len())
+        {
+            let before;
+            (before, received) = received.split_at(hit.start - self.checked_bytes);
+            self.compare(before)?;
+            if received[0] != self.reply[hit.start] {
+                (self.checked_bytes, self.misses) = (hit.end, self.misses + 1);
+                self.missed.push(id);
+            }
+        }
+        self.compare(received)
+    }
+
+    fn compare(&mut self, received: &[u8]) -> Result<bool> {
         let (start, end) = (self.checked_bytes, self.checked_bytes + received.len());
         for &cas in &self.cas_offsets {
             let (from, to) = (cas.max(start), (cas + HEADER_BYTES - CAS_OFFSET).min(end));

@@ -54,6 +54,10 @@ impl Connection {
         self.batch.keys
     }
 
+    pub fn misses(&self) -> u64 {
+        self.batch.misses
+    }
+
     /// Starts to send the batch that `compose` makes, whose time counts from `began`.
     pub fn begin(&mut self, began: Instant, compose: impl FnOnce(&mut Batch)) -> Result<()> {
         self.batch.clear();

@@ -6,7 +6,6 @@ mod connection;
 mod meter;
 mod paced;
 
-use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -37,6 +36,8 @@ pub struct Load {
     pub value_bytes: usize,
     pub set_percent: u32,
     pub zipf_exponent: Option<f64>,
+    /// The keys do not all fit. A connection's writes then go first to the keys that it has missed.
+    pub may_miss: bool,
     /// Makes it an open loop, with batches falling due at this rate.
     pub batches_per_second: Option<f64>,
 }
@@ -53,25 +54,27 @@ impl Load {
         value_bytes: 100,
         set_percent: 10,
         zipf_exponent: None,
+        may_miss: false,
         batches_per_second: None,
     };
 
     fn shape(&self) -> Shape {
-        Shape { protocol: self.protocol, key_bytes: self.key_bytes, value_bytes: self.value_bytes }
+        let Self { protocol, key_bytes, value_bytes, may_miss, .. } = *self;
+        Shape { protocol, key_bytes, value_bytes, may_miss }
     }
 
     /// Sets each of `ids` once.
-    pub fn store(&self, server: &Server, mut ids: Range<u64>) -> Result<Sample> {
+    pub fn store(&self, server: &Server, mut ids: impl Iterator<Item = u64>) -> Result<Sample> {
         ClosedLoop::open(server, self.protocol, self.connections)?.drive(server, |batch, _| {
             let next = ids.by_ref().take(self.in_flight);
             next.for_each(|id| batch.set(self.shape(), id));
         })
     }
 
-    /// Stores every key that `run` may ask for.
+    /// Stores every key that `run` may ask for, the most popular last.
     pub fn fill(&self, server: &Server) -> Result<()> {
         let in_flight = ((1 << 20) / self.value_bytes.max(1)).clamp(1, 128);
-        Self { connections: 8, in_flight, ..*self }.store(server, 0..self.keys).map(drop)
+        Self { connections: 8, in_flight, ..*self }.store(server, (0..self.keys).rev()).map(drop)
     }
 
     pub fn run(&self, server: &Server, length: Duration, seed: u64) -> Result<Sample> {
@@ -84,7 +87,8 @@ impl Load {
         let compose = |batch: &mut Batch, rng: &mut Rng| {
             for _ in 0..self.in_flight {
                 if rng.u32(..100) < self.set_percent {
-                    batch.set(self.shape(), pick(rng));
+                    let id = batch.missed.pop().unwrap_or_else(|| pick(rng));
+                    batch.set(self.shape(), id);
                 } else {
                     batch.get(self.shape(), (0..self.keys_per_get).map(|_| pick(rng)));
                 }

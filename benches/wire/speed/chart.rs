@@ -1,8 +1,8 @@
 //! Draws rows of line charts as SVG: two servers against the number of threads.
 
 /// The rival's and ours. Mid tones, which read on white and on near-black.
-const COLOURS: [&str; 2] = ["#9aa0a6", "#2f81f7"];
-const INK: &str = "#768390";
+pub const COLOURS: [&str; 2] = ["#9aa0a6", "#2f81f7"];
+pub const INK: &str = "#768390";
 /// A panel's plot, and the cell that holds it with its labels.
 const PLOT: (f64, f64) = (180.0, 150.0);
 const CELL: (f64, f64) = (250.0, 250.0);
@@ -16,7 +16,7 @@ pub struct Panel {
     points: Vec<(usize, [f64; 2])>,
 }
 
-fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
+pub fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
     let words = words.replace('&', "&amp;").replace('<', "&lt;");
     format!("<text x='{x:.0}' y='{y:.0}' {attributes}>{words}</text>\n")
 }
@@ -71,16 +71,22 @@ impl Panel {
     }
 }
 
-pub fn draw<const N: usize>(servers: [&str; 2], rows: &[(&str, [Panel; N])], caption: &str) -> String {
-    let (width, height) = (CELL.0 * N as f64 + 10.0, TOP + CELL.1 * rows.len() as f64 + 20.0);
+/// The start of a picture, with a legend for the two colours.
+pub fn begin(title: &str, (width, height): (f64, f64), legend: [&str; 2]) -> String {
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' viewBox='0 0 {width} {height}' \
-         role='img' font-family='Arial, sans-serif' font-size='12' fill='{INK}'>\n<title>Scaling with threads</title>\n"
+         role='img' font-family='Arial, sans-serif' font-size='12' fill='{INK}'>\n<title>{title}</title>\n"
     );
-    for ((name, colour), left) in servers.into_iter().zip(COLOURS).zip([10.0, 140.0]) {
+    for ((name, colour), left) in legend.into_iter().zip(COLOURS).zip([10.0, 140.0]) {
         svg += &format!("<rect x='{left}' y='10' width='14' height='14' rx='2' fill='{colour}'/>\n");
         svg += &text(left + 20.0, 22.0, "", name);
     }
+    svg
+}
+
+pub fn draw<const N: usize>(servers: [&str; 2], rows: &[(&str, [Panel; N])], caption: &str) -> String {
+    let (width, height) = (CELL.0 * N as f64 + 10.0, TOP + CELL.1 * rows.len() as f64 + 20.0);
+    let mut svg = begin("Scaling with threads", (width, height), servers);
     for (row, (title, panels)) in rows.iter().enumerate() {
         let top = TOP + CELL.1 * row as f64;
         svg += &text(10.0, top + 14.0, "font-size='13' font-weight='bold'", title);

@@ -7,6 +7,7 @@
 mod chart;
 pub mod curve;
 pub mod profiles;
+mod ratio_chart;
 mod rows;
 
 use std::num::NonZeroUsize;
@@ -20,8 +21,10 @@ use crate::report::{Table, median, progress};
 use crate::server::{Other, Placement, Programs, Server};
 use rows::{HEAD_TO_HEAD, PIPELINE, Row, SINGLE};
 
-/// Room for every key of every row: a miss is a wrong reply.
-const FLAGS: &str = "-m 4096 -c 6000";
+/// Room for every key of every row.
+const ROOMY_MIB: u64 = 4096;
+/// About the least that either server spends on an item, beside its key and value.
+const ITEM_OVERHEAD_BYTES: usize = 32;
 const COMPARED: &[&str] = &["Workload", "Shards", "CPU ratio", "CPU ns per key", "1,000 keys/s", "p99 µs"];
 
 #[derive(clap::Args)]
@@ -48,7 +51,8 @@ struct Method {
     #[arg(long, value_name = "FLAGS", default_value = "", allow_hyphen_values = true)]
     server_flags: String,
     /// A rival in place of memcached, such as "pogocache -h 127.0.0.1 -p {port} --threads {threads}". It must
-    /// stay in the foreground, listen on 127.0.0.1 and speak the classic text protocol.
+    /// stay in the foreground, listen on 127.0.0.1 and speak the classic text protocol. "{memory}" stands for its
+    /// limit in MiB.
     #[arg(long, value_name = "COMMAND")]
     other: Option<Other>,
 }
@@ -61,6 +65,16 @@ impl Method {
 
 fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// A load that may miss gets memory for at most half of its keys.
+fn memory_mib(load: &Load) -> u64 {
+    let half_bytes = load.keys * (load.key_bytes + load.value_bytes + ITEM_OVERHEAD_BYTES) as u64 / 2;
+    if load.may_miss { half_bytes >> 20 } else { ROOMY_MIB }
+}
+
+fn limits(load: &Load) -> String {
+    format!("-m {} -c 6000", memory_mib(load))
 }
 
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
@@ -98,7 +112,9 @@ impl Tables {
                 COMPARED,
             ),
             paced: Table::new(
-                format!("An open loop, at a share of {rival}'s peak rate. Pairs are {rival} / shardcached."),
+                format!(
+                    "An open loop, at a share of {rival}'s peak rate in a full cache. Pairs are {rival} / shardcached."
+                ),
                 &[
                     "Share",
                     "Shards",
@@ -145,8 +161,12 @@ impl Series {
         format!("{} / {}", self.median(figure), other.median(figure))
     }
 
+    fn cpu_ratio(&self, other: &Self) -> f64 {
+        median(self.0.iter().zip(&other.0).map(|(a, b)| cpu(a) / cpu(b)))
+    }
+
     fn cpu_over(&self, other: &Self) -> String {
-        format!("{:.2}", median(self.0.iter().zip(&other.0).map(|(a, b)| cpu(a) / cpu(b))))
+        format!("{:.2}", self.cpu_ratio(other))
     }
 }
 
@@ -193,14 +213,14 @@ impl<'a> Bench<'a> {
     }
 
     fn start_ours(&self, flags: &str, load: &Load) -> Result<Server> {
-        let flags = format!("{FLAGS} {} {flags}", self.method.server_flags);
+        let flags = format!("{} {} {flags}", limits(load), self.method.server_flags);
         self.filled(self.placement.start(&self.programs.ours, &flags)?, load)
     }
 
     fn start_both(&self, load: &Load) -> Result<[Server; 2]> {
         let rival = match &self.method.other {
-            Some(other) => self.placement.start_other(other)?,
-            None => self.placement.start(&self.programs.memcached, FLAGS)?,
+            Some(other) => self.placement.start_other(other, memory_mib(load))?,
+            None => self.placement.start(&self.programs.memcached, &limits(load))?,
         };
         Ok([self.filled(rival, load)?, self.start_ours("", load)?])
     }
@@ -212,7 +232,7 @@ impl<'a> Bench<'a> {
     ) -> Result<[Series; N]> {
         const WARM_UP: Duration = Duration::from_millis(200);
         for (server, load) in &contenders {
-            driver(load, server, WARM_UP, 0)?;
+            driver(load, server, WARM_UP.min(self.method.length), 0)?;
         }
         let mut series = std::array::from_fn(|_| Series::default());
         for round in 1..=self.method.repeats.get() {
@@ -266,11 +286,12 @@ impl<'a> Bench<'a> {
         if !selects(Row::Paced) {
             return Ok(());
         }
-        let servers = self.start_both(&SINGLE.load)?;
-        let peak_runs = (0..3).map(|seed| SINGLE.load.run(&servers[0], self.method.length, seed));
+        let unpaced = Load { may_miss: true, ..SINGLE.load };
+        let servers = self.start_both(&unpaced)?;
+        let peak_runs = (0..3).map(|seed| unpaced.run(&servers[0], self.method.length, seed));
         let peak = median(peak_runs.collect::<Result<Vec<_>>>()?.iter().map(|run| run.keys_per_second));
-        for (name, share) in [("A tenth", 0.1), ("Half", 0.5)] {
-            let load = Load { batches_per_second: Some(peak * share), ..SINGLE.load };
+        for (name, share) in [("30%", 0.3), ("70%", 0.7)] {
+            let load = Load { batches_per_second: Some(peak * share), ..unpaced };
             let [theirs, ours] =
                 self.alternate(Load::run, servers.each_ref().map(|server| (server, load)))?;
             table.row([

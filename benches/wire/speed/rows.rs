@@ -30,10 +30,14 @@ pub enum Row {
     HugeGets,
     /// Sets of 500 kB values over existing keys.
     HugeSets,
-    /// An open loop at a tenth and at half of the rival's peak rate.
+    /// An open loop at 30% and 70% of the rival's peak rate, in a full cache.
     Paced,
     /// Zipf 1.2 with 1% writes.
     Zipf,
+    /// The same from one connection.
+    LoneZipf,
+    /// The same from four.
+    FewZipf,
     /// Connect, get, close.
     Connect,
     /// The meta protocol against classic text.
@@ -65,11 +69,12 @@ pub const PIPELINE: Workload = Workload {
     load: Load { in_flight: 16, ..Load::STANDARD },
 };
 
+const SKEWED: Load = Load { zipf_exponent: Some(1.2), set_percent: 1, ..Load::STANDARD };
 const HUGE: Load = Load { connections: 8, value_bytes: 500_000, keys: 500, ..Load::STANDARD };
 
 /// The rows that set one server against the other. Those with larger values overwrite keys that the
 /// others read, so they come last.
-pub const HEAD_TO_HEAD: [Workload; 14] = [
+pub const HEAD_TO_HEAD: [Workload; 16] = [
     Workload { row: Row::Lone, description: "1 connection", load: Load { connections: 1, ..Load::STANDARD } },
     Workload { row: Row::Few, description: "4 connections", load: Load { connections: 4, ..Load::STANDARD } },
     Workload {
@@ -95,10 +100,16 @@ pub const HEAD_TO_HEAD: [Workload; 14] = [
         load: Load { in_flight: 16, set_percent: 100, ..Load::STANDARD },
     },
     Workload {
-        row: Row::Zipf,
-        description: "Zipf 1.2, 1% writes, 1 in flight",
-        load: Load { zipf_exponent: Some(1.2), set_percent: 1, ..Load::STANDARD },
+        row: Row::LoneZipf,
+        description: "Zipf 1.2, 1% writes, 1 connection",
+        load: Load { connections: 1, ..SKEWED },
     },
+    Workload {
+        row: Row::FewZipf,
+        description: "Zipf 1.2, 1% writes, 4 connections",
+        load: Load { connections: 4, ..SKEWED },
+    },
+    Workload { row: Row::Zipf, description: "Zipf 1.2, 1% writes, 1 in flight", load: SKEWED },
     Workload { row: Row::Connect, description: "Connect, get, close", load: Load::STANDARD },
     Workload {
         row: Row::Medium,
@@ -127,9 +138,11 @@ impl Row {
     pub fn shard_counts(self) -> &'static [usize] {
         match self {
             Self::Single | Self::Pipeline | Self::Multiget | Self::Sets | Self::Lone => &[1, 2, 16],
-            Self::Few | Self::LoneMultiget | Self::LoneSets | Self::Paced => &[2, 16],
+            Self::Few | Self::LoneMultiget | Self::LoneSets => &[2, 16],
+            Self::Paced => &[1, 2, 16],
+            Self::Zipf | Self::FewZipf | Self::LoneZipf => &[2, 16],
             Self::Connect => &[1, 2],
-            Self::Zipf | Self::Idle => &[2],
+            Self::Idle => &[2],
             Self::Medium | Self::Large | Self::HugeGets | Self::HugeSets => &[1],
             Self::Meta | Self::Binary => &[1],
             Self::Keys | Self::Connections | Self::Epoll => &[1],
