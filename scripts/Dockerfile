@@ -9,12 +9,13 @@ ARG BASE=docker.io/library/debian:bookworm-slim
 ARG BUILDER=docker.io/library/rust:1.95-bookworm
 
 FROM $BUILDER AS build
+RUN apt-get update && apt-get install -y --no-install-recommends openssl python3
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin shardcached
+RUN scripts/build-release
 
 FROM scratch AS binary
-COPY --from=build /src/target/release/shardcached /shardcached
+COPY --from=build /src/target/pgo/shardcached /shardcached
 
 FROM $BASE
 # The user and its number are those of the official memcached image. Some charts probe with pgrep.
