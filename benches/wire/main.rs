@@ -27,6 +27,7 @@ mod soak;
 mod speed;
 #[path = "../../tests/support/mod.rs"]
 mod support;
+mod tenants;
 mod trace;
 mod workloads;
 mod writes;
@@ -62,6 +63,8 @@ enum Benchmark {
     Memory(memory::Options),
     /// Misses at the same -m, on traces of your own.
     Trace(trace::Options),
+    /// Items held with many tenants, and with none.
+    Tenants(tenants::Options),
     /// The cost of sets that evict, and of repeated appends.
     Writes(writes::Options),
     /// Server CPU per key, throughput and p99.
@@ -102,6 +105,7 @@ fn main() -> Result<()> {
     match benchmark {
         Benchmark::Memory(options) => memory::run(&programs, &options),
         Benchmark::Trace(options) => trace::run(&programs, &options),
+        Benchmark::Tenants(options) => tenants::run(&programs.ours, &options),
         Benchmark::Writes(options) => writes::run(&programs, &options),
         Benchmark::Speed(options) => speed::run(&programs, &options),
         Benchmark::Profiles(options) => speed::profiles::run(&programs, &options),

@@ -33,7 +33,7 @@ pub struct Options {
     format: Format,
     /// The values of -m to try.
     #[arg(long, value_name = "MIB", value_delimiter = ',', default_value = "64")]
-    memory: Vec<usize>,
+    pub memory: Vec<usize>,
     /// The size of a value for which the trace gives none.
     #[arg(long, default_value_t = 1000, value_parser = clap::value_parser!(u32).range(..=VALUE_BYTES_MAX as i64))]
     value_bytes: u32,
@@ -42,14 +42,17 @@ pub struct Options {
     requests: Option<usize>,
     /// Keys in each `get`.
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..))]
-    batch: u16,
+    pub batch: u16,
     /// Check `stats mrc` against shardcached at each size that it names, and leave memcached out.
     #[arg(long)]
     curve: bool,
+    /// Play the traces side by side, as tenants of one server and against a memcached each.
+    #[arg(long, conflicts_with = "curve")]
+    tenants: bool,
 }
 
 /// A key's number and the size of its value.
-type Request = (u64, usize);
+pub type Request = (u64, usize);
 
 /// Numbers the keys in order of appearance. A key keeps the size that it had first.
 #[derive(Default)]
@@ -178,6 +181,9 @@ fn check_curves(program: &Program, options: &Options) -> Result<()> {
 pub fn run(programs: &Programs, options: &Options) -> Result<()> {
     if options.curve {
         return check_curves(&programs.ours, options);
+    } else if options.tenants {
+        let traces = options.files.iter().map(|path| read(path, options)).collect::<Result<Vec<_>>>()?;
+        return crate::tenants::run_traces(programs, &traces, options);
     }
     let mut table = Table::new(
         "Misses of a client that stores what it missed (`-t 2`, from an empty cache)",

@@ -315,7 +315,7 @@ impl MetricsPage {
                     histogram(&latency, kind),
                 );
             }
-            for (mebibytes, miss_ratio) in stats::curve_points(&tenants.curve(tenant)) {
+            for (mebibytes, miss_ratio) in stats::curve_points(&tenants.pool.tenant_curve(tenant)) {
                 self.add(
                     "shardcached_tenant_mrc_miss_ratio",
                     "The share of a tenant's recent reads that would have missed with this much memory.",

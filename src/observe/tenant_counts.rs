@@ -6,8 +6,9 @@
 use std::ops::AddAssign;
 
 use super::latency::{CoarseLatency, RequestKind};
-use crate::base::operation::{Mode, Op, Outcome, Refusal};
+use crate::base::operation::{Key, Mode, Now, Op, Outcome, Refusal};
 use crate::base::tenant::Tenant;
+use crate::store::{Pool, TenantSampler};
 
 /// Each means what the server's event of that name does.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +32,7 @@ pub enum TenantEvent {
     CasMiss,
     CasBadValue,
     Inspect,
+    FlashWanted,
     Flush,
     PrefixDeleted,
     TooLarge,
@@ -73,6 +75,13 @@ impl TenantCounts {
         self.latency -= &earlier.latency;
     }
 
+    /// With how many of them RAM could not answer.
+    fn reads(&self) -> (u64, u64) {
+        use TenantEvent::*;
+        let absent = self.get(GetMiss) + self.get(TouchMiss);
+        (absent + self.get(GetHit) + self.get(TouchHit), absent + self.get(FlashWanted))
+    }
+
     #[inline(never)]
     fn record_rarer(&mut self, op: &Op, outcome: &Outcome) {
         use TenantEvent::*;
@@ -108,6 +117,10 @@ impl TenantCounts {
         };
         event.inspect(|&event| self.add(event, 1));
         self.add(ItemStored, has_stored.into());
+        self.add(
+            FlashWanted,
+            (op.is_read() && matches!(outcome, Outcome::Found(item) if item.is_on_flash())).into(),
+        );
     }
 }
 
@@ -129,6 +142,7 @@ struct Slot {
 pub struct TenantCounters {
     /// By number.
     slots: Vec<Option<Box<Slot>>>,
+    sampler: TenantSampler,
 }
 
 impl TenantCounters {
@@ -148,15 +162,20 @@ impl TenantCounters {
 
     /// Call it once for each request that has run, on the thread that ran it.
     #[inline(always)]
-    pub fn record(&mut self, tenant: Tenant, op: &Op, outcome: &Outcome) {
+    pub fn record(&mut self, (tenant, key): (Tenant, Key), op: &Op, outcome: &Outcome, now: Now) {
+        if self.sampler.wants(tenant, key.hash) {
+            self.sampler.record(key, *op, outcome.without_value(), now);
+        }
         self.update(
             tenant,
             #[inline(always)]
             |Slot { counts, .. }| match (op, outcome) {
-                (Op::Get | Op::Fetch(_), Outcome::Found(_)) if !op.may_change() => {
+                (Op::Get | Op::Fetch(_), Outcome::Found(item)) if !op.may_change() && !item.is_on_flash() => {
                     counts.add(TenantEvent::GetHit, 1)
                 }
-                (Op::Get | Op::Fetch(_), _) if !op.may_change() => counts.add(TenantEvent::GetMiss, 1),
+                (Op::Get | Op::Fetch(_), Outcome::Missing) if !op.may_change() => {
+                    counts.add(TenantEvent::GetMiss, 1)
+                }
                 (Op::Write(write), Outcome::Stored { .. }) if write.compare.is_none() => {
                     counts.add(TenantEvent::Set, 1);
                     counts.add(TenantEvent::ItemStored, 1);
@@ -172,6 +191,19 @@ impl TenantCounters {
     pub fn record_hot_read(&mut self, tenant: Option<Tenant>) {
         if let Some(tenant) = tenant {
             self.add(tenant, TenantEvent::GetHit, 1);
+        }
+    }
+
+    /// Hands the samples to the tenants' miss-ratio curves: if there are enough, or else `once_a_second`.
+    #[inline]
+    pub fn feed_curves(&mut self, pool: &Pool, now: Now, once_a_second: bool) {
+        let reads = |tenant: Tenant| {
+            self.slots.get(tenant.index()).and_then(Option::as_ref).map_or((0, 0), |slot| slot.counts.reads())
+        };
+        if once_a_second {
+            self.sampler.age(pool, now, reads);
+        } else if self.sampler.is_due() {
+            self.sampler.hand_over(pool, now, reads);
         }
     }
 

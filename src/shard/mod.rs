@@ -299,6 +299,7 @@ impl Shard {
             tasks.run(&mut partition, clients, shared, cx);
             partition.run_slices(cx);
             cx.observer.take_removals(&mut cx.counters, cx.now);
+            cx.tenant_counters.feed_curves(&shared.pool, cx.now, false);
         }
         if let Some(compression) = self.compression.as_mut().filter(|it| it.is_due(cx.now.micros)) {
             compression.run(&mut housekeeping.own_partition(router), shared, cx);
@@ -315,6 +316,7 @@ impl Shard {
         self.cx.observer.age(&mut self.cx.counters, self.cx.now);
         self.watching.age(&mut self.clients, &mut self.cx);
         self.clients.age(&self.shared.config, &mut self.cx);
+        self.cx.tenant_counters.feed_curves(&self.shared.pool, self.cx.now, true);
         self.router.shrink();
         self.output.shrink();
         self.housekeeping.make_due();

@@ -3,21 +3,26 @@
 
 use super::compression::{self, DictionaryTable};
 use super::flash::{Locator, Stubs};
-use super::log::record::{COMPRESSED, HAS_BODY, Header, ON_FLASH};
+use super::log::record::{self, COMPRESSED, HAS_BODY, Header, ON_FLASH};
 use super::memory::pool::Pool;
 use super::recent_reads::RecentReads;
 use crate::base::holdings::Holdings;
 use crate::base::operation::{Item, PAGE_BYTES, ValueForm};
+use crate::base::tenant::Tenant;
 
 /// Values that are read often get one part in this many of a partition back in their plain form, at a rate of
 /// half of that a second.
 const RESTORED_PART: usize = 32;
 
+#[derive(Default)]
 pub struct Forms {
     /// `None` without a flash tier.
     stubs: Option<Box<Stubs>>,
     stub_reads: RecentReads,
-    table: DictionaryTable,
+    /// By tenant, so that each has all the slots of one.
+    tables: Vec<DictionaryTable>,
+    has_tenants: bool,
+    compressed_count: usize,
     compressed_reads: RecentReads,
     /// A second, and the bytes that have been chosen in it to be made plain.
     restored: (u32, usize),
@@ -52,28 +57,30 @@ pub fn imported_len(item: &Item) -> u32 {
 
 impl Forms {
     pub fn new(pool: &Pool) -> Self {
-        let (stub_reads, table, compressed_reads, restored) = Default::default();
-        Self {
-            stubs: pool.flash().map(|flash| Box::new(Stubs::new(flash))),
-            stub_reads,
-            table,
-            compressed_reads,
-            restored,
-        }
+        let (stubs, has_tenants) =
+            (pool.flash().map(|flash| Box::new(Stubs::new(flash))), pool.tenants().is_some());
+        Self { stubs, has_tenants, ..Self::default() }
     }
 
     /// Whether a value that is not plain can be met.
     #[inline]
     pub fn may_have_any(&self) -> bool {
-        self.stubs.is_some() || !self.table.is_empty()
+        self.stubs.is_some() || self.compressed_count > 0
     }
 
-    pub fn table(&self) -> &DictionaryTable {
-        &self.table
+    fn table_number(&self, stored_key: &[u8]) -> usize {
+        if self.has_tenants { Tenant::split(stored_key).0.index() } else { 0 }
     }
 
-    pub fn table_mut(&mut self) -> &mut DictionaryTable {
-        &mut self.table
+    /// That of a compressed item.
+    pub fn table(&self, stored_key: &[u8]) -> &DictionaryTable {
+        &self.tables[self.table_number(stored_key)]
+    }
+
+    pub fn table_mut(&mut self, stored_key: &[u8]) -> &mut DictionaryTable {
+        let number = self.table_number(stored_key);
+        self.tables.resize_with(self.tables.len().max(number + 1), DictionaryTable::default);
+        &mut self.tables[number]
     }
 
     /// Counts a read of a stub, and says whether its value is worth a place among `room` like it in RAM.
@@ -118,7 +125,7 @@ impl Forms {
 
     pub fn report(&self, holdings: &mut Holdings) {
         holdings.flash_items = self.absent_count() as u64;
-        holdings.compressed_items = self.table.value_count() as u64;
+        holdings.compressed_items = self.compressed_count as u64;
     }
 
     #[inline(never)]
@@ -126,7 +133,10 @@ impl Forms {
         let header = Header::read(record);
         match locator(&header, record) {
             Some(at) => self.stubs_mut().add(at, segment),
-            None => self.table.add(header.inline(record)),
+            None => {
+                self.table_mut(record::key(record)).add(header.inline(record));
+                self.compressed_count += 1;
+            }
         }
     }
 
@@ -140,13 +150,16 @@ impl Forms {
         let header = Header::read(record);
         match locator(&header, record) {
             Some(at) => self.stubs_mut().remove(at),
-            None => self.table.remove(header.inline(record)),
+            None => {
+                self.table_mut(record::key(record)).remove(header.inline(record));
+                self.compressed_count -= 1;
+            }
         }
     }
 
     /// `headers` are all of the partition.
     pub fn check_invariants(&self, headers: impl Iterator<Item = Header> + Clone) {
         let count = |form| headers.clone().filter(|header| header.is(form)).count();
-        assert_eq!([ON_FLASH, COMPRESSED].map(count), [self.absent_count(), self.table.value_count()]);
+        assert_eq!([ON_FLASH, COMPRESSED].map(count), [self.absent_count(), self.compressed_count]);
     }
 }

@@ -26,6 +26,7 @@ mod sampler;
 mod scan;
 mod state;
 mod survey;
+mod tenant_sampler;
 mod tenants;
 mod tracking;
 mod views;
@@ -48,6 +49,7 @@ pub use memory::transit::{Permit, Transit};
 pub use scan::{Verdict, Walk};
 pub use state::{Rules, Store};
 pub use survey::Survey;
+pub use tenant_sampler::TenantSampler;
 pub use tracking::CopyState;
 pub use views::{Effort, NoRoom, Obstacle, Portable};
 

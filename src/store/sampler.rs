@@ -2,7 +2,7 @@
 
 use super::access::StoreAccess;
 use super::items::Items;
-use super::mrc::{BATCH_SAMPLES, Sample, SampledAccess, Update};
+use super::mrc::{BATCH_SAMPLES, Sample, SampledAccess, Update, rank};
 use crate::base::counters::Counters;
 use crate::base::operation::Now;
 
@@ -20,12 +20,6 @@ pub struct Sampler {
     was_empty: bool,
     slices: u32,
     second: u32,
-}
-
-/// Led by bits that do not choose the partition.
-#[inline(always)]
-fn rank(hash: u64) -> u64 {
-    hash.rotate_left(28)
 }
 
 impl Sampler {

@@ -141,7 +141,7 @@ impl Store {
             items.remove_flushed(key);
         }
         if has_max && op.may_change() {
-            housekeeper.keep_to_max(&mut StoreAccess { items, counters, now }, tenant);
+            housekeeper.keep_to_max(&mut StoreAccess { items, counters, now }, tenant, key.hash);
         }
     }
 

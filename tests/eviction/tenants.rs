@@ -95,6 +95,14 @@ fn reservations_of_all_the_memory_do_not_outgrow_it() {
 }
 
 #[test]
+fn values_larger_than_a_reservation_do_not_stay_for_its_sake() {
+    let mut cache = Stores::with_tenants(LIMIT, 2, true, &[reserving(MIB / 2); 10]);
+    (1..=10).for_each(|tenant| cache.of(tenant).set(0, MIB));
+    flood(cache.of(0), 0..30_000);
+    assert!(cache.totals().bytes as usize > LIMIT * 3 / 4);
+}
+
+#[test]
 fn a_tenant_at_its_maximum_evicts_its_own_unused_items() {
     for (shards, size) in SHAPES {
         let mut cache = Stores::with_tenants(LIMIT, shards, true, &[limited_to(LIMIT / 4), NO_QUOTA]);

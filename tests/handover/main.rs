@@ -10,10 +10,10 @@ mod support;
 mod traffic;
 mod versions;
 
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use support::items::{count_held, fill, key, value};
 use support::{Client, Clock, PATIENCE, Port, Server, eventually, program};
 use tempfile::TempDir;
 
@@ -68,23 +68,4 @@ impl Site {
 #[track_caller]
 fn await_log(server: &Server, words: &str) {
     eventually(PATIENCE, || server.log().contains(words));
-}
-
-fn key(number: usize) -> String {
-    format!("key:{number}")
-}
-
-fn value(number: usize, len: usize) -> Vec<u8> {
-    format!("{number},").bytes().cycle().take(len).collect()
-}
-
-fn fill(client: &mut Client, numbers: Range<usize>, len: usize) {
-    client.set_all(numbers.map(|number| (key(number), value(number, len))));
-}
-
-/// Every item that is there must have its own value.
-fn count_held(client: &mut Client, numbers: Range<usize>, len: usize) -> usize {
-    let keys: Vec<_> = numbers.map(key).collect();
-    let found = keys.chunks(200).flat_map(|keys| client.get_many(keys));
-    found.inspect(|(key, found)| assert!(*found == value(key[4..].parse().unwrap(), len), "{key}")).count()
 }

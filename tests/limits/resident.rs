@@ -10,9 +10,7 @@ fn overhead_bytes(shards: u64) -> u64 {
 }
 
 fn assert_peak_within_64_mib(server: &Server, shards: u64) {
-    let (peak, allowed) = (server.peak_resident_bytes(), 64 * MIB * 102 / 100 + overhead_bytes(shards));
-    println!("the peak was {peak} bytes, of {allowed} allowed");
-    assert!(peak <= allowed);
+    server.assert_peak_within(64, shards);
     assert!(server.client().stat("memory_used_bytes") <= 64 * MIB);
 }
 

@@ -39,11 +39,7 @@ fn every_delete_that_a_stopping_source_has_answered_reaches_its_follower() {
 #[test]
 fn a_source_that_restarts_with_its_saved_cache_is_followed_on() {
     let site = Site::new();
-    let mut source = site.start("-e cache");
-    fill(&mut site.client(), 0..100, 10);
-    let node = start_from(site.address(), "");
-    let mut client = node.client();
-    await_current(&mut client);
+    let (mut source, _node, mut client) = site.start_followed("-e cache", 100);
     assert!(source.stop(Signal::SIGTERM).success());
     let _source = site.start("-e cache");
     assert_eq!(site.client().line("delete key:0"), "DELETED");

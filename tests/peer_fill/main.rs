@@ -11,9 +11,9 @@ mod standby;
 mod support;
 
 use std::net::SocketAddr;
-use std::ops::Range;
 use std::process::Command;
 
+use support::items::{count_held, fill, key, value};
 use support::{Client, PATIENCE, Port, Server, eventually, program};
 
 fn start(flags: &str) -> Server {
@@ -43,6 +43,16 @@ impl Site {
         server
     }
 
+    /// Returns it with `count` items, its follower once that has them, and a client of the follower.
+    fn start_followed(&self, flags: &str, count: usize) -> (Server, Server, Client) {
+        let source = self.start(flags);
+        fill(&mut self.client(), 0..count, 10);
+        let node = start_from(self.address(), "");
+        let mut client = node.client();
+        await_current(&mut client);
+        (source, node, client)
+    }
+
     fn address(&self) -> SocketAddr {
         self.port.address()
     }
@@ -70,23 +80,4 @@ fn await_current(client: &mut Client) {
 
 fn readiness(metrics: &Port) -> String {
     Client::connect(metrics.address()).line("GET /readyz HTTP/1.0\r\n")[9..12].into()
-}
-
-fn key(number: usize) -> String {
-    format!("key:{number}")
-}
-
-fn value(number: usize, len: usize) -> Vec<u8> {
-    format!("{number},").bytes().cycle().take(len).collect()
-}
-
-fn fill(client: &mut Client, numbers: Range<usize>, len: usize) {
-    client.set_all(numbers.map(|number| (key(number), value(number, len))));
-}
-
-/// Every item that is there must have its own value.
-fn count_held(client: &mut Client, numbers: Range<usize>, len: usize) -> usize {
-    let keys: Vec<_> = numbers.map(key).collect();
-    let found = keys.chunks(200).flat_map(|keys| client.get_many(keys));
-    found.inspect(|(key, found)| assert!(*found == value(key[4..].parse().unwrap(), len), "{key}")).count()
 }

@@ -89,11 +89,7 @@ fn a_source_that_restarts_empty_does_not_wipe_its_standby_and_can_fill_from_it()
 #[test]
 fn a_standby_that_clients_have_moved_to_keeps_its_items_when_the_old_source_returns() {
     let site = Site::new();
-    let mut source = site.start("-e cache");
-    fill(&mut site.client(), 0..100, 10);
-    let node = start_from(site.address(), "");
-    let mut client = node.client();
-    await_current(&mut client);
+    let (mut source, _node, mut client) = site.start_followed("-e cache", 100);
     assert!(source.stop(Signal::SIGTERM).success());
     await_state(&mut client, "source_gone");
     client.set("own", "v");
@@ -146,11 +142,7 @@ fn two_servers_that_follow_each_other_recover_when_both_have_hidden_their_copies
 #[test]
 fn a_source_that_restarts_under_many_writes_does_not_wipe_its_standby() {
     let site = Site::new();
-    let mut source = site.start("-m 1024");
-    fill(&mut site.client(), 0..1000, 10);
-    let node = start_from(site.address(), "");
-    let mut client = node.client();
-    await_current(&mut client);
+    let (mut source, node, mut client) = site.start_followed("-m 1024", 1000);
     source.stop(Signal::SIGKILL);
     await_state(&mut client, "source_gone");
     node.signal(Signal::SIGSTOP);

@@ -110,6 +110,18 @@ fn a_file_of_version_1_opens() {
     assert!(meta_number(&mut client, "new", 'c') > Some(1000));
 }
 
+/// Its one block is compressed.
+#[test]
+fn a_file_of_version_3_opens() {
+    let home = home_with(include_bytes!("version-3.cache"));
+    let server = home.start(&format!("-t 3 {ANY_AGE}"));
+    let mut client = server.client();
+    for number in 20_000..20_050 {
+        let value = format!("record {number} of a cache that was compressed; ").repeat(6);
+        assert_eq!(client.get(&format!("key:{number}")), Some(value.into()));
+    }
+}
+
 #[test]
 fn a_long_downtime_expires_items_and_runs_a_flush_that_fell_due() {
     let saved_at = unix_time() - 5000;

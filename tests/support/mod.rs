@@ -6,6 +6,7 @@
 pub mod binary;
 mod client;
 mod clock;
+pub mod items;
 pub mod records;
 mod server;
 mod skip;

@@ -149,12 +149,17 @@ impl Server {
         if cfg!(debug_assertions) { self.status_bytes("RssFile:").saturating_sub(7 << 20) } else { 0 }
     }
 
-    /// Holds the peak against the formula of `docs/memory.md`.
+    /// Holds the peak against the formula of `docs/memory.md`. That is for the release binary, whose code takes
+    /// 7 MiB, and CI also holds that to it. So what a debug build's code takes more does not count.
     #[track_caller]
     pub fn assert_peak_within(&self, limit_mib: u64, shards: u64) {
-        let (peak, allowed) =
-            (self.peak_resident_bytes(), (limit_mib << 20) * 102 / 100 + ((8 + 2 * shards) << 20));
-        println!("the peak was {} MiB, of {} allowed", peak >> 20, allowed >> 20);
+        let is_debug = cfg!(debug_assertions) && env::var_os("SHARDCACHED_BIN").is_none();
+        let debug_code = if is_debug { self.status_bytes("RssFile:").saturating_sub(7 << 20) } else { 0 };
+        let (peak, allowed) = (
+            self.peak_resident_bytes() - debug_code,
+            (limit_mib << 20) * 102 / 100 + ((8 + 2 * shards) << 20),
+        );
+        println!("the peak was {} KiB, of {} allowed", peak >> 10, allowed >> 10);
         assert!(peak <= allowed);
     }
 

@@ -1,6 +1,8 @@
 //! Servers with `--tenants`, over their sockets.
 
 mod identity;
+mod memory;
+mod moving;
 #[path = "../support/mod.rs"]
 mod support;
 mod visibility;

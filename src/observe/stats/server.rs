@@ -38,12 +38,6 @@ pub struct TenantFacts<'a> {
     pub pool: &'a Pool,
 }
 
-impl TenantFacts<'_> {
-    pub fn curve(&self, _tenant: Tenant) -> Curve {
-        Curve { limits: Curve::limits_around(self.pool.budget.limit()), miss_ratios: None, samples: 0 }
-    }
-}
-
 pub struct ServerFacts<'a> {
     pub tenants: Option<TenantFacts<'a>>,
     pub config: &'a Config,

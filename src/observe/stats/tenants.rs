@@ -100,7 +100,7 @@ pub fn table(report: &Report, server: &ServerFacts) -> Stats {
                 row.add(name, latency.percentile_micros(kind, thousandths));
             }
         }
-        for (mebibytes, miss_ratio) in points(&tenants.curve(*number)) {
+        for (mebibytes, miss_ratio) in points(&tenants.pool.tenant_curve(*number)) {
             row.add(format!("miss_ratio_{mebibytes}"), Value::Ratio(miss_ratio));
         }
     }
@@ -135,7 +135,7 @@ pub fn view(group: Group, tenant: Tenant, report: &Report, server: &ServerFacts)
             stats.add("total_malloced", report.holdings.bytes());
         }
         Group::Connections => groups::connections(&mut stats, report, server),
-        Group::Mrc => stats = mrc(&tenants.curve(tenant.number)),
+        Group::Mrc => stats = mrc(&tenants.pool.tenant_curve(tenant.number)),
         Group::Sizes
         | Group::Clients
         | Group::Detail

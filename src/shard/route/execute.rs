@@ -85,7 +85,7 @@ pub fn in_store<'a>(
                 let now = store.now();
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
                 if let Some(tenant) = tenant {
-                    cx.tenant_counters.record(tenant, &options.op, &applied.0);
+                    cx.tenant_counters.record((tenant, key), &options.op, &applied.0, now);
                 }
                 render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
@@ -163,7 +163,7 @@ fn in_any_form<'a>(
     let (now, client_key) = (store.now(), store.pool().client_key(key.bytes));
     let applied = store.apply(&mut cx.counters, &options.op, key, value, body);
     if has_tenants {
-        cx.tenant_counters.record(Tenant::split(key.bytes).0, &options.op, &applied.0);
+        cx.tenant_counters.record((Tenant::split(key.bytes).0, key), &options.op, &applied.0, now);
     }
     render(room, client_key, options, applied, (now, &mut cx.expansions))
 }
@@ -184,8 +184,9 @@ fn observed<'a>(
     observer.take_removals(counters, now);
     let (peer, has_tenants) = (origin.peer(peers), store.pool().tenants().is_some());
     let interest = observer.expect(peer.tenant, client_key, &options.op);
-    let mut count =
-        |outcome: &Outcome| has_tenants.then(|| tenant_counters.record(peer.tenant, &options.op, outcome));
+    let mut count = |outcome: &Outcome| {
+        has_tenants.then(|| tenant_counters.record((peer.tenant, key), &options.op, outcome, now))
+    };
     let mut change = KeyChange {
         before: if interest.needs_before() { store.peek(key) } else { None },
         after: None,

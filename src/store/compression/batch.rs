@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::codec::Dictionary;
 use super::dictionaries::{Treatment, Treatments};
+use super::kinds::KINDS_PER_TENANT;
+use crate::base::tenant::Tenant;
 use crate::store::log::Address;
 
 /// A stay copies out no more values once it has this many, or this many bytes of them.
@@ -49,8 +51,14 @@ impl Batch {
         self.treatments.readied
     }
 
-    pub fn kinds(&self) -> usize {
-        self.treatments.each.len()
+    /// The kinds that a tenant's values may be of, unless the tenant has been flushed in between. Without tenants
+    /// they are all.
+    #[inline]
+    pub fn kinds(&self, tenant: Option<(Tenant, u32)>) -> Option<Range<usize>> {
+        let Some((tenant, generation)) = tenant else { return Some(0..self.treatments.each.len()) };
+        let first = tenant.index() * KINDS_PER_TENANT;
+        (self.treatments.tenant_generations.get(tenant.index()) == Some(&generation))
+            .then_some(first..first + KINDS_PER_TENANT)
     }
 
     pub fn has_dictionaries(&self) -> bool {

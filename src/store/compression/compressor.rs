@@ -9,7 +9,6 @@ use zstd::zstd_safe::CCtx;
 use super::batch::Batch;
 use super::codec::HeapCharge;
 use super::dictionaries::{Dictionaries, Treatment};
-use super::kinds::KINDS_MAX;
 use crate::base::counters::{Counters, Event};
 use crate::store::memory::pool::Pool;
 
@@ -77,11 +76,11 @@ impl Compressor {
         let sampled = candidates.iter().filter(|it| matches!(treatments.each[it.kind], Treatment::Sample));
         if sampled.clone().next().is_some() {
             let values = sampled.map(|it| (it.kind, it.hash, &plain[it.plain.clone()]));
-            self.dictionaries.sample(treatments.generation, values);
+            self.dictionaries.sample(treatments, values);
         }
         // Only the stats depend on this clock.
         let (started, mut nanos) = (Instant::now(), 0);
-        self.yields.resize(KINDS_MAX, Yield::default());
+        self.yields.resize(treatments.each.len(), Yield::default());
         for candidate in candidates {
             let Treatment::Compress(encoder, expected) = &treatments.each[candidate.kind] else { continue };
             self.context = self.context.take().or_else(CCtx::try_create);
@@ -131,7 +130,10 @@ impl Compressor {
     /// Call it once a second. It frees its own memory too if it `is_idle`, or the cache has been flushed.
     pub fn age(&mut self, generation: u32, second: u32, is_idle: bool) {
         self.dictionaries.age(generation, second);
-        if is_idle || generation != self.batch.generation() {
+        if is_idle
+            || generation != self.batch.generation()
+            || self.dictionaries.has_dropped(&self.batch.treatments)
+        {
             (self.batch, self.context, self.room) = Default::default();
             self.charge.set(0);
         }

@@ -14,11 +14,11 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use super::codec::Encoder;
-use super::kinds::KINDS_MAX;
+use super::kinds::{KINDS_MAX, KINDS_PER_TENANT};
 use super::training::{TrainingSet, Verdict};
 use crate::store::memory::pool::Pool;
 
-/// There is a kind for so much of the limit.
+/// There is a dictionary for so much of the limit.
 const BYTES_PER_KIND: usize = 4 << 20;
 /// The samples together take one part in this many of the limit. Beyond that the largest is used as it is.
 const SAMPLES_PART: usize = 32;
@@ -72,6 +72,11 @@ impl Default for Kind {
 }
 
 impl Kind {
+    /// Whether it has a dictionary, or is about to.
+    fn is_learnt(&self) -> bool {
+        self.encoder.is_some() || matches!(self.state, KindState::Training(_))
+    }
+
     fn sampled_bytes(&self) -> usize {
         if let KindState::Sampling(Some(set)) = &self.state { set.len() } else { 0 }
     }
@@ -81,7 +86,25 @@ struct Kinds {
     each: Vec<Kind>,
     /// That of the flushes. All that is here comes from values that were stored in it.
     generation: u32,
+    /// The same by tenant, as of that version of the flushes.
+    tenant_generations: Vec<u32>,
+    flushes: u32,
+    /// Tenants have more kinds than there is room for.
+    learnt_max: usize,
     second: u32,
+}
+
+impl Kinds {
+    /// Says of a kind whether it may get a dictionary. Half of the room is for tenants' first ones.
+    fn admission(&self) -> impl Fn(&[Kind], usize) -> bool + use<> {
+        let (learnt, max) = (self.each.iter().filter(|kind| kind.is_learnt()).count(), self.learnt_max);
+        move |each, number| {
+            let is_first = || {
+                !each[number - number % KINDS_PER_TENANT..][..KINDS_PER_TENANT].iter().any(Kind::is_learnt)
+            };
+            each.len() <= max || each[number].is_learnt() || 2 * learnt < max || learnt < max && is_first()
+        }
+    }
 }
 
 /// A shard's copy of what to do with each kind.
@@ -90,6 +113,8 @@ pub struct Treatments {
     pub each: Vec<Treatment>,
     version: Option<u64>,
     pub generation: u32,
+    pub tenant_generations: Vec<u32>,
+    flushes: u32,
     /// That of the pool's backlog.
     pub epoch: u64,
     /// How often a kind has become ready, after which the values that were passed over need another look.
@@ -111,12 +136,19 @@ pub struct Dictionaries {
 
 impl Dictionaries {
     pub fn new(pool: &Arc<Pool>) -> Arc<Self> {
-        let each = (0..(pool.budget.limit() / BYTES_PER_KIND).clamp(1, KINDS_MAX))
-            .map(|_| Kind::default())
-            .collect();
+        let learnt_max = (pool.budget.limit() / BYTES_PER_KIND).max(1);
+        let each =
+            (0..pool.tenants().map_or(learnt_max.min(KINDS_MAX), |_| 0)).map(|_| Kind::default()).collect();
+        let kinds = Kinds {
+            each,
+            generation: 0,
+            tenant_generations: Vec::new(),
+            flushes: u32::MAX,
+            learnt_max,
+            second: 0,
+        };
         let (version, readied, scanned_bytes, trainer, training_nanos) = Default::default();
-        let (kinds, resume_at_bytes) =
-            (Mutex::new(Kinds { each, generation: 0, second: 0 }), u64::MAX.into());
+        let (kinds, resume_at_bytes) = (Mutex::new(kinds), u64::MAX.into());
         Arc::new(Self {
             pool: Arc::clone(pool),
             kinds,
@@ -153,15 +185,38 @@ impl Dictionaries {
     fn try_lock(&self, generation: u32) -> Option<MutexGuard<'_, Kinds>> {
         let mut kinds = self.kinds.try_lock().ok()?;
         if generation > kinds.generation {
-            for kind in &mut kinds.each {
-                if matches!(std::mem::take(kind).state, KindState::Training(_)) {
-                    self.pool.backlog.end_training();
-                }
-            }
+            self.forget(&mut kinds.each);
             kinds.generation = generation;
             self.version.fetch_add(1, Relaxed);
         }
+        let flushes = self.flushes();
+        if std::mem::replace(&mut kinds.flushes, flushes) != flushes && self.pool.tenants().is_some() {
+            let (Kinds { each, tenant_generations, .. }, now) =
+                (&mut *kinds, self.pool.tenant_generations(0));
+            each.resize_with(now.len() * KINDS_PER_TENANT, Kind::default);
+            let tenants = each.chunks_mut(KINDS_PER_TENANT).zip(tenant_generations.iter().zip(&now));
+            tenants.filter(|(_, (then, now))| then != now).for_each(|(own, _)| self.forget(own));
+            *tenant_generations = now;
+        }
         (generation == kinds.generation).then_some(kinds)
+    }
+
+    fn forget(&self, kinds: &mut [Kind]) {
+        for kind in kinds {
+            if matches!(std::mem::take(kind).state, KindState::Training(_)) {
+                self.pool.backlog.end_training();
+            }
+        }
+    }
+
+    /// Their version. It has no clock, so it leaves a delayed flush to the partitions.
+    fn flushes(&self) -> u32 {
+        self.pool.flushes.read(0).version()
+    }
+
+    /// Whether a shard's copy may hold dictionaries that a flush has ended.
+    pub(super) fn has_dropped(&self, copy: &Treatments) -> bool {
+        copy.flushes != self.flushes()
     }
 
     /// Brings a shard's copy up to date. False if it must be called again.
@@ -169,7 +224,7 @@ impl Dictionaries {
         let scanned_bytes = self.scanned_bytes.load(Relaxed);
         let resumes = scanned_bytes >= self.resume_at_bytes.load(Relaxed);
         let current = (Some(self.version.load(Relaxed)), generation, self.pool.backlog.epoch());
-        if (copy.version, copy.generation, copy.epoch) == current && !resumes {
+        if (copy.version, copy.generation, copy.epoch) == current && !resumes && !self.has_dropped(copy) {
             return true;
         }
         let Some(mut kinds) = self.try_lock(generation) else { return false };
@@ -178,7 +233,9 @@ impl Dictionaries {
             self.version.fetch_add(1, Relaxed);
         }
         copy.each.clear();
-        for kind in &mut kinds.each {
+        let admits = kinds.admission();
+        for number in 0..kinds.each.len() {
+            let (is_admitted, kind) = (admits(&kinds.each, number), &mut kinds.each[number]);
             match kind.state {
                 KindState::Paused { until_bytes } if resumes && until_bytes <= scanned_bytes => {
                     kind.state = KindState::Sampling(None)
@@ -187,12 +244,13 @@ impl Dictionaries {
                 _ => {}
             }
             copy.each.push(match (&kind.state, &kind.encoder) {
-                (KindState::Sampling(_), _) => Treatment::Sample,
+                (KindState::Sampling(_), _) if is_admitted => Treatment::Sample,
                 (KindState::Ready, Some(encoder)) => Treatment::Compress(Arc::clone(encoder), kind.share),
                 _ => Treatment::Skip,
             });
         }
         (copy.version, copy.generation) = (Some(self.version.load(Relaxed)), generation);
+        (copy.tenant_generations, copy.flushes) = (kinds.tenant_generations.clone(), kinds.flushes);
         (copy.epoch, copy.readied) = (self.pool.backlog.epoch(), self.readied.load(Relaxed));
         true
     }
@@ -204,16 +262,18 @@ impl Dictionaries {
     }
 
     /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken.
-    pub(super) fn sample<'a>(&self, generation: u32, values: impl Iterator<Item = (usize, u64, &'a [u8])>) {
-        let Some(mut kinds) = self.try_lock(generation) else { return };
+    pub(super) fn sample<'a>(&self, copy: &Treatments, values: impl Iterator<Item = (usize, u64, &'a [u8])>) {
+        let Some(mut kinds) = self.try_lock(copy.generation) else { return };
         let (second, mut has_work) = (kinds.second, false);
         for (number, hash, value) in values {
+            let tenant = number / KINDS_PER_TENANT;
+            let is_current = kinds.tenant_generations.get(tenant) == copy.tenant_generations.get(tenant);
             let kind = &mut kinds.each[number];
-            let KindState::Sampling(set) = &mut kind.state else { continue };
+            let (KindState::Sampling(set), true) = (&mut kind.state, is_current) else { continue };
             kind.used_at = second;
             match set.get_or_insert_with(|| TrainingSet::new(&self.pool)).add(&self.pool, hash, value) {
                 Verdict::WantsMore => {}
-                Verdict::Complete => has_work |= self.queue(kind),
+                Verdict::Complete => has_work |= self.queue(&mut kinds, number),
                 Verdict::Noise => self.pause(kind),
             }
         }
@@ -246,13 +306,16 @@ impl Dictionaries {
     }
 
     fn queue_largest(&self, kinds: &mut Kinds, bytes_min: usize) -> bool {
-        let largest = kinds.each.iter_mut().max_by_key(|kind| kind.sampled_bytes());
-        largest.is_some_and(|kind| kind.sampled_bytes() > bytes_min && self.queue(kind))
+        let largest = kinds.each.iter().map(Kind::sampled_bytes).zip(0..).max();
+        largest.is_some_and(|(bytes, number)| bytes > bytes_min && self.queue(kinds, number))
     }
 
-    fn queue(&self, kind: &mut Kind) -> bool {
+    /// The sample is dropped if others have taken the room for its dictionary meanwhile.
+    fn queue(&self, kinds: &mut Kinds, number: usize) -> bool {
+        let (is_admitted, kind) = (kinds.admission()(&kinds.each, number), &mut kinds.each[number]);
         let KindState::Sampling(set) = &mut kind.state else { return false };
-        kind.state = KindState::Training(set.take());
+        let (set, true) = (set.take(), is_admitted) else { return false };
+        kind.state = KindState::Training(set);
         self.pool.backlog.start_training();
         self.version.fetch_add(1, Relaxed);
         true
@@ -288,7 +351,6 @@ impl Dictionaries {
             _ => None,
         };
         let Some((number, set, old)) = kinds.each.iter_mut().enumerate().find_map(take) else { return false };
-        let generation = kinds.generation;
         drop(kinds);
 
         // Only the stats depend on this clock.
@@ -298,7 +360,8 @@ impl Dictionaries {
         self.training_nanos.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
 
         let mut kinds = lock();
-        if kinds.generation != generation {
+        // A flush has ended it. Only this thread takes samples, so it cannot be a later one's turn.
+        if !matches!(kinds.each[number].state, KindState::Training(None)) {
             return true;
         }
         let (used_at, kind) = (kinds.second, &mut kinds.each[number]);

@@ -1,9 +1,11 @@
 //! Sorts values into kinds, each of which gets a dictionary of its own.
 //!
 //! Kinds that share a number share a dictionary, which is then learnt from their mix. That costs only some
-//! of the gain, so the numbers are few and no client can make more of them.
+//! of the gain, so the numbers are few and no client can make more of them. Tenants share no number, since a
+//! dictionary holds pieces of values, and what it saves tells of them.
 
 pub const KINDS_MAX: usize = u64::BITS as usize;
+pub const KINDS_PER_TENANT: usize = 8;
 
 /// A longer first word of a key is taken for an id.
 const WORD_BYTES_MAX: usize = 16;

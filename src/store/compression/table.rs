@@ -48,15 +48,6 @@ impl DictionaryTable {
         }
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn value_count(&self) -> usize {
-        self.0.iter().map(|(_, (_, values))| values).sum()
-    }
-
     pub fn copy_out(&self, (body, inline): (Option<&Body>, &[u8]), copy: &mut CompressedValue) {
         copy.set(&self.0[inline[0].into()].0, plain_len(inline) as usize, content(body, inline));
     }

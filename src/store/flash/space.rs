@@ -66,6 +66,8 @@ pub struct Space {
     lacks_victim: AtomicBool,
     /// The stubs of an earlier server are still arriving.
     is_inheriting: AtomicBool,
+    /// A victim may be all of values that tenants keep, so spills leave two extents for rewriting it.
+    keeps_whole_victims: AtomicBool,
     extents_evicted: AtomicU64,
 }
 
@@ -82,6 +84,7 @@ impl Space {
             blocked_since: NOT_BLOCKED.into(),
             victim: NO_VICTIM.into(),
             is_inheriting: true.into(),
+            keeps_whole_victims: false.into(),
             layout,
             last_spill_bytes,
             planning,
@@ -89,6 +92,11 @@ impl Space {
             lacks_victim,
             extents_evicted,
         }
+    }
+
+    /// Call it before any value is stored. A tiny tier cannot spare the room.
+    pub fn share_among_tenants(&self) {
+        self.keeps_whole_victims.store(self.evicts && self.layout.extents() >= 16, Relaxed);
     }
 
     pub(super) fn buffer_bytes(&self) -> usize {
@@ -255,7 +263,9 @@ impl Space {
 
     /// Whether a value that took the last free extent would leave too little of it to empty the victim.
     fn would_crowd_out_rewrites(&self, len: usize, now_micros: u64) -> bool {
-        if self.free_count(now_micros) > 1 {
+        if self.keeps_whole_victims.load(Relaxed) && !self.is_inheriting() {
+            return self.free_count(now_micros) <= 2;
+        } else if self.free_count(now_micros) > 1 {
             return false;
         }
         let Some(victim) = self.current_victim() else {
@@ -331,7 +341,7 @@ impl Space {
     }
 
     fn free_extents_wanted(&self) -> usize {
-        (self.layout.extents() / 128).clamp(2, 8)
+        (self.layout.extents() / 128).clamp(2, 8) + 2 * usize::from(self.keeps_whole_victims.load(Relaxed))
     }
 
     /// Chooses a victim if free extents are few. True if the shards must be woken for a new one.

@@ -129,6 +129,12 @@ impl Evictor {
         self.victims.is_some()
     }
 
+    /// Whether there is any item that a reservation does not keep.
+    pub fn has_victims(&self, items: &Items) -> bool {
+        items.log().live_bytes() > items.log().bytes_in(Queue::Reserved)
+            || quotas::find_surplus(items).is_some()
+    }
+
     pub fn planner(&self) -> &Planner {
         &self.planner
     }

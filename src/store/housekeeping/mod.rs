@@ -215,7 +215,7 @@ impl Housekeeper {
     #[cold]
     fn check_quotas(&mut self, cx: &mut StoreAccess) -> WorkLeft {
         let tenant = quotas::find_excess(cx.items, cx.now.seconds);
-        if !tenant.is_some_and(|tenant| quotas::shrink(cx, tenant, self.evicts)) {
+        if !tenant.is_some_and(|tenant| quotas::shrink(cx, tenant, None, self.evicts)) {
             self.quotas_due_at = cx.now.micros + QUOTA_CHECK_MICROS;
         } else if !self.pool.budget.has_room(0) {
             self.quotas_due_at = cx.now.micros + 1;
@@ -223,12 +223,15 @@ impl Housekeeper {
         WorkLeft::More
     }
 
-    /// Called before a write of a tenant that has a maximum looks its key up.
-    pub fn keep_to_max(&mut self, cx: &mut StoreAccess, tenant: Tenant) {
+    /// Called before a write of a tenant that has a maximum looks its key up. That key's item stays as it is,
+    /// since its value may just have been brought back for the write.
+    pub fn keep_to_max(&mut self, cx: &mut StoreAccess, tenant: Tenant, hash: u64) {
         let is_far_over =
             |ledger: &Ledger| ledger.account(tenant).is_some_and(|it| it.is_far_over(ledger.tenants()));
         for _ in 0..SLICES_PER_WRITE_MAX {
-            if !quotas::shrink(cx, tenant, self.evicts) || !cx.items.ledger().is_some_and(is_far_over) {
+            if !quotas::shrink(cx, tenant, Some(hash), self.evicts)
+                || !cx.items.ledger().is_some_and(is_far_over)
+            {
                 break;
             }
         }
@@ -279,7 +282,7 @@ impl Housekeeper {
             match self.waste_when_full(cx.items, cx.now) {
                 Some(waste) if self.reclaim(cx, waste) == WorkLeft::More => {}
                 Some(_) => break,
-                None if self.evicts && cx.items.len() > 0 && !self.is_paused => {
+                None if self.evicts && !self.is_paused && self.evictor.has_victims(cx.items) => {
                     self.evictor.evict(cx, &mut self.found, false);
                 }
                 None => break,

@@ -20,8 +20,10 @@ use crate::store::tenants::{Account, Hand, HandStep, Ledger, reservable_bytes};
 
 /// How many steps of a hand make a slice.
 const SLICE_STEPS: usize = 16;
-/// A hand rests for a second after going round twice in vain.
+/// A hand rests after going round twice in vain. Under `-M` a tenant may stay past its maximum for good.
 const FRUITLESS_QUEUES_MAX: u8 = 2 * Queue::EVERY.len() as u8;
+const REST_SECONDS: u32 = 1;
+const REST_SECONDS_WITHOUT_EVICTIONS: u32 = 60;
 
 fn ledger(items: &Items) -> &Ledger {
     items.ledger().expect("there are tenants")
@@ -49,38 +51,36 @@ pub fn release_surplus(
     mut remove: impl FnMut(&mut StoreAccess, &Found) -> bool,
 ) -> bool {
     let judgement = Judgement { terms: Default::default(), targets, spares_used: true };
-    let (mut hand, mut next_bytes, mut is_waiting) = (account(cx.items, tenant).reserved_hand, 0, false);
+    let (mut hand, mut is_waiting) = (account(cx.items, tenant).reserved_hand, false);
     for _ in 0..SLICE_STEPS {
-        let Some(at) = hand.as_mut().filter(|_| next_bytes == 0 && !is_waiting) else { break };
+        let is_done =
+            is_waiting || account(cx.items, tenant).is_within_reservation(ledger(cx.items).tenants());
+        let Some(at) = hand.as_mut().filter(|_| !is_done) else { break };
         match at.step(tenant, cx.items.log(), ledger(cx.items).segments()) {
             HandStep::Searching => {}
             // Compaction may have moved some behind the hand.
             HandStep::End => hand = (!at.is_empty_handed()).then(|| Hand::new(Queue::Reserved)),
             HandStep::Item(address) => {
                 let found = cx.items.with_hash(address);
-                let size = cx.items.size(&found) as usize;
-                at.removed_bytes += size;
+                at.removed_bytes += cx.items.size(&found) as usize;
                 if found.header.expiry <= cx.now.seconds {
                     cx.expire(&found);
                 } else if let Some(to) = judgement.destination(cx.items, &found) {
                     let found = victims::reset_mark(cx.items, found, to);
                     cx.items.relocate(&found, Place::Newest(to), cx.now.micros);
-                } else if account(cx.items, tenant).needs(size, ledger(cx.items).tenants()) {
-                    next_bytes = size;
                 } else {
                     is_waiting = !remove(cx, &found);
                 }
             }
         }
     }
-    let account = account_mut(cx.items, tenant);
-    (account.reserved_hand, account.next_reserved_bytes) = (hand, next_bytes);
+    account_mut(cx.items, tenant).reserved_hand = hand;
     !is_waiting
 }
 
 #[inline]
 fn is_due(account: &Account, ledger: &Ledger, second: u32) -> bool {
-    account.has_max() && account.must_shrink(ledger.tenants()) && account.hand.rests_until <= second
+    account.has_max() && account.must_shrink(ledger.tenants()) && !account.is_resting(second)
 }
 
 /// A tenant that is past its maximum, and has items here to give.
@@ -89,8 +89,9 @@ pub fn find_excess(items: &Items, second: u32) -> Option<Tenant> {
     ledger.accounts().find(|(_, account)| is_due(account, ledger, second)).map(|(tenant, _)| tenant)
 }
 
-/// Does a slice of bringing a tenant down to its maximum. False if there was no need, or it must wait for a spill.
-pub fn shrink(cx: &mut StoreAccess, tenant: Tenant, evicts: bool) -> bool {
+/// Does a slice of bringing a tenant down to its maximum, but for the key with the hash `spared`. False if there
+/// was no need, or it must wait for a spill.
+pub fn shrink(cx: &mut StoreAccess, tenant: Tenant, spared: Option<u64>, evicts: bool) -> bool {
     if !is_due(account(cx.items, tenant), ledger(cx.items), cx.now.seconds) {
         return false;
     }
@@ -98,7 +99,12 @@ pub fn shrink(cx: &mut StoreAccess, tenant: Tenant, evicts: bool) -> bool {
     let (mut hand, mut is_waiting) = (account(cx.items, tenant).hand, false);
     for _ in 0..SLICE_STEPS {
         let (own, ledger) = (account(cx.items, tenant), ledger(cx.items));
-        if is_waiting || own.excess(0, ledger.tenants()) == 0 || hand.rests_until > cx.now.seconds {
+        if hand.fruitless_queues > FRUITLESS_QUEUES_MAX || !(evicts || spill::has_tier(cx.items.pool())) {
+            let seconds = if evicts { REST_SECONDS } else { REST_SECONDS_WITHOUT_EVICTIONS };
+            account_mut(cx.items, tenant).rest_until(cx.now.seconds + seconds);
+            hand.fruitless_queues = 0;
+            break;
+        } else if is_waiting || own.excess(0, ledger.tenants()) == 0 {
             break;
         }
         // Near the end of a queue that keeps growing, the hand would take only the newest items, for ever.
@@ -109,33 +115,25 @@ pub fn shrink(cx: &mut StoreAccess, tenant: Tenant, evicts: bool) -> bool {
             hand.step(tenant, cx.items.log(), ledger.segments())
         } {
             HandStep::Searching => {}
-            HandStep::End => hand = turn(hand, cx.now.seconds),
-            HandStep::Item(address) => {
-                is_waiting = !sieve(cx, (tenant, &mut hand), cx.items.with_hash(address), evicts)
-            }
+            HandStep::End => hand.turn(),
+            HandStep::Item(address) => match cx.items.with_hash(address) {
+                found if Some(found.hash) == spared => hand.pass(found.header.record_len()),
+                found => is_waiting = !sieve(cx, (tenant, &mut hand), found, evicts),
+            },
         }
     }
     account_mut(cx.items, tenant).hand = hand;
     !is_waiting
 }
 
-/// A hand at the start of the next queue.
-fn turn(hand: Hand, second: u32) -> Hand {
-    let mut next = Hand::new(Queue::EVERY[(hand.queue() as usize + 1) % Queue::EVERY.len()]);
-    match if hand.removed_bytes > 0 { 0 } else { hand.fruitless_queues + 1 } {
-        count @ ..=FRUITLESS_QUEUES_MAX => next.fruitless_queues = count,
-        _ => next.rests_until = second + 1,
-    }
-    next
-}
-
 /// Keeps or removes the item at the hand. False if it must wait for a spill.
 fn sieve(cx: &mut StoreAccess, (tenant, hand): (Tenant, &mut Hand), mut found: Found, evicts: bool) -> bool {
     let (own, size) = (account(cx.items, tenant), cx.items.size(&found) as usize);
     let is_far_over = own.is_far_over(ledger(cx.items).tenants());
+    let takes_any = is_far_over && usize::from(hand.fruitless_queues) > Queue::EVERY.len();
     // Evicting a stub frees little, and loses much.
-    let may_evict = evicts && (!spill::is_stub(&found) || own.is_mostly_stubs());
-    let is_unused = found.header.mark() == Use::Never && !found.header.is(PUBLISHED);
+    let may_evict = evicts && (!spill::is_stub(&found) || own.is_mostly_stubs() || takes_any);
+    let is_unused = (found.header.mark() == Use::Never || takes_any) && !found.header.is(PUBLISHED);
     if found.header.expiry <= cx.now.seconds {
         cx.expire(&found);
     } else {

@@ -174,7 +174,10 @@ pub fn spill_idle(cx: &mut StoreAccess, listed: &mut Vec<Found>) -> bool {
     cx.items.log_mut().close(segment);
     listed.extend(cx.items.addresses_in(segment).map(|address| cx.items.with_hash(address)));
     for found in listed.drain(..) {
-        if now.seconds.saturating_sub(found.header.last_access) < age {
+        // On flash, another tenant's flood could push it out.
+        let is_reserved =
+            cx.items.account_of(&found).is_some_and(|(it, tenants)| it.is_within_reservation(tenants));
+        if is_reserved || now.seconds.saturating_sub(found.header.last_access) < age {
             cx.items.relocate(&found, Place::Newest(queue), now.micros);
         } else if !is_movable(cx.items, &found) {
             cx.items.relocate(&found, Place::Newest(Queue::Cold), now.micros);

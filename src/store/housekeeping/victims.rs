@@ -11,7 +11,6 @@ use crate::store::items::{Found, Items};
 use crate::store::log::record::{FETCHED, Header, PUBLISHED, STAYS_PLAIN};
 use crate::store::log::{Cursor, Log, Place, QueuedAt};
 use crate::store::policy::{Terms, Use};
-use crate::store::tenants::Ledger;
 
 /// How many headers a slice reads or writes.
 const SLICE_HEADERS: usize = 256;
@@ -198,11 +197,7 @@ impl Victims {
 /// Whether its tenant's reservation keeps an item.
 #[inline(never)]
 fn is_spared(items: &Items, found: &Found) -> bool {
-    let spares = |ledger: &Ledger| {
-        let account = ledger.account(items.tenant_at(found.address)).expect("the tenant has an item");
-        account.spares(items.size(found), ledger.tenants())
-    };
-    items.ledger().is_some_and(spares)
+    items.account_of(found).is_some_and(|(account, tenants)| account.spares(tenants))
 }
 
 /// An item as it joins the young end of a queue.

@@ -10,6 +10,7 @@ use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, ValueForm};
 use crate::base::tenant::Tenant;
+use crate::store::compression::DictionaryTable;
 use crate::store::forms::{self, Forms};
 use crate::store::log::calendar::Calendar;
 use crate::store::log::record::{
@@ -19,8 +20,9 @@ use crate::store::log::{Address, Log, Place, QueuedAt};
 use crate::store::memory::arena::Arena;
 use crate::store::memory::body::Body;
 use crate::store::memory::pool::Pool;
+use crate::store::memory::tenants::Tenants;
 use crate::store::policy::Position;
-use crate::store::tenants::{Ledger, LedgerEntry};
+use crate::store::tenants::{Account, Ledger, LedgerEntry};
 
 /// A live item that was looked up. Good until the items change.
 #[derive(Clone, Copy)]
@@ -71,6 +73,11 @@ impl Records {
         (self.log.into_arena(), self.bodies.into_iter().map(|(_, stored)| stored.body))
     }
 
+    /// Those that the item's value may be compressed with.
+    pub fn dictionaries_mut(&mut self, found: &Found) -> &mut DictionaryTable {
+        self.forms.table_mut(record::key(self.log.record(found.address)))
+    }
+
     pub fn forms_mut(&mut self) -> &mut Forms {
         &mut self.forms
     }
@@ -94,6 +101,12 @@ impl Records {
     #[inline]
     pub fn tenant_at(&self, address: Address) -> Tenant {
         Tenant::split(record::key(self.log.record(address))).0
+    }
+
+    /// The account of an item's tenant, and the figures of all.
+    pub fn account_of(&self, found: &Found) -> Option<(&Account, &Tenants)> {
+        let ledger = self.ledger()?;
+        Some((ledger.account(self.tenant_at(found.address))?, ledger.tenants()))
     }
 
     /// Whether its tenant has been flushed since the item was stored.

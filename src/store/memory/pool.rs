@@ -34,6 +34,9 @@ const OWN_TRANSIT_BYTES_MAX: usize = 4 << 20;
 /// For the batches that a transfer has on their way, and for learning a dictionary from them.
 const TRANSFER_ROOM_BYTES: usize = 1536 << 10;
 
+/// The tenants' miss-ratio curves may take one part in this many of the limit.
+const CURVES_PART: usize = 32;
+
 /// What items leave of a limit on writable memory, for the heap and for growth that cannot wait.
 const HEADROOM_BYTES: usize = 8 << 20;
 const HEADROOM_BYTES_PER_SHARD: usize = 1 << 20;
@@ -57,6 +60,8 @@ pub struct Pool {
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
+    /// By tenant. The lock is held for a look, or to add one.
+    tenant_estimators: Mutex<Vec<Option<Arc<Estimator>>>>,
     pages: PageBank,
     body_heap: CachePadded<BodyHeap>,
     pub(in crate::store) large_pages: bool,
@@ -95,6 +100,7 @@ impl Pool {
             compression_bytes: AtomicUsize::new(0),
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),
+            tenant_estimators: Mutex::default(),
             pages: PageBank::new(system_page_bytes()),
             body_heap: CachePadded::default(),
             large_pages,
@@ -107,6 +113,7 @@ impl Pool {
 
     /// Call it before any store is made.
     pub fn set_flash(&self, flash: Arc<Flash>) {
+        self.tenants().inspect(|_| flash.share_among_tenants());
         assert!(self.flash.set(flash).is_ok(), "a pool has one flash tier");
     }
 
@@ -226,6 +233,32 @@ impl Pool {
 
     pub fn curve(&self) -> Curve {
         self.estimator.curve(self.budget.limit())
+    }
+
+    /// Around what the tenant holds, as if it had that memory to itself.
+    pub fn tenant_curve(&self, tenant: Tenant) -> Curve {
+        let limit = self.tenants().map_or(0, |tenants| tenants.curve_limit(tenant));
+        let unknown = Curve { limits: Curve::limits_around(limit), miss_ratios: None, samples: 0 };
+        self.tenant_estimator(tenant, false).map_or(unknown, |estimator| estimator.curve(limit))
+    }
+
+    /// It `may_add` one for a tenant that has items, if there is room. That of a removed tenant is freed.
+    pub(in crate::store) fn tenant_estimator(&self, tenant: Tenant, may_add: bool) -> Option<Arc<Estimator>> {
+        let (tenants, bytes) = (self.tenants()?, Estimator::bytes(0));
+        let mut all = self.tenant_estimators.lock().expect("a panic aborts the process");
+        if tenants.quota(tenant).max_bytes == Some(0) {
+            all.get_mut(tenant.index())?.take().inspect(|_| self.budget.refund(bytes));
+        } else if may_add
+            && all.get(tenant.index()).is_none_or(Option::is_none)
+            && tenants.held(tenant).items > 0
+            && all.iter().flatten().count() * bytes < self.budget.limit() / CURVES_PART
+        {
+            let len = all.len().max(tenant.index() + 1);
+            all.resize(len, None);
+            all[tenant.index()] = Some(Arc::new(Estimator::new(0, 1)));
+            self.charge(bytes);
+        }
+        all.get(tenant.index())?.clone()
     }
 
     /// Pages that no value uses and that the system has not been given back yet.

@@ -11,10 +11,22 @@ use crossbeam_utils::CachePadded;
 use super::flushes::{FlushState, Flushes};
 use crate::base::tenant::{Quota, TENANTS_MAX, Tenant};
 
+/// A tenant's items in some partitions, as those have told.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct HeldTotals {
+    /// As its quota counts them.
+    pub bytes: usize,
+    pub items: usize,
+    /// What compression saves.
+    pub saved_bytes: usize,
+}
+
 #[derive(Default)]
 struct Share {
     /// Never more than it holds, and less by what the partitions have not told yet.
     bytes: AtomicUsize,
+    items: AtomicUsize,
+    saved_bytes: AtomicUsize,
     flash_bytes: AtomicUsize,
     reserved_bytes: AtomicUsize,
     /// `usize::MAX` for no limit, and zero for a number that is not in use.
@@ -140,8 +152,24 @@ impl Tenants {
         self.shares[tenant.index()].bytes.load(Relaxed)
     }
 
-    pub fn add_bytes(&self, tenant: Tenant, change: isize) {
-        let share = &self.shares[tenant.index()];
+    pub fn held(&self, tenant: Tenant) -> HeldTotals {
+        let Share { bytes, items, saved_bytes, .. } = &*self.shares[tenant.index()];
+        let [bytes, items, saved_bytes] = [bytes, items, saved_bytes].map(|sum| sum.load(Relaxed));
+        HeldTotals { bytes, items, saved_bytes }
+    }
+
+    /// The size around which its miss-ratio curve lies: what it holds or has reserved, in whole MiB.
+    pub fn curve_limit(&self, tenant: Tenant) -> usize {
+        (self.bytes(tenant).max(self.quota(tenant).reserved_bytes) + (1 << 19)).max(1 << 20) >> 20 << 20
+    }
+
+    /// A partition has `new` where it had `old`.
+    pub fn replace_held(&self, tenant: Tenant, old: HeldTotals, new: HeldTotals) {
+        let (share, change) = (&self.shares[tenant.index()], new.bytes.wrapping_sub(old.bytes) as isize);
+        share.items.fetch_add(new.items.wrapping_sub(old.items), Relaxed);
+        if new.saved_bytes != old.saved_bytes {
+            share.saved_bytes.fetch_add(new.saved_bytes.wrapping_sub(old.saved_bytes), Relaxed);
+        }
         let old = share.bytes.fetch_add(change as usize, Relaxed);
         let unfilled = |bytes| share.reserved_bytes.load(Relaxed).saturating_sub(bytes) as isize;
         let change = unfilled(old.wrapping_add_signed(change)) - unfilled(old);

@@ -77,15 +77,29 @@ struct EstimatorState {
     second: u32,
 }
 
+/// Led by bits that do not choose the partition.
+#[inline(always)]
+pub fn rank(hash: u64) -> u64 {
+    hash.rotate_left(28)
+}
+
 fn rank_limit(rate: f64) -> u64 {
     (rate * u64::MAX as f64) as u64
 }
 
+fn slots(limit: usize) -> usize {
+    (limit / MEMORY_PART / Simulation::SLOT_BYTES).clamp(SLOTS_MIN, SLOTS_MAX)
+}
+
 impl Estimator {
+    /// What one for `limit` takes.
+    pub fn bytes(limit: usize) -> usize {
+        slots(limit) * Simulation::SLOT_BYTES + WAITING_UPDATES_MAX * size_of::<Update>()
+    }
+
     pub fn new(limit: usize, partitions: usize) -> Self {
-        let slots = (limit / MEMORY_PART / Simulation::SLOT_BYTES).clamp(SLOTS_MIN, SLOTS_MAX);
         let state = EstimatorState {
-            simulation: Simulation::new(slots),
+            simulation: Simulation::new(slots(limit)),
             tally: MissTally::default(),
             rate: 1.0,
             reads: 0.0,

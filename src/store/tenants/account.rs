@@ -9,11 +9,10 @@ use crate::base::holdings::{Holdings, Queue, RemovalCounts};
 use crate::base::operation::ValueForm;
 use crate::base::tenant::Tenant;
 use crate::store::memory::pool::Pool;
-use crate::store::memory::tenants::Tenants;
+use crate::store::memory::tenants::{HeldTotals, Tenants};
 
 /// Its place in the index also counts against a quota, or reservations of tiny items could outgrow the memory.
-const ITEM_OVERHEAD_BYTES: usize = 12;
-const STUB_BYTES: usize = 64;
+pub const ITEM_OVERHEAD_BYTES: usize = 12;
 /// A partition tells the others of a tenant's bytes in steps. All steps together are one part in this many of
 /// the tenant's quota, and one is at most so large.
 const STEPS_PART: usize = 128;
@@ -39,6 +38,7 @@ struct Held {
     saved_bytes: usize,
     flash_items: usize,
     flash_bytes: usize,
+    stub_bytes: usize,
     compressed_items: usize,
     /// The items of each size class, and their plain bytes.
     classes: [[usize; 2]; CLASSES],
@@ -49,8 +49,8 @@ struct Held {
 pub struct Account {
     tenant: Tenant,
     held: Held,
-    /// What it has added to the tenant's bytes in the registry: never more than it holds.
-    told_bytes: usize,
+    /// What it has added to the tenant's totals: never more bytes than it holds.
+    told: HeldTotals,
     step_bytes: usize,
     reserved_bytes: usize,
     max_bytes: usize,
@@ -62,10 +62,10 @@ pub struct Account {
     pub removed: RemovalCounts,
     /// In the queue of reserved items, if the tenant may have any there.
     pub reserved_hand: Option<Hand>,
-    /// The size of the item at which that has stopped.
-    pub next_reserved_bytes: usize,
     /// For keeping to the maximum.
     pub hand: Hand,
+    /// After that has found nothing to remove: until when it rests, unless the account grows past these bytes.
+    rest: (u32, usize),
 }
 
 impl Account {
@@ -107,6 +107,7 @@ impl Account {
             add(&mut held.saved_bytes, entry.plain_size - entry.size);
         } else if entry.form == ValueForm::OnFlash {
             add(&mut held.flash_items, 1);
+            add(&mut held.stub_bytes, entry.size);
             add(&mut held.flash_bytes, entry.flash_len);
             registry(pool).add_flash_bytes(self.tenant, change * entry.flash_len as isize);
         }
@@ -114,7 +115,7 @@ impl Account {
             let count = sizes.entry(entry.plain_size.next_multiple_of(32)).or_default();
             *count = count.wrapping_add_signed(change as i64);
         }
-        if self.charged_bytes().wrapping_sub(self.told_bytes) > 2 * self.step_bytes {
+        if self.charged_bytes().wrapping_sub(self.told.bytes) > 2 * self.step_bytes {
             self.tell(registry(pool));
         }
     }
@@ -122,9 +123,12 @@ impl Account {
     #[cold]
     fn tell(&mut self, tenants: &Tenants) {
         let bytes = self.charged_bytes().saturating_sub(self.step_bytes);
-        if bytes != self.told_bytes {
-            tenants.add_bytes(self.tenant, bytes.wrapping_sub(self.told_bytes) as isize);
-            self.told_bytes = bytes;
+        // The items of those bytes, so that the mean size is right.
+        let items =
+            (self.held.items as f64 * bytes as f64 / self.charged_bytes().max(1) as f64).ceil() as usize;
+        let told = HeldTotals { bytes, items, saved_bytes: self.held.saved_bytes };
+        if told != self.told {
+            tenants.replace_held(self.tenant, std::mem::replace(&mut self.told, told), told);
         }
     }
 
@@ -139,14 +143,12 @@ impl Account {
     }
 
     /// Whether an item must stay that eviction has chosen. While older ones are kept so, those go first.
-    pub fn spares(&self, size: u32, tenants: &Tenants) -> bool {
-        self.reserved_hand.is_some() || self.needs(size as usize, tenants)
+    pub fn spares(&self, tenants: &Tenants) -> bool {
+        self.reserved_hand.is_some() || self.is_within_reservation(tenants)
     }
 
-    /// Whether the tenant would have less than its reservation without an item.
-    pub fn needs(&self, size: usize, tenants: &Tenants) -> bool {
-        self.reserved_bytes > 0
-            && tenants.bytes(self.tenant) < self.reserved_bytes + size + ITEM_OVERHEAD_BYTES
+    pub fn is_within_reservation(&self, tenants: &Tenants) -> bool {
+        self.reserved_bytes > 0 && tenants.bytes(self.tenant) <= self.reserved_bytes
     }
 
     /// Keys spread evenly, so a partition that has much less than the others is not the one to give.
@@ -157,9 +159,10 @@ impl Account {
 
     /// Whether some of the items that its reservation has kept are beyond that now.
     pub fn has_surplus(&self, tenants: &Tenants) -> bool {
+        let is_far_above = || tenants.bytes(self.tenant) > self.reserved_bytes + self.reserved_bytes / 8;
         self.reserved_hand.is_some()
-            && !self.needs(self.next_reserved_bytes, tenants)
-            && self.has_its_part(tenants)
+            && !self.is_within_reservation(tenants)
+            && (self.has_its_part(tenants) || is_far_above())
     }
 
     #[inline(always)]
@@ -181,13 +184,21 @@ impl Account {
             && (self.has_its_part(tenants) || self.held.items > 0 && self.is_far_over(tenants))
     }
 
+    pub fn rest_until(&mut self, second: u32) {
+        self.rest = (second, self.held.bytes + self.max_bytes / 64 / self.partitions);
+    }
+
+    pub fn is_resting(&self, second: u32) -> bool {
+        second < self.rest.0 && self.held.bytes <= self.rest.1
+    }
+
     /// Whether writes have outrun that.
     pub fn is_far_over(&self, tenants: &Tenants) -> bool {
         self.excess(0, tenants) > self.max_bytes / 32
     }
 
     pub fn is_mostly_stubs(&self) -> bool {
-        2 * self.held.flash_items * STUB_BYTES > self.charged_bytes()
+        2 * self.held.stub_bytes > self.held.bytes
     }
 
     pub fn generation(&self) -> u32 {

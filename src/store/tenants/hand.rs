@@ -31,9 +31,8 @@ pub struct Hand {
     /// What its caller has kept and removed in this queue.
     pub kept_bytes: usize,
     pub removed_bytes: usize,
-    /// How many queues in a row have had nothing to remove, and when it may go on after too many.
+    /// How many queues in a row have had nothing to remove.
     pub fruitless_queues: u8,
-    pub rests_until: u32,
 }
 
 impl Default for Hand {
@@ -44,15 +43,16 @@ impl Default for Hand {
 
 impl Hand {
     pub fn new(queue: Queue) -> Self {
-        Self {
-            queue,
-            place: None,
-            next: None,
-            kept_bytes: 0,
-            removed_bytes: 0,
-            fruitless_queues: 0,
-            rests_until: 0,
-        }
+        Self { queue, place: None, next: None, kept_bytes: 0, removed_bytes: 0, fruitless_queues: 0 }
+    }
+
+    /// Goes to the start of the next queue.
+    pub fn turn(&mut self) {
+        let fruitless_queues = if self.removed_bytes > 0 { 0 } else { self.fruitless_queues + 1 };
+        *self = Self {
+            fruitless_queues,
+            ..Self::new(Queue::EVERY[(self.queue as usize + 1) % Queue::EVERY.len()])
+        };
     }
 
     pub fn queue(&self) -> Queue {

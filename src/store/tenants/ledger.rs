@@ -100,6 +100,12 @@ impl Ledger {
         self.segments.note(address, tenant);
     }
 
+    /// The tenant of an item, and the generation of its flushes as this partition has last seen it.
+    pub fn generation_of(&self, stored_key: &[u8]) -> (Tenant, u32) {
+        let tenant = Tenant::split(stored_key).0;
+        (tenant, self.account(tenant).expect("the tenant has an item").generation)
+    }
+
     pub fn removed(&mut self, tenant: Tenant) -> &mut RemovalCounts {
         &mut self.open(tenant).removed
     }

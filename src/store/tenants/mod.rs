@@ -8,6 +8,6 @@ mod hand;
 mod ledger;
 mod segments;
 
-pub use account::{Account, LedgerEntry, reservable_bytes};
+pub use account::{Account, ITEM_OVERHEAD_BYTES, LedgerEntry, reservable_bytes};
 pub use hand::{Hand, HandStep};
 pub use ledger::Ledger;

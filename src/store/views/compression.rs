@@ -9,9 +9,7 @@ use crate::store::compression::{
 };
 use crate::store::housekeeping::is_movable;
 use crate::store::items::{Found, Items};
-use crate::store::log::record::{
-    COMPRESSED, DEAD, FETCHED, Header, NOT_PLAIN, PUBLISHED, STAYS_PLAIN, mark_state,
-};
+use crate::store::log::record::{COMPRESSED, DEAD, FETCHED, NOT_PLAIN, PUBLISHED, STAYS_PLAIN, mark_state};
 use crate::store::log::{Cursor, Place};
 use crate::store::memory::body::Body;
 use crate::store::state::{Parts, Store};
@@ -97,7 +95,7 @@ impl CompressionView<'_> {
                     .filter(|it| it.len() < PAGE_BYTES)?;
                 let (body, rest) = Body::split(items.pool(), content)?;
                 inline[..PREFIX_BYTES].copy_from_slice(
-                    &items.forms_mut().table_mut().prefix(dictionary, replacement.plain.len())?,
+                    &items.dictionaries_mut(&found).prefix(dictionary, replacement.plain.len())?,
                 );
                 inline[PREFIX_BYTES..].copy_from_slice(rest);
                 Some((body, &*inline))
@@ -141,9 +139,8 @@ fn value_of<'a>(items: &'a Items, found: &Found) -> impl Iterator<Item = &'a [u8
 /// False if all that it could have copied is of kinds that are passed over.
 fn copy_slice(items: &Items, cursor: &mut Cursor, batch: &mut Batch, second: u32) -> bool {
     let (lens, mut has_skipped) = (VALUE_BYTES_MIN..=Scan::value_bytes_max(items.pool()), false);
-    for (address, record) in items.log().live_from(cursor).take(SLICE_HEADERS) {
-        let header = Header::read(record);
-        let found = Found { hash: 0, address, header };
+    for (address, _) in items.log().live_from(cursor).take(SLICE_HEADERS) {
+        let found @ Found { header, .. } = items.at(0, address);
         batch.note_scanned(items.size(&found) as usize);
         let has_cooled = header.is(FETCHED) && header.last_access + COOLING_SECONDS <= second;
         if header.is(NOT_PLAIN | PUBLISHED)
@@ -157,7 +154,12 @@ fn copy_slice(items: &Items, cursor: &mut Cursor, batch: &mut Batch, second: u32
         if !lens.contains(&(item.value_len as usize)) || is_movable(items, &found) {
             continue;
         }
-        let kind = kind_of(items.key(&found), item.flags, (start, item.value_len as usize), batch.kinds());
+        let Some(kinds) = batch.kinds(items.ledger().map(|ledger| ledger.generation_of(items.key(&found))))
+        else {
+            continue;
+        };
+        let key = items.pool().client_key(items.key(&found));
+        let kind = kinds.start + kind_of(key, item.flags, (start, item.value_len as usize), kinds.len());
         if !batch.wants(kind) {
             has_skipped = true;
             continue;

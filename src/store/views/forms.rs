@@ -61,7 +61,7 @@ impl FormsView<'_> {
         let found = items.find(key).expect("the partition has not been left");
         assert!(found.header.is(COMPRESSED));
         let (item, body) = items.view(&found);
-        items.forms().table().copy_out((body.map(|body| &**body), item.inline), copy);
+        items.forms().table(key.bytes).copy_out((body.map(|body| &**body), item.inline), copy);
         let len = item.value_len as usize;
         is_use && items.forms_mut().note_compressed_read(key.hash, len, partition_bytes, second)
     }
@@ -111,6 +111,6 @@ fn find_same(items: &Items, key: Key, copy: &CompressedValue) -> Option<Found> {
     items.find(key).filter(|found| {
         let (item, body) = items.view(found);
         found.header.is(COMPRESSED)
-            && items.forms().table().is_same((body.map(|body| &**body), item.inline), copy)
+            && items.forms().table(key.bytes).is_same((body.map(|body| &**body), item.inline), copy)
     })
 }

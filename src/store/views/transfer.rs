@@ -267,7 +267,7 @@ fn show<T>(
         return Some(take(portable, body));
     }
     let ((item, body), mut copy) = (items.view(found), CompressedValue::default());
-    items.forms().table().copy_out((body.map(|body| &**body), item.inline), &mut copy);
+    items.forms().table(portable.key).copy_out((body.map(|body| &**body), item.inline), &mut copy);
     expander.expand(&mut copy);
     Some(take(
         Portable {

@@ -387,13 +387,21 @@ fn as_copy<'a>(mut record: Portable<'a>, rule: Rule, keys: &KeyMap) -> (Portable
     (record, if is_mark { Rule::Copy } else { rule })
 }
 
-/// False if the key can be spelt neither as it is nor in base64.
+fn is_one_word(key: &[u8]) -> bool {
+    key.iter().all(|&byte| byte > b' ')
+}
+
+/// Whether a command can name the key, as it is or in base64.
+pub fn can_spell(key: &[u8]) -> bool {
+    is_one_word(key) || key.len().div_ceil(3) * 4 <= KEY_BYTES_MAX
+}
+
+/// False if the key cannot be spelt.
 fn put_command(requests: &mut Vec<u8>, name: &str, key: &[u8], flags: &str) -> bool {
-    let is_one_word = key.iter().all(|&byte| byte > b' ');
-    let encoded = (!is_one_word).then(|| BASE64_STANDARD.encode(key));
-    if encoded.as_ref().is_some_and(|encoded| encoded.len() > KEY_BYTES_MAX) {
+    if !can_spell(key) {
         return false;
     }
+    let encoded = (!is_one_word(key)).then(|| BASE64_STANDARD.encode(key));
     let (key, gap) = encoded.as_ref().map_or((key, " "), |encoded| (encoded.as_bytes(), " b "));
     let parts = [name.as_bytes(), b" ", key, gap.as_bytes(), flags.as_bytes(), b"\r\n"];
     parts.iter().for_each(|part| requests.extend_from_slice(part));

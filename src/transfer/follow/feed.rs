@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::copier::{CANNOT_SAY, Copier, ending};
 use crate::base::operation::Now;
-use crate::base::tenant::{STORED_KEY_BYTES_MAX, Tenant};
+use crate::base::tenant::{STORED_KEY_BYTES_MAX, TAG_BYTES, Tenant};
 use crate::transfer::formats::feed::{self, FeedStatus, Greeting, Origin};
 use crate::transfer::formats::frame::{self, malformed};
 use crate::transfer::formats::handover::{FeedPlace, Following};
@@ -219,6 +219,9 @@ impl Feed {
         let (feed::STATUS, status) = frame::take(&mut frames)? else { return Err(malformed("feed")) };
         let status = FeedStatus::decode(status)?;
         copier.serve_no_longer_than_from(asked.micros.saturating_sub(status.own_lag_micros));
+        if !copier.sink.keys.they_have_tenants() && has_unknown_flush(frames, &status.tenants) {
+            return Err(self.give_up_place("the source has removed a tenant meanwhile", copier));
+        }
         follow_tenants(&status.tenants, copier).await;
         remove_prefixes(&mut frames, self.source, copier).await?;
         let (now, measured) = (copier.sink.now(), i64::from(asked.seconds) - i64::from(status.second));
@@ -271,6 +274,14 @@ impl Feed {
         copier.warming.source_items.store(status.items, Relaxed);
         true
     }
+}
+
+/// Whether a tenant that is not in the table has been flushed. Only an earlier table could give its name.
+fn has_unknown_flush(frames: &[u8], table: &[TenantEntry]) -> bool {
+    let mut prefixes = frame::all(frames).take_while(|(kind, _)| *kind == feed::DELETED_PREFIX);
+    let is_unknown =
+        |tag: &[u8]| tag.len() == TAG_BYTES && table.iter().all(|entry| entry.number.tag() != tag);
+    !table.is_empty() && prefixes.any(|(_, prefix)| is_unknown(prefix))
 }
 
 /// Adopts the source's table. The copies of a tenant that it has removed go, since no change of them will come.

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::fast::{FixedState, RandomState};
 use percent_encoding::percent_decode;
 
-use super::copier::{Copier, ending};
+use super::copier::{Copier, can_spell, ending};
 use super::process::SourceProcess;
 use crate::base::following::MARK;
 use crate::base::operation::{KEY_BYTES_MAX, NEVER};
@@ -184,7 +184,7 @@ impl SourceListing {
             let has_no_room = self.known.len() * KNOWN_BYTES > self.pool.budget.limit() / KNOWN_SHARE;
             let known = self.known.get_mut(&hash(copier, &key));
             let queue = match &known {
-                _ if key == MARK.as_bytes() => continue,
+                _ if key == MARK.as_bytes() || !can_spell(&key) => continue,
                 // Without CAS values, any item may have changed.
                 Some(old) if old.digest | LISTED == digest && listed.cas != 0 => None,
                 Some(_) => Some(0),
