@@ -19,5 +19,5 @@ pub use flags::parse;
 pub use settings::{
     Config, FlashFile, Io, Listen, Pinning, Protocol, SHARDS_MAX, SaslAccounts, Security, Tls, WarmFrom,
 };
-pub use tenants_file::{Surroundings, TenantsFile};
+pub use tenants_file::{Address, Surroundings, TenantsFile};
 pub use values::cpus as cpu_list;

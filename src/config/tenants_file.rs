@@ -27,8 +27,14 @@ pub struct TenantSettings {
     pub name: String,
     pub quota: Quota,
     pub connections_max: Option<u32>,
-    /// Each has a port.
-    pub listen: Vec<Listen>,
+    pub listen: Vec<Address>,
+}
+
+#[derive(Clone)]
+pub struct Address {
+    /// It has a port.
+    pub entry: Listen,
+    pub line: usize,
 }
 
 /// What a file must fit.
@@ -38,8 +44,6 @@ pub struct Surroundings<'a> {
     pub tls: Option<&'a Tls>,
     /// The host's name, if accounts may be spelt with it or without.
     pub realm: Option<&'a str>,
-    /// Once the server runs, the addresses that it has bound for tenants.
-    pub bound: Option<&'a [Listen]>,
 }
 
 #[derive(Deserialize)]
@@ -65,11 +69,15 @@ struct Table {
 /// Where in the file, and why.
 type Mistake = (Range<usize>, String);
 
+fn line_of(bytes: &[u8], span: Range<usize>) -> usize {
+    1 + memchr::memchr_iter(b'\n', &bytes[..span.start.min(bytes.len())]).count()
+}
+
 impl TenantsFile {
     /// An error starts with its line.
     pub fn parse(bytes: &[u8], surroundings: Surroundings) -> Result<Self, String> {
         Self::read(bytes, surroundings).map_err(|(span, why)| {
-            let line = 1 + memchr::memchr_iter(b'\n', &bytes[..span.start.min(bytes.len())]).count();
+            let line = line_of(bytes, span);
             // The parser quotes keys as they are.
             let visible = |it: char| if it.is_control() { it.escape_debug().to_string() } else { it.into() };
             format!("line {line}: {}", why.chars().map(visible).collect::<String>())
@@ -89,7 +97,7 @@ impl TenantsFile {
         let mut tenants: Vec<_> = tenants.into_iter().collect();
         tenants.sort_by_key(|(name, _)| name.span().start);
         for (name, table) in tenants {
-            file.add_tenant(&name, &table, surroundings)?;
+            file.add_tenant((&name, &table), bytes, surroundings)?;
         }
         for admin in &admins {
             let (_, role) = file.users.entry(file.user_name(admin)?).or_insert((None, Role::Admin));
@@ -102,8 +110,8 @@ impl TenantsFile {
 
     fn add_tenant(
         &mut self,
-        name: &Spanned<String>,
-        table: &Table,
+        (name, table): (&Spanned<String>, &Table),
+        bytes: &[u8],
         surroundings: Surroundings,
     ) -> Result<(), Mistake> {
         let (span, name) = (name.span(), name.get_ref());
@@ -126,7 +134,7 @@ impl TenantsFile {
         for text in &table.listen {
             let entry = self.address(text.get_ref(), surroundings);
             let entry = entry.map_err(|why| (text.span(), format!("listen {:?}: {why}", text.get_ref())))?;
-            self.tenants[place].listen.push(entry);
+            self.tenants[place].listen.push(Address { entry, line: line_of(bytes, text.span()) });
         }
         Ok(())
     }
@@ -168,7 +176,8 @@ impl TenantsFile {
 
     fn address(&self, text: &str, surroundings: Surroundings) -> Result<Listen, String> {
         let entry = listen::entry(text.trim(), &mut Vec::new())?;
-        let is_same = |other: &Listen| (&other.host, other.port) == (&entry.host, entry.port);
+        let is_same =
+            |Address { entry: other, .. }: &Address| (&other.host, other.port) == (&entry.host, entry.port);
         let why = match (entry.security, surroundings.tls) {
             _ if entry.port.is_none_or(|port| port == 0) => "it needs a port, as in 127.0.0.1:11212",
             _ if let Some(owner) = self.tenants.iter().find(|it| it.listen.iter().any(is_same)) => {
@@ -176,17 +185,14 @@ impl TenantsFile {
             }
             (Some(Security::BasicTls | Security::MutualTls), None) => "btls: and mtls: need -Z",
             (Some(Security::MutualTls), Some(Tls { ca_cert: None, .. })) => "mtls: needs -o ssl_ca_cert=FILE",
-            _ if surroundings.bound.is_some_and(|bound| !bound.contains(&entry)) => {
-                "a new address needs a restart or a handover"
-            }
             _ => return Ok(entry),
         };
         Err(why.into())
     }
 
     /// All the addresses that tenants have.
-    pub fn addresses(&self) -> Vec<Listen> {
-        self.tenants.iter().flat_map(|tenant| &tenant.listen).cloned().collect()
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.tenants.iter().flat_map(|tenant| &tenant.listen)
     }
 }
 

@@ -8,4 +8,4 @@ pub mod load_meter;
 pub mod notify;
 pub mod secrets;
 pub mod system;
-mod tenants_file;
+pub mod tenants_file;

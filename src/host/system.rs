@@ -1,7 +1,7 @@
 //! Answers what shards ask of the system.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, Once, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -18,7 +18,7 @@ use crate::shard::Host;
 use crate::tls::{AuthorityRemovals, Session};
 
 pub struct System {
-    listeners: Vec<(i32, String)>,
+    listeners: Mutex<Vec<(i32, String)>>,
     secrets: Arc<InService>,
     uses_rings: AtomicBool,
     registered_bytes: AtomicUsize,
@@ -28,12 +28,16 @@ pub struct System {
 impl System {
     pub fn new(listeners: Vec<(i32, String)>, secrets: Arc<InService>) -> Self {
         Self {
-            listeners,
+            listeners: listeners.into(),
             secrets,
             uses_rings: AtomicBool::new(false),
             registered_bytes: AtomicUsize::new(0),
             unregistered_notice: Once::new(),
         }
+    }
+
+    pub fn add_listener(&self, descriptor: i32, name: String) {
+        self.listeners.lock().unwrap_or_else(PoisonError::into_inner).push((descriptor, name));
     }
 
     pub fn set_uses_rings(&self, uses_rings: bool) {
@@ -90,7 +94,7 @@ impl Host for Arc<System> {
             has_reload_failed: self.secrets.has_reload_failed(),
             io_driver: self.io_driver(),
             registered_bytes: self.registered_bytes.load(Relaxed),
-            listeners: self.listeners.clone(),
+            listeners: self.listeners.lock().unwrap_or_else(PoisonError::into_inner).clone(),
         }
     }
 

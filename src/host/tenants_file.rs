@@ -6,8 +6,16 @@ use std::sync::Arc;
 
 use super::followed_files::FollowedFiles;
 use crate::access::Entrance;
-use crate::config::{Config, Failure, Listen, Surroundings, TenantsFile, Tls};
+use crate::config::{Address, Config, Failure, Listen, Surroundings, TenantsFile, Tls};
 use crate::shard::Tenancy;
+
+/// Makes listeners while the server runs.
+pub trait Binder: Send {
+    /// Nobody is accepted there yet.
+    fn bind(&mut self, entry: &Listen) -> Result<Vec<Entrance>, String>;
+    /// Starts accepting on all that have been bound since the last call, or closes them.
+    fn finish(&mut self, is_kept: bool);
+}
 
 pub struct FollowedTenants {
     path: PathBuf,
@@ -16,8 +24,8 @@ pub struct FollowedTenants {
     first: TenantsFile,
     tls: Option<Tls>,
     /// Once the server runs.
-    tenancy: Option<Arc<Tenancy>>,
-    /// Those that it has bound for tenants.
+    server: Option<(Arc<Tenancy>, Box<dyn Binder>)>,
+    /// Those that it has ever bound for tenants.
     sockets: Vec<(Entrance, Listen)>,
     pub(super) has_failed: bool,
 }
@@ -29,47 +37,55 @@ fn read(path: &Path, surroundings: Surroundings) -> Result<TenantsFile, String> 
 impl FollowedTenants {
     pub(super) fn load(path: &Path, config: &Config, realm: Option<&str>) -> Result<Self, Failure> {
         let (followed, tls) = (FollowedFiles::new(vec![path.into()]), config.tls.clone());
-        let surroundings =
-            Surroundings { memory_bytes: config.memory_bytes, tls: tls.as_ref(), realm, bound: None };
-        let first = read(path, surroundings)
+        let first = read(path, Surroundings { memory_bytes: config.memory_bytes, tls: tls.as_ref(), realm })
             .map_err(|why| Failure::invalid(format!("cannot use the tenants file {path:?}: {why}")))?;
         Ok(Self {
             path: path.into(),
             followed,
             first,
             tls,
-            tenancy: None,
+            server: None,
             sockets: Vec::new(),
             has_failed: false,
         })
     }
 
     pub fn addresses(&self) -> Vec<Listen> {
-        self.first.addresses()
+        self.first.addresses().map(|address| address.entry.clone()).collect()
     }
 
-    pub fn put_in_service(&mut self, tenancy: &Arc<Tenancy>, sockets: Vec<(Entrance, Listen)>) {
+    /// `sockets` are those of the `addresses`.
+    pub fn put_in_service(
+        &mut self,
+        tenancy: &Arc<Tenancy>,
+        sockets: Vec<(Entrance, Listen)>,
+        binder: Box<dyn Binder>,
+    ) {
         tenancy.install(&self.first, &sockets);
-        (self.tenancy, self.sockets) = (Some(Arc::clone(tenancy)), sockets);
+        (self.server, self.sockets) = (Some((Arc::clone(tenancy), binder)), sockets);
     }
 
     /// Returns the line for the log, or `None` if the file has not been read.
     pub(super) fn reload(&mut self) -> Option<Result<String, String>> {
-        let (tenancy, path, bound) = (self.tenancy.as_ref()?, &self.path, self.addresses());
-        let surroundings = Surroundings {
-            memory_bytes: tenancy.memory_bytes(),
-            tls: self.tls.as_ref(),
-            realm: self.first.realm.as_deref(),
-            bound: Some(&bound),
-        };
-        let file = self.followed.read(|| read(path, surroundings))?;
-        self.has_failed = file.is_err();
-        Some(match file {
-            Ok(file) => {
-                tenancy.install(&file, &self.sockets);
-                Ok(format!("reloaded the tenants file {path:?}"))
+        let ((tenancy, binder), path) = (self.server.as_mut()?, &self.path);
+        let (memory_bytes, tls, realm) =
+            (tenancy.memory_bytes(), self.tls.as_ref(), self.first.realm.as_deref());
+        let file = self.followed.read(|| read(path, Surroundings { memory_bytes, tls, realm }))?;
+        let outcome = file.and_then(|file| {
+            let mut sockets = self.sockets.clone();
+            for Address { entry, line } in file.addresses() {
+                if !sockets.iter().any(|(_, bound)| bound == entry) {
+                    let entrances = binder.bind(entry).map_err(|why| format!("line {line}: {why}"))?;
+                    sockets.extend(entrances.into_iter().map(|entrance| (entrance, entry.clone())));
+                }
             }
-            Err(why) => Err(format!("keeping the old tenants: cannot use {path:?}: {why}")),
-        })
+            tenancy.install(&file, &sockets);
+            self.sockets = sockets;
+            Ok(format!("reloaded the tenants file {path:?}"))
+        });
+        // Only now, or their first clients would be taken for the default tenant's.
+        binder.finish(outcome.is_ok());
+        self.has_failed = outcome.is_err();
+        Some(outcome.map_err(|why| format!("keeping the old tenants: cannot use {path:?}: {why}")))
     }
 }

@@ -6,6 +6,7 @@
 use std::io::ErrorKind;
 use std::mem;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use mio::Interest;
@@ -27,7 +28,9 @@ const RETRY_MICROS: u64 = 10_000;
 
 #[derive(Default)]
 pub struct Acceptor {
-    listeners: Vec<Listener>,
+    listeners: Vec<Arc<Listener>>,
+    /// Every shard but one has an acceptor that only keeps the place.
+    is_real: bool,
     /// Listeners that may have connections waiting.
     ready: Vec<usize>,
     paused_until: Option<u64>,
@@ -41,18 +44,30 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>) -> Self {
-        Self { listeners, ..Self::default() }
+    pub fn new(listeners: Vec<Listener>, is_real: bool) -> Self {
+        Self { listeners: listeners.into_iter().map(Arc::new).collect(), is_real, ..Self::default() }
     }
 
     /// Epoll then reports the connections that are waiting already.
     pub fn watched_by(self, poller: &Poller) -> Self {
-        for (number, Listener { socket, .. }) in self.listeners.iter().enumerate() {
-            poller
-                .register(socket, EventSource::Listener(number), Interest::READABLE)
-                .expect("watching a listener");
-        }
+        (0..self.listeners.len()).for_each(|number| self.watch(number, poller));
         self
+    }
+
+    fn watch(&self, number: usize, poller: &Poller) {
+        poller
+            .register(&self.listeners[number].socket, EventSource::Listener(number), Interest::READABLE)
+            .expect("watching a listener");
+    }
+
+    /// Takes those of the numbered listeners that it lacks.
+    pub fn catch_up(&mut self, added: Vec<(usize, Arc<Listener>)>, poller: &Poller) {
+        for (number, listener) in added {
+            if self.is_real && number == self.listeners.len() {
+                self.listeners.push(listener);
+                self.watch(number, poller);
+            }
+        }
     }
 
     /// Leaves one without listeners in its place, if it is time for the next shard.
@@ -64,7 +79,7 @@ impl Acceptor {
     }
 
     pub fn note_ready(&mut self, listener: usize) {
-        let is_open = |listener: &Listener| listener.security == Security::Plain || !self.holds_tls_back;
+        let is_open = |listener: &Arc<Listener>| listener.security == Security::Plain || !self.holds_tls_back;
         if self.listeners.get(listener).is_some_and(is_open) && !self.ready.contains(&listener) {
             self.ready.push(listener);
         }

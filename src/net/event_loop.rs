@@ -94,7 +94,7 @@ impl EventLoop {
         Self {
             shard,
             streams: Streams::new(ring, group.shared().shards()),
-            acceptor: Acceptor::new(listeners).watched_by(&poller),
+            acceptor: Acceptor::new(listeners, number == 0).watched_by(&poller),
             is_reading: true,
             number,
             now: clock.now(),
@@ -179,6 +179,7 @@ impl EventLoop {
             self.group.has_acceptor_for(self.number).then(|| self.group.take_acceptor()).flatten()
         {
             self.acceptor = acceptor.watched_by(&self.poller);
+            self.acceptor.catch_up(self.group.added_listeners(), &self.poller);
         }
     }
 
@@ -350,6 +351,7 @@ impl EventLoop {
                     self.shard.connection(id).close(CloseReason::Normal)
                 }
                 Notice::Probe(_) => {}
+                Notice::Listen => self.acceptor.catch_up(self.group.added_listeners(), &self.poller),
                 Notice::Adopt(arrival) => self.adopt(arrival),
                 Notice::Arrived(id, transport) => self.take_in(id, transport),
             }

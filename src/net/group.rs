@@ -1,5 +1,6 @@
 //! What the workers of a server have in common, beside what their shards do.
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
@@ -46,6 +47,8 @@ pub struct WorkerGroup {
     /// By shard.
     wakers: Vec<Waker>,
     listener_settings: Vec<(Protocol, Security)>,
+    /// Those that reloads have added. Their numbers follow those of the others.
+    added_listeners: Mutex<Vec<Arc<Listener>>>,
     /// With the threads that read them, if rings cannot.
     flash: OnceLock<(Arc<FlashFiles>, Option<Arc<Readers>>)>,
     phase: AtomicU8,
@@ -71,6 +74,7 @@ impl WorkerGroup {
             system,
             wakers,
             listener_settings,
+            added_listeners: Mutex::default(),
             flash,
             phase,
             acceptor,
@@ -128,7 +132,22 @@ impl WorkerGroup {
     }
 
     pub(super) fn listener_settings(&self, listener: usize) -> (Protocol, Security) {
-        self.listener_settings[listener]
+        self.listener_settings.get(listener).copied().unwrap_or_else(|| {
+            let added =
+                &self.added_listeners.lock().expect(NO_PANIC)[listener - self.listener_settings.len()];
+            (added.protocol, added.security)
+        })
+    }
+
+    pub fn add_listener(&self, listener: Listener) {
+        self.system.add_listener(listener.socket.as_raw_fd(), listener.name.clone());
+        self.added_listeners.lock().expect(NO_PANIC).push(Arc::new(listener));
+        (0..self.wakers.len()).for_each(|shard| self.post(shard, Message::Listen));
+    }
+
+    /// Each with its number.
+    pub fn added_listeners(&self) -> Vec<(usize, Arc<Listener>)> {
+        (self.listener_settings.len()..).zip(self.added_listeners.lock().expect(NO_PANIC).clone()).collect()
     }
 
     pub(super) fn pass_acceptor(&self, acceptor: Acceptor, shard: usize) {

@@ -8,8 +8,10 @@
 //! handover/  passing the sockets and the cache to the next process, over a `channel`
 //! peer_fill  the connections of --warm-from
 //! importer   the way of items from another server to the shards
+//! added_listeners  the addresses that a reload gives to tenants
 //! ```
 
+mod added_listeners;
 mod channel;
 mod handover;
 mod importer;

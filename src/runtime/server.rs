@@ -1,6 +1,7 @@
 //! The main thread: starts the server, waits for a signal, and stops it.
 
 use std::hash::{BuildHasher, RandomState};
+use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Barrier};
@@ -8,6 +9,7 @@ use std::{io, panic, process};
 
 use nix::sys::signal::{SigSet, Signal};
 
+use super::added_listeners::AddedListeners;
 use super::handover::{self, HandoverEvent, HandoverListener, ItemReceiver, Program};
 use super::peer_fill::Source;
 use super::ready_thread::ReadyThread;
@@ -72,7 +74,7 @@ impl Server {
     ) -> Result<Self, Failure> {
         heap::keep_trimmed();
         let (shards, addresses) = (prepared.cpus.len(), addresses(&prepared));
-        let (shared, system) = share(config, &mut prepared)?;
+        let (shared, system) = share(config, &prepared)?;
         let clock = prepared.predecessor.as_ref().map_or_else(Clock::start, Predecessor::clock);
         let handover = listen_for_successors(&mut prepared, signals, clock)
             .map_err(|error| Failure::system(format!("--handover: {error}")))?;
@@ -84,6 +86,13 @@ impl Server {
 
         let threads = ShardThreads::spawn(&shared, &system, &cpus, &listeners, clock)?;
         abort_on_panic();
+        if let Some((file, tenancy)) = prepared.secrets.tenants.as_mut().zip(shared.tenancy.as_ref()) {
+            file.put_in_service(
+                tenancy,
+                prepared.tenant_sockets,
+                Box::new(AddedListeners::new(threads.context())),
+            );
+        }
         if let Some(dictionaries) = &shared.dictionaries {
             let own = Arc::clone(dictionaries);
             let trainer =
@@ -196,6 +205,11 @@ impl Server {
         self.metrics_ports.release();
         let context = Arc::clone(self.threads.context());
         self.threads.stop();
+        // As the others have been, so that a successor can bind while the cache is being saved.
+        context
+            .added_listeners()
+            .iter()
+            .for_each(|(_, listener)| _ = listener.socket.shutdown(Shutdown::Both));
         let flash = context.flash().map(|(files, _)| &**files);
         flash.filter(|_| self.memory_file.is_none()).inspect(|files| files.discard());
         let save = |file| saved::save(file, flash, context.shared(), (&self.cpus, self.clock));
@@ -203,7 +217,7 @@ impl Server {
     }
 }
 
-fn share(config: Config, prepared: &mut Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
+fn share(config: Config, prepared: &Prepared) -> Result<(Arc<Shared>, Arc<System>), Failure> {
     let shards = prepared.cpus.len();
     let limit = config.memory_bytes.max(shards * PARTITION_BYTES_MIN);
     if limit > config.memory_bytes {
@@ -218,11 +232,7 @@ fn share(config: Config, prepared: &mut Prepared) -> Result<(Arc<Shared>, Arc<Sy
         prepared.listeners.iter().map(|listener| (listener.socket.as_raw_fd(), listener.name.clone()));
     let secrets = prepared.secrets.in_service();
     let system = Arc::new(System::new(listeners.collect(), Arc::clone(secrets)));
-    let shared = Shared::new(config, pool, secrets.accounts.clone(), Box::new(Arc::clone(&system)));
-    if let Some((file, tenancy)) = prepared.secrets.tenants.as_mut().zip(shared.tenancy.as_ref()) {
-        file.put_in_service(tenancy, std::mem::take(&mut prepared.tenant_sockets));
-    }
-    Ok((shared, system))
+    Ok((Shared::new(config, pool, secrets.accounts.clone(), Box::new(Arc::clone(&system))), system))
 }
 
 fn addresses(prepared: &Prepared) -> String {

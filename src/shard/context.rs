@@ -43,6 +43,8 @@ pub enum Notice {
     Acknowledge(ConnectionId),
     Wake(usize),
     Adopt(AcceptedSocket),
+    /// The server has a new listener.
+    Listen,
     /// A connection has come from another shard, with what the driver there had for it.
     Arrived(ConnectionId, Box<dyn Any + Send>),
 }

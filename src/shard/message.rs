@@ -20,6 +20,8 @@ pub enum Message {
     /// For the broadcast with this number.
     Result(usize, TaskResult),
     Adopt(AcceptedSocket),
+    /// The server has a new listener.
+    Listen,
     /// With what its driver had for it.
     Migrate(Box<Migrant>, Box<dyn Any + Send>),
     Delivery(Delivery),

@@ -266,6 +266,7 @@ impl Shard {
         for envelope in self.shared.inbox(self.number).collect() {
             match envelope.open() {
                 Message::Adopt(arrival) => self.cx.notices.push(Notice::Adopt(arrival)),
+                Message::Listen => self.cx.notices.push(Notice::Listen),
                 Message::Migrate(migrant, transport) => {
                     self.clients.take_in(*migrant, transport, &mut self.cx);
                     self.shared.balance.note_arrival();

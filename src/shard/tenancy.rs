@@ -47,7 +47,8 @@ impl Tenancy {
             new.users.insert(name.clone(), Grant { tenant: place.map(|place| numbers[place]), role });
         }
         for (entrance, entry) in sockets {
-            let place = file.tenants.iter().position(|tenant| tenant.listen.contains(entry));
+            let place =
+                file.tenants.iter().position(|tenant| tenant.listen.iter().any(|it| it.entry == *entry));
             new.entrances.insert(*entrance, place.map(|place| numbers[place]));
         }
         *self.current.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(new);

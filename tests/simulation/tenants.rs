@@ -111,7 +111,7 @@ fn start(config: Config, shards: usize, seed: u64) -> Cluster {
     let pool = Pool::with_tenants(config.memory_bytes, shards, false, seed, true);
     let cluster = Cluster::with_pool(Config { sasl: true, ..config }, pool, Some(accounts));
     let file = TenantsFile::parse(FILE.as_bytes(), Surroundings::default()).unwrap();
-    let sockets = [(Entrance::Stream(1), file.addresses().remove(0))];
+    let sockets = [(Entrance::Stream(1), file.addresses().next().unwrap().entry.clone())];
     cluster.shared.tenancy.as_ref().unwrap().install(&file, &sockets);
     cluster
 }

@@ -569,7 +569,9 @@ impl Cluster {
                 }
                 Notice::Acknowledge(_) => self.acks += 1,
                 Notice::Arrived(id, client) => self.seat_client(*client.downcast().unwrap(), number, id),
-                Notice::Adopt(_) => unreachable!("connections are opened on their own shard"),
+                Notice::Adopt(_) | Notice::Listen => {
+                    unreachable!("connections are opened on their own shard")
+                }
             }
         }
         self.notices = notices;

@@ -100,9 +100,7 @@ impl HandoverListener {
     fn advance(&mut self, context: &WorkerGroup, is_busy: bool) -> io::Result<Option<Successor>> {
         let Some(caller) = &mut self.caller else {
             match (!is_busy).then(|| self.socket.accept()) {
-                Some(Ok((socket, _))) => {
-                    self.make_offer(socket, context.shared().pool.tenants().is_some())?
-                }
+                Some(Ok((socket, _))) => self.make_offer(socket, context)?,
                 Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => return Err(error),
                 _ => {}
             }
@@ -123,7 +121,7 @@ impl HandoverListener {
         Ok(self.caller.take().map(|Caller { socket, link, .. }| Successor { pid, socket, link }))
     }
 
-    fn make_offer(&mut self, socket: UnixStream, has_tenants: bool) -> io::Result<()> {
+    fn make_offer(&mut self, socket: UnixStream, context: &WorkerGroup) -> io::Result<()> {
         let user = getsockopt(&socket, PeerCredentials)?.uid();
         socket.set_write_timeout(Some(MESSAGE_TIMEOUT))?;
         let mut link = channel::link(&socket)?;
@@ -136,19 +134,22 @@ impl HandoverListener {
         let hello = Hello::decode(&payload)?;
         if hello.magic != MAGIC || hello.version == 0 {
             return Err(malformed("greeting"));
-        } else if hello.version == 1 && has_tenants {
+        } else if hello.version == 1 && context.shared().pool.tenants().is_some() {
             return Err(io::Error::other("that release knows no tenants"));
         }
         log::info!("offering the sockets to shardcached {}", hello.release.escape_debug());
-        for (_, descriptor) in &self.offered {
-            caller.link.attach(descriptor.try_clone()?);
+        let added = context.added_listeners();
+        let mut offered: Vec<_> = self.offered.iter().map(|(name, it)| (name, it.as_fd())).collect();
+        added.iter().for_each(|(number, it)| offered.insert(*number, (&it.name, it.socket.as_fd())));
+        for (_, descriptor) in &offered {
+            caller.link.attach(descriptor.try_clone_to_owned()?);
         }
         let offer = Offer {
             version: hello.version.min(VERSION),
             release: env!("CARGO_PKG_VERSION").into(),
             pid: process::id(),
             clock_micros: self.clock.reading().as_micros() as u64,
-            descriptors: self.offered.iter().map(|(name, _)| name.clone()).collect(),
+            descriptors: offered.iter().map(|&(name, _)| name.clone()).collect(),
         };
         caller.link.send_frame(OFFER, &offer.encode())
     }

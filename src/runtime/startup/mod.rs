@@ -14,4 +14,5 @@ mod user;
 pub use check::check;
 pub use predecessor::Predecessor;
 pub use sequence::{Prepared, prepare};
+pub use sockets::bind_added;
 pub use status_files::PidFile;

@@ -92,9 +92,6 @@ pub fn bind_for_tenants(
     inheritance: &mut Inheritance,
 ) -> Result<Vec<(Entrance, Listen)>, Failure> {
     check_tenant_addresses(entries)?;
-    // Nobody need log in there, so `-Y` and `-S` rule no protocol out.
-    let protocol = if config.auth_file.is_some() || config.sasl { Protocol::Auto } else { config.protocol };
-    let security = if config.tls.is_some() { Security::Tls } else { Security::Plain };
     let mut entrances = Vec::new();
     for entry in entries {
         bind_entry(entry, "tcp", 0, |address| {
@@ -103,7 +100,7 @@ pub fn bind_for_tenants(
                 listeners.iter().position(|listener| listener.name == name).unwrap_or(listeners.len());
             if number == listeners.len() {
                 let socket = bind_tcp(address, config.backlog, inherit(inheritance, "tcp", address))?;
-                listeners.push(Listener { socket, name, protocol, security, unix_identity: None });
+                listeners.push(tenant_listener(socket, name, entry, config));
             }
             let listener = &mut listeners[number];
             listener.protocol = entry.protocol.unwrap_or(listener.protocol);
@@ -124,6 +121,31 @@ pub fn bind_for_tenants(
         })?;
     }
     Ok(entrances)
+}
+
+fn tenant_listener(socket: Socket, name: String, entry: &Listen, config: &Config) -> Listener {
+    // Nobody need log in there, so `-Y` and `-S` rule no protocol out.
+    let protocol = if config.auth_file.is_some() || config.sasl { Protocol::Auto } else { config.protocol };
+    let security = if config.tls.is_some() { Security::Tls } else { Security::Plain };
+    let (protocol, security) = (entry.protocol.unwrap_or(protocol), entry.security.unwrap_or(security));
+    Listener { socket, name, protocol, security, unix_identity: None }
+}
+
+/// For an entry that a reload has added. `taken` are the names of the listeners that there are.
+pub fn bind_added(entry: &Listen, config: &Config, taken: &[String]) -> Result<Vec<Listener>, Failure> {
+    let mut listeners = Vec::<Listener>::new();
+    bind_entry(entry, "tcp", 0, |address| {
+        let name = name("tcp", address);
+        if taken.contains(&name) {
+            return Err(io::Error::other(
+                "the server listens there in another way, which needs a restart to change",
+            ));
+        } else if !listeners.iter().any(|listener| listener.name == name) {
+            listeners.push(tenant_listener(bind_tcp(address, config.backlog, None)?, name, entry, config));
+        }
+        Ok(())
+    })?;
+    Ok(listeners)
 }
 
 /// Two host names may stand for one address.

@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
+use crate::shard::context::ConnectionId;
+use crate::shard::output::Output;
 use crate::shard::piece::Piece;
+use crate::shard::replies::Replies;
 use crate::store::Body;
 
 /// How long a client may stand still before its values from flash make way for others. It doubles each time
@@ -80,5 +83,17 @@ impl ReplyBacklog {
     pub fn orphans(&self) -> impl Iterator<Item = &Arc<Body>> {
         let is_needed = self.pieces().any(Piece::has_last_copy);
         self.pieces().filter(move |_| is_needed).filter_map(Piece::orphan)
+    }
+}
+
+/// Offers a connection's socket what was taken from its backlog.
+pub fn resend(id: ConnectionId, pieces: VecDeque<Piece>, output: &mut Output) {
+    if pieces.iter().any(Piece::is_unloaded) {
+        let mut replies = Replies::default();
+        replies.push_backlog(pieces);
+        output.append(id, &mut replies);
+    } else {
+        pieces.into_iter().for_each(|piece| output.push(piece));
+        output.seal(id);
     }
 }

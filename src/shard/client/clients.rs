@@ -9,42 +9,29 @@ use bytes::BytesMut;
 use slab::Slab;
 
 use super::acks::AckSchedule;
+use super::backlog;
 use super::buffers::InputBuffers;
 use super::charge::TransferQuota;
 use super::connection::{Connection, Next, Reply, State};
 use super::gate::Gate;
 use super::history::ClientHistory;
+use super::migrant::Migrant;
 use super::queue::RoundQueue;
 use super::reader::{Limits, Work};
 use super::traffic::{BUFFERED_BYTES_MAX, BUFFERED_BYTES_TIGHT};
 use super::transfers::{TransferAction, Transfers};
-use crate::access::Role;
 use crate::base::counters::Event;
-use crate::base::operation::Now;
 use crate::config::Config;
-use crate::observe::clients::ClientRow;
 use crate::observe::peer::{CloseReason, Peer};
-use crate::protocol::{Clearance, Parser};
+use crate::protocol::Parser;
 use crate::shard::context::{ConnectionId, Context, Notice};
 use crate::shard::output::{Output, Transmit};
 use crate::shard::piece::Piece;
-use crate::shard::replies::Replies;
 use crate::shard::route::Router;
 use crate::store::Pool;
 
-/// Beyond these, more input is likely to be there already, or a socket to be full.
+/// Beyond these, more input is likely to be there already.
 const FINAL_SENDS_MAX: usize = 4;
-const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
-/// Nagle's algorithm holds no full segment back, so a client with more than this to send is not waiting.
-const SEGMENT_BYTES_MAX: usize = 64 << 10;
-
-/// A connection between two shards.
-pub struct Migrant {
-    connection: Connection,
-    peer: Peer,
-    /// Time must not go back for it.
-    now: Now,
-}
 
 pub struct Clients {
     connections: Slab<Connection>,
@@ -86,10 +73,7 @@ impl Clients {
     }
 
     pub fn open(&mut self, mut peer: Peer, mut parser: Parser, cx: &mut Context) -> ConnectionId {
-        if self.gate.has_tenants() {
-            peer.role = Role::Stranger;
-            parser.set_clearance(Clearance::Locked, false);
-        }
+        self.gate.bar(&mut peer, &mut parser);
         if peer.listener.is_some() {
             cx.counters.count(Event::Opened);
             log::trace!("{peer} opened");
@@ -308,10 +292,7 @@ impl Clients {
 
     fn acknowledge(&mut self, cx: &mut Context) {
         let now_micros = cx.now.micros;
-        let awaits_client =
-            |it: &&mut Connection| it.state() == State::Idle && it.input.fillable_len() <= SEGMENT_BYTES_MAX;
-        self.acks
-            .run(cx, |id| Some(self.connections.get_mut(id).filter(awaits_client)?.acks.take(now_micros)));
+        self.acks.run(cx, |id| self.connections.get_mut(id)?.take_ack(now_micros));
     }
 
     #[inline]
@@ -332,10 +313,7 @@ impl Clients {
 
     #[inline]
     pub fn are_sends_final(&self, transmits: &[Transmit]) -> bool {
-        let is_final = |transmit: &Transmit| {
-            let connection = &self.connections[transmit.connection];
-            transmit.len <= FINAL_SEND_BYTES_MAX && connection.is_settled() && !connection.has_been_blocked()
-        };
+        let is_final = |it: &Transmit| self.connections[it.connection].is_send_final(it.len);
         transmits.len() <= FINAL_SENDS_MAX && transmits.iter().all(is_final)
     }
 
@@ -348,16 +326,8 @@ impl Clients {
     #[inline]
     pub fn resend_backlogs(&mut self, output: &mut Output) {
         while let Some(id) = self.writable.pop_front_if(|_| !output.has_enough_to_send()) {
-            let Some(backlog) = self.connections.get_mut(id).and_then(Connection::unblock) else {
-                continue;
-            };
-            if backlog.iter().any(Piece::is_unloaded) {
-                let mut replies = Replies::default();
-                replies.push_backlog(backlog);
-                output.append(id, &mut replies);
-            } else {
-                backlog.into_iter().for_each(|piece| output.push(piece));
-                output.seal(id);
+            if let Some(pieces) = self.connections.get_mut(id).and_then(Connection::unblock) {
+                backlog::resend(id, pieces, output);
             }
         }
     }
@@ -523,15 +493,7 @@ impl Clients {
         self.buffered_bytes
     }
 
-    pub fn client_rows(&self, cx: &Context) -> impl Iterator<Item = ClientRow> {
-        let streams = self
-            .connections
-            .iter()
-            .filter(|(id, it)| cx.peers[*id].listener.is_some() && it.state() != State::Closed);
-        let open = streams.map(|(id, connection)| ClientRow {
-            unsent_bytes: connection.backlog.len(),
-            ..self.history.row(&cx.peers[id], connection.traffic.totals(), cx.now.micros)
-        });
-        open.chain(self.history.closed_rows(cx.now.micros))
+    pub fn history(&self) -> &ClientHistory {
+        &self.history
     }
 }

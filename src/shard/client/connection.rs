@@ -18,7 +18,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use super::acks::Acks;
+use super::acks::{AckDue, Acks};
 use super::backlog::ReplyBacklog;
 use super::buffers::InputBuffers;
 use super::charge::{Payer, Shortage, TransferQuota};
@@ -41,6 +41,10 @@ use crate::transfer::handover::{Detached, DetachedBytes, InheritedState};
 
 /// A value sent by reference costs no buffer, but may keep its memory from being reused.
 const REFERENCE_DISCOUNT: usize = 16;
+/// Beyond this, a socket is likely to be full.
+const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
+/// Nagle's algorithm holds no full segment back, so a client with more than this to send is not waiting.
+const SEGMENT_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -425,8 +429,16 @@ impl Connection {
         self.buffered_bytes
     }
 
-    pub fn has_been_blocked(&self) -> bool {
-        self.has_been_blocked
+    /// Whether nothing is likely to follow a send of this length.
+    #[inline]
+    pub fn is_send_final(&self, len: usize) -> bool {
+        len <= FINAL_SEND_BYTES_MAX && self.is_settled() && !self.has_been_blocked
+    }
+
+    /// `None` unless it waits for its client.
+    pub fn take_ack(&mut self, now_micros: u64) -> Option<AckDue> {
+        let awaits_client = self.state == State::Idle && self.input.fillable_len() <= SEGMENT_BYTES_MAX;
+        awaits_client.then(|| self.acks.take(now_micros))
     }
 
     pub fn is_broken(&self) -> bool {

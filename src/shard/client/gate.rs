@@ -7,7 +7,7 @@ use super::connection::{Connection, Reply};
 use crate::access::{Accounts, Credentials, Directory, Entrance, Membership, Role, Seat};
 use crate::observe::peer::Peer;
 use crate::observe::tenant_counts::TenantEvent;
-use crate::protocol::{Answer, Clearance, Dialect, Status, reply};
+use crate::protocol::{Answer, Clearance, Dialect, Parser, Status, reply};
 use crate::shard::context::{ConnectionId, Context};
 use crate::shard::tenancy::Tenancy;
 
@@ -50,6 +50,14 @@ impl Gate {
 
     pub fn has_tenants(&self) -> bool {
         self.tenancy.is_some()
+    }
+
+    /// Keeps a new connection from running anything until it is admitted.
+    pub fn bar(&self, peer: &mut Peer, parser: &mut Parser) {
+        if self.has_tenants() {
+            peer.role = Role::Stranger;
+            parser.set_clearance(Clearance::Locked, false);
+        }
     }
 
     /// Whether there has been a reload since the last call, so that each connection must be looked at.

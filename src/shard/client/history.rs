@@ -5,6 +5,7 @@
 
 use hashbrown::HashMap;
 
+use super::connection::{Connection, State};
 use super::traffic::{Totals, Traffic};
 use crate::observe::clients::{ClientRow, Source};
 use crate::observe::peer::Peer;
@@ -60,7 +61,15 @@ impl ClientHistory {
         is_due
     }
 
-    pub fn row(&self, peer: &Peer, totals: &Totals, now_micros: u64) -> ClientRow {
+    /// `None` for a connection that has closed, and so counts among the `closed_rows`.
+    pub fn open_row(&self, peer: &Peer, connection: &Connection, now_micros: u64) -> Option<ClientRow> {
+        (peer.listener.is_some() && connection.state() != State::Closed).then(|| ClientRow {
+            unsent_bytes: connection.backlog.len(),
+            ..self.row(peer, connection.traffic.totals(), now_micros)
+        })
+    }
+
+    fn row(&self, peer: &Peer, totals: &Totals, now_micros: u64) -> ClientRow {
         let Totals { opened_micros, requests, bytes_in, bytes_out, .. } = *totals;
         let seconds = (now_micros - self.window_starts[0].max(opened_micros)) as f64 / 1e6;
         ClientRow {

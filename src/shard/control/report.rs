@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::base::holdings::{Holdings, TenantTotals};
 use crate::base::tenant::Tenant;
-use crate::observe::peer::{Peer, Viewer};
+use crate::observe::peer::Viewer;
 use crate::observe::report::{Activity, Report, ShardRow, TenantFigures};
 use crate::observe::tenant_counts::TenantEvent;
 use crate::protocol::Group;
@@ -71,14 +71,17 @@ pub fn report(
         }
         report.latency = counts.latency.spread();
     }
-    let is_shown = |peer: &Peer| viewer.sees(peer);
+    let shown = clients.iter().map(|(id, it)| (&cx.peers[id], it)).filter(|(peer, _)| viewer.sees(peer));
+    let (history, now_micros) = (clients.history(), cx.now.micros);
     match group {
         Group::Detail => report.detail = cx.observer.detail(viewer.tenant),
         Group::HotKeys => report.hot_keys = cx.hot_keys.rates(viewer.tenant, cx.now.micros),
-        Group::Clients => report.clients.add(clients.client_rows(cx).filter(|row| is_shown(&row.peer))),
+        Group::Clients => {
+            report.clients.add(shown.filter_map(|(peer, it)| history.open_row(peer, it, now_micros)));
+            report.clients.add(history.closed_rows(now_micros).filter(|row| viewer.sees(&row.peer)));
+        }
         Group::Connections => {
-            let shown = clients.iter().filter(|&(id, _)| is_shown(&cx.peers[id]));
-            report.connections = shown.filter_map(|(id, it)| it.row(&cx.peers[id], cx.now.micros)).collect();
+            report.connections = shown.filter_map(|(peer, it)| it.row(peer, now_micros)).collect()
         }
         _ => {}
     }
