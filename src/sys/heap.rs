@@ -8,10 +8,11 @@
 #[cfg(target_env = "gnu")]
 pub fn keep_trimmed() {
     // Left alone, these rise with the largest block freed so far, such as a long line's. A thread
-    // then keeps many MiB at the top of its heap, where `malloc_trim` does not look.
+    // then keeps many MiB at the top of its heap, where `malloc_trim` does not look. Even one MiB each
+    // is too much, once compression's contexts and samples come and go there.
     for threshold in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
         // SAFETY: `mallopt` takes any value, under the allocator's own lock.
-        unsafe { libc::mallopt(threshold, 1 << 20) };
+        unsafe { libc::mallopt(threshold, 128 << 10) };
     }
     // Each thread's own heap would take 64 MiB of the address space.
     if super::mapping::is_address_space_limited() {

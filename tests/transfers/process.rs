@@ -9,8 +9,11 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
 
 use fastrand::Rng;
+use shardcached::access::{Accounts, Entrance, password_file};
 use shardcached::base::operation::{Key, Now};
-use shardcached::config::Config;
+use shardcached::base::tenant::{self, Quota};
+use shardcached::config::{Config, Surroundings, TenantsFile};
+use shardcached::store::Pool;
 use shardcached::transfer::formats::feed::Origin;
 use shardcached::transfer::formats::frame;
 use shardcached::transfer::formats::handover::{END, Following, Frozen};
@@ -39,7 +42,12 @@ pub struct Launch {
     pub source: Option<Cell<Address>>,
     pub clock: Cell<Now>,
     pub drops_batches: bool,
+    pub has_tenants: bool,
 }
+
+/// With tenants, the listeners of the one whose keys are checked, and of its neighbour.
+pub const CHECKED: usize = 1;
+pub const NEIGHBOUR: usize = 2;
 
 type Machine = Pin<Box<dyn Future<Output = ()>>>;
 
@@ -56,9 +64,31 @@ pub struct Process {
     pub stalled_until: u64,
 }
 
+/// Each process gives the same tenants other numbers.
+fn with_tenants(config: Config, shards: usize, seed: u64) -> Cluster {
+    let pool = Pool::with_tenants(config.memory_bytes, shards, false, seed, true);
+    let earlier: Vec<_> =
+        ["neighbour", "checked", "spare"].into_iter().cycle().skip(seed as usize % 3).take(2).collect();
+    pool.tenants()
+        .unwrap()
+        .configure(&earlier.into_iter().map(|name| (name, Quota::default())).collect::<Vec<_>>());
+    let accounts = Accounts::new(password_file::parse(b"ops:secret").unwrap());
+    let cluster = Cluster::with_pool(config, pool, Some(accounts));
+    let file = b"admins = ['ops']\ntenants.checked.listen = ['localhost:1']\ntenants.neighbour.listen = ['localhost:2']\ntenants.spare = {}";
+    let file = TenantsFile::parse(file, Surroundings::default()).unwrap();
+    let sockets: Vec<_> =
+        [CHECKED, NEIGHBOUR].map(Entrance::Stream).into_iter().zip(file.addresses()).collect();
+    cluster.shared.tenancy.as_ref().unwrap().install(&file, &sockets);
+    cluster
+}
+
 impl Process {
     fn new(launch: Launch, random: &mut Rng) -> Self {
-        let mut cluster = Cluster::new(launch.config.clone(), random.usize(1..=3), random.u64(..));
+        let (config, shards, seed) = (launch.config.clone(), random.usize(1..=3), random.u64(..));
+        let mut cluster = match launch.has_tenants {
+            true => with_tenants(config, shards, seed),
+            false => Cluster::new(config, shards, seed),
+        };
         cluster.advance(launch.clock.get().micros);
         let (machines, to_wake, followers) = Default::default();
         Self {
@@ -86,8 +116,9 @@ impl Process {
     }
 
     fn begin_transfers(&mut self, origin: Origin, following: Following, random: &mut Rng) {
+        let login = self.launch.has_tenants.then(|| b"ops secret".into());
         let follower =
-            self.cluster.shared.begin_transfers(random.u64(2..), (origin, following), None, self.sink());
+            self.cluster.shared.begin_transfers(random.u64(2..), (origin, following), login, self.sink());
         let Some((follower, address)) = follower.zip(self.launch.source.clone()) else { return };
         let clock = self.launch.clock.clone();
         self.machines.push(Box::pin(follower.run(move || {
@@ -236,7 +267,9 @@ impl Process {
 
     /// The client flags of a key's item, whether or not that is hidden.
     pub fn peek(&mut self, bytes: &[u8]) -> Option<u32> {
-        let hasher = self.cluster.shared.pool.hasher();
+        let (pool, buffer) = (&self.cluster.shared.pool, &mut [0; _]);
+        let checked = pool.tenants().and_then(|all| all.names().into_iter().find(|it| &*it.1 == "checked"));
+        let (hasher, bytes) = (pool.hasher(), tenant::stored_key(checked.map(|it| it.0), bytes, buffer));
         let (key, now) = (Key { bytes, hash: hasher.hash(bytes) }, self.cluster.now());
         let shard = self.cluster.shard(hasher.partition(key.hash));
         shard.set_time(now);

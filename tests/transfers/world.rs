@@ -16,7 +16,7 @@ use shardcached::transfer::warming::FillState;
 use crate::checker::{History, KEYS, Write, key};
 use crate::cluster::{Client, Cluster, SECOND_MICROS};
 use crate::network::{Cell, File};
-use crate::process::{Address, Launch, Process};
+use crate::process::{Address, CHECKED, Launch, NEIGHBOUR, Process};
 
 const LAG_MICROS: u64 = SECOND_MICROS;
 const EVENTS: usize = 24;
@@ -68,6 +68,9 @@ pub struct World {
     servers: Vec<Server>,
     /// Server 0 is followed as a memcached is, and never ends.
     is_memcached: bool,
+    /// A neighbour then writes and flushes the same keys, which must never show.
+    has_tenants: bool,
+    neighbour: Option<Client>,
     history: History,
     writer: Option<(Client, Option<(Write, u32)>)>,
     is_writing: bool,
@@ -79,8 +82,11 @@ impl World {
         let mut random = Rng::with_seed(seed);
         let sources: &[_] =
             [&[None, Some(0)][..], &[None, Some(0), Some(0)], &[None, Some(0), Some(1)]][random.usize(..3)];
+        let is_memcached = random.u8(..6) == 0;
         let mut world = Self {
-            is_memcached: random.u8(..6) == 0,
+            is_memcached,
+            has_tenants: !is_memcached && seed % 3 == 1,
+            neighbour: None,
             random,
             planted,
             clock: Cell::default(),
@@ -138,6 +144,7 @@ impl World {
             source: source.map(|source| self.servers[source].address.clone()),
             clock: self.clock.clone(),
             drops_batches: self.planted == Planted::BatchIsDropped,
+            has_tenants: self.has_tenants,
         }
     }
 
@@ -369,7 +376,10 @@ impl World {
     fn write(&mut self) {
         let now = self.now();
         let Some(Process { cluster, .. }) = &mut self.servers[0].process else { return };
-        let (client, pending) = self.writer.get_or_insert_with(|| (cluster.open(0), None));
+        if self.writer.is_none() {
+            self.neighbour = self.has_tenants.then(|| cluster.open_at(0, NEIGHBOUR));
+        }
+        let (client, pending) = self.writer.get_or_insert_with(|| (cluster.open_at(0, CHECKED), None));
         if let Some((write, number)) = pending.take_if(|_| !cluster.take_replies(*client).is_empty()) {
             self.history.end(write, number, now);
         }
@@ -378,6 +388,14 @@ impl World {
             let (request, number) = self.history.begin(write);
             cluster.send(*client, request.as_bytes());
             *pending = Some((write, number));
+            if let Some(neighbour) = self.neighbour.filter(|_| self.random.u8(..4) == 0) {
+                let (key, len) = (key(self.random.usize(..KEYS)), [9, 9, 9, 20_000][self.random.usize(..4)]);
+                let set = format!("set {key} {} 0 {len} noreply\r\n{}\r\n", u32::MAX, "n".repeat(len));
+                cluster.send(
+                    neighbour,
+                    if self.random.u8(..50) == 0 { b"flush_all noreply\r\n" } else { set.as_bytes() },
+                );
+            }
         }
     }
 
@@ -409,7 +427,8 @@ impl World {
         let Server { process: Some(Process { cluster, .. }), reader, .. } = &mut self.servers[number] else {
             return Ok(());
         };
-        let (client, pending) = reader.get_or_insert_with(|| (cluster.open(cluster.shards() - 1), None));
+        let (client, pending) =
+            reader.get_or_insert_with(|| (cluster.open_at(cluster.shards() - 1, CHECKED), None));
         let Some(read) = pending else {
             cluster.send(*client, format!("mg {} f\r\n", key(next.key)).as_bytes());
             *pending = Some(next);
