@@ -15,6 +15,7 @@ mod forms;
 mod hot;
 mod housekeeping;
 mod index;
+mod item_counts;
 mod items;
 mod journal;
 mod log;

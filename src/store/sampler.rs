@@ -86,7 +86,7 @@ impl Sampler {
             partition: self.partition,
             items: items.len(),
             item_bytes: items.log().live_bytes(),
-            saved_bytes: items.saved_bytes() as usize,
+            saved_bytes: items.counts().saved_bytes() as usize,
             generation: self.generation,
             now_seconds: now.seconds,
             samples: std::array::from_fn(|_| batch.next()),

@@ -5,6 +5,7 @@ mod execute;
 mod hot_reads;
 mod housekeeping;
 mod parked;
+mod prefetch;
 mod round;
 mod router;
 mod steps;

@@ -5,7 +5,6 @@
 //! that finds a partition taken is parked with the rest of its requests, and the next round goes on.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
@@ -13,6 +12,7 @@ use super::awaited::Awaited;
 use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::parked::{Parked, Runner};
+use super::prefetch::{PREFETCH_GROUP, prefetch_items};
 use super::round::{Round, RoutedPartitions, VALUE_BYTES_MAX};
 use super::steps::{Heat, StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor, VisitorState};
@@ -27,14 +27,11 @@ use crate::shard::output::{self, Output};
 use crate::shard::piece::Piece;
 use crate::store::Read;
 use crate::store::{Body, KeyHasher, Pool, Store, TenantSeed};
-use crate::sys::mapping::prefetch_for_write;
 use crate::sys::preemption;
 use crate::transfer::handover::Wanted;
 
 /// Enough requests to hide the latency of memory, and few enough to stay in the first-level cache.
 const STAGED_MAX: usize = 64;
-/// Requests whose trips to memory overlap. With many more, the processor drops prefetches.
-const PREFETCH_GROUP: usize = 16;
 /// How often in a row a shard goes back to a partition for the mail that it left there.
 const REVISITS_MAX: usize = 16;
 const _: () = assert!((STAGED_MAX + ROUND_REQUESTS_MAX + 1) * REPLY_BYTES_MAX <= output::OVERRUN_BYTES);
@@ -443,51 +440,6 @@ impl Router {
     pub fn shrink(&mut self) {
         self.parked.shrink();
     }
-}
-
-/// Starts loading the items of a group of steps, whose buckets have been loading since they were staged.
-/// Reading a bucket takes its partition for a moment; one that is taken is passed over.
-#[inline(always)]
-fn prefetch_items(
-    steps: &Steps,
-    group: Range<usize>,
-    parked: &Parked,
-    visitor: &mut Visitor,
-    cx: &mut Context,
-) {
-    // Leaving between groups is what bounds a stay in one partition.
-    visitor.leave(cx);
-    if group.len() == 1 {
-        return;
-    }
-    let (partitions, mut left) = (visitor.partitions(), 0u32);
-    for (bit, target) in steps.targets(group.clone()).enumerate() {
-        if !target.is_answer()
-            && !target.heat.is_hot()
-            && !parked.must_wait(target.partition.into(), visitor, true)
-        {
-            left |= 1 << bit;
-            prefetch_for_write(std::ptr::from_ref(partitions.get(target.partition.into()).latch()).cast());
-        }
-    }
-    let target_at = |bits: u32| steps.target(group.start + bits.trailing_zeros() as usize);
-    while left != 0 {
-        let partition = usize::from(target_at(left).partition);
-        let has_entered = visitor.enter(partition, Attempt::Once, cx);
-        // Among many partitions few keys share one, and looking for them costs more than entering again.
-        let mut unseen = if partitions.count() < PREFETCH_GROUP { left } else { left & left.wrapping_neg() };
-        while unseen != 0 {
-            let (target, bit) = (target_at(unseen), unseen & unseen.wrapping_neg());
-            if usize::from(target.partition) == partition {
-                left ^= bit;
-                if has_entered {
-                    visitor.store().prefetch_item(target.hash);
-                }
-            }
-            unseen ^= bit;
-        }
-    }
-    visitor.leave(cx);
 }
 
 /// Makes what is left of a round, from `next` on, independent of its input.

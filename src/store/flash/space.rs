@@ -45,6 +45,13 @@ pub enum FlashRefusal {
     Failed,
 }
 
+impl FlashRefusal {
+    /// Whether the tier will take the value soon.
+    pub fn is_brief(self) -> bool {
+        self == Self::Busy
+    }
+}
+
 pub struct Space {
     layout: Layout,
     pub tuning: Tuning,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::ghosts::Ghosts;
 use super::quotas;
-use super::spill::{self, Plan, Planner, SpillTargets, Unspilled};
+use super::spill::{self, Plan, Planner, SpillTargets};
 use super::victims::{Judgement, Victims};
 use crate::base::counters::{Counters, Event};
 use crate::base::holdings::Queue;
@@ -276,7 +276,7 @@ impl Evictor {
         let size = cx.items.size(found);
         match spill::spill(cx, found) {
             Ok(()) => _ = self.policy.note_eviction(queue, size),
-            Err(Unspilled { is_brief: false }) if self.evicts => self.evict_item(cx, found, queue),
+            Err(refusal) if self.evicts && !refusal.is_brief() => self.evict_item(cx, found, queue),
             Err(_) => return false,
         }
         self.segments_kept = 0;

@@ -139,7 +139,7 @@ fn sieve(cx: &mut StoreAccess, (tenant, hand): (Tenant, &mut Hand), mut found: F
     } else {
         match (is_unused && spill::is_movable(cx.items, &found)).then(|| spill::spill(cx, &found)) {
             Some(Ok(())) => {}
-            Some(Err(unspilled)) if !evicts || unspilled.is_brief && !is_far_over => return false,
+            Some(Err(refusal)) if !evicts || refusal.is_brief() && !is_far_over => return false,
             _ if is_unused && may_evict => {
                 cx.count_eviction(&found, Cause::TenantFull(hand.queue()));
                 cx.items.remove(&found);

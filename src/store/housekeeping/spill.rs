@@ -29,11 +29,6 @@ pub struct SpillTargets {
     pub cold: bool,
 }
 
-pub struct Unspilled {
-    /// The tier will take the value soon.
-    pub is_brief: bool,
-}
-
 pub enum Plan {
     /// The disk is catching up.
     Wait,
@@ -71,7 +66,8 @@ impl Planner {
     }
 
     fn movable_bytes(&self, items: &Items, flash: &Flash) -> u64 {
-        let [with_mixed, larger] = [0, 1].map(|more| items.bytes_from_class(mixed_class(flash) + more));
+        let [with_mixed, larger] =
+            [0, 1].map(|more| items.counts().bytes_from_class(mixed_class(flash) + more));
         larger + (((with_mixed - larger) as f32 * (1.0 - self.fixed_share)) as u64).min(with_mixed - larger)
     }
 
@@ -127,13 +123,11 @@ pub fn is_movable(items: &Items, found: &Found) -> bool {
 }
 
 /// Moves the value of an item that `is_movable`.
-pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), Unspilled> {
+pub fn spill(cx: &mut StoreAccess, found: &Found) -> Result<(), FlashRefusal> {
     let (flash, (item, body)) = (cx.items.pool().flash().expect("the item is movable"), cx.items.view(found));
     let value = || body.into_iter().flat_map(|body| body.chunks(0)).chain([item.inline]);
     let len = item.value_len;
-    let address = flash
-        .append((len as usize, value()), Purpose::Spill, cx.now.micros)
-        .map_err(|refusal| Unspilled { is_brief: refusal == FlashRefusal::Busy })?;
+    let address = flash.append((len as usize, value()), Purpose::Spill, cx.now.micros)?;
     let key = Key { bytes: cx.items.key(found), hash: found.hash };
     let locator =
         Locator { address, len, checksum: Locator::checksum(cx.items.pool().client_key(key.bytes), value()) };

@@ -1,17 +1,16 @@
 //! A partition's records, by address: what lies in the log and in pages, and the counts of it.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::base::classes::{CLASSES, class_of};
-use crate::base::holdings::{Census, Holdings, Queue, QueueHoldings};
+use crate::base::holdings::{Holdings, Queue, QueueHoldings};
 use crate::base::operation::{Item, ValueForm};
 use crate::base::tenant::Tenant;
 use crate::store::compression::DictionaryTable;
 use crate::store::forms::{self, Forms};
+use crate::store::item_counts::ItemCounts;
 use crate::store::log::calendar::Calendar;
 use crate::store::log::record::{
     self, CLAIMED, COMPRESSED, DEAD, Draft, FETCHED, HAS_BODY, Header, NOT_PLAIN, STALE,
@@ -45,27 +44,25 @@ pub struct Records {
     forms: Forms,
     /// `None` without tenants.
     ledger: Option<Box<Ledger>>,
-    census: [Census; CLASSES],
-    /// Items by size in steps of 32 bytes, if `track_sizes` is on.
-    sizes: Option<BTreeMap<u32, u64>>,
-    /// What the compressed items would take more in their plain form.
-    saved_bytes: u64,
+    counts: ItemCounts,
     scratch: Vec<u8>,
 }
 
 impl Records {
     pub(super) fn new(pool: &Arc<Pool>, track_sizes: bool) -> Self {
-        let (log, forms, sizes) = (Log::new(pool), Forms::new(pool), track_sizes.then(BTreeMap::new));
-        let (bodies, census, scratch) = Default::default();
-        let ledger = pool.tenants().map(|_| Box::new(Ledger::new(pool, track_sizes)));
-        Self { log, calendar: Calendar::new(), bodies, forms, ledger, census, sizes, saved_bytes: 0, scratch }
+        let ledger = pool.tenants().map(|_| Ledger::new(pool, track_sizes));
+        Self::with(pool, ItemCounts::new(track_sizes), ledger)
+    }
+
+    fn with(pool: &Arc<Pool>, counts: ItemCounts, ledger: Option<Ledger>) -> Self {
+        let (log, forms, (bodies, scratch)) = (Log::new(pool), Forms::new(pool), Default::default());
+        Self { log, calendar: Calendar::new(), bodies, forms, ledger: ledger.map(Box::new), counts, scratch }
     }
 
     /// An empty set in which no cursor of this one finds a segment.
     pub(super) fn emptied(&self, pool: &Arc<Pool>) -> Self {
-        let mut empty = Self::new(pool, self.sizes.is_some());
+        let mut empty = Self::with(pool, self.counts.emptied(), self.ledger().map(Ledger::emptied));
         empty.log.continue_serials(&self.log);
-        empty.ledger = self.ledger.as_ref().map(|ledger| Box::new(ledger.emptied()));
         empty
     }
 
@@ -150,8 +147,9 @@ impl Records {
         }
     }
 
-    pub fn bytes_from_class(&self, first: usize) -> u64 {
-        self.census[first..].iter().map(|class| class.bytes).sum()
+    #[inline]
+    pub fn counts(&self) -> &ItemCounts {
+        &self.counts
     }
 
     #[inline]
@@ -180,16 +178,11 @@ impl Records {
     }
 
     pub fn note_eviction(&mut self, found: &Found, idle_seconds: u32) {
-        self.census[class_of(self.plain_size(found))].evicted_idle_seconds = idle_seconds;
+        self.counts.note_eviction(self.plain_size(found), idle_seconds);
         self.log.note_eviction(self.size(found));
     }
 
-    #[inline]
-    pub fn saved_bytes(&self) -> u64 {
-        self.saved_bytes
-    }
-
-    /// Its `size` if it were not compressed. Size classes go by this, so that no report shows the other.
+    /// Its `size` if it were not compressed.
     #[inline]
     pub fn plain_size(&self, found: &Found) -> u32 {
         if found.header.is(COMPRESSED) { self.view(found).0.size } else { self.size(found) }
@@ -313,21 +306,18 @@ impl Records {
     }
 
     pub(super) fn holdings(&self, with_sizes: bool, now_micros: u64) -> Holdings {
-        let Self { log, census, sizes, .. } = self;
+        let log = &self.log;
         let seconds_since = |arrival: QueuedAt| now_micros.saturating_sub(arrival.micros) / 1_000_000;
         let queue = |queue| QueueHoldings {
             bytes: log.bytes_in(queue) as u64,
             age_seconds: log.first_arrival(queue).map_or(0, seconds_since),
         };
         let mut holdings = Holdings {
-            census: *census,
-            sizes: sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
             segment_bytes: log.frames().resident() as u64,
             garbage_bytes: log.garbage_bytes() as u64,
             queues: Queue::ALL.map(queue),
             cold_bytes: log.bytes_in(Queue::Cold) as u64,
-            saved_bytes: self.saved_bytes,
-            ..Holdings::default()
+            ..self.counts.holdings(with_sizes)
         };
         self.forms.report(&mut holdings);
         holdings
@@ -335,29 +325,14 @@ impl Records {
 
     #[inline]
     fn count(&mut self, size: usize, change: i64) {
-        self.count_as(size as u32, size, change);
+        self.counts.count(size as u32, size as u32, change);
     }
 
     /// The same for an item that is not plain, and is live.
     #[inline(never)]
     fn count_other(&mut self, address: Address, change: i64) {
         let found = self.at(0, address);
-        let (plain_size, size) = (self.plain_size(&found), self.size(&found));
-        for saved in [&mut self.saved_bytes, &mut self.census[class_of(plain_size)].saved_bytes] {
-            *saved = saved.wrapping_add_signed(change * i64::from(plain_size - size));
-        }
-        self.count_as(plain_size, size as usize, change);
-    }
-
-    #[inline]
-    fn count_as(&mut self, plain_size: u32, size: usize, change: i64) {
-        let class = &mut self.census[class_of(plain_size)];
-        class.items = class.items.wrapping_add_signed(change);
-        class.bytes = class.bytes.wrapping_add_signed(change * size as i64);
-        if let Some(sizes) = &mut self.sizes {
-            let count = sizes.entry(plain_size.next_multiple_of(32)).or_default();
-            *count = count.wrapping_add_signed(change);
-        }
+        self.counts.count(self.plain_size(&found), self.size(&found), change);
     }
 
     #[inline]
@@ -517,10 +492,10 @@ impl Records {
         assert!(
             Queue::EVERY.iter().all(|&queue| self.log.bytes_in(queue) as u64 == queue_bytes[queue as usize])
         );
-        assert_eq!(self.bytes_from_class(0), queue_bytes.iter().sum(), "bytes by class");
+        assert_eq!(self.counts.bytes_from_class(0), queue_bytes.iter().sum(), "bytes by class");
         assert_eq!(all.iter().filter(|found| found.header.is(HAS_BODY)).count(), self.bodies.len(), "bodies");
         let saved = all.iter().map(|found| u64::from(self.plain_size(found) - self.size(found)));
-        assert_eq!(saved.sum::<u64>(), self.saved_bytes, "bytes saved");
+        assert_eq!(saved.sum::<u64>(), self.counts.saved_bytes(), "bytes saved");
         self.forms.check_invariants(all.iter().map(|found| found.header));
         let entry =
             |found: &Found| (self.ledger_entry(found.address, self.size(found) as usize), found.address);

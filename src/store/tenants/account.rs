@@ -1,13 +1,11 @@
 //! What one tenant holds in one partition, and how that stands to its quota.
 
-use std::collections::BTreeMap;
-
 use super::hand::Hand;
 use super::segments::Watermark;
-use crate::base::classes::{CLASSES, class_of};
 use crate::base::holdings::{Holdings, Queue, RemovalCounts};
 use crate::base::operation::ValueForm;
 use crate::base::tenant::Tenant;
+use crate::store::item_counts::ItemCounts;
 use crate::store::memory::pool::Pool;
 use crate::store::memory::tenants::{HeldTotals, Tenants};
 
@@ -35,14 +33,11 @@ pub struct LedgerEntry {
 struct Held {
     items: usize,
     bytes: usize,
-    saved_bytes: usize,
     flash_items: usize,
     flash_bytes: usize,
     stub_bytes: usize,
     compressed_items: usize,
-    /// The items of each size class, and their plain bytes.
-    classes: [[usize; 2]; CLASSES],
-    sizes: Option<BTreeMap<u32, u64>>,
+    counts: ItemCounts,
 }
 
 #[derive(Default)]
@@ -70,7 +65,7 @@ pub struct Account {
 
 impl Account {
     pub(super) fn new(tenant: Tenant, pool: &Pool, track_sizes: bool, second: u32) -> Self {
-        let held = Held { sizes: track_sizes.then(BTreeMap::new), ..Held::default() };
+        let held = Held { counts: ItemCounts::new(track_sizes), ..Held::default() };
         let generation = registry(pool).flushes(tenant, second).generation();
         let mut account = Self { tenant, held, generation, ..Self::default() };
         account.follow_quota(pool);
@@ -97,23 +92,16 @@ impl Account {
     pub(super) fn count(&mut self, entry: LedgerEntry, change: isize, pool: &Pool) {
         let add = |sum: &mut usize, amount: u32| *sum = sum.wrapping_add_signed(change * amount as isize);
         let held = &mut self.held;
-        let [class_items, class_bytes] = &mut held.classes[class_of(entry.plain_size)];
-        add(class_items, 1);
-        add(class_bytes, entry.plain_size);
+        held.counts.count(entry.plain_size, entry.size, change as i64);
         add(&mut held.items, 1);
         add(&mut held.bytes, entry.size);
         if entry.form == ValueForm::Compressed {
             add(&mut held.compressed_items, 1);
-            add(&mut held.saved_bytes, entry.plain_size - entry.size);
         } else if entry.form == ValueForm::OnFlash {
             add(&mut held.flash_items, 1);
             add(&mut held.stub_bytes, entry.size);
             add(&mut held.flash_bytes, entry.flash_len);
             registry(pool).add_flash_bytes(self.tenant, change * entry.flash_len as isize);
-        }
-        if let Some(sizes) = &mut held.sizes {
-            let count = sizes.entry(entry.plain_size.next_multiple_of(32)).or_default();
-            *count = count.wrapping_add_signed(change as i64);
         }
         if self.charged_bytes().wrapping_sub(self.told.bytes) > 2 * self.step_bytes {
             self.tell(registry(pool));
@@ -126,7 +114,7 @@ impl Account {
         // The items of those bytes, so that the mean size is right.
         let items =
             (self.held.items as f64 * bytes as f64 / self.charged_bytes().max(1) as f64).ceil() as usize;
-        let told = HeldTotals { bytes, items, saved_bytes: self.held.saved_bytes };
+        let told = HeldTotals { bytes, items, saved_bytes: self.held.counts.saved_bytes() as usize };
         if told != self.told {
             tenants.replace_held(self.tenant, std::mem::replace(&mut self.told, told), told);
         }
@@ -134,8 +122,8 @@ impl Account {
 
     /// Takes all items off the books, and says how many they were.
     pub(super) fn write_off(&mut self, tenants: &Tenants) -> usize {
-        let sizes = self.held.sizes.as_ref().map(|_| BTreeMap::new());
-        let held = std::mem::replace(&mut self.held, Held { sizes, ..Held::default() });
+        let counts = self.held.counts.emptied();
+        let held = std::mem::replace(&mut self.held, Held { counts, ..Held::default() });
         tenants.add_flash_bytes(self.tenant, -(held.flash_bytes as isize));
         self.tell(tenants);
         self.reserved_hand = None;
@@ -218,19 +206,12 @@ impl Account {
     }
 
     pub fn holdings(&self, with_sizes: bool) -> Holdings {
-        let held = &self.held;
-        let mut holdings = Holdings {
-            sizes: held.sizes.as_ref().filter(|_| with_sizes).cloned().unwrap_or_default(),
-            flash_items: held.flash_items as u64,
-            compressed_items: held.compressed_items as u64,
-            saved_bytes: held.saved_bytes as u64,
+        Holdings {
+            flash_items: self.held.flash_items as u64,
+            compressed_items: self.held.compressed_items as u64,
             removed: self.removed,
-            ..Holdings::default()
-        };
-        for (class, [items, bytes]) in holdings.census.iter_mut().zip(held.classes) {
-            (class.items, class.bytes) = (items as u64, bytes as u64);
+            ..self.held.counts.holdings(with_sizes)
         }
-        holdings
     }
 }
 
