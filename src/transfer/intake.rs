@@ -126,15 +126,20 @@ impl Intake {
         }
     }
 
-    /// Call it as a client's `delete_prefix` begins. After too many, a fill stores no more.
-    pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, partition_bytes: usize) {
+    /// Call it as a client's `delete_prefix` begins. After too many, a fill stores no more for that tenant.
+    pub fn note_deleted(&mut self, prefix: &Arc<[u8]>, warming: &Warming, pool: &Pool) {
+        let partition_bytes = pool.budget.limit() / pool.budget.partitions();
         let is_taking_over = warming.is_taking_over.load(Relaxed);
         if is_taking_over || warming.fill_state().is_active() {
             let has_room =
                 self.deleted.count() < PREFIXES_MIN.max(partition_bytes / PREFIX_SHARE / PREFIX_BYTES);
-            self.deleted.add(if has_room || is_taking_over { Arc::clone(prefix) } else { Arc::default() });
+            self.deleted.add(if has_room || is_taking_over {
+                Arc::clone(prefix)
+            } else {
+                prefix[..pool.tag_len()].into()
+            });
             self.holds_purges |= !has_room && is_taking_over;
-            warming.copies.note_write(has_room);
+            warming.copies.note_write(has_room || pool.tenants().is_some());
         }
     }
 

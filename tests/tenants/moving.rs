@@ -182,6 +182,21 @@ fn a_fill_copies_and_follows_each_tenant() {
 }
 
 #[test]
+fn more_deleted_prefixes_than_a_source_can_list_cost_only_their_own_tenant_its_copies() {
+    let files = Files::new(RENUMBERED);
+    let source = files.start(&["-t", "2"]);
+    fill_all(&source);
+    let follower = follow(&source, &files);
+    eventually(PATIENCE, || held_by_all(&follower) == [4, 4, 4, 0]);
+    follower.signal(Signal::SIGSTOP);
+    let mut batch = log_in(&source, "batch");
+    (0..1_100).for_each(|number| assert_eq!(batch.line(&format!("delete_prefix {number}:")), "OK"));
+    follower.signal(Signal::SIGCONT);
+    eventually(PATIENCE, || held_by_all(&follower) == [4, 4, 0, 0]);
+    assert!(!follower.log().contains("dropping the copies"));
+}
+
+#[test]
 fn a_source_without_tenants_fills_and_flushes_default_alone() {
     let files = Files::new(RENUMBERED);
     let source = Server::start(&["-t", "2", "-Y", &files.path("passwords")]);

@@ -67,11 +67,7 @@ impl Tasks {
     pub fn add(&mut self, requester: Requester, task: Task, shared: &Shared) {
         match task {
             Task::DeletePrefix(prefix) => {
-                self.intake.note_deleted(
-                    &prefix,
-                    &shared.warming,
-                    shared.pool.budget.limit() / shared.shards(),
-                );
+                self.intake.note_deleted(&prefix, &shared.warming, &shared.pool);
                 self.purges.add(prefix, requester);
             }
             Task::Feed(request) => self.feeds.add(requester, request),

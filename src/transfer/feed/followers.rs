@@ -129,6 +129,7 @@ struct FeedState {
     all: Vec<Subscriber>,
     last_ticket: u64,
     is_closing: bool,
+    has_tenants: bool,
 }
 
 impl FeedState {
@@ -174,8 +175,14 @@ impl Followers {
 
     /// Call it before any client is served. `id` is random, and above 1.
     pub fn begin(&self, id: u64, origin: Origin, pool: &Pool, second: u32) {
-        *self.lock() =
-            FeedState { id, origin, backlog: Some(Backlog::new(pool, second)), ..FeedState::default() };
+        let has_tenants = pool.tenants().is_some();
+        *self.lock() = FeedState {
+            id,
+            origin,
+            has_tenants,
+            backlog: Some(Backlog::new(pool, second)),
+            ..FeedState::default()
+        };
     }
 
     pub fn id(&self) -> u64 {
@@ -312,11 +319,17 @@ impl Followers {
     /// Call it once no partition has a key with that prefix from before its deletion, and before that is
     /// answered. The `source` of the deletion, if it is a follower too, is not told.
     pub fn note_deleted(&self, prefix: &Arc<[u8]>, source: u64) {
+        let state = &mut *self.lock();
+        let has_tenants = state.has_tenants;
         for (_, Backlog { prefixes, .. }) in
-            self.lock().backlogs().filter(|(id, _)| source == 0 || *id != Some(source))
+            state.backlogs().filter(|(id, _)| source == 0 || *id != Some(source))
         {
-            prefixes.take_if(|prefixes| prefixes.len() == PREFIXES_MAX);
             prefixes.iter_mut().for_each(|prefixes| prefixes.push(Arc::clone(prefix)));
+            match prefixes.as_mut().filter(|prefixes| prefixes.len() > PREFIXES_MAX) {
+                Some(prefixes) if has_tenants => merge_longest_list(prefixes),
+                Some(_) => *prefixes = None,
+                None => {}
+            }
         }
     }
 
@@ -348,6 +361,17 @@ impl Followers {
 
     pub fn have_all(&self) -> bool {
         self.lock().all.iter().all(|follower| follower.has_all || !follower.is_connected())
+    }
+}
+
+/// Puts its tag alone in the place of the prefixes of the tenant that has most. A follower then drops that tenant's
+/// copies, where starting over would cost every tenant its own.
+fn merge_longest_list(prefixes: &mut Vec<Arc<[u8]>>) {
+    prefixes.sort_unstable();
+    let lists = prefixes.chunk_by(|a, b| Tenant::split(a).0 == Tenant::split(b).0);
+    if let Some(tag) = lists.max_by_key(|list| list.len()).map(|list| Tenant::split(&list[0]).0.tag()) {
+        prefixes.retain(|prefix| !prefix.starts_with(&tag));
+        prefixes.push(tag.into());
     }
 }
 
