@@ -109,39 +109,37 @@ impl AddAssign<&Self> for Latency {
 /// The same with one bucket to each doubling.
 #[derive(Clone, Default)]
 pub struct CoarseLatency {
-    /// The last has the total microseconds.
-    counts: [[u64; SERIES]; BUCKETS / 4 + 1],
+    counts: [[u64; SERIES]; BUCKETS / 4],
+    total_micros: [u64; SERIES],
 }
 
 impl CoarseLatency {
     #[inline]
     pub fn record(&mut self, commands: [u16; RequestKind::COUNT], micros: u64) {
         let bucket = bucket_of(micros) / 4;
-        for (kind, count) in commands.into_iter().enumerate().filter(|&(_, count)| count > 0) {
-            self.add(bucket, kind, count.into(), micros);
+        for (kind, count) in commands.map(u64::from).into_iter().enumerate() {
+            self.counts[bucket][kind] += count;
+            self.total_micros[kind] += count * micros;
         }
     }
 
     pub fn record_client_wait(&mut self, micros: u64) {
-        self.add(bucket_of(micros) / 4, CLIENT_WAIT, 1, micros);
-    }
-
-    #[inline]
-    fn add(&mut self, bucket: usize, series: usize, count: u64, micros: u64) {
-        self.counts[bucket][series] += count;
-        self.counts[BUCKETS / 4][series] += count * micros;
+        self.counts[bucket_of(micros) / 4][CLIENT_WAIT] += 1;
+        self.total_micros[CLIENT_WAIT] += micros;
     }
 
     /// Each doubling's count goes to its last bucket.
     pub fn spread(&self) -> Latency {
-        let mut latency = Latency { total_micros: self.counts[BUCKETS / 4], ..Latency::default() };
+        let mut latency = Latency { total_micros: self.total_micros, ..Latency::default() };
         latency.counts.chunks_mut(4).zip(self.counts).for_each(|(buckets, counts)| buckets[3] = counts);
         latency
     }
 
     fn combine(&mut self, other: &Self, change: impl Fn(&mut u64, u64)) {
         let pairs = self.counts.as_flattened_mut().iter_mut().zip(other.counts.as_flattened());
-        pairs.for_each(|(own, &other)| change(own, other));
+        pairs
+            .chain(self.total_micros.iter_mut().zip(&other.total_micros))
+            .for_each(|(own, &other)| change(own, other));
     }
 }
 

@@ -212,19 +212,9 @@ impl TenantCounters {
         self.update(tenant, |slot| slot.counts.add(event, amount));
     }
 
-    /// Adds a connection's requests, bytes received and bytes sent, and the time that these commands took.
-    #[inline]
-    pub fn add_traffic(
-        &mut self,
-        tenant: Tenant,
-        amounts: [u64; 3],
-        timed: ([u16; RequestKind::COUNT], u64),
-    ) {
-        self.update(tenant, |Slot { counts, .. }| {
-            let events = [TenantEvent::Request, TenantEvent::BytesRead, TenantEvent::BytesWritten];
-            events.into_iter().zip(amounts).for_each(|(event, amount)| counts.add(event, amount));
-            counts.latency.record(timed.0, timed.1);
-        });
+    #[inline(never)]
+    pub fn record_latency(&mut self, tenant: Tenant, commands: &[u16; RequestKind::COUNT], micros: u64) {
+        self.update(tenant, |slot| slot.counts.latency.record(*commands, micros));
     }
 
     pub fn record_client_wait(&mut self, tenant: Tenant, micros: u64) {

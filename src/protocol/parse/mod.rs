@@ -31,7 +31,7 @@ pub struct Parser {
     /// What it gets if its next command is no login.
     without_login: Clearance,
     /// The commands that it has refused for lack of rights, since they were last taken.
-    denials: u16,
+    denials: u32,
 }
 
 impl Parser {
@@ -62,7 +62,7 @@ impl Parser {
         self.clearance = self.without_login;
     }
 
-    pub fn take_denials(&mut self) -> u16 {
+    pub fn take_denials(&mut self) -> u32 {
         std::mem::take(&mut self.denials)
     }
 
@@ -119,21 +119,30 @@ impl Parser {
             (ParserState::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
                 fast::listed_key(&mut self.state, keys, input)
             }
-            _ if self.clearance != Clearance::Full => {
-                std::hint::cold_path();
-                match (self.clearance, self.state, self.protocol) {
-                    (Clearance::Locked, ..) => None,
-                    (_, ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
-                    (_, ParserState::Command { searched: 0 }, Protocol::Text) => {
-                        fast::text_get(&mut self.state, input)
-                    }
-                    _ => None,
-                }
-            }
+            _ if self.is_restricted() => None,
             (ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
             (ParserState::Command { searched: 0 }, Protocol::Text) => {
                 fast::text(&mut self.state, self.size_limit, input)
             }
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_restricted(&self) -> bool {
+        self.clearance != Clearance::Full
+    }
+
+    /// The same for one that is restricted: only a plain `get`, and only if it may read.
+    #[inline(always)]
+    pub fn parse_fast_get<'a>(&mut self, input: &'a [u8]) -> fast::Taken<'a> {
+        match (self.state, self.protocol) {
+            _ if self.clearance == Clearance::Locked => None,
+            (ParserState::Keys(keys), _) if keys.touch.is_none() && !input.is_empty() => {
+                fast::listed_key(&mut self.state, keys, input)
+            }
+            (ParserState::Command { searched: 0 }, Protocol::Binary) => fast::binary_get(input),
+            (ParserState::Command { searched: 0 }, Protocol::Text) => fast::text_get(&mut self.state, input),
             _ => None,
         }
     }

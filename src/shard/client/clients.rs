@@ -93,7 +93,8 @@ impl Clients {
     /// For a connection that has closed, or is to migrate.
     pub fn remove(&mut self, id: ConnectionId, cx: &mut Context) -> Migrant {
         debug_assert!(!self.queue.contains(id), "its id would start a round of the next connection");
-        let connection = self.connections.remove(id);
+        let mut connection = self.connections.remove(id);
+        connection.catch_up(cx);
         assert!(connection.state() == State::Closed || connection.can_migrate(), "it is in use");
         self.broken -= usize::from(connection.is_broken());
         self.buffered_bytes -= connection.buffered_bytes();
@@ -139,7 +140,7 @@ impl Clients {
         (&mut self.gate, &mut self.connections[id])
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (ConnectionId, &Connection)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (ConnectionId, &Connection)> {
         self.connections.iter()
     }
 
@@ -453,13 +454,17 @@ impl Clients {
         self.is_frozen
     }
 
+    /// Call it before the tenants' figures are read.
+    pub fn catch_up(&mut self, cx: &mut Context) {
+        if self.gate.has_tenants() {
+            self.connections.iter_mut().for_each(|(_, connection)| connection.catch_up(cx));
+        }
+    }
+
     /// Call it once a second.
     pub fn age(&mut self, config: &Config, cx: &mut Context) {
         debug_assert_eq!(self.buffered_bytes, self.iter().map(|(_, it)| it.buffered_bytes()).sum::<usize>());
         self.quota.pages().empty();
-        if self.gate.has_tenants() {
-            self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.catch_up(cx));
-        }
         if self.history.age(cx.now.micros) {
             self.connections.iter_mut().for_each(|(_, connection)| connection.traffic.begin_window());
         }
@@ -483,10 +488,6 @@ impl Clients {
     /// Whether nothing that has been received is still to be run or answered.
     pub fn is_drained(&self) -> bool {
         self.writable.is_empty() && !self.connections.iter().any(|(_, connection)| connection.has_work())
-    }
-
-    pub fn count(&self) -> usize {
-        self.connections.len()
     }
 
     pub fn buffered_bytes(&self) -> usize {

@@ -229,7 +229,7 @@ impl Connection {
         self.has_been_blocked = true;
         if self.blocked_at.is_none() && self.input.state() != InputState::Watching {
             self.blocked_at = Some(cx.now.micros);
-            self.traffic.record_round(&mut self.input, cx);
+            self.traffic.record_latency(cx);
         }
         self.progress.advance(accepted, cx.now.micros);
         true
@@ -243,7 +243,7 @@ impl Connection {
         (self.state, self.last_active) = (State::Idle, cx.now.micros);
         if !self.has_more_reply {
             self.end_wait(cx);
-            self.traffic.record_round(&mut self.input, cx);
+            self.traffic.record_latency(cx);
         }
     }
 
@@ -346,7 +346,7 @@ impl Connection {
         self.end_wait(cx);
         self.input.quit();
         self.input.trim(buffers);
-        self.traffic.catch_up(cx);
+        self.catch_up(cx);
         (self.state, self.backlog, self.seat) = (State::Closed, ReplyBacklog::default(), None);
         let has_failed = self.is_broken && !self.input.is_half_closed();
         reason.or(has_failed.then_some(CloseReason::Error)).unwrap_or(self.close_reason)
@@ -382,6 +382,11 @@ impl Connection {
     pub fn turn_away(&mut self, line: &str) {
         self.input.quit();
         self.block([Piece::Owned(format!("{line}\r\n").into())].into());
+    }
+
+    /// Brings its tenant's figures up to date. No round does that, so that none pays for it.
+    pub fn catch_up(&mut self, cx: &mut Context) {
+        self.traffic.catch_up(self.input.take_denials(), cx);
     }
 
     pub fn tenant(&self) -> Option<&Arc<TenantState>> {

@@ -134,7 +134,8 @@ impl Gate {
                 cx.tenant_counters.add(tenant.number, event, 1);
                 (connection.seat, is_new) = (Some(seat.ok_or(Exclusion::Full)?), true);
             }
-            connection.traffic.count_for(tenant.number, cx);
+            connection.catch_up(cx);
+            connection.traffic.count_for(tenant.number);
             (peer.tenant, peer.role) = (tenant.number, role);
             if let Some(name) = certified_name {
                 peer.go_by(&name);

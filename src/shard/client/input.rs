@@ -206,7 +206,7 @@ impl Input {
         self.parser.set_clearance(clearance, may_log_in);
     }
 
-    pub fn take_denials(&mut self) -> u16 {
+    pub fn take_denials(&mut self) -> u32 {
         self.parser.take_denials()
     }
 

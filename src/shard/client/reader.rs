@@ -176,6 +176,9 @@ impl<'r, 'a> Reader<'r, 'a> {
 
     #[inline(never)]
     fn read_usual_requests(&mut self) {
+        if self.parser.is_restricted() {
+            return self.read_usual_gets();
+        }
         let mut rest = self.rest;
         while self.has_room()
             && let Some((request, after)) = self.parser.parse_fast(rest)
@@ -187,6 +190,20 @@ impl<'r, 'a> Reader<'r, 'a> {
             rest = after;
         }
         self.rest = rest;
+    }
+
+    /// A loop of its own, so that the other checks no rights.
+    #[inline(never)]
+    fn read_usual_gets(&mut self) {
+        while self.has_room()
+            && let Some((request, after)) = self.parser.parse_fast_get(self.rest)
+        {
+            if !self.limits.skips_reads {
+                self.router.stage(self.input, request, self.cx);
+            }
+            self.count(RequestKind::Get);
+            self.rest = after;
+        }
     }
 
     #[inline]

@@ -2,7 +2,6 @@
 
 use std::mem;
 
-use super::input::Input;
 use super::reader::ParsedRound;
 use crate::base::operation::ROUND_REQUESTS_MAX;
 use crate::base::tenant::Tenant;
@@ -68,8 +67,8 @@ pub struct Traffic {
     has_written: bool,
     /// Whose figures it counts for, if there are tenants.
     tenant: Option<Tenant>,
-    /// The low bits of its requests, bytes in and bytes out that a tenant's figures have.
-    counted: [u32; 3],
+    /// Its requests, bytes in and bytes out that a tenant's figures have.
+    counted: [u64; 3],
 }
 
 impl Traffic {
@@ -103,23 +102,12 @@ impl Traffic {
     }
 
     /// Only the first call for a round counts.
-    #[inline]
-    pub fn record_round(&mut self, input: &mut Input, cx: &mut Context) {
-        let micros = cx.now.micros - self.round_started;
-        cx.latency.record(self.round_kinds, micros);
+    #[inline(always)]
+    pub fn record_latency(&mut self, cx: &mut Context) {
         if let Some(tenant) = self.tenant {
-            self.record_round_for(tenant, input, cx);
+            cx.tenant_counters.record_latency(tenant, &self.round_kinds, cx.now.micros - self.round_started);
         }
-        self.round_kinds = Default::default();
-    }
-
-    #[inline(never)]
-    fn record_round_for(&mut self, tenant: Tenant, input: &mut Input, cx: &mut Context) {
-        let timed = (self.round_kinds, cx.now.micros - self.round_started);
-        cx.tenant_counters.add_traffic(tenant, self.take_uncounted(), timed);
-        if let denials @ 1.. = input.take_denials() {
-            cx.tenant_counters.add(tenant, TenantEvent::Denied, denials.into());
-        }
+        cx.latency.record(mem::take(&mut self.round_kinds), cx.now.micros - self.round_started);
     }
 
     pub fn record_client_wait(&self, micros: u64, cx: &mut Context) {
@@ -127,23 +115,21 @@ impl Traffic {
         self.tenant.inspect(|&tenant| cx.tenant_counters.record_client_wait(tenant, micros));
     }
 
-    #[inline]
-    fn take_uncounted(&mut self) -> [u64; 3] {
-        let totals =
-            [self.totals.requests, self.totals.bytes_in, self.totals.bytes_out].map(|total| total as u32);
-        let counted = mem::replace(&mut self.counted, totals);
-        std::array::from_fn(|index| totals[index].wrapping_sub(counted[index]).into())
-    }
-
-    /// Adds to its tenant's figures what no round has. Call it once a second, and when it closes.
-    pub fn catch_up(&mut self, cx: &mut Context) {
-        if let Some(tenant) = self.tenant {
-            cx.tenant_counters.add_traffic(tenant, self.take_uncounted(), Default::default());
+    /// Adds to its tenant's figures what they lack of its totals, and these `denials`.
+    pub fn catch_up(&mut self, denials: u32, cx: &mut Context) {
+        let Some(tenant) = self.tenant else { return };
+        let Totals { requests, bytes_in, bytes_out, .. } = self.totals;
+        let totals = [requests, bytes_in, bytes_out];
+        if totals != self.counted {
+            let events = [TenantEvent::Request, TenantEvent::BytesRead, TenantEvent::BytesWritten];
+            for ((event, total), counted) in events.into_iter().zip(totals).zip(&mut self.counted) {
+                cx.tenant_counters.add(tenant, event, total - mem::replace(counted, total));
+            }
+            cx.tenant_counters.add(tenant, TenantEvent::Denied, denials.into());
         }
     }
 
-    pub fn count_for(&mut self, tenant: Tenant, cx: &mut Context) {
-        self.catch_up(cx);
+    pub fn count_for(&mut self, tenant: Tenant) {
         self.tenant = Some(tenant);
     }
 

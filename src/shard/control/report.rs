@@ -57,7 +57,7 @@ pub fn report(
     if viewer.sees_all {
         report.shards.push(ShardRow {
             number: shard,
-            connections: clients.count(),
+            connections: clients.iter().len(),
             items: report.holdings.items() as usize,
             bytes: report.holdings.bytes(),
             activity: Activity::of(&cx.counters),

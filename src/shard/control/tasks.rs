@@ -164,12 +164,14 @@ impl Tasks {
                     cx.reset_stats();
                 } else {
                     let totals = partition.visit(cx, |store, _| store.reports().tenant_totals(tenant))?;
+                    clients.catch_up(cx);
                     cx.tenant_counters.reset(tenant, tenant_figures(tenant, totals, cx).counts);
                 }
                 cx.observer.reset_stats(tenant, &mut cx.counters, cx.now);
             }
             Task::Report(group, viewer) => {
                 let inventory = partition.visit(cx, |store, _| Inventory::take(store, group, viewer))?;
+                clients.catch_up(cx);
                 return Some(TaskResult::Report(Box::new(report(
                     self.shard,
                     (group, viewer),
