@@ -78,6 +78,12 @@ impl Accounts {
         self.version.fetch_add(1, Release);
     }
 
+    /// Those of `accounts` whose users it has now.
+    pub fn known(&self, mut accounts: Vec<Account>) -> Vec<Account> {
+        accounts.retain(|account| self.has_user(account.user.text()));
+        accounts
+    }
+
     /// Changes with each `replace`.
     #[inline]
     pub fn version(&self) -> u64 {

@@ -93,6 +93,8 @@ pub struct Secrets {
     given_accounts: Vec<Account>,
     certificate_files: Option<FollowedFiles>,
     pub tenants: Option<FollowedTenants>,
+    /// The password files have users that are not in service yet.
+    has_deferred_users: bool,
     in_service: Arc<InService>,
 }
 
@@ -141,6 +143,7 @@ impl Secrets {
             given_accounts,
             certificate_files,
             tenants,
+            has_deferred_users: false,
             in_service: Arc::new(in_service),
         })
     }
@@ -207,8 +210,17 @@ impl Secrets {
             |file: &mut PasswordFile| is_due(&mut file.followed, file.has_failed).then(|| file.reload())?;
         let outcomes: Vec<_> = self.password_files.iter_mut().map(reload).collect();
         let InService { accounts, has_password_file_failed, .. } = &*self.in_service;
-        if let Some(accounts) = accounts.as_ref().filter(|_| outcomes.contains(&Some(Ok(())))) {
-            accounts.replace(all_accounts(&self.password_files, &self.given_accounts));
+        // A refused tenants file may be the one that names a new user, who would be let into `default`.
+        let defers = self.tenants.as_ref().is_some_and(|file| file.has_failed);
+        let is_due = outcomes.contains(&Some(Ok(()))) || self.has_deferred_users && !defers;
+        if let Some(accounts) = accounts.as_ref().filter(|_| is_due) {
+            let all = all_accounts(&self.password_files, &self.given_accounts);
+            let (count, kept) = (all.len(), if defers { accounts.known(all) } else { all });
+            self.has_deferred_users = kept.len() < count;
+            accounts.replace(kept);
+            if self.has_deferred_users {
+                log::warn!("new users cannot log in until the tenants file is usable");
+            }
         }
         has_password_file_failed.store(self.password_files.iter().any(|file| file.has_failed), Relaxed);
         // Only now, so that what the log says is already true.

@@ -175,9 +175,14 @@ impl EventLoop {
     /// If it has been passed to this shard.
     #[inline]
     pub fn take_acceptor(&mut self) {
-        if let Some(acceptor) =
-            self.group.has_acceptor_for(self.number).then(|| self.group.take_acceptor()).flatten()
-        {
+        if self.group.has_acceptor_for(self.number) {
+            self.take_passed_acceptor();
+        }
+    }
+
+    #[cold]
+    fn take_passed_acceptor(&mut self) {
+        if let Some(acceptor) = self.group.take_acceptor() {
             self.acceptor = acceptor.watched_by(&self.poller);
             self.acceptor.catch_up(self.group.added_listeners(), &self.poller);
         }

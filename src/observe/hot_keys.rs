@@ -99,6 +99,10 @@ impl HotKeys {
         }
     }
 
+    pub fn forget(&mut self, tenant: Tenant) {
+        self.slots_taken -= self.slots.remove(&tenant).map_or(0, |slots| slots.len());
+    }
+
     /// Keys and their requests a second, in no order.
     pub fn rates(&self, tenant: Tenant, now_micros: u64) -> Vec<(Vec<u8>, f64)> {
         let seconds = ((now_micros - self.window_starts[0]) as f64 / 1e6).max(1.0);

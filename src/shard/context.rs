@@ -64,6 +64,7 @@ pub struct Context {
     pub notices: Vec<Notice>,
     /// Shards that have something to look at, though no message is sent to them.
     pub to_nudge: Vec<usize>,
+    /// `None` unless text clients can log in.
     accounts: Option<Arc<Accounts>>,
     #[allow(clippy::vec_box, reason = "a room is lent out without being copied")]
     spare_rooms: Vec<Box<ReplyBuffer>>,
@@ -90,7 +91,7 @@ impl Context {
             peers: Vec::new(),
             notices: Vec::new(),
             to_nudge: Vec::new(),
-            accounts,
+            accounts: accounts.filter(|_| config.auth_file.is_some()),
             spare_rooms: Vec::new(),
         }
     }
@@ -115,6 +116,7 @@ impl Context {
     /// For a tenant that has been removed.
     pub fn forget_tenant(&mut self, tenant: Tenant) {
         self.tenant_counters.forget(tenant);
+        self.hot_keys.forget(tenant);
         self.observer.forget(tenant, &mut self.counters, self.now);
     }
 }

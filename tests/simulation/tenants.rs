@@ -4,6 +4,7 @@
 //! a read-only user is refused never reaches the twin, so any change that it has made shows too.
 
 use shardcached::access::{Accounts, Entrance, password_file};
+use shardcached::base::tenant::TENANTS_MAX;
 use shardcached::config::{Config, Surroundings, TenantsFile};
 use shardcached::store::Pool;
 
@@ -295,4 +296,24 @@ fn a_request_does_not_wait_behind_all_the_connections_of_another_tenant() {
     }
     assert_eq!(cluster.replies(quiet), b"END\r\n");
     assert!(flood.iter().filter(|&&client| cluster.replies(client).is_empty()).count() > 400);
+}
+
+#[test]
+fn a_tenant_that_gets_the_number_of_a_removed_one_sees_nothing_of_it() {
+    let cluster = &mut start(Config::default(), 1, 1);
+    let install = |cluster: &mut Cluster, file: &str| {
+        let file = TenantsFile::parse(file.as_bytes(), Surroundings::default()).unwrap();
+        cluster.shared.tenancy.as_ref().unwrap().install(&file, &[]);
+        cluster.wake(0);
+        cluster.run_until_asleep();
+    };
+    let shop = connect(cluster, 0, "shop", false);
+    assert_eq!(cluster.ask(shop, b"get hidden:1\r\n"), b"END\r\n");
+    let others: String = (3..TENANTS_MAX).map(|number| format!("[tenants.t{number}]\n")).collect();
+    install(cluster, &format!("{others}[tenants.batch]"));
+    assert!(cluster.is_closed(shop));
+    install(cluster, &format!("{others}[tenants.batch]\n[tenants.heir]\nusers = ['other']"));
+    let heir = connect(cluster, 0, "other", false);
+    let seen = lines(cluster, heir, "stats\r\nstats hotkeys\r\nstats prefixes\r\nstats clients").concat();
+    assert!(seen.contains("STAT cmd_get 0") && !seen.contains("hidden") && !seen.contains("shop"), "{seen}");
 }

@@ -144,3 +144,31 @@ fn a_datagram_belongs_to_the_tenant_of_its_address() {
         assert_eq!(&reply[8..len], expected.as_bytes());
     }
 }
+
+#[test]
+fn a_new_account_waits_for_a_usable_tenants_file_and_a_removed_one_does_not() {
+    let host = Host::start(TENANTS, &[]);
+    let mut batch = log_in(&host, "batch");
+    let named = format!("{TENANTS}read_only_users = ['new']");
+    assert!(host.edit(&format!("{named}\nmistake")).contains("keeping the old tenants"));
+    std::fs::write(host.files.path("passwords"), "new:secret\nshop:secret").unwrap();
+    assert_eq!(batch.read_until_closed(), b"");
+    let is_let_in = || host.client().store("set", "login", 0, "new secret") == "STORED";
+    assert!(!is_let_in());
+    log_in(&host, "shop");
+    host.edit(&named);
+    eventually(PATIENCE, is_let_in);
+    assert!(log_in(&host, "new").line("delete k").contains("read-only"));
+}
+
+#[test]
+fn a_login_where_none_is_needed_is_not_stored_and_a_write_is_not_lost() {
+    let port = Port::reserve();
+    let _host = Host::start(&format!("{TENANTS}listen = ['{}']", port.address()), &[]);
+    let connect = || Client::connect(port.address());
+    connect().set("login", "batch secret");
+    connect().set("plain", "two words");
+    let mut client = connect();
+    client.send("set silent 0 0 9 noreply\r\nshop item\r\n");
+    assert_eq!(["silent", "plain", "login"].map(|key| client.get(key).is_some()), [true, true, false]);
+}

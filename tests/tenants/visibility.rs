@@ -100,7 +100,8 @@ fn a_watcher_gets_the_lines_of_its_own_tenant() {
     // One tenant cannot take all places.
     let mut crowd = [(); 8].map(|()| log_in(&host, "shop"));
     assert_eq!(crowd.iter_mut().map(|it| it.line("watch")).filter(|reply| reply == "OK").count(), 7);
-    assert_eq!(log_in(&host, "batch").line("watch"), "OK");
+    let mut others = ["batch", "batch", "other", "other", "ops", "ops"].map(|user| log_in(&host, user));
+    assert_eq!(others.each_mut().map(|it| it.line("watch") == "OK"), [true, false, true, false, true, true]);
 }
 
 #[test]

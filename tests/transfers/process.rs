@@ -76,8 +76,11 @@ fn with_tenants(config: Config, shards: usize, seed: u64) -> Cluster {
     let cluster = Cluster::with_pool(config, pool, Some(accounts));
     let file = b"admins = ['ops']\ntenants.checked.listen = ['localhost:1']\ntenants.neighbour.listen = ['localhost:2']\ntenants.spare = {}";
     let file = TenantsFile::parse(file, Surroundings::default()).unwrap();
-    let sockets: Vec<_> =
-        [CHECKED, NEIGHBOUR].map(Entrance::Stream).into_iter().zip(file.addresses()).collect();
+    let sockets: Vec<_> = [CHECKED, NEIGHBOUR]
+        .map(Entrance::Stream)
+        .into_iter()
+        .zip(file.addresses().map(|address| address.entry.clone()))
+        .collect();
     cluster.shared.tenancy.as_ref().unwrap().install(&file, &sockets);
     cluster
 }

@@ -17,6 +17,9 @@ use crate::sys::inbox::{Envelope, Inbox};
 const WATCHERS_MAX: usize = 20;
 /// So that one tenant cannot take all places.
 const WATCHERS_PER_TENANT_MAX: usize = 8;
+/// A tenant's first watcher needs fewer than this many to be open, and a further one fewer than that. So there
+/// are places left for other tenants, and for admins.
+const OPEN_MAX_FOR_TENANTS: (usize, usize) = (17, 10);
 
 /// What all of a server's watchers share.
 #[derive(Default)]
@@ -56,11 +59,16 @@ impl Watchers {
         queued_bytes_max: usize,
         epoch_micros: u64,
     ) -> Option<Arc<Watcher>> {
+        let is_rival = |other: &Watcher| {
+            viewer.sees_all || other.tenant.is_some() && other.viewer.tenant == viewer.tenant
+        };
+        let mut limit = WATCHERS_MAX;
         if let Some(own) = &tenant {
-            let is_own = |other: &Watcher| other.tenant.as_ref().is_some_and(|other| Arc::ptr_eq(own, other));
-            self.take_place(&own.watchers, WATCHERS_PER_TENANT_MAX, is_own)?;
+            self.take_place(&own.watchers, WATCHERS_PER_TENANT_MAX, is_rival)?;
+            limit =
+                if own.watchers.load(Relaxed) == 1 { OPEN_MAX_FOR_TENANTS.0 } else { OPEN_MAX_FOR_TENANTS.1 };
         }
-        if self.take_place(&self.open, WATCHERS_MAX, |_| true).is_none() {
+        if self.take_place(&self.open, limit, is_rival).is_none() {
             tenant.inspect(|tenant| _ = tenant.watchers.fetch_sub(1, Relaxed));
             return None;
         }

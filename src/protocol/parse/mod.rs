@@ -162,7 +162,13 @@ impl Parser {
             let before = self.state;
             let (mut command, taken) = self.parse_any(input, self.clearance == Clearance::Locked)?;
             let is_text_login = matches!(command, Command::Admin(Admin::Login { .. }, it) if !it.is_binary());
-            if self.is_login_optional() && !is_text_login {
+            let wants_no_reply = || {
+                input
+                    .split(|&byte| byte == b'\n')
+                    .next()
+                    .is_some_and(|line| line.trim_ascii_end().ends_with(b" noreply"))
+            };
+            if self.is_login_optional() && (!is_text_login || wants_no_reply()) {
                 (self.state, self.clearance) = (before, self.without_login);
                 continue;
             } else if self.clearance == Clearance::ReadOnly

@@ -239,7 +239,7 @@ impl Clients {
     }
 
     /// Starts a round from `input`, if that holds one. Also returns how much of `input` it took.
-    #[inline]
+    #[inline(always)]
     pub fn read_round<'a>(
         &mut self,
         id: ConnectionId,
@@ -431,7 +431,7 @@ impl Clients {
     /// Call it before any round of a turn, so that no request starts once its account has been removed.
     #[inline]
     pub fn follow_reloads(&mut self, cx: &mut Context) {
-        if self.gate.take_news(cx) {
+        if self.gate.take_news(&mut self.history, cx) {
             self.ids_where(|_| true).into_iter().for_each(|id| self.close_if_revoked(id, cx));
         }
     }

@@ -1,10 +1,13 @@
 //! Decides who a connection is: which tenant it is in, with which role, and whether it still is after a reload.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
 use super::connection::{Connection, Reply};
+use super::history::ClientHistory;
 use crate::access::{Accounts, Credentials, Directory, Entrance, Membership, Role, Seat};
+use crate::base::tenant::Tenant;
 use crate::observe::peer::Peer;
 use crate::observe::tenant_counts::TenantEvent;
 use crate::protocol::{Answer, Clearance, Dialect, Parser, Status, reply};
@@ -39,13 +42,26 @@ pub struct Gate {
     /// Some connections may not agree with those.
     needs_review: bool,
     directory: Option<Arc<Directory>>,
+    /// The numbers of removed tenants, whose last connections may have left traces since.
+    retired: BTreeSet<Tenant>,
+    /// Those that have been retired or given out again since the last `take_news`.
+    forgotten: Vec<Tenant>,
 }
 
 impl Gate {
     pub fn new(accounts: Option<Arc<Accounts>>, tenancy: Option<Arc<Tenancy>>) -> Self {
         let (is_guarded, directory) =
             (accounts.is_some() || tenancy.is_some(), tenancy.as_ref().map(|it| it.directory()));
-        Self { accounts, tenancy, is_guarded, versions: [0; 2], needs_review: false, directory }
+        Self {
+            accounts,
+            tenancy,
+            is_guarded,
+            versions: [0; 2],
+            needs_review: false,
+            directory,
+            retired: BTreeSet::new(),
+            forgotten: Vec::new(),
+        }
     }
 
     pub fn has_tenants(&self) -> bool {
@@ -62,9 +78,12 @@ impl Gate {
 
     /// Whether there has been a reload since the last call, so that each connection must be looked at.
     #[inline]
-    pub fn take_news(&mut self, cx: &mut Context) -> bool {
+    pub fn take_news(&mut self, history: &mut ClientHistory, cx: &mut Context) -> bool {
         self.is_guarded && {
             self.follow(cx);
+            if self.needs_review {
+                self.forgotten.drain(..).for_each(|tenant| history.forget(tenant));
+            }
             mem::take(&mut self.needs_review)
         }
     }
@@ -83,11 +102,15 @@ impl Gate {
     fn take_directory(&mut self, cx: &mut Context) {
         let Some((tenancy, directory)) = self.tenancy.as_ref().zip(self.directory.as_mut()) else { return };
         let old = mem::replace(directory, tenancy.directory());
-        for (number, state) in &old.tenants {
-            if directory.tenants.get(number).is_none_or(|new| !Arc::ptr_eq(new, state)) {
-                cx.forget_tenant(*number);
+        let first = self.forgotten.len();
+        for (&number, state) in &old.tenants {
+            if directory.tenants.get(&number).is_none_or(|new| !Arc::ptr_eq(new, state)) {
+                self.retired.insert(number);
+                self.forgotten.push(number);
             }
         }
+        self.forgotten.extend(self.retired.extract_if(.., |number| directory.tenants.contains_key(number)));
+        self.forgotten[first..].iter().for_each(|&number| cx.forget_tenant(number));
     }
 
     fn with_membership<T>(&self, peer: &Peer, work: impl FnOnce(Option<Membership>) -> T) -> Option<T> {
@@ -139,8 +162,8 @@ impl Gate {
             (peer.tenant, peer.role) = (tenant.number, role);
             if let Some(name) = certified_name {
                 peer.go_by(&name);
-                may_log_in = self.accounts.is_some();
             }
+            may_log_in = self.accounts.is_some() && peer.login().is_none() && !is_inherited;
         } else if self.accounts.is_some() && peer.login().is_none() {
             return Ok(());
         }

@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 
 use super::connection::{Connection, State};
 use super::traffic::{Totals, Traffic};
+use crate::base::tenant::Tenant;
 use crate::observe::clients::{ClientRow, Source};
 use crate::observe::peer::Peer;
 
@@ -48,6 +49,10 @@ impl ClientHistory {
         let first =
             || Closed { peer: peer.clone(), totals: *totals, connections: 1, closed_micros: now_micros };
         self.closed.entry(Source::of(peer)).and_modify(add).or_insert_with(first);
+    }
+
+    pub fn forget(&mut self, tenant: Tenant) {
+        self.closed.retain(|_, it| it.peer.tenant != tenant);
     }
 
     /// Call it once a second. True if a window begins, as it then must for each connection.
