@@ -63,7 +63,9 @@ def meta(rng: random.Random, writes: bool) -> bytes:
     return rng.choices(forms, [20, 10, 2, 1, 2])[0] % key + b"\r\n"
 
 
-def packet(opcode: int, key: bytes = b"", extras: bytes = b"", value: bytes = b"", magic: int = 0x80) -> bytes:
+def packet(
+    opcode: int, key: bytes = b"", extras: bytes = b"", value: bytes = b"", magic: int = 0x80
+) -> bytes:
     body = extras + key + value
     return struct.pack(">BBHB3xI12x", magic, opcode, len(key), len(extras), len(body)) + body
 
@@ -113,7 +115,9 @@ def free_ports() -> tuple[int, int]:
 async def serving(program: str, ports: tuple[int, int], flags: str) -> AsyncIterator[None]:
     """Only a server that ends well writes its counts."""
     listen = f"-l notls:{HOST}:{ports[0]},{HOST}:{ports[1]} -Z -o ssl_chain_cert=cert.pem,ssl_key=key.pem"
-    server = await asyncio.create_subprocess_exec(program, *f"{listen} {flags}".split(), stderr=subprocess.PIPE)
+    server = await asyncio.create_subprocess_exec(
+        program, *f"{listen} {flags}".split(), stderr=subprocess.PIPE
+    )
     try:
         assert server.stderr
         log = b""
@@ -153,7 +157,9 @@ def main() -> None:
     # Beside the binary, since /tmp may not take the flash file's direct I/O.
     with tempfile.TemporaryDirectory(dir=os.path.dirname(program)) as directory:
         os.chdir(directory)
-        certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+        certificate = (
+            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem"
+        )
         names = f"-subj /CN=training -addext subjectAltName=IP:{HOST}"
         subprocess.run(f"openssl {certificate} {names}".split(), check=True, capture_output=True)
         asyncio.run(asyncio.wait_for(train(program), PATIENCE_SECONDS))
