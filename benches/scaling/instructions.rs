@@ -17,7 +17,7 @@ const IDLE_TOLERANCE: f64 = 1.02;
 
 /// Callgrind counts what runs inside this function.
 #[inline(never)]
-fn counted_turn(cluster: &mut Cluster, shard: usize) -> bool {
+pub fn counted_turn(cluster: &mut Cluster, shard: usize) -> bool {
     // Keeps the compiler from making this a tail call.
     std::hint::black_box(cluster.turn(shard))
 }
@@ -68,9 +68,11 @@ pub fn among_idle(shards: usize) -> Vec<u64> {
 }
 
 /// Runs one case under callgrind, and returns the instructions of its turns and what it printed.
-fn under_callgrind(case: &str, sizes: &[usize]) -> Result<(f64, Vec<f64>)> {
+pub fn under_callgrind(case: &str, sizes: &[usize]) -> Result<(f64, Vec<f64>)> {
     let output = Command::new("valgrind")
         .args(["--tool=callgrind", "--callgrind-out-file=/dev/null", "--toggle-collect=*counted_turn*"])
+        // A copy by `rep movsb` would count as one instruction for each byte.
+        .env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=0x1000000")
         .arg(std::env::current_exe()?)
         .arg(case)
         .args(sizes.iter().map(usize::to_string))

@@ -7,6 +7,7 @@
 #[path = "../../tests/support/cluster.rs"]
 mod cluster;
 mod full_cache;
+mod guard;
 mod instructions;
 mod lines;
 mod load;
@@ -28,7 +29,7 @@ use anyhow::{Result, bail};
 use profile::Profile;
 
 const SHARD_COUNTS: [usize; 4] = [2, 8, 64, 192];
-const TABLES: [&str; 7] = ["costs", "grammar", "idle-shards", "lines", "stays", "skew", "profiles"];
+const TABLES: [&str; 8] = ["guard", "costs", "grammar", "idle-shards", "lines", "stays", "skew", "profiles"];
 
 fn parse_all<T: FromStr>(words: &[&str]) -> Result<Vec<T>, T::Err> {
     words.iter().map(|word| word.parse()).collect()
@@ -42,6 +43,7 @@ fn report(figures: &[impl Display]) {
 fn run(arguments: &[&str]) -> Result<()> {
     match arguments {
         [] => TABLES.into_iter().try_for_each(|table| run(&[table]))?,
+        ["guard"] => guard::check()?,
         ["costs"] => instructions::print_costs(&SHARD_COUNTS)?,
         ["grammar"] => instructions::print_grammar_costs()?,
         ["idle-shards"] => instructions::print_idle_costs(&SHARD_COUNTS)?,
@@ -59,6 +61,7 @@ fn run(arguments: &[&str]) -> Result<()> {
             held.parse()?,
             *case == "unusual",
         )),
+        ["guarded", case] => report(&[guard::play(case.parse()?)]),
         ["idle", shards] => report(&instructions::among_idle(shards.parse()?)),
         ["traced-lines", case] => report(&lines::play(case.parse()?)),
         ["traced-stays", value, explains] => report(&stays::play(value.parse()?, explains.parse()?)),
