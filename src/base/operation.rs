@@ -207,6 +207,12 @@ impl Op {
         }
     }
 
+    /// Whether it may make an item, or make one larger.
+    #[inline]
+    pub fn may_store(&self) -> bool {
+        self.may_change() && !matches!(self, Self::Touch(_) | Self::Delete(_) | Self::Refuse(_))
+    }
+
     /// A read that changes nothing a client can see, so that the hot table may answer it.
     #[inline]
     pub fn is_read_only(&self) -> bool {

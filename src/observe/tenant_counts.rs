@@ -164,6 +164,7 @@ impl TenantCounters {
     #[inline(always)]
     pub fn record(&mut self, (tenant, key): (Tenant, Key), op: &Op, outcome: &Outcome, now: Now) {
         if self.sampler.wants(tenant, key.hash) {
+            // Copies, here and below, so that the usual requests need not lie in memory for the call.
             self.sampler.record(key, *op, outcome.without_value(), now);
         }
         self.update(
@@ -180,7 +181,6 @@ impl TenantCounters {
                     counts.add(TenantEvent::Set, 1);
                     counts.add(TenantEvent::ItemStored, 1);
                 }
-                // Copies, so that the usual requests need not lie in memory for this call.
                 _ => counts.record_rarer(&{ *op }, &outcome.without_value()),
             },
         );

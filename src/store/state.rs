@@ -16,7 +16,7 @@ use super::memory::pool::Pool;
 use super::mrc::SampledAccess;
 use super::sampler::Sampler;
 use super::scan::{Verdict, Walk};
-use super::tenants::Account;
+use super::tenants::Ledger;
 use super::tracking::{self, Tracking};
 use crate::base::counters::Counters;
 use crate::base::operation::{Item, Key, Now, Op, Outcome, SizeLimit};
@@ -131,17 +131,27 @@ impl Store {
 
     /// With tenants, call it before all else that a request does here.
     #[inline(always)]
-    pub fn prepare_for(&mut self, tenant: Tenant, counters: &mut Counters, op: &Op, key: Key) {
-        let (now, Parts { items, housekeeper, .. }) = (self.now, &mut *self.parts);
-        let Some(ledger) = items.ledger() else { return };
-        let may_store = !matches!(op, Op::Get | Op::Touch(_) | Op::Delete(_) | Op::Inspect);
-        let (has_flushed, has_max) =
-            (ledger.has_flushed(), may_store && ledger.account(tenant).is_some_and(Account::has_max));
-        if has_flushed {
-            items.remove_flushed(key);
+    pub fn prepare_for(&mut self, tenant: Tenant, counters: &mut Counters, may_store: bool, key: Key) {
+        let is_due = |ledger: &Ledger| ledger.has_flushed() || may_store && ledger.is_past_max(tenant);
+        if self.parts.items.ledger().is_some_and(is_due) {
+            self.tidy_for(tenant, counters, may_store, (key.bytes, key.hash));
         }
-        if has_max && op.may_change() {
-            housekeeper.keep_to_max(&mut StoreAccess { items, counters, now }, tenant, key.hash);
+    }
+
+    /// Takes the key apart, so that the caller's can stay in registers.
+    #[cold]
+    #[inline(never)]
+    fn tidy_for(
+        &mut self,
+        tenant: Tenant,
+        counters: &mut Counters,
+        may_store: bool,
+        (bytes, hash): (&[u8], u64),
+    ) {
+        let (now, Parts { items, housekeeper, .. }) = (self.now, &mut *self.parts);
+        items.remove_flushed(Key { bytes, hash });
+        if may_store && items.ledger().is_some_and(|ledger| ledger.is_past_max(tenant)) {
+            housekeeper.keep_to_max(&mut StoreAccess { items, counters, now }, tenant, hash);
         }
     }
 

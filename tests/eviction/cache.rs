@@ -132,7 +132,9 @@ impl Stores {
         let (store, inline) =
             (&mut self.stores[self.pool.hasher().partition(hash)], &ZEROS[..size % PAGE_BYTES]);
         store.set_time(time(self.micros));
-        self.tenant.inspect(|&tenant| store.prepare_for(tenant, &mut self.counters, op, Key { bytes, hash }));
+        self.tenant.inspect(|&tenant| {
+            store.prepare_for(tenant, &mut self.counters, op.may_store(), Key { bytes, hash })
+        });
         let (outcome, _) = store.apply(&mut self.counters, op, Key { bytes, hash }, inline, body);
         let is_found = matches!(outcome, Outcome::Found(_));
         self.requests += 1;

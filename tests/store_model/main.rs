@@ -145,7 +145,7 @@ impl Rig {
         });
         let (next_cas, refusals) =
             (store.transfer().last_cas() + self.shape.shards as u64, counters.total(Event::NoMemory));
-        slot.tenant.inspect(|&tenant| store.prepare_for(tenant, counters, &op, key));
+        slot.tenant.inspect(|&tenant| store.prepare_for(tenant, counters, op.may_store(), key));
         let answer = answer_of(store.apply(counters, &op, key, inline, body));
         let (outcome, body) = store.apply(counters, &Op::Inspect, key, &[], None);
         let left = if let Outcome::Found(item) = outcome { Some(entry_of(&item, body)) } else { None };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::steps::StepExtras;
 use crate::base::counters::Event;
-use crate::base::operation::{Item, Key, Now, Op, Outcome, ValueForm};
+use crate::base::operation::{Item, Key, Now, Outcome, ValueForm};
 use crate::base::tenant::Tenant;
 use crate::observe::observer::KeyChange;
 use crate::observe::peer::Peer;
@@ -77,40 +77,34 @@ pub fn in_store<'a>(
     (key, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
+    // Before the request is expanded, since a call after that would keep its options from being constants.
+    let may_store = match &extras {
+        Some(StepExtras::Options(options, _)) => options.op.may_store(),
+        _ => !request.form.is_read(),
+    };
+    if let Some(tenant) = tenant {
+        store.prepare_for(tenant, &mut cx.counters, may_store, key);
+    }
     match extras {
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
-                prepare(store, cx, (&options.op, key), tenant);
-                let now = store.now();
+                let (now, op) = (store.now(), options.op);
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
                 if let Some(tenant) = tenant {
-                    cx.tenant_counters.record((tenant, key), &options.op, &applied.0, now);
+                    cx.tenant_counters.record((tenant, key), &op, &applied.0, now);
                 }
                 render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
         ),
-        None => request.expand(|options, value| {
-            prepare(store, cx, (&options.op, key), tenant);
-            observed(store, cx, (options, origin), key, (value, None), room)
-        }),
-        Some(StepExtras::Options(options, body)) => {
-            prepare(store, cx, (&options.op, key), tenant);
-            match tenant {
-                None => with_options::<false>(store, cx, (options, origin), key, (request.data, body), room),
-                Some(_) => {
-                    with_options::<true>(store, cx, (options, origin), key, (request.data, body), room)
-                }
-            }
+        None => {
+            request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
         }
+        Some(StepExtras::Options(options, body)) => match tenant {
+            None => with_options::<false>(store, cx, (options, origin), key, (request.data, body), room),
+            Some(_) => with_options::<true>(store, cx, (options, origin), key, (request.data, body), room),
+        },
         Some(StepExtras::Answer(..)) => unreachable!("an answer has no partition"),
-    }
-}
-
-#[inline(always)]
-fn prepare(store: &mut Store, cx: &mut Context, (op, key): (&Op, Key), tenant: Option<Tenant>) {
-    if let Some(tenant) = tenant {
-        store.prepare_for(tenant, &mut cx.counters, op, key);
     }
 }
 
@@ -143,7 +137,7 @@ pub fn without_room<'a>(
     (key, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
-    prepare(store, cx, (&options.op, key), tenant);
+    tenant.inspect(|&tenant| store.prepare_for(tenant, &mut cx.counters, true, key));
     in_any_form(store, cx, (options, origin), (key, tenant.is_some()), (value, body), room)
 }
 

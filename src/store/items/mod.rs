@@ -144,11 +144,14 @@ impl Items {
     }
 
     /// Removes the key's item if its tenant has flushed it.
-    #[cold]
+    #[inline]
     pub fn remove_flushed(&mut self, key: Key) {
-        self.find(key).filter(|found| self.is_flushed(found.address)).inspect(|found| self.remove(found));
-        // A stay that only reads looks for no chores.
-        self.free_bodies();
+        let found = self.ledger().filter(|ledger| ledger.has_flushed()).and_then(|_| self.find(key));
+        if let Some(found) = found.filter(|found| self.is_flushed(found.address)) {
+            self.remove(&found);
+            // A stay that only reads looks for no chores.
+            self.free_bodies();
+        }
     }
 
     /// Adopts the tenants' quotas and flushes as they are now.

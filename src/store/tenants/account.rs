@@ -49,6 +49,8 @@ pub struct Account {
     step_bytes: usize,
     reserved_bytes: usize,
     max_bytes: usize,
+    /// The most that all partitions together may not have told.
+    untold_bytes_max: usize,
     partitions: usize,
     /// That of the tenant's flushes, the log's end at the last one, and how many items below that are left.
     pub(super) generation: u32,
@@ -80,6 +82,7 @@ impl Account {
         (self.max_bytes, self.partitions) = (quota.max_bytes.unwrap_or(usize::MAX), pool.budget.partitions());
         let least = if self.reserved_bytes > 0 { self.reserved_bytes } else { self.max_bytes };
         self.step_bytes = STEP_BYTES_MAX.min(least / self.partitions / STEPS_PART);
+        self.untold_bytes_max = 2 * self.step_bytes * self.partitions;
         self.tell(registry(pool));
     }
 
@@ -161,8 +164,7 @@ impl Account {
     /// By how much the tenant may be past its maximum, with `more_bytes` and all that has not been told.
     #[inline]
     pub fn excess(&self, more_bytes: usize, tenants: &Tenants) -> usize {
-        (tenants.bytes(self.tenant) + 2 * self.step_bytes * self.partitions + more_bytes)
-            .saturating_sub(self.max_bytes)
+        (tenants.bytes(self.tenant) + self.untold_bytes_max + more_bytes).saturating_sub(self.max_bytes)
     }
 
     /// Whether this partition should remove some of its items for the maximum's sake.

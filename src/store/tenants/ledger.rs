@@ -115,6 +115,11 @@ impl Ledger {
     }
 
     #[inline(always)]
+    pub fn is_past_max(&self, tenant: Tenant) -> bool {
+        self.account(tenant).is_some_and(|account| account.has_max() && account.excess(0, self.tenants()) > 0)
+    }
+
+    #[inline(always)]
     pub fn has_flushed(&self) -> bool {
         self.flushed_items > 0
     }

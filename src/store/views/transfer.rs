@@ -16,7 +16,6 @@ use crate::store::memory::body::Body;
 use crate::store::policy::Use;
 use crate::store::scan::{Verdict, Walk};
 use crate::store::state::{Parts, Store};
-use crate::store::tenants::Ledger;
 use crate::store::tracking::{CopyState, Written};
 
 /// An item apart from how it is stored. Its value starts with the pages handed over beside it.
@@ -196,9 +195,7 @@ impl TransferView<'_> {
         let mut tx = self.0.begin(counters);
         let Portable { key, item, used, protected } = portable;
         let pages = item.inline.len() / PAGE_BYTES;
-        if tx.items.ledger().is_some_and(Ledger::has_flushed) {
-            tx.items.remove_flushed(Key { bytes: key, hash });
-        }
+        tx.items.remove_flushed(Key { bytes: key, hash });
         tx.prepare_write();
         // A partition with waste may be waiting for this one, and frees it only afterwards.
         if !tx.size_limit().admits(key.len(), item.flags, forms::imported_len(&item) as usize)
