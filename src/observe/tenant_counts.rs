@@ -82,7 +82,8 @@ impl TenantCounts {
         (absent + self.get(GetHit) + self.get(TouchHit), absent + self.get(FlashWanted))
     }
 
-    #[inline(never)]
+    /// Inlined, since little of it is left for a known operation, and a call would need the outcome in memory.
+    #[inline(always)]
     fn record_rarer(&mut self, op: &Op, outcome: &Outcome) {
         use TenantEvent::*;
         let either = |is_first, first, second| Some(if is_first { first } else { second });
@@ -164,8 +165,7 @@ impl TenantCounters {
     #[inline(always)]
     pub fn record(&mut self, (tenant, key): (Tenant, Key), op: &Op, outcome: &Outcome, now: Now) {
         if self.sampler.wants(tenant, key.hash) {
-            // Copies, here and below, so that the usual requests need not lie in memory for the call.
-            self.sampler.record(key, *op, outcome.without_value(), now);
+            self.sampler.record((tenant, key), op, outcome, now);
         }
         self.update(
             tenant,
@@ -181,7 +181,7 @@ impl TenantCounters {
                     counts.add(TenantEvent::Set, 1);
                     counts.add(TenantEvent::ItemStored, 1);
                 }
-                _ => counts.record_rarer(&{ *op }, &outcome.without_value()),
+                _ => counts.record_rarer(op, outcome),
             },
         );
     }

@@ -38,13 +38,15 @@ impl TenantSampler {
         self.rank_limits.get(tenant.index()).is_some_and(|&limit| rank(hash) < limit)
     }
 
-    #[cold]
-    pub fn record(&mut self, key: Key, op: Op, outcome: Outcome, now: Now) {
+    /// Inlined, so that the requests that are not sampled need not lie in memory for a call.
+    #[inline(always)]
+    pub fn record(&mut self, (tenant, key): (Tenant, Key), op: &Op, outcome: &Outcome, now: Now) {
+        std::hint::cold_path();
         let size = |value_len: u32| (HEADER_BYTES + key.bytes.len()) as u32 + value_len;
         let (access, touch) = match (op, outcome) {
             (_, Outcome::Found(item)) if op.is_use() && !item.created => {
                 let touch = match op {
-                    Op::Touch(ttl) => Some(ttl),
+                    Op::Touch(ttl) => Some(*ttl),
                     Op::Fetch(fetch) => fetch.lifetime.touch,
                     _ => None,
                 };
@@ -54,19 +56,24 @@ impl TenantSampler {
             (Op::Write(write), Outcome::Stored { value_len, .. }) => {
                 let expiry = Some(write.ttl.expiry(now))
                     .filter(|_| !matches!(write.mode, Mode::Append | Mode::Prepend));
-                (SampledAccess::Store { size: size(value_len), expiry }, None)
+                (SampledAccess::Store { size: size(*value_len), expiry }, None)
             }
             (Op::Delete(delete), _) if !delete.invalidate && delete.empty.is_none() => {
                 (SampledAccess::Delete, None)
             }
             _ => return,
         };
-        let touch = touch.map(|ttl| SampledAccess::Touch { expiry: ttl.expiry(now) });
-        let sample = |access| {
-            (Tenant::split(key.bytes).0, Sample { rank: rank(key.hash), micros: now.micros as u32, access })
-        };
-        let room = SAMPLES.1.saturating_sub(self.samples.len());
-        self.samples.extend([access].into_iter().chain(touch).map(sample).take(room));
+        self.push(tenant, key.hash, access, now.micros);
+        if let Some(ttl) = touch {
+            self.push(tenant, key.hash, SampledAccess::Touch { expiry: ttl.expiry(now) }, now.micros);
+        }
+    }
+
+    #[inline(never)]
+    fn push(&mut self, tenant: Tenant, hash: u64, access: SampledAccess, now_micros: u64) {
+        if self.samples.len() < SAMPLES.1 {
+            self.samples.push((tenant, Sample { rank: rank(hash), micros: now_micros as u32, access }));
+        }
     }
 
     #[inline]

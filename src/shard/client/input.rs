@@ -24,6 +24,8 @@ const READ_BYTES: usize = 16 << 10;
 const READ_BYTES_MAX: usize = 64 << 10;
 /// With this much input waiting for its turn, a connection stops reading.
 const UNPARSED_BYTES_ENOUGH: usize = 8 << 10;
+/// What small reads can bring of a long line before it must wait for its charge.
+const LINE_BYTES_UNCHARGED: usize = 48 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputState {
@@ -102,9 +104,10 @@ impl Input {
         self.needs_more && self.state == InputState::Open && !self.is_paused && is_empty
     }
 
-    /// A long line counts as a transfer instead.
+    /// A long line counts as a transfer instead, but for what a wide read has brought beyond its charge.
     pub fn buffered_bytes(&self) -> usize {
-        if self.holds_line() { 0 } else { self.unparsed.len() }
+        let line = self.transfer.as_ref().filter(|transfer| transfer.is_line());
+        self.unparsed.len().saturating_sub(line.map_or(0, |line| line.charge.bytes() + LINE_BYTES_UNCHARGED))
     }
 
     fn read_len_max(&self) -> usize {
@@ -123,7 +126,7 @@ impl Input {
     pub fn read_limit(&mut self, has_buffer_room: bool) -> usize {
         let limit = self.read_len_max();
         self.is_paused = limit == 0;
-        self.read_size.large().filter(|_| self.needs_more && has_buffer_room && limit > 0).unwrap_or(limit)
+        self.read_size.large().filter(|_| self.needs_more && has_buffer_room && limit > 0 && !self.holds_line()).unwrap_or(limit)
     }
 
     pub fn hold(&mut self, is_held: bool) {

@@ -89,10 +89,10 @@ pub fn in_store<'a>(
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
-                let (now, op) = (store.now(), options.op);
+                let now = store.now();
                 let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
                 if let Some(tenant) = tenant {
-                    cx.tenant_counters.record((tenant, key), &op, &applied.0, now);
+                    cx.tenant_counters.record((tenant, key), &options.op, &applied.0, now);
                 }
                 render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
