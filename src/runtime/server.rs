@@ -27,7 +27,7 @@ use crate::observe::log_level;
 use crate::shard::Shared;
 use crate::store::PARTITION_BYTES_MIN;
 use crate::store::Pool;
-use crate::sys::heap;
+use crate::sys::{heap, program};
 use crate::transfer::formats::feed::Origin;
 use crate::transfer::formats::handover::Following;
 use crate::transfer::link::block_on;
@@ -136,6 +136,7 @@ impl Server {
         );
         // Reading the flags and a saved cache leaves much behind.
         heap::trim();
+        program::release_code();
         let all_stopped = memory_file.is_some().then(|| Arc::new(Barrier::new(shards)));
         threads.start(listeners, datagram_sockets, Restart { all_stopped, takeover: takeover.clone() });
         if let Some(((fill, source), follower)) = fill.zip(source).zip(follower) {

@@ -9,6 +9,7 @@ pub mod inbox;
 pub mod latch;
 pub mod mapping;
 pub mod preemption;
+pub mod program;
 mod receive_buffers;
 pub mod region;
 pub mod ring;

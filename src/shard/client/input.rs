@@ -126,7 +126,10 @@ impl Input {
     pub fn read_limit(&mut self, has_buffer_room: bool) -> usize {
         let limit = self.read_len_max();
         self.is_paused = limit == 0;
-        self.read_size.large().filter(|_| self.needs_more && has_buffer_room && limit > 0 && !self.holds_line()).unwrap_or(limit)
+        self.read_size
+            .large()
+            .filter(|_| self.needs_more && has_buffer_room && limit > 0 && !self.holds_line())
+            .unwrap_or(limit)
     }
 
     pub fn hold(&mut self, is_held: bool) {

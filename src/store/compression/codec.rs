@@ -27,7 +27,8 @@ fn block_header(len: usize) -> [u8; 3] {
     [low, middle, high]
 }
 
-/// Heap memory of compression, which counts within `-m` for as long as this exists.
+/// Heap memory of compression, which counts within `-m` for as long as this exists. A third more is charged for
+/// the holes that its blocks leave in the heap.
 pub struct HeapCharge {
     pool: Arc<Pool>,
     bytes: usize,
@@ -35,11 +36,13 @@ pub struct HeapCharge {
 
 impl HeapCharge {
     pub fn new(pool: &Arc<Pool>, bytes: usize) -> Self {
-        pool.charge_compression(0, bytes);
-        Self { pool: Arc::clone(pool), bytes }
+        let mut charge = Self { pool: Arc::clone(pool), bytes: 0 };
+        charge.set(bytes);
+        charge
     }
 
     pub fn set(&mut self, bytes: usize) {
+        let bytes = bytes + bytes / 3;
         if bytes != self.bytes {
             self.pool.charge_compression(std::mem::replace(&mut self.bytes, bytes), bytes);
         }
