@@ -27,8 +27,7 @@ fn block_header(len: usize) -> [u8; 3] {
     [low, middle, high]
 }
 
-/// Heap memory of compression, which counts within `-m` for as long as this exists. A third more is charged for
-/// the holes that its blocks leave in the heap.
+/// Heap memory of compression, which counts within `-m` for as long as this exists.
 pub struct HeapCharge {
     pool: Arc<Pool>,
     bytes: usize,
@@ -36,13 +35,11 @@ pub struct HeapCharge {
 
 impl HeapCharge {
     pub fn new(pool: &Arc<Pool>, bytes: usize) -> Self {
-        let mut charge = Self { pool: Arc::clone(pool), bytes: 0 };
-        charge.set(bytes);
-        charge
+        pool.charge_compression(0, bytes);
+        Self { pool: Arc::clone(pool), bytes }
     }
 
     pub fn set(&mut self, bytes: usize) {
-        let bytes = bytes + bytes / 3;
         if bytes != self.bytes {
             self.pool.charge_compression(std::mem::replace(&mut self.bytes, bytes), bytes);
         }

@@ -34,6 +34,9 @@ const OWN_TRANSIT_BYTES_MAX: usize = 4 << 20;
 /// For the batches that a transfer has on their way, and for learning a dictionary from them.
 const TRANSFER_ROOM_BYTES: usize = 1536 << 10;
 
+/// Beyond this, compression has so many blocks that they leave holes in the heap, so half as much again is charged.
+const DENSE_HEAP_BYTES: usize = 2 << 20;
+
 /// The tenants' miss-ratio curves may take one part in this many of the limit.
 const CURVES_PART: usize = 32;
 
@@ -207,8 +210,10 @@ impl Pool {
 
     /// One of those has changed its size.
     pub(in crate::store) fn charge_compression(&self, old_bytes: usize, bytes: usize) {
-        self.compression_bytes.fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
-        if bytes > old_bytes { self.charge(bytes - old_bytes) } else { self.budget.refund(old_bytes - bytes) }
+        let old = self.compression_bytes.fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
+        let [old, new] =
+            [old, old + bytes - old_bytes].map(|all| all + all.saturating_sub(DENSE_HEAP_BYTES) / 2);
+        if new > old { self.charge(new - old) } else { self.budget.refund(old - new) }
     }
 
     /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.
