@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, mem, thread};
 
 use tempfile::TempDir;
 
@@ -82,7 +82,14 @@ impl Site {
             stats.0
         );
         assert!(stats.number("evictions") + stats.number("store_no_memory") > 0, "it is not full");
-        stats.number("curr_items")
+        // Dictionaries that are still being trained take their memory from the items.
+        let mut held = stats.number("curr_items");
+        eventually(PATIENCE, || {
+            thread::sleep(Duration::from_millis(300));
+            let now = client.stat("curr_items");
+            mem::replace(&mut held, now) == now
+        });
+        held
     }
 
     /// A wrong value fails the test.
@@ -165,7 +172,8 @@ fn a_handover_keeps_the_items() {
 #[test]
 fn a_fill_copies_the_items() {
     let (source, site) = (Site::new(), Site::new());
-    let (_source, before) = (source.start(""), source.fill());
+    let _source = source.start("");
+    source.fill();
     let stale = key(WRITTEN - 100_001);
     assert_eq!(source.client().line(&format!("md {stale} I")), "HD");
     let _follower = site.start(&format!("--warm-from {}", source.port.address()));
@@ -173,7 +181,7 @@ fn a_fill_copies_the_items() {
     eventually(PATIENCE, || client.stats().text("warm_state") == "following");
     assert_eq!(source.client().stat("get_hits"), 0);
     assert_eq!(client.line(&format!("mg {stale}")), "HD X W");
-    site.assert_has_kept(before);
+    site.assert_has_kept(source.client().stat("curr_items"));
 }
 
 #[test]
