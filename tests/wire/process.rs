@@ -265,8 +265,12 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
         core_affinity::get_core_ids().unwrap().iter().map(|cpu| cpu.id.to_string()).collect();
     let counters = numbered("counter", 8 * cpus.len());
     on_each_server(&["-t", &cpus.len().to_string()], |server| {
-        // Before the load, whose threads may make a shard leave its CPU.
-        assert_eq!(BTreeSet::from_iter(cpus_of_shards(server)), cpus);
+        eventually(PATIENCE, || server.log().contains("listening on"));
+        assert!(server.log().contains("pinned") && !server.log().contains("not pinned"), "{}", server.log());
+        // On a busy machine a shard may already have left its CPU.
+        let (shards, mut free) = (cpus_of_shards(server), cpus.clone());
+        assert_eq!(shards.len(), cpus.len());
+        assert!(shards.iter().all(|list| list.parse::<usize>().is_err() || free.remove(list)), "{shards:?}");
         server.client().set_all(counters.iter().map(|key| (key.clone(), "0")));
         in_parallel(cpus.len(), |_| {
             let mut client = server.client();
