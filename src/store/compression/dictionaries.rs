@@ -80,6 +80,10 @@ impl Kind {
     fn sampled_bytes(&self) -> usize {
         if let KindState::Sampling(Some(set)) = &self.state { set.len() } else { 0 }
     }
+
+    fn queued_bytes(&self) -> usize {
+        if let KindState::Training(Some(set)) = &self.state { set.len() } else { 0 }
+    }
 }
 
 struct Kinds {
@@ -261,9 +265,14 @@ impl Dictionaries {
         }
     }
 
-    /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken.
+    /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken,
+    /// or the trainer is behind: samples would then pile up faster than eviction makes room for them.
     pub(super) fn sample<'a>(&self, copy: &Treatments, values: impl Iterator<Item = (usize, u64, &'a [u8])>) {
         let Some(mut kinds) = self.try_lock(copy.generation) else { return };
+        let bytes_max = self.pool.budget.limit() / SAMPLES_PART;
+        if kinds.each.iter().map(Kind::queued_bytes).sum::<usize>() > bytes_max / 2 {
+            return;
+        }
         let (second, mut has_work) = (kinds.second, false);
         for (number, hash, value) in values {
             let tenant = number / KINDS_PER_TENANT;
@@ -277,8 +286,7 @@ impl Dictionaries {
                 Verdict::Noise => self.pause(kind),
             }
         }
-        if kinds.each.iter().map(Kind::sampled_bytes).sum::<usize>() > self.pool.budget.limit() / SAMPLES_PART
-        {
+        if kinds.each.iter().map(Kind::sampled_bytes).sum::<usize>() > bytes_max {
             has_work |= self.queue_largest(&mut kinds, 0);
         }
         drop(kinds);
