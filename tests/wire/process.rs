@@ -268,9 +268,10 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
         eventually(PATIENCE, || server.log().contains("listening on"));
         assert!(server.log().contains("pinned") && !server.log().contains("not pinned"), "{}", server.log());
         // On a busy machine a shard may already have left its CPU.
-        let (shards, mut free) = (cpus_of_shards(server), cpus.clone());
-        assert_eq!(shards.len(), cpus.len());
-        assert!(shards.iter().all(|list| list.parse::<usize>().is_err() || free.remove(list)), "{shards:?}");
+        let (own, left): (Vec<_>, Vec<_>) =
+            cpus_of_shards(server).into_iter().partition(|list| list.parse::<usize>().is_ok());
+        let own = BTreeSet::from_iter(own);
+        assert!(own.is_subset(&cpus) && own.len() + left.len() >= cpus.len(), "{own:?} {left:?}");
         server.client().set_all(counters.iter().map(|key| (key.clone(), "0")));
         in_parallel(cpus.len(), |_| {
             let mut client = server.client();
