@@ -135,18 +135,24 @@ fn the_items_on_flash_stay_when_files_are_enlarged_or_added() {
     assert_eq!(count_held(&mut server.client(), 0..count, 5000), count);
 }
 
-/// The sample is the start of a flash file of 4 MiB, whose rest was zeros, and the cache that was saved with it.
+/// Each sample is the start of a flash file, whose rest was zeros, and the cache that was saved with it. The second
+/// file had been enlarged from 4 MiB.
 #[test]
-fn the_samples_of_saved_cache_version_2_and_flash_file_version_1_open() {
-    let (home, samples) = (Home::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/flash"));
-    let mut flash = fs::read(samples.join("flash-file-v1")).unwrap();
-    flash.resize(4 << 20, 0);
-    fs::write(home.path("flash"), flash).unwrap();
-    fs::copy(samples.join("saved-cache-v2"), home.path("cache")).unwrap();
-    let server = home.start("-t 2 -e cache --max-saved-age 4294967295 -o ext_path=flash:4m");
-    let mut client = server.client();
-    assert_eq!((client.stat("curr_items"), client.stat("extstore_objects_used")), (3, 2));
-    assert_eq!(client.line("mg long c f t"), "HD c77 f7 t-1");
-    let values = ["small", "short", "long"].map(|key| client.get(key).unwrap());
-    assert_eq!(values, [b"x".into(), b"ab".repeat(300), b"cde".repeat(2000)]);
+fn the_samples_of_saved_cache_version_2_and_of_both_versions_of_the_flash_file_open() {
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/flash");
+    for (file, cache, mib) in
+        [("flash-file-v1", "saved-cache-v2", 4), ("flash-file-v2", "saved-cache-v2-enlarged", 8)]
+    {
+        let (home, mut flash) = (Home::new(), fs::read(samples.join(file)).unwrap());
+        flash.resize(mib << 20, 0);
+        fs::write(home.path("flash"), flash).unwrap();
+        fs::copy(samples.join(cache), home.path("cache")).unwrap();
+        let server =
+            home.start(&format!("-t 2 -e cache --max-saved-age 4294967295 -o ext_path=flash:{mib}m"));
+        let mut client = server.client();
+        assert_eq!((client.stat("curr_items"), client.stat("extstore_objects_used")), (3, 2), "{file}");
+        assert_eq!(client.line("mg long c f t"), "HD c77 f7 t-1");
+        let values = ["small", "short", "long"].map(|key| client.get(key).unwrap());
+        assert_eq!(values, [b"x".into(), b"ab".repeat(300), b"cde".repeat(2000)]);
+    }
 }

@@ -9,6 +9,7 @@ mod sources;
 mod standby;
 #[path = "../support/mod.rs"]
 mod support;
+mod versions;
 
 use std::net::SocketAddr;
 use std::process::Command;

@@ -25,8 +25,9 @@ fn assert_working_and_not_ready(source: SocketAddr, flags: &str, cause: &str) {
     assert!(!node.log().contains("secret"));
 }
 
-/// It has no mark. It gives each further request the next answer, and then closes. It goes on listening.
-fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
+/// It has no mark. It gives each further request the next answer, and closes at an empty one or after the last.
+/// It goes on listening.
+pub fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
@@ -38,7 +39,7 @@ fn mock(answers: Vec<Vec<u8>>) -> SocketAddr {
                     _ if request.contains(MARK) => b"EN\r\n".into(),
                     _ => answers.next().unwrap_or_default(),
                 };
-                if (&socket).write_all(&answer).is_err() || answers.peek().is_none() {
+                if answer.is_empty() || (&socket).write_all(&answer).is_err() || answers.peek().is_none() {
                     break;
                 }
             }
@@ -170,23 +171,6 @@ fn a_memcached_that_is_busy_is_asked_again() {
     let node = start_from(mock(answers.chain([b"END\r\n".into()]).collect()), "");
     eventually(PATIENCE, || node.log().contains("copied 0 items"));
     eventually(PATIENCE, || node.log().contains("it says: BUSY"));
-}
-
-/// The sample is what 0.2.0 answered to `replicate start 1` and to two `replicate next`, with changes in between.
-#[test]
-fn a_feed_of_version_1_is_followed() {
-    let sample = include_bytes!("version-1.feed");
-    let starts: Vec<_> =
-        [0].into_iter().chain(memchr::memmem::find_iter(sample, "FEED ")).chain([sample.len()]).collect();
-    let node = start_from(
-        mock(starts.windows(2).map(|ends| sample[ends[0]..ends[1]].into()).collect()),
-        "--warm-max-lag 99",
-    );
-    let mut client = node.client();
-    eventually(PATIENCE, || client.stat("warm_changes") == 3 && client.stat("curr_items") == 2);
-    eventually(PATIENCE, || client.get("changed") == Some("new".into()));
-    assert_eq!(client.line("mg plain f s"), "HD f77 s5");
-    assert!((4900..=5000).contains(&client.line("mg plain t")[4..].parse::<u32>().unwrap()));
 }
 
 #[test]
