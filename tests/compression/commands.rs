@@ -52,16 +52,36 @@ fn every_command_answers_as_for_a_plain_value() {
     }
 }
 
+/// More values of 100 bytes than fit plain.
+fn fill_with(cache: &mut Cache, value: impl Fn(usize) -> String) {
+    for first in (0..120_000).step_by(100) {
+        let set = |number| format!("ms {} 100 q\r\n{}\r\n", key(number), value(number));
+        cache.ask(&(first..first + 100).map(set).collect::<String>());
+    }
+}
+
+#[test]
+fn a_full_cache_without_evictions_counts_as_one_that_does_not_compress() {
+    let config = Config { evictions: false, ..Config::default() };
+    let mut caches = [Cache::new(config.clone()), Cache::new(Config { compression: false, ..config })];
+    let value = |number: usize| {
+        let shapes = ["N", " +N apples", "Nth", "N99999999999999999999", "-N"];
+        format!("{:<100}", shapes[number % 5].replace('N', &number.to_string()))
+    };
+    caches.iter_mut().for_each(|cache| fill_with(cache, value));
+    assert!(caches[0].stat("compressed_items") > 10_000 && caches[0].stat("store_no_memory") > 0);
+    for number in 1..4_000 {
+        let command = ["incr K 5", "decr K 5", "ma K v", "ma K C1"][number % 4];
+        let request = format!("{command}\r\nget K\r\n").replace('K', &key(number));
+        let [reply, expected] = caches.each_mut().map(|cache| cache.ask(&request));
+        assert_eq!(reply, expected, "{request}");
+    }
+}
+
 #[test]
 fn a_number_that_has_been_compressed_can_be_incremented() {
     let mut cache = Cache::new(Config::default());
-    for first in (0..120_000).step_by(100) {
-        cache.ask(
-            &(first..first + 100)
-                .map(|number| format!("ms {} 100 q\r\n{number:<100}\r\n", key(number)))
-                .collect::<String>(),
-        );
-    }
+    fill_with(&mut cache, |number| format!("{number:<100}"));
     assert_eq!(cache.ask(&format!("incr {} 5\r\n", key(30_000))), "30005\r\n");
     assert_eq!(cache.stat("compressions_undone"), 1);
 }
@@ -71,6 +91,10 @@ fn a_change_that_finds_no_room_fails_as_for_a_plain_value() {
     let config = Config { evictions: false, ..Config::default() };
     let mut caches = [Cache::new(config.clone()), Cache::new(Config { compression: false, ..config })];
     caches.iter_mut().for_each(|cache| cache.fill(0..130_000, |_| Profile));
+    // Open segments still have a little room.
+    for number in 10_000..13_000 {
+        caches.iter_mut().for_each(|cache| _ = cache.ask(&format!("ms {} 2 MA\r\nxy\r\n", key(number))));
+    }
     let commands =
         ["ms K 2 MA\r\nxy", "ms K 2 MP C1\r\nxy", "append K 0 0 2\r\nxy", "incr K 1", "ma K", "ma K C1"];
     for (index, command) in commands.iter().enumerate() {

@@ -57,6 +57,7 @@ pub fn is_number(value: &[u8]) -> bool {
 
 /// The first word of a value, which is as much as memcached looks at.
 fn read_number(value: &[u8]) -> Option<u64> {
-    let word = value.trim_ascii_start().split(|&byte| byte.is_ascii_whitespace() || byte == 0).next()?;
+    let value = Some(value.trim_ascii_start()).filter(|value| matches!(value, [b'0'..=b'9' | b'+', ..]))?;
+    let word = value.split(|&byte| byte.is_ascii_whitespace() || byte == 0).next()?;
     str::from_utf8(word).ok()?.parse().ok()
 }

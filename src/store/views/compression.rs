@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::base::counters::{Counters, Event};
 use crate::base::operation::PAGE_BYTES;
+use crate::store::commands::is_number;
 use crate::store::compression::{
     self, Batch, Compressor, Dictionaries, PREFIX_BYTES, Scan, ScanStep, VALUE_BYTES_MIN, kind_of,
 };
@@ -46,11 +47,11 @@ impl CompressionView<'_> {
     /// look for more work by itself, or `None` if there was none.
     pub fn copy_out(&mut self, batch: &mut Batch, effort: Effort) -> Option<u64> {
         let (now, is_current) = (self.0.now(), batch.generation() == self.0.generation());
-        let (pool, Parts { items, scan, .. }) = (&self.0.pool, &mut *self.0.parts);
+        let (pool, Parts { items, scan, housekeeper, .. }) = (&self.0.pool, &mut *self.0.parts);
         scan.follow_dictionaries(items.log_mut(), batch.readied());
         match scan.next(items.log_mut(), pool, effort == Effort::Urgent) {
             ScanStep::Copy(mut cursor) if is_current => {
-                let is_promising = copy_slice(items, &mut cursor, batch, now.seconds);
+                let is_promising = copy_slice(items, &mut cursor, batch, now.seconds, housekeeper.evicts());
                 scan.advance(cursor, is_promising);
             }
             ScanStep::Move(mut cursor) => {
@@ -137,7 +138,7 @@ fn value_of<'a>(items: &'a Items, found: &Found) -> impl Iterator<Item = &'a [u8
 }
 
 /// False if all that it could have copied is of kinds that are passed over.
-fn copy_slice(items: &Items, cursor: &mut Cursor, batch: &mut Batch, second: u32) -> bool {
+fn copy_slice(items: &Items, cursor: &mut Cursor, batch: &mut Batch, second: u32, evicts: bool) -> bool {
     let (lens, mut has_skipped) = (VALUE_BYTES_MIN..=Scan::value_bytes_max(items.pool()), false);
     for (address, _) in items.log().live_from(cursor).take(SLICE_HEADERS) {
         let found @ Found { header, .. } = items.at(0, address);
@@ -152,6 +153,10 @@ fn copy_slice(items: &Items, cursor: &mut Cursor, batch: &mut Batch, second: u32
         let (item, start) = (items.view(&found).0, value_of(items, &found).next().unwrap_or_default());
         // A value that can spill frees all of its memory that way.
         if !lens.contains(&(item.value_len as usize)) || is_movable(items, &found) {
+            continue;
+        }
+        // Under `-M`, `incr` must find room for the result where the number lies.
+        if !evicts && start.len() == item.value_len as usize && is_number(start) {
             continue;
         }
         let Some(kinds) = batch.kinds(items.ledger().map(|ledger| ledger.generation_of(items.key(&found))))
