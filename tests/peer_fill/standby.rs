@@ -1,5 +1,7 @@
 //! A follower that stays: stalls, lost connections, crashes and upgrades on either side.
 
+use shardcached::base::following::MARK;
+
 use crate::proxy::{AS_MEMCACHED, AS_VERSION_1, Proxy};
 use crate::support::{PATIENCE, Port, Server, Signal, eventually};
 use crate::{Site, await_current, await_state, count_held, fill, key, readiness, start, start_from};
@@ -84,6 +86,42 @@ fn a_source_that_restarts_empty_does_not_wipe_its_standby_and_can_fill_from_it()
     await_current(&mut writer);
     assert_eq!(count_held(&mut writer, 0..1000, 10), 998);
     assert!([writer.get("k"), client.get("k")].iter().all(Option::is_some), "a change does not come back");
+}
+
+#[test]
+fn a_standby_that_has_missed_a_whole_run_of_its_source_starts_over_and_is_followed_again() {
+    // In the second case it has never reached its source, and its items come from clients.
+    for has_followed in [true, false] {
+        let site = Site::new();
+        let (mut source, proxy) = (site.start(""), Proxy::start(site.address(), true));
+        let node = start_from(proxy.address, "");
+        let (mut client, flags) = (node.client(), format!("--warm-from {}", node.address()));
+        if has_followed {
+            proxy.hold(false);
+            site.client().set("k", "old");
+            await_current(&mut client);
+            proxy.hold(true);
+        } else {
+            client.set("k", "old");
+        }
+        source.stop(Signal::SIGKILL);
+        source = site.start(&flags);
+        eventually(PATIENCE, || site.client().get("k").is_some());
+        site.client().set("k", "new");
+        eventually(PATIENCE, || client.get(MARK).is_some());
+        source.stop(Signal::SIGKILL);
+
+        let (_source, mut writer) = (site.start(&flags), site.client());
+        await_state(&mut writer, "failed");
+        writer.set("own", "v");
+        proxy.cut();
+        proxy.hold(false);
+        await_current(&mut writer);
+        await_current(&mut client);
+        for client in [&mut writer, &mut client] {
+            assert_eq!(["k", "own"].map(|key| client.get(key)), [None, Some("v".into())], "{has_followed}");
+        }
+    }
 }
 
 #[test]

@@ -40,6 +40,12 @@ fn no_server_returns_an_old_value_or_loses_an_item_silently() {
     assert!(count < QUICK_SEEDS || totals.len() == world::COUNTED, "something was never provoked");
 }
 
+/// In these, a server that fills from its standby crashes before it sees that the two follow each other.
+#[test]
+fn the_mark_of_a_crashed_server_does_not_keep_the_next_one_out() {
+    [280, 793].into_iter().for_each(|seed| _ = World::run(seed, Planted::Nothing).unwrap());
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     (0..2)

@@ -354,6 +354,14 @@ impl Followers {
         }
     }
 
+    /// Makes a follower drop all its items and start over, if it has brought them along or if it `must`.
+    /// False unless it is made to.
+    pub fn send_back(&self, server: u64, must: bool) -> bool {
+        let mut state = self.lock();
+        let follower = state.all.iter_mut().find(|it| it.server() == server && (must || it.has_rejoined));
+        follower.map(|follower| follower.backlog.prefixes = None).is_some()
+    }
+
     /// Says that no client can change anything any more.
     pub fn close(&self) {
         self.lock().is_closing = true;

@@ -41,6 +41,8 @@ pub struct Follower {
     is_gone: bool,
     /// The present connection has come as far as following.
     is_open: bool,
+    /// The id of the last source that has been made to start over for its mark.
+    sent_back: u64,
     last_complaint: String,
 }
 
@@ -92,6 +94,7 @@ impl Follower {
             has_had_source: place.is_some(),
             is_gone: false,
             is_open: false,
+            sent_back: 0,
             last_complaint: String::new(),
         };
         if place.is_some_and(|place| place.visible_micros == u64::MAX) {
@@ -221,6 +224,7 @@ impl Follower {
         });
         // It keeps trying, since without items of its own this server must not pass for a warm one.
         if self.log_in(&mut link).await? && !self.has_had_source {
+            self.renew_marked_source(&mut link).await?;
             return Err(io::Error::other(format!(
                 "clients have left it for another server. To copy it anyway, delete its key {MARK}"
             )));
@@ -232,6 +236,23 @@ impl Follower {
             log::warn!("peer fill: cannot leave the key {MARK} on {}: {error}", self.name);
         }
         outcome
+    }
+
+    /// A marked source that follows this server may lack the writes of an earlier process here, which died before
+    /// it saw that they follow each other. So that source drops its items, the mark among them.
+    async fn renew_marked_source(&mut self, link: &mut Link) -> io::Result<()> {
+        if self.copier.followers.count() > 0
+            && let Some(source) = Greeting::decode(link.ask(format!("replicate start {VERSION}\r\n")).await?)
+            // One that had no copies has dropped nothing. Once is enough, since others may mark it again.
+            && self.copier.followers.send_back(source.id, source.id != self.sent_back)
+            && std::mem::replace(&mut self.sent_back, source.id) != source.id
+        {
+            log::warn!(
+                "peer fill: {} follows this server but has missed writes, so it starts over",
+                self.name
+            );
+        }
+        Ok(())
     }
 
     /// Returns whether the source has the mark.
