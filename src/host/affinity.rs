@@ -19,6 +19,8 @@ pub struct Affinity {
     own: usize,
     all: Vec<usize>,
     is_pinned: bool,
+    /// The first load is that of the start, when the server's own threads compete.
+    has_started: bool,
     /// Since that changed.
     seconds: u32,
     unpinned_seconds: u32,
@@ -27,12 +29,12 @@ pub struct Affinity {
 impl Affinity {
     /// For a thread that is pinned to `own`, and may use `all`.
     pub fn new(own: usize, all: Vec<usize>) -> Self {
-        Self { own, all, is_pinned: true, seconds: 0, unpinned_seconds: 0 }
+        Self { own, all, is_pinned: true, has_started: false, seconds: 0, unpinned_seconds: 0 }
     }
 
     /// Call it on that thread, once a second.
     pub fn follow(&mut self, load: ThreadLoad) {
-        if self.decide(load) {
+        if std::mem::replace(&mut self.has_started, true) && self.decide(load) {
             let (cpus, mut set) = (if self.is_pinned { &[self.own] } else { &self.all[..] }, CpuSet::new());
             let outcome = cpus.iter().try_for_each(|&cpu| set.set(cpu));
             match outcome.and_then(|()| sched_setaffinity(Pid::from_raw(0), &set)) {

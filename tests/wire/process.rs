@@ -15,7 +15,8 @@ use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule}
 
 use crate::sandbox::{refusing, refusing_if};
 use crate::support::{
-    Client, PATIENCE, Port, Server, Signal, drivers, eventually, in_parallel, on_each_driver, program, skip,
+    Client, Clock, PATIENCE, Port, Server, Signal, drivers, eventually, in_parallel, on_each_driver, program,
+    skip,
 };
 use crate::{noise, numbered, on_each_server};
 
@@ -264,14 +265,15 @@ fn a_shard_for_each_cpu_is_pinned_to_its_own_and_reaches_all_others() {
     let cpus: BTreeSet<_> =
         core_affinity::get_core_ids().unwrap().iter().map(|cpu| cpu.id.to_string()).collect();
     let counters = numbered("counter", 8 * cpus.len());
-    on_each_server(&["-t", &cpus.len().to_string()], |server| {
+    on_each_driver(|io| {
+        // A shard considers leaving its CPU when a second has passed. Only in a release build does one pass here.
+        let server = &Server::start_on(Clock::held(), &["--io", io, "-v", "-t", &cpus.len().to_string()]);
         eventually(PATIENCE, || server.log().contains("listening on"));
         assert!(server.log().contains("pinned") && !server.log().contains("not pinned"), "{}", server.log());
-        // On a busy machine a shard may already have left its CPU.
-        let (own, left): (Vec<_>, Vec<_>) =
-            cpus_of_shards(server).into_iter().partition(|list| list.parse::<usize>().is_ok());
-        let own = BTreeSet::from_iter(own);
-        assert!(own.is_subset(&cpus) && own.len() + left.len() >= cpus.len(), "{own:?} {left:?}");
+        eventually(PATIENCE, || {
+            let (lists, log) = (cpus_of_shards(server), server.log());
+            cpus.iter().all(|cpu| lists.contains(cpu) || log.contains(&format!("a shard leaves CPU {cpu},")))
+        });
         server.client().set_all(counters.iter().map(|key| (key.clone(), "0")));
         in_parallel(cpus.len(), |_| {
             let mut client = server.client();
