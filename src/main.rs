@@ -1,7 +1,11 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use shardcached::sys::heap::Heap;
 use shardcached::{config, runtime};
+
+#[global_allocator]
+static HEAP: Heap = Heap;
 
 fn main() -> ExitCode {
     let Err(failure) = config::parse(std::env::args_os()).and_then(runtime::run) else {

@@ -142,6 +142,7 @@ impl Compression {
             flushes.read(second).generation(),
             second,
             second >= self.worked_at + IDLE_SECONDS,
+            &cx.counters,
         );
     }
 

@@ -9,7 +9,7 @@ use crate::protocol::Options;
 use crate::protocol::reply::{self, Rendered, ReplyBuffer};
 use crate::store::{Body, CompressedValue, Expander, NoRoom, Pool, Store};
 
-/// A shard's expander is freed after this long without use.
+/// A shard's expander and its buffers are freed after this long without use.
 const IDLE_SECONDS: u32 = 10;
 
 #[derive(Default)]
@@ -118,7 +118,8 @@ impl Expansions {
 
     /// Call it once a second.
     pub fn age(&mut self, second: u32) {
-        self.spare = None;
-        self.expander.take_if(|_| second >= self.used_at + IDLE_SECONDS);
+        if second >= self.used_at + IDLE_SECONDS {
+            *self = Self::default();
+        }
     }
 }

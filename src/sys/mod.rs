@@ -17,4 +17,4 @@ pub mod slot;
 pub mod socket;
 pub mod test_clock;
 mod wide_buffer;
-pub mod zdict;
+pub mod zstd;

@@ -6,9 +6,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use zstd::zstd_safe::{CCtx, CDict, DCtx, DDict};
-
 use crate::store::memory::pool::Pool;
+use crate::sys::zstd::{DecodingContext, DecodingTables, EncodingContext, EncodingTables};
 
 pub const LEVEL: i32 = 1;
 pub const VALUE_BYTES_MIN: usize = 48;
@@ -17,6 +16,8 @@ pub const VALUE_BYTES_MAX: usize = 64 << 10;
 /// Unless a value shrinks to this share of its size, and by so many bytes, it is not worth expanding.
 pub const SHARE_MAX: f32 = 0.875;
 const SAVED_BYTES_MIN: usize = 16;
+/// About how many copies of the longest value fit in the buffers that a shard keeps for its rounds' replies.
+const REPLY_COPIES: usize = 5;
 
 /// The magic number, no optional field, and a window of 128 KiB.
 const FRAME_HEADER: [u8; 6] = [0x28, 0xb5, 0x2f, 0xfd, 0, 7 << 3];
@@ -27,50 +28,54 @@ fn block_header(len: usize) -> [u8; 3] {
     [low, middle, high]
 }
 
-/// Heap memory of compression, which counts within `-m` for as long as this exists.
-pub struct HeapCharge {
+/// Memory of compression, which counts within `-m` for as long as this exists.
+pub struct MemoryCharge {
     pool: Arc<Pool>,
-    bytes: usize,
+    /// For its blocks, and as an allowance.
+    bytes: [usize; 2],
 }
 
-impl HeapCharge {
+impl MemoryCharge {
     pub fn new(pool: &Arc<Pool>, bytes: usize) -> Self {
-        pool.charge_compression(0, bytes);
-        Self { pool: Arc::clone(pool), bytes }
+        pool.charge_compression(false, 0, bytes);
+        Self { pool: Arc::clone(pool), bytes: [bytes, 0] }
     }
 
-    pub fn set(&mut self, bytes: usize) {
-        if bytes != self.bytes {
-            self.pool.charge_compression(std::mem::replace(&mut self.bytes, bytes), bytes);
+    pub fn set(&mut self, block_bytes: usize, allowance_bytes: usize) {
+        for (is_allowance, bytes) in [(false, block_bytes), (true, allowance_bytes)] {
+            let old_bytes = std::mem::replace(&mut self.bytes[usize::from(is_allowance)], bytes);
+            if bytes != old_bytes {
+                self.pool.charge_compression(is_allowance, old_bytes, bytes);
+            }
         }
     }
 }
 
-impl Drop for HeapCharge {
+impl Drop for MemoryCharge {
     fn drop(&mut self) {
-        self.set(0);
+        self.set(0, 0);
     }
 }
 
 /// What expanding needs. It lives for as long as any value refers to it.
 pub struct Dictionary {
-    tables: DDict<'static>,
-    _charge: HeapCharge,
+    tables: DecodingTables,
+    _charge: MemoryCharge,
 }
 
 /// What compressing needs. It lives only while its dictionary is the present one of a kind.
 pub struct Encoder {
-    tables: CDict<'static>,
+    tables: EncodingTables,
     dictionary: Arc<Dictionary>,
-    _charge: HeapCharge,
+    _charge: MemoryCharge,
 }
 
 impl Encoder {
     pub fn new(pool: &Arc<Pool>, content: &[u8]) -> Option<Self> {
-        let (tables, inverse) = (CDict::try_create(content, LEVEL)?, DDict::try_create(content)?);
+        let (tables, inverse) = (EncodingTables::new(content, LEVEL)?, DecodingTables::new(content)?);
         let dictionary =
-            Arc::new(Dictionary { _charge: HeapCharge::new(pool, inverse.sizeof()), tables: inverse });
-        Some(Self { _charge: HeapCharge::new(pool, tables.sizeof()), tables, dictionary })
+            Arc::new(Dictionary { _charge: MemoryCharge::new(pool, inverse.bytes()), tables: inverse });
+        Some(Self { _charge: MemoryCharge::new(pool, tables.bytes()), tables, dictionary })
     }
 
     pub fn dictionary(&self) -> &Arc<Dictionary> {
@@ -78,10 +83,15 @@ impl Encoder {
     }
 
     /// The content of the value's block, which lies in `room`. `None` if it is not worth keeping.
-    pub fn compress<'a>(&self, context: &mut CCtx, value: &[u8], room: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+    pub fn compress<'a>(
+        &self,
+        context: &mut EncodingContext,
+        value: &[u8],
+        room: &'a mut Vec<u8>,
+    ) -> Option<&'a [u8]> {
         room.clear();
         room.reserve_exact(zstd::zstd_safe::compress_bound(value.len()));
-        context.compress_using_cdict(room, value, &self.tables).ok()?;
+        context.compress(room, value, &self.tables)?;
         // RFC 8878, 3.1.1.1: the descriptor gives the sizes of the window, the dictionary id and the length.
         let descriptor = usize::from(room[4]);
         let length_bytes = [descriptor >> 5 & 1, 2, 4, 8][descriptor >> 6];
@@ -146,13 +156,15 @@ impl CompressedValue {
 
 /// A thread's means of expanding values. It takes memory only once it is used.
 pub struct Expander {
-    context: Option<DCtx<'static>>,
-    charge: HeapCharge,
+    context: Option<DecodingContext>,
+    /// The most that a value has taken. Its thread keeps its buffers, and those of the replies that it was copied to.
+    buffer_bytes: usize,
+    charge: MemoryCharge,
 }
 
 impl Expander {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { context: None, charge: HeapCharge::new(pool, 0) }
+        Self { context: None, buffer_bytes: 0, charge: MemoryCharge::new(pool, 0) }
     }
 
     /// Returns how long it took. If it fails, for a fault of the machine or a lack of memory, the value has no
@@ -160,16 +172,18 @@ impl Expander {
     pub fn expand(&mut self, value: &mut CompressedValue) -> Duration {
         // Only the stats depend on this clock.
         let started = Instant::now();
-        if self.context.is_none() {
-            self.context = DCtx::try_create();
-            self.charge.set(self.context.as_ref().map_or(0, DCtx::sizeof));
-        }
         let CompressedValue { dictionary, frame, plain_len, plain, is_expanded } = value;
         plain.clear();
-        plain.reserve(*plain_len);
+        plain.reserve_exact(*plain_len);
+        let buffer_bytes = frame.capacity() + (1 + REPLY_COPIES) * plain.capacity();
+        if self.context.is_none() || buffer_bytes > self.buffer_bytes {
+            self.context = self.context.take().or_else(DecodingContext::new);
+            self.buffer_bytes = buffer_bytes;
+            self.charge.set(self.context.as_ref().map_or(0, DecodingContext::bytes), self.buffer_bytes);
+        }
         let tables = &dictionary.as_ref().expect("it has been copied out").0.tables;
-        let len = self.context.as_mut().map(|context| context.decompress_using_ddict(plain, frame, tables));
-        *is_expanded = len == Some(Ok(*plain_len));
+        let outcome = self.context.as_mut().and_then(|context| context.expand(plain, frame, tables));
+        *is_expanded = outcome.is_some() && plain.len() == *plain_len;
         if !*is_expanded {
             log::error!("a compressed value cannot be expanded, and counts as missing");
         }

@@ -4,19 +4,22 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
-use zstd::zstd_safe::CCtx;
-
 use super::batch::Batch;
-use super::codec::HeapCharge;
+use super::codec::MemoryCharge;
 use super::dictionaries::{Dictionaries, Treatment};
 use crate::base::counters::{Counters, Event};
 use crate::store::memory::pool::Pool;
+use crate::sys::zstd::EncodingContext;
 
 /// With less for each partition, the contexts would take much of what there is to gain.
 const PARTITION_BYTES_MIN: usize = 1 << 20;
 /// Memory is short when less than one part in this many is free, or less than so much for each partition.
 const HEADROOM_PART: usize = 16;
 const HEADROOM_BYTES_MAX: usize = 8 << 20;
+/// A small cache needs more, for its first sample and the training on that: so much, or one part in this many.
+const FIRST_TRAINING: (usize, usize) = (2 << 20, 8);
+/// What becomes resident of zstd's code is charged with the contexts: so much, or one part in this many.
+const CODE: (usize, usize) = (512 << 10, 32);
 /// A dictionary is judged on this many values at a time, and learnt again if they come out so much larger.
 const JUDGED_VALUES: usize = 256;
 const DECLINE: f32 = 1.3;
@@ -29,8 +32,9 @@ const BYTE_NANOS: u64 = 6;
 #[inline]
 pub fn is_needed(pool: &Pool) -> bool {
     let (limit, partitions) = (pool.budget.limit(), pool.budget.partitions());
+    let headroom = (limit / HEADROOM_PART).min(partitions * HEADROOM_BYTES_MAX);
     limit >= partitions * PARTITION_BYTES_MIN
-        && (!pool.budget.has_room((limit / HEADROOM_PART).min(partitions * HEADROOM_BYTES_MAX))
+        && (!pool.budget.has_room(headroom.max(FIRST_TRAINING.0.min(limit / FIRST_TRAINING.1)))
             || pool.backlog.expects_excess())
 }
 
@@ -47,16 +51,27 @@ pub struct Compressor {
     batch: Batch,
     /// By kind, since it was last judged.
     yields: Vec<Yield>,
-    context: Option<CCtx<'static>>,
+    context: Option<EncodingContext>,
     room: Vec<u8>,
-    charge: HeapCharge,
+    charge: MemoryCharge,
+    /// Its shard's count of writes at the start of the last second, and of this one.
+    writes: [u64; 2],
 }
 
 impl Compressor {
     pub fn new(dictionaries: &Arc<Dictionaries>, partition: usize) -> Self {
-        let (charge, (batch, yields, context, room)) =
-            (HeapCharge::new(dictionaries.pool(), 0), Default::default());
-        Self { dictionaries: Arc::clone(dictionaries), partition, charge, batch, yields, context, room }
+        let (charge, (batch, yields, context, room, writes)) =
+            (MemoryCharge::new(dictionaries.pool(), 0), Default::default());
+        Self {
+            dictionaries: Arc::clone(dictionaries),
+            partition,
+            charge,
+            batch,
+            yields,
+            context,
+            room,
+            writes,
+        }
     }
 
     /// An empty batch to be filled. `None` if the dictionaries are taken for the moment.
@@ -76,14 +91,14 @@ impl Compressor {
         let sampled = candidates.iter().filter(|it| matches!(treatments.each[it.kind], Treatment::Sample));
         if sampled.clone().next().is_some() {
             let values = sampled.map(|it| (it.kind, it.hash, &plain[it.plain.clone()]));
-            self.dictionaries.sample(treatments, values);
+            self.dictionaries.sample(treatments, counters.total(Event::Set) > self.writes[0], values);
         }
         // Only the stats depend on this clock.
         let (started, mut nanos) = (Instant::now(), 0);
         self.yields.resize(treatments.each.len(), Yield::default());
         for candidate in candidates {
             let Treatment::Compress(encoder, expected) = &treatments.each[candidate.kind] else { continue };
-            self.context = self.context.take().or_else(CCtx::try_create);
+            self.context = self.context.take().or_else(EncodingContext::new);
             let Some(context) = &mut self.context else { break };
             let value = &plain[candidate.plain.clone()];
             let content = encoder.compress(context, value, &mut self.room);
@@ -106,7 +121,10 @@ impl Compressor {
             }
         }
         let buffer_bytes = plain.capacity() + contents.capacity() + self.room.capacity();
-        self.charge.set(self.context.as_ref().map_or(0, CCtx::sizeof) + buffer_bytes);
+        let budget = &self.dictionaries.pool().budget;
+        let code_bytes = CODE.0.min(budget.limit() / CODE.1) / budget.partitions();
+        let (context_bytes, code_bytes) = self.context.as_ref().map_or((0, 0), |it| (it.bytes(), code_bytes));
+        self.charge.set(context_bytes + buffer_bytes, code_bytes);
         counters.add(Event::CompressionNanos, started.elapsed().as_nanos() as usize);
         nanos
     }
@@ -128,14 +146,15 @@ impl Compressor {
     }
 
     /// Call it once a second. It frees its own memory too if it `is_idle`, or the cache has been flushed.
-    pub fn age(&mut self, generation: u32, second: u32, is_idle: bool) {
+    pub fn age(&mut self, generation: u32, second: u32, is_idle: bool, counters: &Counters) {
+        self.writes = [self.writes[1], counters.total(Event::Set)];
         self.dictionaries.age(generation, second);
         if is_idle
             || generation != self.batch.generation()
             || self.dictionaries.has_dropped(&self.batch.treatments)
         {
             (self.batch, self.context, self.room) = Default::default();
-            self.charge.set(0);
+            self.charge.set(0, 0);
         }
     }
 }

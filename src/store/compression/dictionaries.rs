@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::codec::Encoder;
+use super::codec::{Encoder, MemoryCharge};
 use super::kinds::{KINDS_MAX, KINDS_PER_TENANT};
 use super::training::{TrainingSet, Verdict};
 use crate::store::memory::pool::Pool;
@@ -36,6 +36,8 @@ const EXPECTED_SHARE_MAX: f32 = 0.75;
 /// How long a dictionary stays that no value refers to, and a sample that does not grow.
 const UNUSED_DICTIONARY_SECONDS: u32 = 10;
 const UNUSED_SAMPLE_SECONDS: u32 = 600;
+/// How long the trainer waits for shards to evict. Idle ones look for work every 10 ms while it has any.
+const EVICTION_MILLIS_MAX: usize = 100;
 
 /// What a shard does with the values of a kind.
 #[derive(Clone)]
@@ -265,12 +267,19 @@ impl Dictionaries {
         }
     }
 
-    /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken,
-    /// or the trainer is behind: samples would then pile up faster than eviction makes room for them.
-    pub(super) fn sample<'a>(&self, copy: &Treatments, values: impl Iterator<Item = (usize, u64, &'a [u8])>) {
+    /// Takes values, each with its kind and the hash of its key. They are left out if the lock is taken, or the
+    /// trainer or eviction is behind: samples would then pile up faster than room is made for them.
+    pub(super) fn sample<'a>(
+        &self,
+        copy: &Treatments,
+        is_written: bool,
+        values: impl Iterator<Item = (usize, u64, &'a [u8])>,
+    ) {
         let Some(mut kinds) = self.try_lock(copy.generation) else { return };
         let bytes_max = self.pool.budget.limit() / SAMPLES_PART;
-        if kinds.each.iter().map(Kind::queued_bytes).sum::<usize>() > bytes_max / 2 {
+        if kinds.each.iter().map(Kind::queued_bytes).sum::<usize>() > bytes_max / 2
+            || is_written && self.is_eviction_behind()
+        {
             return;
         }
         let (second, mut has_work) = (kinds.second, false);
@@ -280,7 +289,9 @@ impl Dictionaries {
             let kind = &mut kinds.each[number];
             let (KindState::Sampling(set), true) = (&mut kind.state, is_current) else { continue };
             kind.used_at = second;
-            match set.get_or_insert_with(|| TrainingSet::new(&self.pool)).add(&self.pool, hash, value) {
+            let set = set.get_or_insert_with(|| TrainingSet::new(&self.pool));
+            set.has_seen_writes |= is_written;
+            match set.add(&self.pool, hash, value) {
                 Verdict::WantsMore => {}
                 Verdict::Complete => has_work |= self.queue(&mut kinds, number),
                 Verdict::Noise => self.pause(kind),
@@ -293,6 +304,11 @@ impl Dictionaries {
         if has_work {
             self.wake_trainer();
         }
+    }
+
+    fn is_eviction_behind(&self) -> bool {
+        let budget = &self.pool.budget;
+        budget.used() > budget.ceiling() && budget.can_any_free_memory()
     }
 
     /// Makes do with the largest sample, if that is of any use, since no more values can come without room.
@@ -363,9 +379,16 @@ impl Dictionaries {
 
         // Only the stats depend on this clock.
         let (started, limit) = (Instant::now(), self.pool.budget.limit());
-        let may_add = old.is_none() || self.pool.compression_bytes() < limit / OVERHEAD_PART;
-        let best = set.train(&self.pool, old, may_add);
-        self.training_nanos.fetch_add(started.elapsed().as_nanos() as u64, Relaxed);
+        let may_add = old.is_none() || self.pool.compression_block_bytes() < limit / OVERHEAD_PART;
+        let (may_evict, mut waited) =
+            (set.has_seen_writes && self.pool.budget.can_any_free_memory(), Duration::ZERO);
+        let best = set.train(&self.pool, old, may_add, |bytes| {
+            let since = Instant::now();
+            let charge = self.make_room(bytes, may_evict);
+            waited = since.elapsed();
+            charge
+        });
+        self.training_nanos.fetch_add((started.elapsed() - waited).as_nanos() as u64, Relaxed);
 
         let mut kinds = lock();
         // A flush has ended it. Only this thread takes samples, so it cannot be a later one's turn.
@@ -386,6 +409,22 @@ impl Dictionaries {
         }
         self.pool.backlog.end_training();
         true
+    }
+
+    /// For a training. It is charged only if it `may_evict`, so that a transfer, or a cache that is left alone,
+    /// loses nothing for it.
+    fn make_room(&self, bytes: usize, may_evict: bool) -> MemoryCharge {
+        let (pool, charged) = (&self.pool, if may_evict { bytes } else { 0 });
+        let (charge, budget) = (MemoryCharge::new(pool, charged), &pool.budget);
+        for _ in 0..EVICTION_MILLIS_MAX {
+            if !may_evict || self.trainer.get().is_none() || !self.is_eviction_behind() {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        // What was evicted has left idle pages.
+        while pool.release_idle(budget.limit().saturating_sub(budget.used() + bytes - charged)) {}
+        charge
     }
 
     /// Frees what is unused or from before a flush. Call it once a second.
@@ -410,5 +449,49 @@ impl Dictionaries {
                 _ => {}
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMIT: usize = 64 << 20;
+
+    /// With a trainer that never comes, and the shard's copy of its treatments.
+    fn dictionaries() -> (Arc<Dictionaries>, Treatments) {
+        let (dictionaries, mut copy) =
+            (Dictionaries::new(&Pool::new(LIMIT, 1, false, 0)), Treatments::default());
+        dictionaries.set_trainer(thread::current());
+        assert!(dictionaries.refresh(&mut copy, 0));
+        (dictionaries, copy)
+    }
+
+    /// Offers more than a whole sample of a kind, and returns the memory that compression then has.
+    fn offer((dictionaries, copy): &(Arc<Dictionaries>, Treatments), kind: usize) -> usize {
+        for number in 0..600 {
+            let value = format!("{number:>1000}");
+            dictionaries.sample(copy, true, [(kind, number, value.as_bytes())].into_iter());
+        }
+        dictionaries.pool.compression_bytes()
+    }
+
+    #[test]
+    fn samples_do_not_pile_up_while_the_trainer_is_behind() {
+        let both = dictionaries();
+        let held: Vec<_> = (0..8).map(|kind| offer(&both, kind)).collect();
+        assert!(held[0] > 0 && held[7] <= LIMIT / SAMPLES_PART, "{held:?}");
+        while both.0.train_next() {}
+        let trained = both.0.pool.compression_bytes();
+        assert!(offer(&both, 8) >= trained + held[0]);
+    }
+
+    #[test]
+    fn samples_do_not_grow_while_eviction_is_behind() {
+        let both = dictionaries();
+        let budget = &both.0.pool.budget;
+        budget.publish(0, u64::MAX, 1);
+        budget.charge(LIMIT - (100 << 10));
+        assert!((100 << 10..110 << 10).contains(&offer(&both, 0)));
     }
 }

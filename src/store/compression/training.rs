@@ -3,11 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use zstd::zstd_safe::{CCtx, CParameter};
-
-use super::codec::{Encoder, HeapCharge, LEVEL, SHARE_MAX};
+use super::codec::{Encoder, LEVEL, MemoryCharge, SHARE_MAX};
 use crate::store::memory::pool::Pool;
-use crate::sys::zdict;
+use crate::sys::mapping::Mapping;
+use crate::sys::zstd::{self, EncodingContext, Parameter};
 
 /// A dictionary takes one part in this many of the limit, within these bounds.
 const DICTIONARY_PART: usize = 256;
@@ -19,9 +18,14 @@ const JUDGING_PART: usize = 8;
 /// A sample ends at this size if it does not shrink even to this share, so that noise takes little memory.
 const PROBE_BYTES: usize = 32 << 10;
 const PROBE_SHARE_MAX: f32 = 0.95;
-/// With these its context takes a tenth of the usual memory.
-const PROBE_PARAMETERS: [CParameter; 3] =
-    [CParameter::CompressionLevel(LEVEL), CParameter::HashLog(12), CParameter::MaxBlockSize(4 << 10)];
+/// With a small table and small blocks, which is the last of these, its context takes a tenth of the usual memory.
+const PROBE_PARAMETERS: [(Parameter, i32); 3] = [
+    (Parameter::ZSTD_c_compressionLevel, LEVEL),
+    (Parameter::ZSTD_c_hashLog, 12),
+    (Parameter::ZSTD_c_experimentalParam18, 4 << 10),
+];
+/// A sample gets room for this many times what it has, and at least for twice the probe.
+const GROWTH: usize = 3;
 /// Its length, and its key's hash in a set.
 const VALUE_OVERHEAD_BYTES: usize = 32;
 /// Old values keep the old dictionary alive, so a new one must bring values down to this share of their size with that.
@@ -39,31 +43,52 @@ pub enum Verdict {
 }
 
 pub struct TrainingSet {
-    bytes: Vec<u8>,
+    /// Samples come and go all the time, and would leave holes in the shards' heaps.
+    room: Option<Mapping>,
+    len: usize,
     lens: Vec<usize>,
     /// A partition may be scanned twice, and an item that counted twice would flatter the dictionary.
     hashes: HashSet<u64>,
-    charge: HeapCharge,
+    charge: MemoryCharge,
+    /// Clients were writing while it was taken.
+    pub has_seen_writes: bool,
 }
 
 impl TrainingSet {
     pub fn new(pool: &Arc<Pool>) -> Self {
-        Self { bytes: Vec::new(), lens: Vec::new(), hashes: HashSet::new(), charge: HeapCharge::new(pool, 0) }
+        let (room, len, lens, hashes, has_seen_writes) = Default::default();
+        Self { room, len, lens, hashes, charge: MemoryCharge::new(pool, 0), has_seen_writes }
     }
 
     pub fn len(&self) -> usize {
-        self.bytes.len()
+        self.len
+    }
+
+    fn bytes(&self) -> &[u8] {
+        self.room.as_ref().map_or(&[], |room| &room.bytes()[..self.len])
+    }
+
+    /// `None` if the system refuses the memory.
+    fn append(&mut self, bytes: &[u8]) -> Option<()> {
+        let end = self.len + bytes.len();
+        if self.room.as_ref().is_none_or(|room| room.bytes().len() < end) {
+            let mut room = Mapping::try_new((GROWTH * end).max(2 * PROBE_BYTES))?;
+            room.bytes_mut()[..self.len].copy_from_slice(self.bytes());
+            self.room = Some(room);
+        }
+        self.room.as_mut()?.bytes_mut()[self.len..end].copy_from_slice(bytes);
+        self.len = end;
+        Some(())
     }
 
     pub fn add(&mut self, pool: &Pool, hash: u64, value: &[u8]) -> Verdict {
         let is_probed = self.len() >= PROBE_BYTES;
-        if self.hashes.insert(hash) {
-            let start = &value[..value.len().min(dictionary_bytes(pool) / 4)];
-            self.bytes.extend_from_slice(start);
+        let start = &value[..value.len().min(dictionary_bytes(pool) / 4)];
+        if self.hashes.insert(hash) && self.append(start).is_some() {
             self.lens.push(start.len());
             self.charge.set(
-                self.bytes.len().next_multiple_of(4096)
-                    + self.lens.len().next_multiple_of(64) * VALUE_OVERHEAD_BYTES,
+                self.len.next_multiple_of(4096) + self.lens.len().next_multiple_of(64) * VALUE_OVERHEAD_BYTES,
+                0,
             );
         }
         if !is_probed && self.len() >= PROBE_BYTES && !self.shrinks_to(PROBE_SHARE_MAX) {
@@ -77,25 +102,26 @@ impl TrainingSet {
 
     /// Values that have nothing in common are found out in a fraction of the time that training takes.
     fn shrinks_to(&self, share: f32) -> bool {
-        let Some(mut context) = CCtx::try_create() else { return false };
-        let mut room = Vec::with_capacity((self.len() as f32 * share) as usize);
-        PROBE_PARAMETERS.into_iter().all(|parameter| context.set_parameter(parameter).is_ok())
-            && context.compress2(&mut room, &self.bytes).is_ok()
+        zstd::fits(self.bytes(), (self.len() as f32 * share) as usize, &PROBE_PARAMETERS)
     }
 
     /// The best encoder for such values, which may be the `old` one, and the share of their size that it
-    /// leaves. `None` if they do not compress. It makes a new one only if it `may_add`.
-    pub fn train(
+    /// leaves. `None` if they do not compress. It makes a new one only if it `may_add`, and calls
+    /// `make_room` first, with the bytes that this takes. It keeps the result of that until it has freed them.
+    pub fn train<T>(
         self,
         pool: &Arc<Pool>,
         old: Option<Arc<Encoder>>,
         may_add: bool,
+        make_room: impl FnOnce(usize) -> T,
     ) -> Option<(Arc<Encoder>, f32)> {
         self.shrinks_to(PROBE_SHARE_MAX).then_some(())?;
-        let (mut context, mut room) = (CCtx::try_create()?, Vec::new());
+        let table_bits = dictionary_bytes(pool).ilog2() + 1;
+        let _room = may_add.then(|| make_room(zstd::training_bytes(table_bits)));
+        let (mut context, mut room) = (EncodingContext::new()?, Vec::new());
         // The newest values judge, since the next ones will be most like them.
         let (learnt, judging) = self.lens.split_at(self.lens.len() - self.lens.len().div_ceil(JUDGING_PART));
-        let (learnt_bytes, judging_bytes) = self.bytes.split_at(learnt.iter().sum());
+        let (learnt_bytes, judging_bytes) = self.bytes().split_at(learnt.iter().sum());
         let mut judge = |encoder: Arc<Encoder>| {
             let mut rest = judging_bytes;
             let values = judging.iter().map(|&len| rest.split_off(..len).expect("the lengths add up"));
@@ -106,7 +132,8 @@ impl TrainingSet {
         };
         let old = old.map(&mut judge);
         let bytes_max = dictionary_bytes(pool).min(self.len() / 4);
-        let content = may_add.then(|| zdict::train(learnt_bytes, learnt, bytes_max, LEVEL)).flatten();
+        let content =
+            may_add.then(|| zstd::train(learnt_bytes, learnt, (bytes_max, table_bits), LEVEL)).flatten();
         let new = content.and_then(|content| Encoder::new(pool, &content)).map(Arc::new).map(judge);
         let is_better =
             |(_, share): &(_, f32)| old.as_ref().is_none_or(|(_, old)| *share < old * IMPROVEMENT);

@@ -34,9 +34,6 @@ const OWN_TRANSIT_BYTES_MAX: usize = 4 << 20;
 /// For the batches that a transfer has on their way, and for learning a dictionary from them.
 const TRANSFER_ROOM_BYTES: usize = 1536 << 10;
 
-/// Beyond this, compression has so many blocks that they leave holes in the heap, so half as much again is charged.
-const DENSE_HEAP_BYTES: usize = 2 << 20;
-
 /// The tenants' miss-ratio curves may take one part in this many of the limit.
 const CURVES_PART: usize = 32;
 
@@ -59,7 +56,8 @@ pub struct Pool {
     pub flushes: Arc<CachePadded<Flushes>>,
     tenants: Option<Tenants>,
     pub backlog: CompressionBacklog,
-    compression_bytes: AtomicUsize,
+    /// Its own blocks, and its allowances.
+    compression_bytes: [AtomicUsize; 2],
     /// Only ever tried: a partition that finds it taken brings its evidence the next time.
     pub(in crate::store) balance: CachePadded<Mutex<Balance>>,
     pub(in crate::store) estimator: CachePadded<Estimator>,
@@ -100,7 +98,7 @@ impl Pool {
             tenants: has_tenants.then(|| Tenants::new(&flushes)),
             flushes,
             backlog: CompressionBacklog::new(shards),
-            compression_bytes: AtomicUsize::new(0),
+            compression_bytes: Default::default(),
             balance: CachePadded::default(),
             estimator: CachePadded::new(Estimator::new(limit, shards)),
             tenant_estimators: Mutex::default(),
@@ -203,17 +201,20 @@ impl Pool {
         self.budget.has_room(TRANSFER_ROOM_BYTES + self.budget.partitions() * 2 * self.segment_bytes)
     }
 
-    /// What dictionaries, their samples and the contexts take.
+    /// All that is charged for compression.
     pub fn compression_bytes(&self) -> usize {
-        self.compression_bytes.load(Relaxed)
+        self.compression_bytes.iter().map(|bytes| bytes.load(Relaxed)).sum()
+    }
+
+    /// What dictionaries, their samples and the contexts take. The rest are *allowances*, for its code and for replies.
+    pub(in crate::store) fn compression_block_bytes(&self) -> usize {
+        self.compression_bytes[0].load(Relaxed)
     }
 
     /// One of those has changed its size.
-    pub(in crate::store) fn charge_compression(&self, old_bytes: usize, bytes: usize) {
-        let old = self.compression_bytes.fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
-        let [old, new] =
-            [old, old + bytes - old_bytes].map(|all| all + all.saturating_sub(DENSE_HEAP_BYTES) / 2);
-        if new > old { self.charge(new - old) } else { self.budget.refund(old - new) }
+    pub(in crate::store) fn charge_compression(&self, is_allowance: bool, old_bytes: usize, bytes: usize) {
+        self.compression_bytes[usize::from(is_allowance)].fetch_add(bytes.wrapping_sub(old_bytes), Relaxed);
+        if bytes > old_bytes { self.charge(bytes - old_bytes) } else { self.budget.refund(old_bytes - bytes) }
     }
 
     /// About how many bytes of items a full cache would hold with another `limit`, at `item_bytes` each.
