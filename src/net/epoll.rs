@@ -1,12 +1,10 @@
 //! The epoll driver, for hosts that forbid io_uring: it reads with system calls, when a socket is ready.
 
-use std::io::{ErrorKind, Read};
-
 use mio::event::Event;
 
 use super::inputs::Inputs;
 use super::poller::Poller;
-use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, StreamTable};
+use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, Received, StreamTable};
 use crate::shard::{ConnectionId, Shard};
 use crate::tls::RECORD_BYTES_MAX;
 
@@ -27,34 +25,36 @@ pub fn note_input(table: &mut StreamTable, id: ConnectionId, event: &Event) {
 #[inline]
 pub fn read(table: &mut StreamTable, shard: &mut Shard, inputs: &mut Inputs, poller: &Poller) {
     let (StreamTable { open, to_read, marks, .. }, mut budget) = (table, DIRECT_BYTES_PER_TURN);
-    // These come first, because they must not overtake a connection's bytes in `inputs`.
-    to_read.iter().filter_map(|&id| open.get(id)).for_each(|it| it.read_directly(shard, &mut budget));
+    let mut unfinished = 0;
     for _ in 0..to_read.len() {
         let room = inputs.room();
-        let Some(id) = to_read.pop_front_if(|_| room.len() >= READ_ROOM_BYTES_MIN) else { return };
+        let Some(id) = to_read.pop_front_if(|_| room.len() >= READ_ROOM_BYTES_MIN && budget > 0) else {
+            break;
+        };
         let Some(open) = open.get_mut(id).filter(|it| it.read_state == ReadState::Readable) else { continue };
         let bytes_max @ 1.. = shard.connection(id).read_limit() else { continue };
         let has_tls = open.stream.session.is_some();
         // Records go behind the room for their plaintext.
         let bytes_max = bytes_max.min(if has_tls { (room.len() - RECORD_BYTES_MAX) / 2 } else { room.len() });
         let (plaintext, buffer) = room.split_at_mut(if has_tls { bytes_max + RECORD_BYTES_MAX } else { 0 });
-        let (mut len, mut has_ended, is_readable) = match open.stream.socket.read(&mut buffer[..bytes_max]) {
-            // A short read has drained the socket, which saves the call that would say so.
-            Ok(len @ 1..) => (len, false, len == bytes_max || open.peer_has_closed),
-            Err(error) if error.kind() == ErrorKind::Interrupted => (0, false, true),
-            result => (0, !result.is_err_and(|error| error.kind() == ErrorKind::WouldBlock), false),
-        };
+        let Received { mut len, mut has_ended } = open.read(shard, &mut buffer[..bytes_max], &mut budget);
+        // A short read has drained the socket, which saves the call that would say so.
+        let is_readable = !has_ended && (!open.is_drained || open.peer_has_closed);
         if has_tls && len > 0 {
             (len, has_ended) = open.stream.decrypt(id, &buffer[..len], plaintext, shard);
             has_ended |= open.stream.wants_write() && open.await_room(poller).is_err();
         }
         inputs.push_read(id, 0..len, has_ended);
+        // Until the end, so that one that is listed twice is read once. Pages must not overtake `inputs`.
+        open.read_state = ReadState::Idle;
         if is_readable {
             to_read.push_back(id);
+            unfinished += 1;
         } else {
-            open.read_state = ReadState::Idle;
-            let coming = if has_tls { 0 } else { shard.connection(id).fillable_len().saturating_sub(len) };
-            marks.set(id, &open.stream.socket, coming);
+            marks.set(id, &open.stream.socket, open.fillable_len(shard).saturating_sub(len));
         }
+    }
+    for &id in to_read.iter().rev().take(unfinished) {
+        open.get_mut(id).expect("it has just been read").read_state = ReadState::Readable;
     }
 }

@@ -26,7 +26,6 @@ use crate::host::load_meter::LoadMeter;
 use crate::observe::peer::{CloseReason, Peer};
 use crate::shard::{AcceptedSocket, ConnectionId, Message, Notice, Shard};
 use crate::sys::ring::SHARED_TIMER_MICROS;
-use crate::sys::socket::acknowledge;
 use crate::tls::AuthorityRemovals;
 use crate::transfer::handover::DetachedSocket;
 
@@ -345,12 +344,10 @@ impl EventLoop {
                     None => self.group.wakers()[shard].wake(),
                 },
                 Notice::Read(id) => self.streams.resume_reading(id),
-                Notice::Acknowledge(id) => {
-                    let has_tcp = self.shard.connection(id).peer().address.is_some();
-                    if let Some(stream) = self.streams.get(id).filter(|_| has_tcp) {
-                        acknowledge(&stream.socket);
-                    }
+                Notice::Acknowledge(id) if self.shard.connection(id).peer().address.is_some() => {
+                    self.streams.acknowledge(id, &mut self.shard)
                 }
+                Notice::Acknowledge(_) => {}
                 Notice::Close(id) => self.close(id),
                 Notice::Probe(id) if self.streams.get(id).is_some_and(|it| has_peer_gone(&it.socket)) => {
                     self.shard.connection(id).close(CloseReason::Normal)

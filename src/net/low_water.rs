@@ -26,18 +26,14 @@ pub struct LowWaterMarks {
 
 impl LowWaterMarks {
     /// Call it before waiting for a socket. `coming` is how much of an upload it has yet to deliver.
-    ///
-    /// Returns whether it has a mark now.
     #[inline]
-    pub fn set(&mut self, id: ConnectionId, socket: &Socket, coming: usize) -> bool {
-        let is_worthwhile = coming >= MARK_BYTES_MIN;
-        if is_worthwhile {
+    pub fn set(&mut self, id: ConnectionId, socket: &Socket, coming: usize) {
+        if coming >= MARK_BYTES_MIN {
             set_receive_low_water(socket, coming.min(MARK_BYTES_MAX));
             self.raised.insert(id);
         } else {
             self.lower(id, socket);
         }
-        is_worthwhile
     }
 
     /// Call it also before a socket is closed or handed over.

@@ -1,7 +1,6 @@
 //! The io_uring driver: it starts receives, sends a turn's replies, and sorts what has completed.
 
 use std::collections::VecDeque;
-use std::io::{ErrorKind, Read};
 use std::mem;
 use std::os::fd::{AsRawFd, RawFd};
 
@@ -9,7 +8,7 @@ use super::ciphertext::Ciphertext;
 use super::driver::Waker;
 use super::inputs::Inputs;
 use super::poller::Poller;
-use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, StreamTable};
+use super::stream_table::{DIRECT_BYTES_PER_TURN, ReadState, Received, StreamTable};
 use crate::host::system::System;
 use crate::shard::{BULK_READ_BYTES, ConnectionId, Output, Shard, WIDE_READ_BYTES};
 use crate::sys::ring::{BUFFER_BYTES, Completion, Filled, Ring, Sends, Tag};
@@ -36,7 +35,7 @@ pub struct RingDriver {
     /// Those of TLS connections, in order. Each keeps its buffer until there is room for the plaintext.
     to_decrypt: VecDeque<(Tag, ReceiveOutcome)>,
     ciphertext: Ciphertext,
-    /// Connections that send so much at once that one large read beats many of the ring's buffers.
+    /// Connections in the middle of a large value, and those for which one large read beats many of the ring's buffers.
     readable: VecDeque<ConnectionId>,
     may_have_wide_receives: bool,
 }
@@ -69,13 +68,12 @@ impl RingDriver {
         if self.may_have_wide_receives && !shard.has_buffer_room() {
             self.cancel_wide_receives(table);
         }
-        let mut budget = DIRECT_BYTES_PER_TURN;
         for _ in 0..self.ring.buffers() / 2 {
             let Some(id) = table.to_read.pop_front() else { return };
             let Some(open) = table.open.get_mut(id).filter(|it| it.read_state == ReadState::Idle) else {
                 continue;
             };
-            let (mut bytes_max, mut coming) = (shard.connection(id).read_limit(), 0);
+            let (mut bytes_max, coming) = (shard.connection(id).read_limit(), open.fillable_len(shard));
             let (is_large, was_interrupted) = (bytes_max >= WIDE_READ_BYTES, mem::take(&mut open.is_wide));
             if is_large && open.stream.session.is_some()
                 || bytes_max == WIDE_READ_BYTES && !self.ring.receives_wide()
@@ -85,24 +83,23 @@ impl RingDriver {
                 // Others have used the wide buffer up. Reads take turns, so none is left out each time.
                 bytes_max = BULK_READ_BYTES;
             }
-            if bytes_max < WIDE_READ_BYTES
-                && open.stream.session.is_none()
-                && shard.connection(id).fillable_len() > 0
-            {
-                open.read_directly(shard, &mut budget);
-                // Enough to learn that more has come.
-                (bytes_max, coming) = (bytes_max.min(BUFFER_BYTES), shard.connection(id).fillable_len());
+            if coming > 0 && bytes_max > 0 && !open.is_drained {
+                // More has probably come, so a wait would be two calls for nothing.
+                open.read_state = ReadState::Readable;
+                self.readable.push_back(id);
+                continue;
             }
             let socket = &open.stream.socket;
-            match (bytes_max, table.marks.set(id, socket, coming)) {
+            table.marks.set(id, socket, coming);
+            open.is_drained = false;
+            match (bytes_max, coming) {
                 (0, _) => continue,
-                (BULK_READ_BYTES, _) => self.ring.await_input(socket.as_raw_fd(), open.tag),
+                (BULK_READ_BYTES, _) | (_, 1..) => self.ring.await_input(socket.as_raw_fd(), open.tag),
                 (WIDE_READ_BYTES, _) => {
                     self.ring.receive_wide(socket.as_raw_fd(), open.tag, bytes_max, WIDE_RECEIVE_BYTES);
                     (open.is_wide, self.may_have_wide_receives) = (true, true);
                 }
-                (_, true) => self.ring.receive_when_readable(socket.as_raw_fd(), open.tag),
-                (_, false) => self.ring.receive(socket.as_raw_fd(), open.tag, bytes_max),
+                _ => self.ring.receive(socket.as_raw_fd(), open.tag, bytes_max),
             }
             open.read_state = ReadState::Receiving;
         }
@@ -122,17 +119,13 @@ impl RingDriver {
         // TLS connections come next, and get a share.
         let room_min = BULK_READ_BYTES * (1 + usize::from(!self.to_decrypt.is_empty()));
         let mut budget = DIRECT_BYTES_PER_TURN;
-        while let Some(id) = self.readable.pop_front_if(|_| inputs.room().len() >= room_min) {
+        while let Some(id) = self.readable.pop_front_if(|_| inputs.room().len() >= room_min && budget > 0) {
             let Some(open) = table.open.get_mut(id).filter(|it| it.read_state == ReadState::Readable) else {
                 continue;
             };
             open.read_state = ReadState::Idle;
-            open.read_directly(shard, &mut budget);
             let bytes_max @ 1.. = shard.connection(id).read_limit() else { continue };
-            let (len, has_ended) = match open.stream.socket.read(&mut inputs.room()[..bytes_max]) {
-                Ok(len) => (len, len == 0),
-                Err(error) => (0, !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)),
-            };
+            let Received { len, has_ended } = open.read(shard, &mut inputs.room()[..bytes_max], &mut budget);
             inputs.push_read(id, 0..len, has_ended);
             table.to_read.extend((!has_ended).then_some(id));
         }

@@ -1,7 +1,7 @@
 //! The streams of a shard, and what both drivers keep about them.
 
 use std::collections::VecDeque;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, IoSliceMut, Read};
 
 use mio::Interest;
 use socket2::Socket;
@@ -10,12 +10,19 @@ use super::by_connection::ByConnection;
 use super::low_water::LowWaterMarks;
 use super::poller::{EventSource, Poller};
 use super::stream::Stream;
-use crate::shard::{ConnectionId, Shard};
+use crate::shard::{BULK_READ_BYTES, ConnectionId, SEGMENT_BYTES_MAX, Shard};
 use crate::sys::ring::Tag;
 use crate::sys::socket::{acknowledge, unread_len};
 
 /// The small requests of other clients wait while this much is read straight into pages.
 pub const DIRECT_BYTES_PER_TURN: usize = 1 << 20;
+/// Such a read goes on for the value's inline part and the next command. Only a bulk read takes more.
+const AFTER_PAGES_BYTES: usize = 8 << 10;
+
+pub struct Received {
+    pub len: usize,
+    pub has_ended: bool,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReadState {
@@ -31,6 +38,8 @@ pub struct OpenStream {
     pub read_state: ReadState,
     /// Its last receive was into the ring's wide buffer, and has not ended by reaching its bound.
     pub is_wide: bool,
+    /// Its last `read` took all that the socket had, and no receive has followed.
+    pub is_drained: bool,
     /// Under epoll, the end of the stream waits behind the data, and will bring no event of its own.
     pub peer_has_closed: bool,
     /// Ids and descriptors are used again; this tells a late completion from a current one.
@@ -69,20 +78,40 @@ impl OpenStream {
         true
     }
 
-    /// Saves a copy by reading the middle of a large value into its pages, unless the `budget` is spent.
-    /// The shard must have had all earlier input. An ordinary read has to follow, for the end or an error.
+    /// How much of a large value is still to come, or 0 unless that can be read straight into its pages.
     #[inline]
-    pub fn read_directly(&self, shard: &mut Shard, budget: &mut usize) {
-        if shard.connection(self.id()).fillable_len() > 0 && self.stream.session.is_none() && *budget > 0 {
-            let (mut socket, connection) = (&self.stream.socket, shard.connection(self.id()));
-            let arrived = unread_len(socket);
-            let len = connection.fill_upload(arrived, |pages| socket.read_vectored(pages).unwrap_or(0));
-            *budget = budget.saturating_sub(len);
-            // No turn follows, and the client may be holding the end of the value back.
-            if len > 0 && len == arrived && shard.connection(self.id()).fillable_len() == 0 {
-                acknowledge(socket);
-            }
+    pub fn fillable_len(&self, shard: &mut Shard) -> usize {
+        if self.stream.session.is_none() { shard.connection(self.id()).fillable_len() } else { 0 }
+    }
+
+    /// Reads the socket once, and returns how much has come into `room`. The middle of a large value goes straight
+    /// into its pages instead, which is taken from the `budget`. The shard must have had all earlier input.
+    #[inline]
+    pub fn read(&mut self, shard: &mut Shard, room: &mut [u8], budget: &mut usize) -> Received {
+        let (mut socket, mut has_ended) = (&self.stream.socket, false);
+        let mut len_of = |result: io::Result<usize>| {
+            has_ended = match &result {
+                Ok(len) => *len == 0,
+                Err(error) => !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+            };
+            result.unwrap_or(0)
+        };
+        if self.fillable_len(shard) == 0 {
+            let len = len_of(socket.read(room));
+            self.is_drained = len < room.len();
+            return Received { len, has_ended };
         }
+        let after_len =
+            if room.len() < BULK_READ_BYTES { room.len().min(AFTER_PAGES_BYTES) } else { room.len() };
+        let (arrived, after) = (unread_len(socket), &mut room[..after_len]);
+        let read = |parts: &mut [IoSliceMut]| len_of(socket.read_vectored(parts));
+        let (paged_len, len) = shard.connection(self.id()).fill_upload(arrived, after, read);
+        (*budget, self.is_drained) = (budget.saturating_sub(paged_len), len < after_len);
+        // No turn follows, and the client may be holding the end of the value back.
+        if len == 0 && self.fillable_len(shard) <= SEGMENT_BYTES_MAX {
+            acknowledge(socket);
+        }
+        Received { len, has_ended }
     }
 }
 
@@ -109,8 +138,15 @@ impl StreamTable {
         self.sessions += usize::from(stream.session.is_some());
         self.opened = (self.opened + 1) % (1 << 24);
         let (tag, read_state) = (u64::from(self.opened) << 32 | id as u64, ReadState::Idle);
-        let mut open =
-            OpenStream { stream, read_state, is_wide: false, peer_has_closed: false, tag, interest: None };
+        let mut open = OpenStream {
+            stream,
+            read_state,
+            is_wide: false,
+            is_drained: false,
+            peer_has_closed: false,
+            tag,
+            interest: None,
+        };
         let mut watched = open.set_interest(interest, poller);
         if open.stream.wants_write() {
             watched = watched.and_then(|()| open.await_room(poller));

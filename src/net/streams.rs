@@ -11,10 +11,11 @@ use super::inputs::Inputs;
 use super::poller::Poller;
 use super::ring::{RingDriver, SendResults};
 use super::stream::Stream;
-use super::stream_table::{ReadState, StreamTable};
+use super::stream_table::{OpenStream, ReadState, StreamTable};
 use super::unsent::{SEND_BYTES_MIN, UnsentReplies};
 use crate::shard::{ConnectionId, Output, Shard};
 use crate::sys::ring::{CHUNKS_MAX, Ring};
+use crate::sys::socket::acknowledge;
 
 pub struct Streams {
     table: StreamTable,
@@ -71,6 +72,17 @@ impl Streams {
 
     pub fn has_tls(&self) -> bool {
         self.table.has_tls()
+    }
+
+    /// Leaves that to a read that is about to take more of a large value, since the rest has usually come.
+    pub fn acknowledge(&mut self, id: ConnectionId, shard: &mut Shard) {
+        let is_read_next = |open: &OpenStream| match self.driver {
+            Some(_) => open.read_state != ReadState::Receiving && !open.is_drained,
+            None => open.read_state == ReadState::Readable,
+        };
+        let open =
+            self.table.open.get(id).filter(|open| !(is_read_next(open) && open.fillable_len(shard) > 0));
+        open.inspect(|open| acknowledge(&open.stream.socket));
     }
 
     pub fn resume_reading(&mut self, id: ConnectionId) {

@@ -31,7 +31,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
 pub use balance::ThreadLoad;
-pub use client::{BULK_READ_BYTES, ConnectionHandle, WIDE_READ_BYTES};
+pub use client::{BULK_READ_BYTES, ConnectionHandle, SEGMENT_BYTES_MAX, WIDE_READ_BYTES};
 pub use context::{AcceptedSocket, ConnectionId, Notice};
 pub use flash::Job;
 pub use freeze::Freeze;

@@ -260,10 +260,12 @@ impl Ring {
 
     /// Receives until about `bytes_max` have come: the last buffer may go beyond.
     pub fn receive(&mut self, socket: RawFd, tag: Tag, bytes_max: usize) {
-        if !self.bounds_multishot {
-            return self.receive_when_readable(socket, tag);
-        }
-        let entry = opcode::RecvMulti::new(Fd(socket), GROUP).total_len(bytes_max as u32).build();
+        let entry = if self.bounds_multishot {
+            opcode::RecvMulti::new(Fd(socket), GROUP).total_len(bytes_max as u32).build()
+        } else {
+            let receive = opcode::Recv::new(Fd(socket), ptr::null_mut(), 0).buf_group(GROUP);
+            receive.ioprio(POLL_FIRST).build().flags(squeue::Flags::BUFFER_SELECT)
+        };
         self.push_unborrowed(entry, RECEIVE | tag);
     }
 
@@ -281,12 +283,6 @@ impl Ring {
     pub fn receive_wide(&mut self, socket: RawFd, tag: Tag, piece_bytes: usize, bytes_max: usize) {
         let receive = opcode::RecvMulti::new(Fd(socket), wide_buffer::GROUP).len(piece_bytes as u32);
         self.push_unborrowed(receive.total_len(bytes_max as u32).build(), RECEIVE | tag);
-    }
-
-    /// Receives one buffer, and takes nothing until the socket's low-water mark is reached.
-    pub fn receive_when_readable(&mut self, socket: RawFd, tag: Tag) {
-        let receive = opcode::Recv::new(Fd(socket), ptr::null_mut(), 0).buf_group(GROUP).ioprio(POLL_FIRST);
-        self.push_unborrowed(receive.build().flags(squeue::Flags::BUFFER_SELECT), RECEIVE | tag);
     }
 
     /// A receive that takes nothing, for a caller that then reads the socket itself.

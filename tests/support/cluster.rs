@@ -8,7 +8,7 @@
 
 #![allow(dead_code, reason = "each user takes a different part")]
 
-use std::io::Read;
+use std::io::{IoSliceMut, Read};
 use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
@@ -481,8 +481,12 @@ impl Cluster {
             if !socket.is_datagram && shard.connection(id).fillable_len() > 0 {
                 let mut arrived = &socket.requests[socket.read_len..];
                 let len = arrived.len().min(socket.piece_len);
-                socket.read_len +=
-                    shard.connection(id).fill_upload(len, |pages| arrived.read_vectored(pages).unwrap());
+                let read = |pages: &mut [IoSliceMut]| arrived.read_vectored(pages).unwrap();
+                let after = &mut [0; 100];
+                let (paged_len, after_len) = shard.connection(id).fill_upload(len, after, read);
+                socket.read_len += paged_len;
+                // They are offered again below, with the rest.
+                assert!(socket.requests[socket.read_len..].starts_with(&after[..after_len]));
             }
             let limit = if socket.is_datagram {
                 socket.requests.len() + 1

@@ -89,11 +89,12 @@ fn a_client_with_nagles_algorithm_never_waits_for_a_delayed_acknowledgement() {
         return;
     }
     let large = "x".repeat(32 << 10);
-    let cases: [&[&str]; 4] = [
+    let cases: [&[&str]; 5] = [
         &["set k 0 0 1 noreply\r\nx\r\n", "touch k 0\r\n"],
         &["mg absent v q\r\n", "mn\r\n"],
         &["set k 0 0 1\r\n", "x", "\r\n"],
         &["set k 0 0 32768\r\n", &large, "\r\n"],
+        &["set k 0 0 163841\r\n", &large.repeat(4), &large, "x", "\r\n"],
     ];
     on_each_server(&[], |server| {
         for writes in cases {

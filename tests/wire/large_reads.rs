@@ -1,6 +1,7 @@
 //! Connections whose values take more than a small read are given larger ones.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::Shutdown;
 use std::thread;
 
 use crate::noise;
@@ -24,6 +25,39 @@ fn many_clients_that_change_between_sizes_get_their_own_values_back() {
             }
         };
         thread::scope(|scope| (0..40).for_each(|number| _ = scope.spawn(move || play(number))));
+    });
+}
+
+#[test]
+fn a_read_that_fills_a_values_pages_keeps_what_follows_in_order() {
+    let bytes = &noise(800_000);
+    on_each_driver(|io| {
+        let server = &Server::start(&["--io", io, "-t", "1", "-m", "256"]);
+        let play = |number: u64| {
+            let (client, mut random) = (server.client(), fastrand::Rng::with_seed(number));
+            let (mut requests, mut expected, mut replies) = (Vec::new(), Vec::new(), Vec::new());
+            for _ in 0..12 {
+                // Around a whole number of pages, where the inline part is nothing or nearly a page.
+                let len = ([1, 5, 9, 33, 40, 150][random.usize(..6)] << 12) + random.usize(..3) - 1;
+                let value = [&bytes[random.usize(..100_000)..][..len], b"\r\n"].concat();
+                let (set, get) = (format!("set k{number} 0 0 {len}\r\n"), format!("get k{number}\r\n"));
+                requests.extend([set.as_bytes(), &value, get.as_bytes()].concat());
+                let head = format!("STORED\r\nVALUE k{number} 0 {len}\r\n");
+                expected.extend([head.as_bytes(), &value, b"END\r\n"].concat());
+            }
+            let mut stream = client.stream();
+            thread::scope(|scope| {
+                scope.spawn(move || {
+                    requests
+                        .chunks(random.usize(3_000..300_000))
+                        .for_each(|part| stream.write_all(part).unwrap());
+                    stream.shutdown(Shutdown::Write).unwrap();
+                });
+                stream.read_to_end(&mut replies).unwrap();
+            });
+            assert!(replies == expected, "client {number}");
+        };
+        thread::scope(|scope| (0..12).for_each(|number| _ = scope.spawn(move || play(number))));
     });
 }
 

@@ -44,7 +44,7 @@ const REFERENCE_DISCOUNT: usize = 16;
 /// Beyond this, a socket is likely to be full.
 const FINAL_SEND_BYTES_MAX: usize = 8 << 10;
 /// Nagle's algorithm holds no full segment back, so a client with more than this to send is not waiting.
-const SEGMENT_BYTES_MAX: usize = 64 << 10;
+pub const SEGMENT_BYTES_MAX: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {

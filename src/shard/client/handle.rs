@@ -32,14 +32,21 @@ impl<'a> ConnectionHandle<'a> {
         self.clients.get(self.id).input.fillable_len()
     }
 
-    /// Lets `read` put up to `arrived` bytes straight into that value's pages, and returns how many it
-    /// did. The shard must have had all earlier input. A value's last byte always comes through a turn.
-    pub fn fill_upload(self, arrived: usize, read: impl FnOnce(&mut [IoSliceMut]) -> usize) -> usize {
+    /// Lets `read` put up to `arrived` bytes straight into that value's pages, and the next ones into `after`.
+    /// Returns how many went to each. The shard must have had all earlier input, and `after` is the next.
+    pub fn fill_upload(
+        self,
+        arrived: usize,
+        after: &mut [u8],
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+    ) -> (usize, usize) {
         let connection = self.clients.get_mut(self.id);
-        let len = connection.input.fill_upload(arrived, read);
-        connection.count_input(len, self.cx.now.micros);
-        self.cx.counters.add(Event::BytesRead, len);
-        len
+        let (paged_len, after_len) = connection.input.fill_upload((arrived, after), read);
+        if paged_len > 0 {
+            connection.count_input(paged_len, self.cx.now.micros);
+            self.cx.counters.add(Event::BytesRead, paged_len);
+        }
+        (paged_len, after_len)
     }
 
     /// Says that its socket can take more. It may have closed since.

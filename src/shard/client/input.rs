@@ -164,11 +164,15 @@ impl Input {
         self.upload().filter(can_fill).map_or(0, Upload::unread_len)
     }
 
-    /// Returns how many bytes `read` has put into the pages of its upload.
-    pub fn fill_upload(&mut self, arrived: usize, read: impl FnOnce(&mut [IoSliceMut]) -> usize) -> usize {
+    /// See [`Upload::fill`]. It must be fillable.
+    pub fn fill_upload(
+        &mut self,
+        coming: (usize, &mut [u8]),
+        read: impl FnOnce(&mut [IoSliceMut]) -> usize,
+    ) -> (usize, usize) {
         match (self.fillable_len(), self.transfer.as_deref_mut()) {
-            (1.., Some(Transfer { charge, content: Content::Upload(it) })) => it.fill(arrived, charge, read),
-            _ => 0,
+            (1.., Some(Transfer { charge, content: Content::Upload(it) })) => it.fill(coming, charge, read),
+            _ => unreachable!("it has no pages to fill"),
         }
     }
 

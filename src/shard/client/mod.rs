@@ -23,6 +23,7 @@ mod watching;
 
 pub use clients::Clients;
 pub use connection::Reply;
+pub use connection::SEGMENT_BYTES_MAX;
 pub use gate::Gate;
 pub use handle::ConnectionHandle;
 pub use migrant::Migrant;

@@ -132,28 +132,29 @@ impl Upload {
         self.body.is_some() && self.fill_end() >= self.received + FILL_BYTES_MIN
     }
 
-    /// Offers `read` the pages for bytes that have `arrived`, as far as memory for them is free, and
-    /// returns how much it put there. Waiting and refusing are left to `absorb`.
+    /// Offers `read` the pages for bytes that have `arrived`, as far as memory for them is free, and then `after`.
+    /// Returns how much it put into each. Waiting and refusing are left to `absorb`.
     pub fn fill(
         &mut self,
-        arrived: usize,
+        (arrived, after): (usize, &mut [u8]),
         charge: &mut Charge,
         read: impl FnOnce(&mut [IoSliceMut]) -> usize,
-    ) -> usize {
+    ) -> (usize, usize) {
         let end_max = self.fill_end().min((self.received / PAGE_BYTES + FILL_PAGES_MAX) * PAGE_BYTES);
         let end = end_max.min(self.received + arrived);
-        let Some(body) = self.body.as_mut().filter(|_| end > self.received) else { return 0 };
+        let body = self.body.as_mut().expect("it is worth filling");
         let more = end.saturating_sub(body.len()).next_multiple_of(step_bytes(end));
         let held = charge.grow_if_free((body.len() + more).min(self.value_len / PAGE_BYTES * PAGE_BYTES));
         if let pages @ 1.. = held.saturating_sub(body.len()) / PAGE_BYTES {
             _ = body.try_grow(pages);
         }
-        let mut pages: [_; FILL_PAGES_MAX] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
-        let chunks = body.slices_mut(self.received..end.min(body.len()));
-        let count = pages.iter_mut().zip(chunks).map(|(page, chunk)| *page = IoSliceMut::new(chunk)).count();
-        let len = if count > 0 { read(&mut pages[..count]) } else { 0 };
-        self.received += len;
-        len
+        let paged = self.received..end.min(body.len()).max(self.received);
+        let mut parts: [_; FILL_PAGES_MAX + 1] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+        let chunks = body.slices_mut(paged.clone()).chain([after]);
+        let count = parts.iter_mut().zip(chunks).map(|(part, chunk)| *part = IoSliceMut::new(chunk)).count();
+        let len = read(&mut parts[..count]);
+        self.received += len.min(paged.len());
+        (len.min(paged.len()), len.saturating_sub(paged.len()))
     }
 
     /// Frees the memory at once. The client is told when its connection next runs.
