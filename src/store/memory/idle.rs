@@ -14,6 +14,19 @@ pub const RUN_PAGES: usize = 8;
 /// How many more may stay idle than the last second needed, since demand varies.
 const MARGIN_PAGES: usize = 1024;
 
+/// Appends the whole runs among `pages` to `runs`, and the others to `scattered`.
+pub fn sort_out_runs(pages: impl IntoIterator<Item = Page>, runs: &mut Vec<Page>, scattered: &mut Vec<Page>) {
+    let mut drop_unfinished_run =
+        |runs: &mut Vec<Page>| scattered.extend(runs.drain(runs.len() / RUN_PAGES * RUN_PAGES..));
+    for page in pages {
+        if runs.last().is_some_and(|last| !last.precedes(&page)) {
+            drop_unfinished_run(runs);
+        }
+        runs.push(page);
+    }
+    drop_unfinished_run(runs);
+}
+
 /// Pages change hands in bundles, at one queue operation for many.
 #[derive(Default)]
 pub struct Bundles(SegQueue<Vec<Page>>);
@@ -89,16 +102,8 @@ impl IdlePages {
         if pages.len() < RUN_PAGES {
             return self.scattered.push(pages);
         }
-        let (mut runs, mut scattered) = (Vec::<Page>::with_capacity(pages.len()), Vec::new());
-        let mut drop_unfinished_run =
-            |runs: &mut Vec<Page>| scattered.extend(runs.drain(runs.len() / RUN_PAGES * RUN_PAGES..));
-        for page in pages {
-            if runs.last().is_some_and(|last| !last.precedes(&page)) {
-                drop_unfinished_run(&mut runs);
-            }
-            runs.push(page);
-        }
-        drop_unfinished_run(&mut runs);
+        let (mut runs, mut scattered) = (Vec::with_capacity(pages.len()), Vec::new());
+        sort_out_runs(pages, &mut runs, &mut scattered);
         self.runs.push(runs);
         self.scattered.push(scattered);
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use crossbeam_utils::CachePadded;
 
+use super::idle::{RUN_PAGES, sort_out_runs};
 use super::page::Page;
 use super::pool::{PAGE_COST_BYTES, Pool};
 
@@ -22,12 +23,48 @@ pub struct PageCache {
 
 #[derive(Default)]
 struct FreeList {
-    /// The next to be taken is last.
-    pages: Vec<Page>,
+    /// Kept apart as among the pool's idle pages. The next to be taken are last.
+    runs: Vec<Page>,
+    scattered: Vec<Page>,
     /// How many bodies' overhead is paid for.
     bodies: usize,
     /// It holds up to twice this. Zero while it is not in use, when it takes nothing back.
     bundle_pages: usize,
+}
+
+impl FreeList {
+    fn len(&self) -> usize {
+        self.runs.len() + self.scattered.len()
+    }
+
+    fn add(&mut self, pages: &mut Vec<Page>) {
+        if pages.len() < RUN_PAGES {
+            self.scattered.append(pages);
+        } else {
+            sort_out_runs(pages.drain(..), &mut self.runs, &mut self.scattered);
+        }
+    }
+
+    /// It must have so many.
+    fn take(&mut self, count: usize, into: &mut Vec<Page>) {
+        let Self { runs, scattered, .. } = self;
+        let in_runs = runs.len().min(count / RUN_PAGES * RUN_PAGES);
+        if in_runs > 0 {
+            into.extend(runs.drain(runs.len() - in_runs..));
+        }
+        if scattered.len() < count - in_runs {
+            scattered.extend(runs.drain(runs.len() - RUN_PAGES..));
+        }
+        into.extend(scattered.drain(scattered.len() - (count - in_runs)..));
+    }
+
+    /// Leaves at most `kept`: those that were used last, and may be in a processor's cache.
+    fn take_surplus(&mut self, kept: usize) -> Vec<Page> {
+        let kept_in_runs =
+            self.runs.len().min((kept - self.scattered.len().min(kept / 2)) / RUN_PAGES * RUN_PAGES);
+        let scattered = self.scattered.drain(..self.scattered.len().saturating_sub(kept - kept_in_runs));
+        self.runs.drain(..self.runs.len() - kept_in_runs).chain(scattered).collect()
+    }
 }
 
 impl PageCache {
@@ -66,15 +103,14 @@ impl PageCache {
         let Some(mut free) = self.free.try_lock().ok().filter(|free| count <= free.bundle_pages) else {
             return false;
         };
-        if free.pages.len() < count {
-            let (more, mut bundle) = (free.bundle_pages + count - free.pages.len(), Vec::new());
+        if free.len() < count {
+            let (more, mut bundle) = (free.bundle_pages + count - free.len(), Vec::new());
             if !self.pool.try_take_pages(more, &mut bundle) {
                 return false;
             }
-            free.pages.splice(..0, bundle.into_iter().rev());
+            free.add(&mut bundle);
         }
-        let kept = free.pages.len() - count;
-        into.extend(free.pages.drain(kept..).rev());
+        free.take(count, into);
         true
     }
 
@@ -83,21 +119,19 @@ impl PageCache {
         let Some(mut free) = self.free.try_lock().ok().filter(|free| free.bundle_pages > 0) else {
             return false;
         };
-        free.pages.extend(pages.drain(..).rev());
+        free.add(pages);
         free.bodies += 1;
-        if free.pages.len() > 2 * free.bundle_pages || free.bodies > 4 * BUNDLE_BODIES {
+        if free.len() > 2 * free.bundle_pages || free.bodies > 4 * BUNDLE_BODIES {
             let kept_pages = free.bundle_pages;
             self.give_back(&mut free, kept_pages, BUNDLE_BODIES);
         }
         true
     }
 
-    /// The pages that stay are those that were used last, and may be in a processor's cache.
     fn give_back(&self, free: &mut FreeList, kept_pages: usize, kept_bodies: usize) {
-        let (pages, bodies) =
-            (free.pages.len().saturating_sub(kept_pages), free.bodies.saturating_sub(kept_bodies));
+        let bodies = free.bodies.saturating_sub(kept_bodies);
         free.bodies -= bodies;
-        self.pool.give_back_pages(free.pages.drain(..pages).rev().collect(), bodies);
+        self.pool.give_back_pages(free.take_surplus(kept_pages), bodies);
     }
 
     /// Gives all back to the pool, and takes nothing until it is next used. Call it once a second.
@@ -112,5 +146,30 @@ impl PageCache {
 impl Drop for PageCache {
     fn drop(&mut self) {
         self.empty();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::operation::PAGE_BYTES;
+    use crate::store::Body;
+
+    #[test]
+    fn values_that_arrive_side_by_side_stay_in_few_pieces_and_all_pages_go_back() {
+        let (pool, mut rng) = (Pool::new(1 << 30, 1, false, 0), fastrand::Rng::with_seed(1));
+        let (cache, used) = (PageCache::new(&pool, 0), pool.budget.used());
+        let mut values = Vec::from_iter((0..100).map(|_| Body::new(&pool, 0)));
+        for _ in 0..1000 {
+            let mut arriving: [_; 4] = std::array::from_fn(|_| Body::from_cache(&cache, 37 * PAGE_BYTES));
+            for pages in [2, 2, 4 * RUN_PAGES, 1] {
+                assert!(arriving.iter_mut().all(|body| body.try_grow(pages)));
+            }
+            arriving.into_iter().for_each(|body| values[rng.usize(..100)] = body);
+        }
+        let pieces: usize = values.drain(..).map(|body| body.slices(0).count()).sum();
+        assert!(pieces <= 100 * 10, "{pieces} pieces");
+        cache.empty();
+        assert_eq!(pool.budget.used(), used);
     }
 }
