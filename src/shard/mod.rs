@@ -217,7 +217,7 @@ impl Shard {
         match work {
             Work::Nothing => {}
             Work::Requests { reply_len } => {
-                if self.router.end_round(staged, id, input, reply_len) {
+                if self.router.end_round(staged, id, &input[..taken], reply_len) {
                     self.router.run(staged, &mut self.output, &mut self.cx);
                 }
             }

@@ -4,9 +4,9 @@
 //! copied to its connection's backlog: a client that does not read holds none of it.
 
 use std::collections::VecDeque;
-use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
+use std::{iter, mem};
 
 use bytes::Bytes;
 
@@ -129,7 +129,8 @@ impl Output {
     pub(super) fn commit(&mut self, len: usize, body: Option<(usize, &Arc<Body>)>) {
         if let Some((at, body)) = body {
             self.bundle_loose(self.len + at);
-            self.pieces.push(Piece::Body(Arc::clone(body), 0));
+            let body = Arc::clone(body);
+            self.push_in_place(|| Piece::Body(body, 0));
         }
         self.len += len;
     }
@@ -190,9 +191,15 @@ impl Output {
     #[inline]
     fn bundle_loose(&mut self, end: usize) {
         if end > self.loose_from {
-            self.pieces.push(Piece::Buffered(self.loose_from..end));
-            self.loose_from = end;
+            let start = mem::replace(&mut self.loose_from, end);
+            self.push_in_place(|| Piece::Buffered(start..end));
         }
+    }
+
+    /// `Vec::push` would build it on the stack, and reading that back waits for the stores of the whole reply.
+    #[inline(always)]
+    fn push_in_place(&mut self, piece: impl FnOnce() -> Piece) {
+        self.pieces.extend(iter::once_with(piece));
     }
 
     pub(super) fn push(&mut self, piece: Piece) {

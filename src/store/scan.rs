@@ -99,7 +99,7 @@ impl Walk {
         let (hashes, mut listed) = (&mut self.ranges[range], Vec::new());
         hashes.sort_unstable_by_key(|&hash| std::cmp::Reverse((position(hash), hash)));
         hashes.dedup();
-        hashes.iter().for_each(|&hash| _ = items.prefetch(hash));
+        hashes.iter().for_each(|&hash| _ = items.prefetch(hash, 0));
         // A cursor cannot stand between two items of the same position.
         let (mut last, mut has_enough) = (cursor, false);
         while let Some(hash) = hashes.pop_if(|hash| !has_enough || position(*hash) == last) {

@@ -218,12 +218,18 @@ impl Store {
         self.parts.items.index().hint()
     }
 
-    /// The second hint, once the first has had time to work: starts loading the item.
+    /// The second hint, once the first has had time to work: starts loading the item, of about `len` bytes.
     #[inline(always)]
-    pub fn prefetch_item(&self, hash: u64) {
-        if !self.parts.items.prefetch(hash) {
+    pub fn prefetch_item(&self, hash: u64, len: usize) {
+        if !self.parts.items.prefetch(hash, len) {
             self.parts.housekeeper.evictor().prefetch(hash);
         }
+    }
+
+    /// A third hint, for large values.
+    #[inline(always)]
+    pub fn prefetch_body(&self, hash: u64) {
+        self.parts.items.prefetch_body(hash);
     }
 
     /// Starts a table of hot items, which it keeps current from now on. Call it before serving.

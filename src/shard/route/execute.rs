@@ -74,35 +74,36 @@ pub fn in_store<'a>(
     store: &'a mut Store,
     cx: &'a mut Context,
     (request, extras): (Request, Option<&mut StepExtras>),
-    (key, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
+    (Key { bytes, hash }, origin, tenant): (Key, RequestOrigin, Option<Tenant>),
     room: &mut ReplyBuffer,
 ) -> Executed<'a> {
+    // Made anew for each call. One that lay in memory would be copied whole, which waits for all earlier stores.
+    let key = move || Key { bytes, hash };
     // Before the request is expanded, since a call after that would keep its options from being constants.
     let may_store = match &extras {
         Some(StepExtras::Options(options, _)) => options.op.may_store(),
         _ => !request.form.is_read(),
     };
     if let Some(tenant) = tenant {
-        store.prepare_for(tenant, &mut cx.counters, may_store, key);
+        store.prepare_for(tenant, &mut cx.counters, may_store, key());
     }
     match extras {
         None if !cx.observer.is_due(request.form.is_read()) => request.expand(
             #[inline(always)]
             move |options, value| {
                 let now = store.now();
-                let applied = store.apply(&mut cx.counters, &options.op, key, value, None);
+                let applied = store.apply(&mut cx.counters, &options.op, key(), value, None);
                 if let Some(tenant) = tenant {
-                    cx.tenant_counters.record((tenant, key), &options.op, &applied.0, now);
+                    cx.tenant_counters.record((tenant, key()), &options.op, &applied.0, now);
                 }
                 render(room, request.key, options, applied, (now, &mut cx.expansions))
             },
         ),
-        None => {
-            request.expand(|options, value| observed(store, cx, (options, origin), key, (value, None), room))
-        }
+        None => request
+            .expand(|options, value| observed(store, cx, (options, origin), key(), (value, None), room)),
         Some(StepExtras::Options(options, body)) => match tenant {
-            None => with_options::<false>(store, cx, (options, origin), key, (request.data, body), room),
-            Some(_) => with_options::<true>(store, cx, (options, origin), key, (request.data, body), room),
+            None => with_options::<false>(store, cx, (options, origin), key(), (request.data, body), room),
+            Some(_) => with_options::<true>(store, cx, (options, origin), key(), (request.data, body), room),
         },
         Some(StepExtras::Answer(..)) => unreachable!("an answer has no partition"),
     }

@@ -70,7 +70,7 @@ impl RoundBatch {
         room: &mut ReplyBuffer,
     ) {
         let rounds = &mut self.rounds[self.done..];
-        rounds.iter().take(*requests_left).for_each(|round| stay.prefetch_item(round.hash()));
+        rounds.iter().take(*requests_left).for_each(|round| stay.prefetch_item(round.hash(), 0));
         for round in rounds {
             if *requests_left == 0 || stay.has_done_slice() {
                 return;

@@ -12,7 +12,7 @@ use super::awaited::Awaited;
 use super::execute::{self, Executed, RequestOrigin};
 use super::hot_reads::HotReads;
 use super::parked::{Parked, Runner};
-use super::prefetch::{PREFETCH_GROUP, prefetch_items};
+use super::prefetch::{PREFETCH_GROUP, Prefetcher};
 use super::round::{Round, RoutedPartitions, VALUE_BYTES_MAX};
 use super::steps::{Heat, StepExtras, Steps, Target};
 use super::visitor::{Attempt, Visitor, VisitorState};
@@ -66,6 +66,7 @@ pub struct Router {
     seed: TenantSeed,
     always_forwards: bool,
     steps: Steps,
+    prefetcher: Prefetcher,
     hot_reads: HotReads,
     parked: Parked,
     visits: VisitorState,
@@ -85,6 +86,7 @@ impl Router {
             seed: pool.hasher().seed(Tenant::DEFAULT),
             always_forwards: config.always_forward,
             steps: Steps::default(),
+            prefetcher: Prefetcher::default(),
             hot_reads: HotReads::new(),
             parked: Parked::new(
                 shard,
@@ -143,6 +145,9 @@ impl Router {
             request.key = decode_key(request.key, decoded).expect("the parser checked the key");
         }
         let target = self.target(request.key, options.op.is_read_only(), cx);
+        if body.is_some() {
+            self.prefetcher.note_body();
+        }
         self.steps.push_extras(StepExtras::Options(*options, body));
         match input.filter(|_| !is_encoded) {
             Some(input) => self.steps.push(input, request, target),
@@ -184,7 +189,7 @@ impl Router {
         output: &mut Output,
         cx: &mut Context,
     ) {
-        let Self { shard, partitions, steps, hot_reads, parked, visits, awaited, .. } = self;
+        let Self { shard, partitions, steps, prefetcher, hot_reads, parked, visits, awaited, .. } = self;
         let mut visitor = Visitor::new(partitions, visits);
         let has_company = staged.0.len() > 1 || !parked.is_empty();
         let (mut next, mut prefetched, mut forwarded) = (0, 0, 0);
@@ -200,14 +205,16 @@ impl Router {
                 next = round.end;
                 continue;
             }
-            let mut value_room = parked.value_bytes_max();
+            let (first, mut value_room) = (next, parked.value_bytes_max());
             let has_ended = loop {
                 if next == round.end {
                     break true;
                 }
                 if next >= prefetched {
                     prefetched = steps.len().min(next + PREFETCH_GROUP);
-                    prefetch_items(steps, next..prefetched, parked, &mut visitor, cx);
+                    // A request and its reply have one value between them.
+                    let item_len = || usize::from(round.reply_len) + round.input.len() / (round.end - first);
+                    prefetcher.load((steps, next..prefetched), item_len, parked, &mut visitor, cx);
                 }
                 preemption::point();
                 let target = steps.target(next);
@@ -258,6 +265,7 @@ impl Router {
                     Executed::Answered(len, Some((at, body))) => {
                         value_room = value_room.saturating_sub(body.len());
                         output.commit(len, Some((at, body)));
+                        prefetcher.note_body();
                     }
                     Executed::Deferred(deferred) => {
                         value_room = value_room.saturating_sub(deferred.value_len());

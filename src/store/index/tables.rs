@@ -109,8 +109,11 @@ pub fn number_of(hash: u64, count: usize, mask: usize) -> usize {
 #[inline(always)]
 pub fn prefetch_bucket(table_start: *mut u8, hash: u64) {
     let (control, bucket) = (table_start.wrapping_add(CONTROL_OFFSET), hash as usize % BUCKETS);
+    // A lookup reads 16 control bytes, and an entry lies a few buckets on if its own was taken. Both often cross a line.
     prefetch(control.wrapping_add(bucket));
-    prefetch(control.wrapping_sub((bucket + 1) * size_of::<Entry>()));
+    prefetch(control.wrapping_add(bucket + 15));
+    prefetch(control.wrapping_sub(bucket * size_of::<Entry>() + 1));
+    prefetch(control.wrapping_sub((bucket + 8) * size_of::<Entry>()));
 }
 
 fn slot_offset(number: usize) -> usize {

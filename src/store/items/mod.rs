@@ -172,13 +172,25 @@ impl Items {
         Some(Found { hash: key.hash, address, header })
     }
 
-    /// Starts loading the item that a key probably has. False if it has none.
+    /// Starts loading the item that a key probably has, as if it were `len` bytes long. False if it has none.
     #[inline(always)]
-    pub fn prefetch(&self, hash: u64) -> bool {
+    pub fn prefetch(&self, hash: u64, len: usize) -> bool {
         let Some(address) = self.index.guess(hash) else { return false };
         let record = self.log().record(address).as_ptr();
-        (0..3).for_each(|line| prefetch(record.wrapping_add(64 * line)));
+        let load = |line| prefetch(record.wrapping_add(64 * line));
+        (0..3).for_each(load);
+        (3..=len / 64).for_each(load);
+        prefetch(self.log().segments().as_ptr().wrapping_add(address.segment() as usize).cast());
         true
+    }
+
+    /// The same for its body, once the item has had time to arrive.
+    #[inline]
+    pub fn prefetch_body(&self, hash: u64) {
+        let found = self.index.guess(hash).map(|address| self.at(hash, address));
+        if let Some(stored) = found.and_then(|found| self.body(&found)) {
+            stored.body.prefetch();
+        }
     }
 
     pub fn share_hot_items(&mut self) -> Arc<HotTable> {

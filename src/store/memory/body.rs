@@ -14,6 +14,10 @@ use super::page_cache::PageCache;
 use super::pool::Pool;
 use crate::base::operation::PAGE_BYTES;
 use crate::store::flash::Pinned;
+use crate::sys::mapping::prefetch;
+
+/// More gain nothing.
+const PREFETCHED_PAGES: usize = 4;
 
 /// Where a body's pages come from, and go back to.
 enum Supply {
@@ -131,16 +135,19 @@ impl Body {
     }
 
     /// Copies as much of `bytes` to `offset` as there are pages for, and returns the rest.
-    pub fn fill<'a>(&mut self, mut offset: usize, mut bytes: &'a [u8]) -> &'a [u8] {
-        while !bytes.is_empty()
-            && let Some(page) = self.pages.get_mut(offset / PAGE_BYTES)
-        {
-            let room = &mut page.bytes_mut()[offset % PAGE_BYTES..];
-            let (part, rest) = bytes.split_at(room.len().min(bytes.len()));
+    pub fn fill<'a>(&mut self, offset: usize, mut bytes: &'a [u8]) -> &'a [u8] {
+        // One long copy is cheaper than one for each page, since it need not load what it overwrites.
+        for room in self.slices_mut(offset.min(self.len())..offset + bytes.len()) {
+            let part;
+            (part, bytes) = bytes.split_at(room.len().min(bytes.len()));
             room[..part.len()].copy_from_slice(part);
-            (offset, bytes) = (offset + part.len(), rest);
         }
         bytes
+    }
+
+    /// Starts loading the first line of a few pages. Each may need a walk of the page tables, and those overlap.
+    pub fn prefetch(&self) {
+        self.pages.iter().take(PREFETCHED_PAGES).for_each(|page| prefetch(page.start().as_ptr()));
     }
 
     /// The bytes from `offset` on, a page at a time.
