@@ -18,6 +18,7 @@ pub fn copy(to: &mut [u8], from: &[u8]) {
     let to = &mut to[..from.len()];
     match from.len() {
         16..=32 => copy_ends::<16>(to, from),
+        33..=64 => copy_ends::<32>(to, from),
         8..16 => copy_ends::<8>(to, from),
         _ => to.copy_from_slice(from),
     }
@@ -28,6 +29,7 @@ pub fn equal(left: &[u8], right: &[u8]) -> bool {
     left.len() == right.len()
         && match left.len() {
             16..=32 => ends::<16>(left) == ends::<16>(right),
+            33..=64 => ends::<32>(left) == ends::<32>(right),
             8..16 => ends::<8>(left) == ends::<8>(right),
             _ => left == right,
         }

@@ -1,37 +1,44 @@
 //! The words and numbers of a command line. Only spaces separate words.
 
+use wide::u8x16;
+
 use crate::base::operation::Ttl;
 
 pub const BAD_FORMAT: &str = "CLIENT_ERROR bad command line format";
 pub const BAD_TTL: &str = "CLIENT_ERROR invalid exptime argument";
 
-/// Where the first byte lies that is below `bound` after an exclusive or with `flip`. Words are
-/// short, so eight bytes at a time beats a call to `memchr`.
+/// Where the first byte lies that is at most `bound` after an exclusive or with `flip`. Words are
+/// short, so this beats a call to `memchr`.
 #[inline(always)]
 fn len_before(bytes: &[u8], flip: u8, bound: u8) -> usize {
-    const ONES: u64 = u64::MAX / 0xff;
+    let ends = |chunk: &[u8; 16]| {
+        let flipped = u8x16::from_array(*chunk) ^ u8x16::splat(flip);
+        flipped.min(u8x16::splat(bound)).simd_eq(flipped).to_bitmask()
+    };
     let mut at = 0;
     while let Some(chunk) = bytes[at..].first_chunk() {
-        let flipped = u64::from_le_bytes(*chunk) ^ (ONES * u64::from(flip));
-        let below = flipped.wrapping_sub(ONES * u64::from(bound)) & !flipped & (ONES << 7);
-        if below != 0 {
-            return at + below.trailing_zeros() as usize / 8;
+        match ends(chunk) {
+            0 => at += chunk.len(),
+            found => return at + found.trailing_zeros() as usize,
         }
-        at += 8;
     }
-    at + bytes[at..].iter().take_while(|&&byte| byte ^ flip >= bound).count()
+    match bytes.last_chunk() {
+        // It overlaps bytes that have been looked at.
+        Some(chunk) => bytes.len() - chunk.len() + (ends(chunk) | 1 << chunk.len()).trailing_zeros() as usize,
+        None => bytes.iter().take_while(|&&byte| byte ^ flip > bound).count(),
+    }
 }
 
 /// Up to the first space.
 #[inline(always)]
 pub fn word_len(bytes: &[u8]) -> usize {
-    len_before(bytes, b' ', 1)
+    len_before(bytes, b' ', 0)
 }
 
 /// Up to the first space or control character.
 #[inline(always)]
 pub fn token_len(bytes: &[u8]) -> usize {
-    len_before(bytes, 0, b' ' + 1)
+    len_before(bytes, 0, b' ')
 }
 
 #[inline(always)]
@@ -121,4 +128,21 @@ fn c_number(word: &[u8]) -> Option<i128> {
     let start = word.iter().position(|byte| !is_space(byte))?;
     let digits = word[start..].split(|byte| is_space(byte) || *byte == 0).next()?;
     str::from_utf8(digits).ok()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_word_ends_at_the_same_byte_whatever_its_length_and_whatever_follows() {
+        for (len, following) in (0..70).flat_map(|len| (0..20).map(move |following| (len, following))) {
+            let word = Vec::from_iter((0..len).map(|at| [b'!', b'k', 0x7f, 0x80, 0xa0, 0xff][at % 6]));
+            assert_eq!((token_len(&word), word_len(&word)), (len, len));
+            for end in [0, b'\r', 0x1f, b' '] {
+                let line = [&word[..], &[end], &b" ".repeat(following)].concat();
+                assert_eq!((token_len(&line), word_len(&line)), (len, len + usize::from(end != b' ')));
+            }
+        }
+    }
 }
