@@ -26,6 +26,8 @@ pub enum Row {
     Medium,
     /// 32 KiB values.
     Large,
+    /// 150 kB values, with half writes.
+    LargeWrites,
     /// Gets of 500 kB values.
     HugeGets,
     /// Sets of 500 kB values over existing keys.
@@ -74,7 +76,7 @@ const HUGE: Load = Load { connections: 8, value_bytes: 500_000, keys: 500, ..Loa
 
 /// The rows that set one server against the other. Those with larger values overwrite keys that the
 /// others read, so they come last.
-pub const HEAD_TO_HEAD: [Workload; 16] = [
+pub const HEAD_TO_HEAD: [Workload; 17] = [
     Workload { row: Row::Lone, description: "1 connection", load: Load { connections: 1, ..Load::STANDARD } },
     Workload { row: Row::Few, description: "4 connections", load: Load { connections: 4, ..Load::STANDARD } },
     Workload {
@@ -122,6 +124,11 @@ pub const HEAD_TO_HEAD: [Workload; 16] = [
         load: Load { value_bytes: 32 << 10, keys: 10_000, ..Load::STANDARD },
     },
     Workload {
+        row: Row::LargeWrites,
+        description: "150 kB values (2,000 keys), half writes",
+        load: Load { value_bytes: 150_000, keys: 2_000, set_percent: 50, ..Load::STANDARD },
+    },
+    Workload {
         row: Row::HugeGets,
         description: "500 kB gets (500 keys), 8 connections",
         load: Load { set_percent: 0, ..HUGE },
@@ -143,7 +150,7 @@ impl Row {
             Self::Zipf | Self::FewZipf | Self::LoneZipf => &[2, 16],
             Self::Connect => &[1, 2],
             Self::Idle => &[2],
-            Self::Medium | Self::Large | Self::HugeGets | Self::HugeSets => &[1],
+            Self::Medium | Self::Large | Self::LargeWrites | Self::HugeGets | Self::HugeSets => &[1],
             Self::Meta | Self::Binary => &[1],
             Self::Keys | Self::Connections | Self::Epoll => &[1],
         }
