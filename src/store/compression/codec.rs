@@ -18,6 +18,8 @@ pub const SHARE_MAX: f32 = 0.875;
 const SAVED_BYTES_MIN: usize = 16;
 /// About how many copies of the longest value fit in the buffers that a shard keeps for its rounds' replies.
 const REPLY_COPIES: usize = 5;
+/// No more is charged for them than one part in this many of its memory.
+const REPLIES_PART: usize = 32;
 
 /// The magic number, no optional field, and a window of 128 KiB.
 const FRAME_HEADER: [u8; 6] = [0x28, 0xb5, 0x2f, 0xfd, 0, 7 << 3];
@@ -157,7 +159,7 @@ impl CompressedValue {
 /// A thread's means of expanding values. It takes memory only once it is used.
 pub struct Expander {
     context: Option<DecodingContext>,
-    /// The most that a value has taken. Its thread keeps its buffers, and those of the replies that it was copied to.
+    /// The most that a value's buffers have taken. Its thread keeps them for the next.
     buffer_bytes: usize,
     charge: MemoryCharge,
 }
@@ -175,11 +177,15 @@ impl Expander {
         let CompressedValue { dictionary, frame, plain_len, plain, is_expanded } = value;
         plain.clear();
         plain.reserve_exact(*plain_len);
-        let buffer_bytes = frame.capacity() + (1 + REPLY_COPIES) * plain.capacity();
+        let buffer_bytes = frame.capacity() + plain.capacity();
         if self.context.is_none() || buffer_bytes > self.buffer_bytes {
             self.context = self.context.take().or_else(DecodingContext::new);
             self.buffer_bytes = buffer_bytes;
-            self.charge.set(self.context.as_ref().map_or(0, DecodingContext::bytes), self.buffer_bytes);
+            let budget = &self.charge.pool.budget;
+            let reply_bytes =
+                (REPLY_COPIES * plain.capacity()).min(budget.limit() / budget.partitions() / REPLIES_PART);
+            self.charge
+                .set(self.context.as_ref().map_or(0, DecodingContext::bytes), buffer_bytes + reply_bytes);
         }
         let tables = &dictionary.as_ref().expect("it has been copied out").0.tables;
         let outcome = self.context.as_mut().and_then(|context| context.expand(plain, frame, tables));
