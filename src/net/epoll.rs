@@ -37,9 +37,10 @@ pub fn read(table: &mut StreamTable, shard: &mut Shard, inputs: &mut Inputs, pol
         // Records go behind the room for their plaintext.
         let bytes_max = bytes_max.min(if has_tls { (room.len() - RECORD_BYTES_MAX) / 2 } else { room.len() });
         let (plaintext, buffer) = room.split_at_mut(if has_tls { bytes_max + RECORD_BYTES_MAX } else { 0 });
-        let Received { mut len, mut has_ended } = open.read(shard, &mut buffer[..bytes_max], &mut budget);
+        let Received { mut len, mut has_ended, would_block } =
+            open.read(shard, &mut buffer[..bytes_max], &mut budget);
         // A short read has drained the socket, which saves the call that would say so.
-        let is_readable = !has_ended && (!open.is_drained || open.peer_has_closed);
+        let is_readable = !has_ended && !would_block && (!open.is_drained || open.peer_has_closed);
         if has_tls && len > 0 {
             (len, has_ended) = open.stream.decrypt(id, &buffer[..len], plaintext, shard);
             has_ended |= open.stream.wants_write() && open.await_room(poller).is_err();

@@ -9,7 +9,7 @@ use std::mem;
 
 use socket2::Socket;
 
-use crate::shard::ConnectionId;
+use crate::shard::{ConnectionId, SEGMENT_BYTES_MAX};
 use crate::sys::socket::set_receive_low_water;
 
 /// A lower mark would save no wake-up.
@@ -28,8 +28,9 @@ impl LowWaterMarks {
     /// Call it before waiting for a socket. `coming` is how much of an upload it has yet to deliver.
     #[inline]
     pub fn set(&mut self, id: ConnectionId, socket: &Socket, coming: usize) {
-        if coming >= MARK_BYTES_MIN {
-            set_receive_low_water(socket, coming.min(MARK_BYTES_MAX));
+        // Nagle's algorithm may hold the last segment back until the shard has woken and acknowledged the others.
+        if let mark @ MARK_BYTES_MIN.. = coming.saturating_sub(SEGMENT_BYTES_MAX) {
+            set_receive_low_water(socket, mark.min(MARK_BYTES_MAX));
             self.raised.insert(id);
         } else {
             self.lower(id, socket);
@@ -56,6 +57,29 @@ impl LowWaterMarks {
             self.lower_at = now_micros + LOWER_EVERY_MICROS;
             let sockets = mem::take(&mut self.raised).into_iter().filter_map(socket_of);
             sockets.for_each(|socket| set_receive_low_water(socket, 1));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{Ipv4Addr, TcpListener, TcpStream};
+    use std::os::fd::AsFd;
+
+    use nix::poll::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn a_socket_is_readable_without_the_last_segment_of_its_value() {
+        for coming in [60_002, 120_002] {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let socket = Socket::from(listener.accept().unwrap().0);
+            LowWaterMarks::default().set(0, &socket, coming);
+            client.write_all(&vec![0; coming - 60_000]).unwrap();
+            assert_eq!(poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], 10_000u16), Ok(1));
         }
     }
 }

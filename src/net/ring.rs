@@ -125,7 +125,8 @@ impl RingDriver {
             };
             open.read_state = ReadState::Idle;
             let bytes_max @ 1.. = shard.connection(id).read_limit() else { continue };
-            let Received { len, has_ended } = open.read(shard, &mut inputs.room()[..bytes_max], &mut budget);
+            let Received { len, has_ended, .. } =
+                open.read(shard, &mut inputs.room()[..bytes_max], &mut budget);
             inputs.push_read(id, 0..len, has_ended);
             table.to_read.extend((!has_ended).then_some(id));
         }

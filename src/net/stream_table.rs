@@ -22,6 +22,7 @@ const AFTER_PAGES_BYTES: usize = 8 << 10;
 pub struct Received {
     pub len: usize,
     pub has_ended: bool,
+    pub would_block: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,18 +89,17 @@ impl OpenStream {
     /// into its pages instead, which is taken from the `budget`. The shard must have had all earlier input.
     #[inline]
     pub fn read(&mut self, shard: &mut Shard, room: &mut [u8], budget: &mut usize) -> Received {
-        let (mut socket, mut has_ended) = (&self.stream.socket, false);
+        let (mut socket, mut has_ended, mut would_block) = (&self.stream.socket, false, false);
+        // A call that does not wait is never interrupted.
         let mut len_of = |result: io::Result<usize>| {
-            has_ended = match &result {
-                Ok(len) => *len == 0,
-                Err(error) => !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
-            };
+            would_block = result.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+            has_ended = !would_block && !matches!(result, Ok(1..));
             result.unwrap_or(0)
         };
         if self.fillable_len(shard) == 0 {
             let len = len_of(socket.read(room));
             self.is_drained = len < room.len();
-            return Received { len, has_ended };
+            return Received { len, has_ended, would_block };
         }
         let after_len =
             if room.len() < BULK_READ_BYTES { room.len().min(AFTER_PAGES_BYTES) } else { room.len() };
@@ -111,7 +111,7 @@ impl OpenStream {
         if len == 0 && self.fillable_len(shard) <= SEGMENT_BYTES_MAX {
             acknowledge(socket);
         }
-        Received { len, has_ended }
+        Received { len, has_ended, would_block }
     }
 }
 
