@@ -40,11 +40,12 @@ fn minutes(text: &str) -> Result<Duration> {
 pub fn run(program: &Program, options: &Options) -> Result<()> {
     let server = &program.start(&options.server_flags)?;
     let shared = &Shared::default();
+    let evicts = !options.server_flags.split_whitespace().any(|flag| flag == "-M");
     let pace = options.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(CLIENTS) / rate.get());
     let resident_mib = thread::scope(|scope| {
         let start = |number| {
             scope.spawn(move || {
-                let outcome = Traffic::new(number, options.seed, shared).run(server, pace);
+                let outcome = Traffic::new(number, options.seed, evicts, shared).run(server, pace);
                 shared.stop.store(true, Relaxed);
                 outcome
             })

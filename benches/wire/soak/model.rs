@@ -27,8 +27,8 @@ pub fn versioned_value(id: u64, version: u32, size: usize) -> Vec<u8> {
 }
 
 /// The keys that only one client uses, so that their last state is known exactly.
-#[derive(Default)]
 pub struct PrivateKeys {
+    evicts: bool,
     entries: HashMap<u64, Entry>,
 }
 
@@ -55,6 +55,10 @@ fn gone_by(ttl: u32) -> Option<Instant> {
 }
 
 impl PrivateKeys {
+    pub fn new(evicts: bool) -> Self {
+        Self { evicts, entries: HashMap::new() }
+    }
+
     /// Follows one command, and fails if its outcome is not allowed.
     pub fn apply(
         &mut self,
@@ -66,6 +70,9 @@ impl PrivateKeys {
     ) -> Result<()> {
         match (command, outcome) {
             (Command::Set { .. } | Command::Append { .. }, Outcome::OutOfMemory) => {}
+            // As in memcached, an append that finds no room is answered like one that finds no item.
+            (Command::Append { .. }, Outcome::Absent) | (Command::Increment { .. }, Outcome::OutOfMemory)
+                if !self.evicts => {}
             (Command::Set { value, flags, ttl }, Outcome::Done) => {
                 let content = if is_counter {
                     Content::Counter(str::from_utf8(value)?.parse()?)

@@ -56,9 +56,9 @@ pub struct Traffic<'a> {
 }
 
 impl<'a> Traffic<'a> {
-    pub fn new(number: u64, seed: u64, shared: &'a Shared) -> Self {
+    pub fn new(number: u64, seed: u64, evicts: bool, shared: &'a Shared) -> Self {
         let rng = Rng::with_seed(seed.wrapping_mul(CLIENTS).wrapping_add(number));
-        Self { number, shared, rng, version: 0, private: PrivateKeys::default() }
+        Self { number, shared, rng, version: 0, private: PrivateKeys::new(evicts) }
     }
 
     /// Runs until told to stop, spending at least `pace` on a request on average.
