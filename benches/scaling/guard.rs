@@ -31,19 +31,19 @@ const PIPELINE: Case = Case {
     in_flight: 16,
     sizes: Sizes::SMALL,
     write_percent: 10,
-    instructions: 1190.0,
+    instructions: 1176.0,
 };
 const LARGE: Sizes = Sizes { value: 9_500, ..Sizes::SMALL };
 
 const CASES: [Case; 7] = [
-    Case { name: "1 connection", connections: 1, in_flight: 1, instructions: 3332.0, ..PIPELINE },
-    Case { name: "1 in flight", in_flight: 1, instructions: 2268.0, ..PIPELINE },
+    Case { name: "1 connection", connections: 1, in_flight: 1, instructions: 3350.0, ..PIPELINE },
+    Case { name: "1 in flight", in_flight: 1, instructions: 2286.0, ..PIPELINE },
     PIPELINE,
-    Case { name: "16 sets in flight", write_percent: 100, instructions: 1427.0, ..PIPELINE },
+    Case { name: "16 sets in flight", write_percent: 100, instructions: 1410.0, ..PIPELINE },
     Case {
         name: "100 B keys, 16 in flight",
         sizes: Sizes { key: 100, ..Sizes::SMALL },
-        instructions: 1547.0,
+        instructions: 1430.0,
         ..PIPELINE
     },
     Case {
@@ -51,7 +51,7 @@ const CASES: [Case; 7] = [
         in_flight: 1,
         sizes: LARGE,
         write_percent: 0,
-        instructions: 3785.0,
+        instructions: 4089.0,
         ..PIPELINE
     },
     Case {
@@ -59,7 +59,7 @@ const CASES: [Case; 7] = [
         in_flight: 1,
         sizes: LARGE,
         write_percent: 100,
-        instructions: 6627.0,
+        instructions: 6916.0,
         ..PIPELINE
     },
 ];
