@@ -38,7 +38,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use server::{Program, Programs};
+use server::{OUR_NAME, Program, Programs};
 
 /// Measures shardcached beside memcached, over loopback.
 #[derive(Parser)]
@@ -100,7 +100,7 @@ fn main() -> Result<()> {
     let built = || env!("CARGO_BIN_EXE_shardcached").into();
     let programs = Programs {
         memcached: Program { name: "memcached", path: arguments.memcached },
-        ours: Program { name: "shardcached", path: arguments.server.unwrap_or_else(built) },
+        ours: Program { name: OUR_NAME, path: arguments.server.unwrap_or_else(built) },
     };
     match benchmark {
         Benchmark::Memory(options) => memory::run(&programs, &options),

@@ -17,6 +17,7 @@ use tempfile::NamedTempFile;
 
 use crate::client::Client;
 
+pub const OUR_NAME: &str = "shardcached";
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 const THIS_THREAD: Pid = Pid::from_raw(0);
 

@@ -26,6 +26,14 @@ pub struct Shape {
     pub may_miss: bool,
 }
 
+/// A part of the expected reply that may turn out otherwise in a full cache.
+enum Doubt {
+    /// A miss of this key leaves it out.
+    Hit(u64),
+    /// memcached refuses a set now and then, when its eviction falls behind.
+    Stored,
+}
+
 /// The keys that a connection remembers having missed.
 const MISSED_MAX: usize = 64;
 
@@ -50,11 +58,11 @@ pub struct Batch {
     pub request: Vec<u8>,
     pub keys: u64,
     pub misses: u64,
+    pub refusals: u64,
     /// The latest last. They outlast `clear`.
     pub missed: Vec<u64>,
     reply: Vec<u8>,
-    /// The parts of `reply` that a miss leaves out, each with its key.
-    hits: VecDeque<(Range<usize>, u64)>,
+    doubts: VecDeque<(Range<usize>, Doubt)>,
     /// Where in `reply` the server chooses eight bytes itself.
     cas_offsets: Vec<usize>,
     checked_bytes: usize,
@@ -67,17 +75,20 @@ impl Batch {
         self.reply.clear();
         self.cas_offsets.clear();
         self.missed.drain(..self.missed.len().saturating_sub(MISSED_MAX));
-        (self.keys, self.misses, self.checked_bytes) = (0, 0, 0);
+        (self.keys, self.misses, self.refusals, self.checked_bytes) = (0, 0, 0, 0);
     }
 
-    pub fn set(&mut self, Shape { protocol, key_bytes, value_bytes: size, .. }: Shape, id: u64) {
+    pub fn set(&mut self, Shape { protocol, key_bytes, value_bytes: size, may_miss }: Shape, id: u64) {
         let (key, mut digits) = (self.key.key(id, key_bytes), itoa::Buffer::new());
         let length = digits.format(size).as_bytes();
         match protocol {
             Protocol::Text => {
                 push_all(&mut self.request, &[b"set ", key, b" 0 0 ", length, b"\r\n"]);
                 push_data_block(&mut self.request, id, size);
+                // A refusal has the same first letter.
+                let start = self.reply.len() + 1;
                 self.reply.extend_from_slice(b"STORED\r\n");
+                self.doubts.extend(may_miss.then_some((start..self.reply.len(), Doubt::Stored)));
             }
             Protocol::Meta => {
                 push_all(&mut self.request, &[b"ms ", key, b" ", length, b"\r\n"]);
@@ -112,7 +123,7 @@ impl Batch {
                     let start = self.reply.len();
                     push_all(&mut self.reply, &[b"VALUE ", key, b" 0 ", length, b"\r\n"]);
                     push_data_block(&mut self.reply, id, size);
-                    self.hits.extend(may_miss.then_some((start..self.reply.len(), id)));
+                    self.doubts.extend(may_miss.then_some((start..self.reply.len(), Doubt::Hit(id))));
                 }
                 Protocol::Meta => {
                     push_all(&mut self.request, &[b"mg ", key, b" f v\r\n"]);
@@ -151,18 +162,30 @@ impl Batch {
 
     /// Checks the next bytes from the server, and says whether the reply is now whole.
     pub fn check(&mut self, mut received: &[u8]) -> Result<bool> {
-        while let Some((hit, id)) =
-            self.hits.pop_front_if(|(hit, _)| hit.start < self.checked_bytes + received.len())
+        while let Some((part, doubt)) =
+            self.doubts.pop_front_if(|(part, _)| part.start < self.checked_bytes + received.len())
         {
             let before;
-            (before, received) = received.split_at(hit.start - self.checked_bytes);
+            (before, received) = received.split_at(part.start - self.checked_bytes);
             self.compare(before)?;
-            if received[0] != self.reply[hit.start] {
-                (self.checked_bytes, self.misses) = (hit.end, self.misses + 1);
-                self.missed.push(id);
+            match doubt {
+                _ if received[0] == self.reply[part.start] => {}
+                Doubt::Hit(id) => {
+                    (self.checked_bytes, self.misses) = (part.end, self.misses + 1);
+                    self.missed.push(id);
+                }
+                Doubt::Stored => self.expect_refusal(part),
             }
         }
         self.compare(received)
+    }
+
+    fn expect_refusal(&mut self, stored: Range<usize>) {
+        let refusal = &b"SERVER_ERROR out of memory storing object\r\n"[1..];
+        let shift = refusal.len() - stored.len();
+        self.reply.splice(stored, refusal.iter().copied());
+        self.doubts.iter_mut().for_each(|(part, _)| *part = part.start + shift..part.end + shift);
+        self.refusals += 1;
     }
 
     fn compare(&mut self, received: &[u8]) -> Result<bool> {

@@ -58,6 +58,10 @@ impl Connection {
         self.batch.misses
     }
 
+    pub fn refusals(&self) -> u64 {
+        self.batch.refusals
+    }
+
     /// Starts to send the batch that `compose` makes, whose time counts from `began`.
     pub fn begin(&mut self, began: Instant, compose: impl FnOnce(&mut Batch)) -> Result<()> {
         self.batch.clear();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::connection::Connection;
-use crate::server::Server;
+use crate::server::{OUR_NAME, Server};
 
 /// The percentiles are of the round trips of whole batches.
 pub struct Sample {
@@ -38,13 +38,21 @@ pub struct Meter {
     cpu_before: Duration,
     keys: u64,
     misses: u64,
+    refusals: u64,
     round_trips: Vec<Duration>,
 }
 
 impl Meter {
     pub fn start(server: &Server) -> Result<Self> {
         let cpu_before = server.cpu_time()?;
-        Ok(Self { started: Instant::now(), cpu_before, keys: 0, misses: 0, round_trips: Vec::new() })
+        Ok(Self {
+            started: Instant::now(),
+            cpu_before,
+            keys: 0,
+            misses: 0,
+            refusals: 0,
+            round_trips: Vec::new(),
+        })
     }
 
     pub fn started(&self) -> Instant {
@@ -58,12 +66,14 @@ impl Meter {
     pub fn record(&mut self, answered: &Connection, now: Instant) {
         self.keys += answered.keys();
         self.misses += answered.misses();
+        self.refusals += answered.refusals();
         self.round_trips.push(now - answered.began());
     }
 
     pub fn finish(mut self, server: &Server) -> Result<Sample> {
         let (elapsed, cpu) = (self.started.elapsed(), server.cpu_time()? - self.cpu_before);
         ensure!(self.keys > 0, "the run was too short for a single request");
+        ensure!(self.refusals == 0 || server.name != OUR_NAME, "{OUR_NAME} has refused a set");
         let [p50_us, p99_us, p999_us] = [500, 990, 999].map(|thousandths| {
             let rank = self.round_trips.len() * thousandths / 1000;
             self.round_trips.select_nth_unstable(rank).1.as_secs_f64() * 1e6
