@@ -104,7 +104,7 @@ fn beside_slow_readers(program: &Program, length: Duration) {
         SLOW_READERS.iter().flat_map(|readers| drivers().into_iter().map(move |io| (readers, io)))
     {
         let home = tempfile::tempdir_in("/var/tmp").expect("a directory on a disk");
-        let mut command = Command::new(&program.path);
+        let mut command = Command::new(program.path.canonicalize().expect("it has run before"));
         let server = Server::start_with(command.current_dir(&home).args(FLAGS.split(' ')).args(["--io", io]));
         let (mut writer, value) = (server.client(), vec![b'v'; readers.value_bytes]);
         let keys: Vec<_> = (0..readers.values.0).map(|id| id.to_string()).collect();
