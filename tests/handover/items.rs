@@ -178,6 +178,24 @@ fn both_together_stay_near_the_limit_while_clients_write() {
 }
 
 #[test]
+fn the_predecessors_index_shrinks_as_its_items_leave() {
+    let site = Site::new();
+    let mut old = site.start("-m 128");
+    let empty = old.resident_bytes();
+    // The index is over a fifth of their memory.
+    fill(&mut site.client(), 0..1_500_000, 4);
+    let full = old.resident_bytes() - empty;
+    // That is all but a twentieth of the items.
+    let relay = Relay::holding(&site, ITEMS, 1500);
+    let _new = site.start(&format!("-m 128 {THROUGH_RELAY}"));
+    relay.await_hold();
+    let left = old.resident_bytes().saturating_sub(empty);
+    relay.hurry();
+    assert_eq!(old.wait().code(), Some(0));
+    assert!(left < full / 4, "{left} of {full} bytes");
+}
+
+#[test]
 fn the_memory_file_goes_to_the_successor_which_saves_all_items() {
     let site = Site::new();
     let (mut old, mut client) = (site.start("-e cache"), site.client());

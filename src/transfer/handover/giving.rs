@@ -26,6 +26,8 @@ const SLICE_BYTES: usize = 32 << 10;
 const INDEX_BYTES: u64 = 9;
 /// A successor that says nothing for this long is given up.
 pub const GIVING_TIMEOUT_MICROS: u64 = 60 * SECOND_MICROS;
+/// With a slice of housekeeping for so many items that leave, the index shrinks as fast as the successor's grows.
+const ITEMS_PER_SLICE: usize = 16;
 
 /// What a server that has run its last request leaves, beside its items.
 pub struct Outgoing {
@@ -146,13 +148,15 @@ impl<S: DerefMut<Target = Store>> Giver<S> {
             for number in 0..self.stores.len() {
                 let store = &mut self.stores[number];
                 store.set_time(clock());
+                let items_before = store.items();
                 store
                     .transfer()
                     .export_and_remove_oldest(SLICE_BYTES, |record, body| self.out.push(&record, body));
                 // Also a sign of life, if all of these have expired or been deleted.
                 self.out.report_memory();
                 // Bounded, because many items may expire at once.
-                _ = (0..4).all(|_| store.housekeeping().run_slice(&mut counters) == WorkLeft::More);
+                let slices = 4 + (items_before - store.items()) / ITEMS_PER_SLICE;
+                _ = (0..slices).all(|_| store.housekeeping().run_slice(&mut counters) == WorkLeft::More);
                 self.end_slice().await?;
             }
         }
